@@ -1,0 +1,194 @@
+"""Reading file names and labels from a CSV file as people and spreadsheets save it."""
+
+import codecs
+import csv
+import io
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+_DELIMITERS = ",;\t|"
+_MISSING = {"", "#n/a", "n/a", "na", "nan", "null", "<na>", "-", "?"}
+
+
+class Row(NamedTuple):
+    place: str  # The CSV file and line, for messages.
+    file: str
+    label: str = ""
+
+
+def read_rows(path: Path, columns: Sequence[str], encoding: str | None) -> list[Row]:
+    """Return the cells of `columns` (the file name, then any label) below the header."""
+    lines = io.StringIO(_text(path, encoding), newline=None).readlines()
+    header_line, delimiter, header = _find_header(path, lines, columns)
+    positions = [header.index(_key(column)) for column in columns]
+    reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    while True:
+        place = f"Line {header_line + reader.line_num + 1} of '{path}'"
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            break
+        except csv.Error as error:
+            raise ValueError(f"{place} cannot be read: {error}. Is a quote left open?") from error
+        if any(cells[len(header) :]):
+            raise ValueError(
+                f"{place} has {len(cells)} cells, but the header has {len(header)}. "
+                f"Put double quotes round a value that contains {delimiter!r}."
+            )
+        # A quote that is never closed swallows the rows below it, with their delimiters.
+        if any(cell.count("\n") and _holds_a_row(cell, delimiter, len(header)) for cell in cells):
+            raise ValueError(f"{place} opens a quote that runs over the next rows. Close it.")
+        if any(cells):
+            cells += [""] * len(header)
+            rows.append(Row(place, *(cells[position] for position in positions)))
+    return rows
+
+
+def _holds_a_row(cell: str, delimiter: str, width: int) -> bool:
+    return all(line.count(delimiter) >= width - 1 for line in cell.split("\n")[1:] if line)
+
+
+def _text(path: Path, encoding: str | None) -> str:
+    data = path.read_bytes()
+    if data.startswith(b"PK\x03\x04"):
+        raise ValueError(f"'{path}' is a spreadsheet or a zip archive. Save it as CSV.")
+    if encoding is None:
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        encoding = "utf-16" if wide else "utf-8"
+    try:
+        return data.decode(encoding).lstrip("\ufeff").rstrip("\x1a")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"Line {line} of '{path}' is not {encoding} text. Save the file as UTF-8, or pass "
+            "its encoding, such as encoding='cp1252' for Excel on Western Windows."
+        ) from error
+
+
+def _find_header(
+    path: Path, lines: list[str], columns: Sequence[str]
+) -> tuple[int, str, list[str]]:
+    """Find the first line that names the columns. That settles the delimiter with no guess."""
+    wanted = [_key(column) for column in columns]
+    widest: list[str] = []
+    for number, line in enumerate(lines[:100], start=1):
+        for delimiter in _DELIMITERS:
+            names = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+            header = [_key(name) for name in names]
+            while header and not header[-1]:
+                header.pop()
+            if any(header.count(key) > 1 for key in wanted):
+                raise ValueError(f"The header of '{path}' repeats a column: {names}. Rename one.")
+            if set(wanted) <= set(header):
+                return number, delimiter, header
+            if len(header) > len(widest):
+                widest = names[: len(header)]
+    raise ValueError(
+        f"'{path}' has no header line with the columns {list(columns)}. "
+        + (f"Its columns seem to be {widest}. " if widest else "It is empty. ")
+        + "Pass their names as file_column= and label_column=, or add a header line."
+    )
+
+
+def _key(column: str) -> str:
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", column)).casefold()
+
+
+def image_paths(rows: Sequence[Row], directory: Path) -> list[str]:
+    """Return each row's file, having checked that it exists and is listed once."""
+    paths = [_locate(directory, row.file) for row in rows]
+    missing = [pair for pair in zip(rows, paths, strict=True) if not os.path.isfile(pair[1])]
+    if missing:
+        row, path = missing[0]
+        if not row.file:
+            raise ValueError(f"{row.place} has no file name. Fill it in or remove the line.")
+        wanted = Path(path)
+        near = [p.name for p in wanted.parent.glob("*") if p.stem.lower() == wanted.stem.lower()]
+        raise FileNotFoundError(
+            f"{row.place} names the image {row.file!r}, but there is no file '{path}'"
+            + (f" (the nearest there is {near[0]!r})" if near else "")
+            + f". {len(missing)} of {len(rows)} images are missing. Correct the line, or pass "
+            "the folder that the names start from as directory=."
+        )
+    seen = set()
+    for row, path in zip(rows, paths, strict=True):
+        if path in seen:
+            raise ValueError(
+                f"{row.place} lists {row.file!r} a second time. Keep one line for each image, "
+                "or it could be both trained and validated on."
+            )
+        seen.add(path)
+    return paths
+
+
+def _locate(directory: Path, name: str) -> str:
+    name = name.replace("\\", "/")
+    if not name.isascii():
+        # macOS spells an accented letter as two characters, and other systems as one.
+        forms = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+        name = next((form for form in forms if os.path.isfile(directory / form)), name)
+    return os.path.normpath(directory / name)
+
+
+def class_indices(
+    rows: Sequence[Row], class_names: Sequence[str] | None
+) -> tuple[list[int], list[str]]:
+    """Return each row's class index, and the names of the classes."""
+    labels = [unicodedata.normalize("NFC", row.label) for row in rows]
+    names = _infer_classes(rows, labels) if class_names is None else list(class_names)
+    index = {unicodedata.normalize("NFC", name): i for i, name in enumerate(names)}
+    for row, label in zip(rows, labels, strict=True):
+        if label not in index:
+            raise ValueError(
+                f"{row.place} has the label {label!r}, which is not in class_names {names}. "
+                "Correct the line, or add the class."
+            )
+    return [index[label] for label in labels], names
+
+
+def _infer_classes(rows: Sequence[Row], labels: Sequence[str]) -> list[str]:
+    spellings: dict[str | float, str] = {}
+    for row, label in zip(rows, labels, strict=True):
+        if label.casefold() in _MISSING:
+            raise ValueError(
+                f"{row.place} has no label ({label!r}). Fill it in or remove the line. "
+                "If that is a class, list all the classes in class_names."
+            )
+        number = _number(label)
+        words = unicodedata.normalize("NFKC", label).casefold().rstrip(".,;\0").split()
+        meaning = " ".join(words) if number is None else number
+        if spellings.setdefault(meaning, label) != label:
+            raise ValueError(
+                f"{row.place} has the label {label!r}, and an earlier line {spellings[meaning]!r}. "
+                "Spell them alike. If they are two classes, list all the classes in class_names."
+            )
+    if all(isinstance(meaning, float) for meaning in spellings):
+        # As text, 10 would come before 2, and the label 2 would not be class 2.
+        return sorted(spellings.values(), key=float)
+    return sorted(spellings.values())
+
+
+def numbers(rows: Sequence[Row]) -> list[float]:
+    """Return each row's label as a number."""
+    for row in rows:
+        if _number(row.label) is None:
+            raise ValueError(
+                f"{row.place} has the label {row.label!r}, but label_mode='float' needs a number "
+                "with a decimal point and no unit or thousands separator, such as 1234.5."
+            )
+    return [float(row.label) for row in rows]
+
+
+def _number(text: str) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    # Python reads "1_2" as 12, but as a label it is a name.
+    return value if math.isfinite(value) and "_" not in text else None

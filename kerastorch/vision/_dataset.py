@@ -1,0 +1,139 @@
+"""The dataset that both entry points return, and its split into training and validation."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+Transform = Callable[[torch.Tensor], Any]
+
+
+@dataclass(eq=False, repr=False)
+class ImageDataset(Dataset[Any]):
+    """Image files that are read on demand, as `(image, label)`, or `image` without labels.
+
+    `image_dataset_from_directory` and `image_dataset_from_csv` make these.
+
+    Attributes:
+        file_paths: The file of each sample, in order.
+        targets: The class index of each sample, or its number under `label_mode="float"`.
+        class_names: The name of each class index. Empty where there are no classes.
+    """
+
+    file_paths: list[str]
+    targets: list[Any] | None
+    class_names: list[str]
+    label_mode: str | None
+    read: Callable[[str], torch.Tensor]
+    augmentation: Transform | None
+    transform: Transform | None
+
+    def __len__(self) -> int:
+        return len(self.file_paths)
+
+    def __getitem__(self, index: int) -> Any:
+        image = self.read(self.file_paths[index])
+        for name in ("augmentation", "transform"):
+            image = _apply(name, getattr(self, name), image)
+        if self.targets is None:
+            return image
+        target = self.targets[index]
+        if self.label_mode == "int":
+            return image, target
+        if self.label_mode == "categorical":
+            return image, (torch.arange(len(self.class_names)) == target).float()
+        return image, torch.tensor([target], dtype=torch.float32)
+
+    def __repr__(self) -> str:
+        classes = f" in {len(self.class_names)} classes" if self.class_names else ""
+        return f"<ImageDataset of {len(self)} images{classes}>"
+
+
+def _apply(name: str, step: Transform | None, image: Any) -> Any:
+    try:
+        return image if step is None else step(image)
+    except TypeError as error:
+        raise TypeError(
+            f"{name} failed: {error}. It must be one callable, such as v2.Compose([...]), and is "
+            "given a float tensor of (channels, height, width), so leave out ToTensor()."
+        ) from error
+
+
+def select_subset(
+    dataset: ImageDataset, validation_split: float | None, subset: str | None, seed: int | None
+) -> ImageDataset | tuple[ImageDataset, ImageDataset]:
+    """Return the part or parts that `subset` names. Validation gets no augmentation."""
+    if not validation_split and subset is None:
+        return dataset
+    if subset not in ("training", "validation", "both"):
+        raise ValueError(
+            f"subset is {subset!r}. With validation_split, pass subset='both' to get "
+            "(training, validation), or 'training' or 'validation' to get one of them."
+        )
+    if validation_split is None or not 0 < validation_split < 1:
+        raise ValueError(
+            f"validation_split is {validation_split!r}. With subset={subset!r} it must be the "
+            "share of images to hold out, between 0 and 1, such as 0.2."
+        )
+    classes = dataset.targets if dataset.class_names and dataset.targets else [0] * len(dataset)
+    held_out = _held_out(classes, validation_split, seed or 0)
+    training = _part(dataset, ~held_out)
+    if subset == "training":
+        return training
+    validation = replace(_part(dataset, held_out), augmentation=None)
+    _warn_if_random(validation)
+    return validation if subset == "validation" else (training, validation)
+
+
+def _held_out(classes: Sequence[int], share: float, seed: int) -> NDArray[np.bool_]:
+    """Mark `share` of the samples, in proportion from each class but never a class's last one.
+
+    scikit-learn's stratified split refuses rare classes, which photo collections often have.
+    """
+    # RandomState's stream is frozen, so a NumPy upgrade cannot move images between the parts.
+    order = np.random.RandomState(seed).permutation(len(classes))
+    shuffled = np.asarray(classes)[order]
+    turn = np.empty(len(classes))
+    for label in np.unique(shuffled):
+        (members,) = np.nonzero(shuffled == label)
+        turn[members] = (np.arange(len(members)) + 0.5) / len(members)
+        turn[members[-1]] = np.inf
+    count, spare = round(share * len(classes)), int(np.isfinite(turn).sum())
+    if not 1 <= count <= spare:
+        raise ValueError(
+            f"validation_split={share} would hold out {count} of {len(classes)} images, but "
+            f"validation needs at least 1, and at most {spare} can be spared if each class is to "
+            "be trained on. Change validation_split or add images."
+        )
+    held_out = np.zeros(len(classes), dtype=bool)
+    held_out[order[np.argsort(turn, kind="stable")[:count]]] = True
+    return held_out
+
+
+def _part(dataset: ImageDataset, chosen: NDArray[np.bool_]) -> ImageDataset:
+    rows, targets = np.flatnonzero(chosen).tolist(), dataset.targets
+    return replace(
+        dataset,
+        file_paths=[dataset.file_paths[row] for row in rows],
+        targets=None if targets is None else [targets[row] for row in rows],
+    )
+
+
+def _warn_if_random(validation: ImageDataset) -> None:
+    if validation.transform is None:
+        return
+    with torch.random.fork_rng(devices=[]):
+        before = torch.get_rng_state()
+        validation[0]
+        drew_numbers = not torch.equal(before, torch.get_rng_state())
+    if drew_numbers:
+        warnings.warn(
+            "transform draws random numbers, and it is applied to the validation images too. "
+            "Pass its random steps as augmentation=, which only the training images get.",
+            stacklevel=4,
+        )
