@@ -1,0 +1,134 @@
+"""Programs that run without the module's class or kerastorch: `.pt2` and `.onnx`."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export.passes import move_to_device_pass
+
+from kerastorch._files import PathLike, as_path, atomic_write
+from kerastorch._saving.objects import unwrap
+
+_ONNX_LIMIT = 2**31 - 2**24  # Protocol buffers end at 2 GiB; the graph needs some of that.
+
+
+def export_module(
+    module: nn.Module, path: PathLike, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> None:
+    """Write `module(*args, **kwargs)` in eval mode, for the CPU and for any batch size."""
+    path = as_path(path)
+    suffix = path.suffix.lower()
+    if suffix not in (".pt2", ".onnx"):
+        raise ValueError(
+            f"export writes .pt2 or .onnx, but the name is {path.name!r}. For a model that can "
+            "train on, use save('model.h5')."
+        )
+    if suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise ImportError("Exporting to .onnx needs `pip install onnx onnxscript`.")
+    module = unwrap(module)
+    # Tracing would take a batch size of 1 for a constant.
+    args, kwargs = _map(_two_rows, (tuple(args), dict(kwargs)))
+    shapes = ShapesCollection()
+    _map(lambda x: shapes.__setitem__(x, {0: Dim.DYNAMIC}) if x.ndim else None, (args, kwargs))
+    modes = {part: part.training for part in module.modules()}
+    try:
+        with warnings.catch_warnings():
+            # Torch's exporters warn each other about their own internals.
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.simplefilter("ignore", DeprecationWarning)
+            warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")
+            plain = _PlainOutputs(module).eval()
+            # An example that does not fit gives the module's own error here, not the tracer's.
+            output = plain(*args, **kwargs)
+            program = _trace(plain, args, kwargs, shapes)
+            if suffix == ".onnx":
+                parameters = list(inspect.signature(module.forward).parameters)
+                inputs = dict(zip(parameters, args, strict=False)) | kwargs
+                named = len(inputs) == len(args) + len(kwargs)
+                _write_onnx(program, path, _names(inputs) if named else None, _names(output))
+            else:
+                with atomic_write(path) as temporary, temporary.open("wb") as file:
+                    torch.export.save(program, file)
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+class _PlainOutputs(nn.Module):
+    """Returns dicts and tuples, since an output class would have to be there on loading."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _map(lambda tensor: tensor, self.module(*args, **kwargs))
+
+
+def _map(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _map(function, item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(_map(function, v) for v in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _two_rows(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor[:1], tensor[-1:]]).detach() if tensor.ndim else tensor
+
+
+def _trace(plain: _PlainOutputs, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
+    try:
+        program = torch.export.export(plain, args, kwargs, dynamic_shapes=shapes)
+    except Exception as error:
+        raise RuntimeError(
+            f"{type(plain.module).__name__} cannot be exported for any batch size: its forward "
+            "must not branch on tensor values or assume a batch size. save() has no such limit. "
+            f"Torch says: {str(error).strip().splitlines()[0]}"
+        ) from error
+    if any(not tensor.is_cpu for tensor in plain.state_dict().values()):
+        program = move_to_device_pass(program, "cpu")
+    program.example_inputs = None  # They are the user's data, and would be written to the file.
+    return program
+
+
+def _names(values: Any) -> list[str] | None:
+    """Return names for a tensor or a flat mapping of them. Torch names anything else."""
+    if isinstance(values, Tensor):
+        return ["output"]
+    flat = isinstance(values, Mapping) and all(isinstance(v, Tensor) for v in values.values())
+    return [str(key) for key in values] if flat else None
+
+
+def _write_onnx(
+    program: ExportedProgram, path: Path, inputs: list[str] | None, outputs: list[str] | None
+) -> None:
+    size = sum(tensor.nbytes for tensor in (*program.parameters(), *program.buffers()))
+    if size > _ONNX_LIMIT:
+        raise ValueError(
+            f"The weights take {size / 2**30:.1f} GiB, and one .onnx file holds 2. Export to .pt2, "
+            "or call torch.onnx.export, which writes the weights to a second file."
+        )
+    if set(inputs or ()) & set(outputs or ()):  # The two share one namespace.
+        outputs = [f"output_{name}" for name in outputs or ()]
+    result = torch.onnx.export(
+        program, input_names=inputs, output_names=outputs, dynamo=True, verbose=False
+    )
+    assert result is not None
+    model = result.model_proto
+    graph = model.graph
+    symbols = {axis.dim_param for value in graph.input for axis in value.type.tensor_type.shape.dim}
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for axis in value.type.tensor_type.shape.dim:
+            if axis.dim_param and axis.dim_param in symbols:
+                axis.dim_param = "batch"
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(model.SerializeToString())

@@ -1,0 +1,207 @@
+"""Takes objects apart into plain attributes, and puts them together without their constructors.
+
+This is the one place that knows what torch, transformers and torchmetrics keep in an object
+besides data: hook tables, weak references, patched methods and generated classes.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from kerastorch._saving.errors import LoadError
+from kerastorch._saving.names import derives_from, imported, name_of
+
+_BLANK_MODULE = vars(nn.Module())
+_TORCH_HOOKS = (
+    "torch.nn.utils.prune:BasePruningMethod",
+    "torch.nn.utils.spectral_norm:SpectralNorm",
+    "torch.nn.utils.weight_norm:WeightNorm",
+)
+_TORCHMETRIC = "torchmetrics.metric:Metric"
+# Made again on loading, or on first use.
+_DERIVED = {
+    "_compiled_call_impl",
+    "_flat_weight_refs",
+    "_flat_weights",
+    "_is_full_backward_hook",
+    "_output_capturing_hooks_installed",
+    "__orig_class__",
+}
+_METHODS = (types.FunctionType, types.MethodDescriptorType, staticmethod, classmethod)
+
+
+@dataclass(frozen=True)
+class Unstorable:
+    """Stands in for a value that is not data."""
+
+    what: str
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """Return the module inside any `torch.compile`, DDP or `DataParallel` wrappers."""
+    while name := wrapped_child(module):
+        module = getattr(module, name)
+    return module
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """Return the name under which a wrapper holds its module, or None if this is no wrapper."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    if derives_from(type(module), "torch._dynamo.eval_frame:OptimizedModule"):
+        return "_orig_mod"
+    return None
+
+
+def shadows_method(cls: type, name: str) -> bool:
+    """Tell whether an attribute called `name` would replace some of the class's behaviour."""
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            return name.startswith("__") or isinstance(base.__dict__[name], _METHODS)
+    return name.startswith("__")
+
+
+def take_apart(value: Any) -> tuple[type, dict[str, Any]]:
+    """Return the class to rebuild `value` from, and its attributes."""
+    cls = type(value)
+    attributes = {
+        name: item for name, item in getattr(value, "__dict__", {}).items() if name not in _DERIVED
+    }
+    attributes |= {name: getattr(value, name) for name in _slots(cls) if hasattr(value, name)}
+    if isinstance(value, nn.Module):
+        cls = parametrize.type_before_parametrizations(value)
+        _take_module_apart(attributes)
+        if any(parameter._backward_hooks for parameter in value.parameters(recurse=False)):
+            attributes["_backward_hooks"] = Unstorable("a hook on a parameter")
+        if derives_from(cls, _TORCHMETRIC):
+            for name in ("update", "compute", "_update_signature"):
+                attributes.pop(name, None)
+    elif isinstance(value, Optimizer):
+        for name in [name for name in attributes if name.startswith("_optimizer_")]:
+            if attributes.pop(name):
+                attributes[name] = Unstorable("a hook")
+        if hasattr(attributes.get("step"), "_wrapped_by_lr_sched"):
+            del attributes["step"]
+            attributes["_wrapped_by_lr_sched"] = True
+    for name in attributes:
+        if shadows_method(cls, name):
+            attributes[name] = Unstorable("an attribute that replaces a method")
+    return cls, attributes
+
+
+def put_together(value: Any, attributes: dict[str, Any]) -> None:
+    """Fill `value`, fresh from `allocate`, with what `take_apart` gave."""
+    cls = type(value)
+    for name, item in attributes.items():
+        if shadows_method(cls, name) or name in _DERIVED:
+            raise LoadError(f"it replaces {cls.__name__}.{name}, which a file may not do")
+        # Transformers takes "owner/name" here as a kernel to download and run.
+        if name.endswith("_implementation_internal") and "/" in str(item):
+            raise LoadError(f"it asks transformers to download the kernel {item!r}")
+    for name in _slots(cls):
+        if name in attributes:
+            object.__setattr__(value, name, attributes.pop(name))
+    if isinstance(value, nn.Module):
+        _put_module_together(value, attributes)
+    elif isinstance(value, Optimizer):
+        scheduled = attributes.pop("_wrapped_by_lr_sched", False)
+        Optimizer.__setstate__(value, attributes)
+        if scheduled:
+            _StepTracker(value)
+    elif attributes:
+        vars(value).update(attributes)
+
+
+def allocate(cls: type) -> Any:
+    """Return an instance of `cls` on which none of the class's own code has run."""
+    value: Any = cls() if cls is types.SimpleNamespace else object.__new__(cls)
+    if isinstance(value, nn.Module):
+        vars(value).update(vars(nn.Module()))
+    return value
+
+
+def _slots(cls: type) -> list[str]:
+    return [
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if inspect.ismemberdescriptor(member)
+    ]
+
+
+def _take_module_apart(attributes: dict[str, Any]) -> None:
+    for name, blank in _BLANK_MODULE.items():
+        if "_hooks" not in name:
+            if name in attributes and attributes[name] == blank and name != "training":
+                del attributes[name]
+            continue
+        table = attributes.pop(name, {})
+        if name.endswith("_hooks"):  # The other tables hold flags of these hooks.
+            kept = [
+                hook if derives_from(type(hook), *_TORCH_HOOKS) else Unstorable("a hook")
+                for hook in table.values()
+                if not _is_dispensable(name, hook)
+            ]
+            if kept:
+                attributes[name] = kept
+
+
+def _is_dispensable(table: str, hook: Any) -> bool:
+    """Tell a library's hook that only renames old keys, or that the library installs on demand."""
+    hook = getattr(hook, "hook", hook)
+    owner = name_of(hook if hasattr(hook, "__qualname__") else type(hook))
+    if "state_dict" in table:
+        return owner.startswith(("torch.", "torchvision.", "transformers."))
+    return owner.startswith("transformers.utils.output_capturing:")
+
+
+def _put_module_together(module: nn.Module, attributes: dict[str, Any]) -> None:
+    cls = type(module)
+    hooks = attributes.pop("_forward_pre_hooks", [])
+    if any("_hooks" in name and name in attributes for name in _BLANK_MODULE) or not all(
+        derives_from(type(hook), *_TORCH_HOOKS) for hook in hooks
+    ):
+        raise LoadError(f"it puts a hook on {cls.__name__} that is not one of torch's own")
+    parametrized = attributes.get("_modules", {}).get("parametrizations")
+    if isinstance(parametrized, nn.ModuleDict):
+        # This has torch generate the subclass and its properties. The stand-ins go just below.
+        for name in parametrized:
+            nn.Module.register_buffer(module, name, torch.empty(0))
+            parametrize.register_parametrization(module, name, nn.Identity(), unsafe=True)
+    vars(module).update(attributes)
+    for hook in hooks:  # Registered anew, since a hook's number is unique only in its process.
+        nn.Module.register_forward_pre_hook(module, hook)
+    if isinstance(module, nn.RNNBase):
+        # References to a dead tensor make the first forward collect the weights itself.
+        count = len(module._flat_weights_names)
+        weights = [module._parameters.get(name) for name in module._flat_weights_names]
+        vars(module).update(
+            _flat_weights=weights, _flat_weight_refs=[weakref.ref(torch.empty(0))] * count
+        )
+    if derives_from(cls, _TORCHMETRIC):
+        imported(_TORCHMETRIC).__setstate__(module, {})
+    if derives_from(cls, "transformers.modeling_utils:PreTrainedModel"):
+        # The constructor notes here which outputs a class can record, such as its hidden states.
+        registry = vars(sys.modules["transformers.modeling_utils"]).get("_CAN_RECORD_REGISTRY")
+        if registry is not None:
+            key = str(cls) if type(registry) is dict else module
+            registry[key] = module._can_record_outputs
+
+
+class _StepTracker(LRScheduler):
+    """Patches `optimizer.step` as any scheduler's constructor does. Without that, torch warns."""
+
+    def step(self, epoch: int | None = None) -> None:
+        pass

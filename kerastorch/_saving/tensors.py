@@ -1,0 +1,85 @@
+"""Tensors as raw bytes, with what it takes to put their memory layout and sharing back."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DTYPES = {
+    str(value).removeprefix("torch."): value
+    for value in vars(torch).values()
+    if isinstance(value, torch.dtype) and "qint" not in str(value) and "quint" not in str(value)
+}
+
+
+def describe(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+    """Return each tensor's entry in a file's index.
+
+    Strides are kept because kernels, and so the last bits of a result, depend on them. A tensor
+    that lies inside another is marked as its view, or the two would train apart after loading.
+    """
+    index: dict[str, dict[str, Any]] = {}
+    bases: dict[tuple[Any, ...], list[str]] = defaultdict(list)
+    for name in sorted(tensors, key=lambda name: -_span(tensors[name])):
+        tensor = tensors[name]
+        entry = index[name] = {
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "shape": list(tensor.shape),
+        }
+        if not tensor.numel() or tensor.is_conj() or tensor.is_neg():
+            continue
+        siblings = bases[tensor.device, tensor.untyped_storage().data_ptr(), tensor.dtype]
+        for base in siblings:
+            offset = tensor.storage_offset() - tensors[base].storage_offset()
+            if 0 <= offset <= tensors[base].numel() - _span(tensor):
+                entry.update(strides=tensor.stride(), view_of=base, offset=offset)
+                break
+        else:
+            if _is_dense(tensor.shape, tensor.stride()):
+                entry.update(strides=tensor.stride())
+                siblings.append(name)
+    return {name: index[name] for name in tensors}
+
+
+def byte_count(entry: Mapping[str, Any]) -> int:
+    """Return the size of the data that an index entry declares."""
+    shape = entry["shape"]
+    if len(shape) > 32 or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+        raise ValueError(f"{shape!r:.80} is no shape")
+    return int(math.prod(shape)) * DTYPES[entry["dtype"]].itemsize
+
+
+def to_bytes(tensor: Tensor) -> memoryview:
+    """Return the values in row-major order, copying only if they do not already lie that way."""
+    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def restore_layout(stored: Tensor, entry: Mapping[str, Any]) -> Tensor:
+    """Return a row-major tensor with the strides it was saved with."""
+    strides = tuple(entry.get("strides", stored.stride()))
+    if strides == stored.stride() or "view_of" in entry:
+        return stored
+    if not _is_dense(stored.shape, strides):
+        raise ValueError(f"the strides {strides} do not fit the shape {tuple(stored.shape)}")
+    return torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device="cpu").copy_(
+        stored
+    )
+
+
+def _span(tensor: Tensor) -> int:
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    expected = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True

@@ -1,0 +1,265 @@
+"""Weights alone: our HDF5, safetensors and torch files, and fitting their keys to a module."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import itertools
+import pickle
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from kerastorch._files import PathLike, as_path, atomic_write
+from kerastorch._saving import container
+from kerastorch._saving.decode import Decoder
+from kerastorch._saving.encode import Encoder
+from kerastorch._saving.errors import LoadError
+from kerastorch._saving.objects import unwrap, wrapped_child
+
+HDF5_SUFFIXES = (".h5", ".hdf5")
+TORCH_SUFFIXES = (".pt", ".pth")
+_USUAL_KEYS = (
+    "state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights", "module"
+)  # fmt: skip
+_WRAPPER_NAMES = ("module", "_orig_mod")
+
+
+def save_weights(module: nn.Module, path: PathLike) -> None:
+    """Write a module's `state_dict` in the format that the path's extension names."""
+    path = check_weights_path(path)
+    weights = weights_to_save(module)
+    if path.suffix.lower() in HDF5_SUFFIXES:
+        encoder = Encoder()
+        encoder.add_weights(weights)
+        encoder.write(path)
+    elif path.suffix.lower() in TORCH_SUFFIXES:
+        # On the CPU, so that a bare torch.load works on any machine. Tied weights stay one.
+        moved = {id(v): v.detach().cpu() for v in weights.values() if isinstance(v, Tensor)}
+        weights.update({key: moved.get(id(value), value) for key, value in weights.items()})
+        with atomic_write(path) as temporary, temporary.open("wb") as file:
+            torch.save(weights, file)
+    else:
+        _write_safetensors(weights, path)
+
+
+def check_weights_path(path: PathLike) -> Path:
+    path = as_path(path)
+    if path.suffix.lower() not in (*HDF5_SUFFIXES, *TORCH_SUFFIXES, ".safetensors"):
+        raise ValueError(
+            f"Cannot tell a format from the name {path.name!r}. End it in .h5, in .safetensors, "
+            "or in .pt or .pth for a plain state_dict."
+        )
+    return path
+
+
+def load_weights(module: nn.Module, path: PathLike, strict: bool = True) -> list[str]:
+    """Load a file of any kind we know into `module`, and return the names that were skipped."""
+    path = as_path(path)
+    weights = _read(path)
+    with undone_on_error(module):
+        return assign(module, weights, path, strict)
+
+
+def plain_names(module: nn.Module) -> dict[str, str]:
+    """Map each submodule's name to the name it would have without compile and DDP wrappers."""
+    names: dict[str, str] = {"": ""}
+    modules = dict(module.named_modules(remove_duplicate=False))
+    for name in list(modules)[1:]:
+        parent, _, leaf = name.rpartition(".")
+        hidden = wrapped_child(modules[parent]) == leaf
+        names[name] = names[parent] if hidden else f"{names[parent]}.{leaf}".removeprefix(".")
+    return names
+
+
+def plain_key(key: str, names: Mapping[str, str]) -> str:
+    """Return a parameter's or buffer's name without the wrappers in `plain_names`."""
+    owner, _, leaf = key.rpartition(".")
+    return f"{names.get(owner, owner)}.{leaf}".removeprefix(".")
+
+
+def weights_to_save(module: nn.Module) -> dict[str, Any]:
+    """Return the `state_dict` under plain names, holding the module's very tensors."""
+    names = plain_names(module)
+    state = module.state_dict(keep_vars=True)
+    if lazy := [key for key, value in state.items() if is_lazy(value)]:
+        raise ValueError(
+            f"{lazy[0]} has no values yet, since its layer is lazy. Call predict or fit first."
+        )
+    weights = OrderedDict((plain_key(key, names), value) for key, value in state.items())
+    versions = getattr(state, "_metadata", {})
+    vars(weights)["_metadata"] = {names.get(name, name): v for name, v in versions.items()}
+    return weights
+
+
+@contextmanager
+def undone_on_error(module: nn.Module) -> Iterator[None]:
+    """Put the module's parameters, buffers and extra state back if the block raises."""
+    tensors = [t for t in (*module.parameters(), *module.buffers()) if not is_lazy(t)]
+    copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors if not tensor.is_meta]
+    extras = [
+        (part, copy.deepcopy(part.get_extra_state()))
+        for part in module.modules()
+        if type(part).get_extra_state is not nn.Module.get_extra_state
+    ]
+    try:
+        yield
+    except BaseException:
+        with torch.no_grad():
+            for tensor, old in zip((t for t in tensors if not t.is_meta), copies, strict=True):
+                tensor.copy_(old)
+        for part, state in extras:
+            part.set_extra_state(state)
+        raise
+
+
+def assign(module: nn.Module, weights: Mapping[str, Any], path: Path, strict: bool) -> list[str]:
+    """Copy `weights` into `module`, and return the names that were skipped on either side."""
+    module = unwrap(module)
+    own, names = module.state_dict(keep_vars=True), plain_names(module)
+    real_keys = {plain_key(key, names): key for key in own}
+    renamed = _without_wrappers(weights, real_keys)
+    offered = OrderedDict((real_keys.get(key, key), value) for key, value in renamed.items())
+    # Layers convert the keys of their older versions, and some refuse to load with no version.
+    versions = getattr(weights, "_metadata", {}) if list(offered) == list(weights) else {}
+    vars(offered)["_metadata"] = {**getattr(own, "_metadata", {}), **versions}
+
+    problems: dict[str, str] = {}
+    given: dict[int, str] = {}
+    for key, value in list(offered.items()):
+        target = own.get(key)
+        if not isinstance(target, Tensor) or is_lazy(target):
+            continue
+        if not isinstance(value, Tensor) or value.shape != target.shape:
+            found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            problems[key] = f"is {found} in the file but {tuple(target.shape)} in the model"
+        elif (twin := given.setdefault(id(target), key)) != key and _differ(offered[twin], value):
+            problems[key] = f"is tied to {twin} in the model but differs from it in the file"
+        if key in problems:
+            del offered[key]
+    try:
+        result = module.load_state_dict(offered, strict=False)
+    except RuntimeError as error:
+        raise LoadError(f"The weights in {path} do not fit this model: {error}") from error
+    for key in result.missing_keys:
+        # Files often hold a tied weight once, and old ones have no batch counters.
+        if id(own.get(key)) not in given and not key.endswith("num_batches_tracked"):
+            problems.setdefault(key, "is not in the file")
+    problems |= dict.fromkeys(result.unexpected_keys, "is not in the model")
+
+    nothing_fits = bool(problems) and all(key in problems for key in offered)
+    if problems and (strict or nothing_fits):
+        shown = [f"{plain_key(key, names)} {why}" for key, why in problems.items()]
+        shown = shown if len(shown) <= 6 else [*shown[:3], f"{len(shown) - 6} more", *shown[-3:]]
+        fix = (
+            "Not one entry fits, so check that it is the same kind of network."
+            if nothing_fits
+            else "Build the same network, or take what fits: load_weights(path, strict=False)."
+        )
+        raise LoadError(f"The weights in {path} do not fit this model: {'; '.join(shown)}. {fix}")
+    return [plain_key(key, names) for key in problems]
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    return first is not second and not torch.allclose(first, second, 0, 0, equal_nan=True)
+
+
+def _without_wrappers(weights: Mapping[str, Any], wanted: Mapping[str, str]) -> dict[str, Any]:
+    """Drop "module" and "_orig_mod" from keys, but only where that makes them the model's keys."""
+    best = current = dict(weights)
+    # A wrapper around the whole goes first: key by key, it would pass for a child of that name.
+    while current and all(key.partition(".")[0] in _WRAPPER_NAMES for key in current):
+        current = {key.partition(".")[2]: value for key, value in current.items()}
+        if len(current.keys() & wanted.keys()) > len(best.keys() & wanted.keys()):
+            best = current
+
+    def fit(key: str) -> str:
+        parts = key.split(".")
+        places = [i for i, part in enumerate(parts[:-1]) if part in _WRAPPER_NAMES][:8]
+        for count in range(len(places) + 1):
+            for dropped in itertools.combinations(places, count):
+                shorter = ".".join(part for i, part in enumerate(parts) if i not in dropped)
+                if shorter in wanted and shorter not in best:
+                    return shorter
+        return key
+
+    return {key if key in wanted else fit(key): value for key, value in best.items()}
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    kind = container.identify(path)
+    if kind == "safetensors":
+        load_file = _safetensors().load_file
+        with container.reading(path):
+            return dict(load_file(path))
+    if kind == "torch":
+        return _read_torch(path)
+    weights: Mapping[str, Any] = Decoder(path).get("weights")
+    return weights
+
+
+def _read_torch(path: Path) -> Mapping[str, Any]:
+    with container.reading(path), path.open("rb") as file:
+        try:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise LoadError(
+                f"{path} holds pickled objects, such as a whole module, and opening those could "
+                "run code. If you trust it, open it with torch.load(path, weights_only=False) "
+                "and save the state_dict alone."
+            ) from error
+    if not isinstance(content, Mapping):
+        raise LoadError(f"{path} holds a {type(content).__name__}, but a state_dict was expected.")
+    for key in _USUAL_KEYS:
+        if _is_state_dict(content.get(key)):
+            if left := [str(other) for other in content if other != key]:
+                warnings.warn(
+                    f"Loaded the weights under {key!r} in {path}, and left {', '.join(left)}.",
+                    stacklevel=5,
+                )
+            content = content[key]
+            break
+    if not _is_state_dict(content):
+        raise LoadError(
+            f"{path} has no state_dict at its top or under a usual key; its keys are "
+            f"{list(content)[:10]}. Pick one with module.load_state_dict(torch.load(path)[key])."
+        )
+    weights: Mapping[str, Any] = content
+    return weights
+
+
+def _is_state_dict(value: Any) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and all(isinstance(key, str) for key in value)
+        and (not value or any(isinstance(item, Tensor) for item in value.values()))
+    )
+
+
+def _write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
+    tensors, storages = {}, set()
+    for key, value in weights.items():
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            raise ValueError(f"safetensors holds only dense tensors, and {key} is none. Use .h5.")
+        # The format cannot share memory, so a tied weight is written under each of its names.
+        storage = value.untyped_storage().data_ptr()
+        tensors[key] = (value.clone() if storage in storages else value).detach().contiguous()
+        storages.add(storage)
+    with atomic_write(path) as temporary:
+        mode = temporary.stat().st_mode
+        _safetensors().save_file(tensors, temporary, metadata={"format": "pt"})
+        temporary.chmod(mode)  # Some releases leave a file that only its owner can read.
+
+
+def _safetensors() -> Any:
+    try:
+        return importlib.import_module("safetensors.torch")
+    except ImportError as error:
+        raise ImportError("This file format needs `pip install safetensors`.") from error
