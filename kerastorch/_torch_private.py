@@ -4,6 +4,9 @@ Each function here either works without its private name, more slowly, or raises
 then takes a path that needs nothing private.
 """
 
+import functools
+import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,3 +83,48 @@ def add_to_each(tensors: list[Tensor], amount: Tensor) -> None:
     else:
         for tensor in tensors:
             tensor.add_(amount)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Say whether a hook waits for this tensor's gradient. If there is no telling, say yes."""
+    return bool(
+        getattr(tensor, "_backward_hooks", True)
+        or getattr(tensor, "_post_accumulate_grad_hooks", True)
+    )
+
+
+def inside_custom_function() -> bool:
+    """Say whether the `forward` of an `autograd.Function` is running. If in doubt, say yes."""
+    if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    # Unlike no_grad, a custom function also switches forward-mode differentiation off.
+    return not getattr(torch._C, "_is_fwd_grad_enabled", bool)()
+
+
+def still_in_use(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+    """Return the entries that Python code holds elsewhere too, not counting autograd's hold."""
+    if not hasattr(Tensor, "_use_count"):
+        return tensors
+    alone, saved = _reference_counts()
+    return {
+        key: tensors[key]
+        for key in tensors
+        if sys.getrefcount(tensors[key]) > (saved if tensors[key]._use_count() > 1 else alone)
+    }
+
+
+@functools.cache
+def _reference_counts() -> tuple[int, int]:
+    """Measure the count of a tensor that only a dict holds, and of one that C++ holds too."""
+    with torch.inference_mode(False):
+        tensors = {0: torch.empty(1, device="cpu"), 1: torch.empty(1, device="cpu")}
+        holder = torch.empty(1, device="cpu")
+        holder.grad = tensors[1]
+    return sys.getrefcount(tensors[0]), sys.getrefcount(tensors[1])
+
+
+def is_compiled(value: object) -> bool:
+    """Say whether a module or function has been through `torch.compile`."""
+    attributes = vars(value) if isinstance(value, torch.nn.Module | types.FunctionType) else {}
+    marks = ("_compiled_call_impl", "_torchdynamo_orig_callable", "dynamo_ctx")
+    return any(attributes.get(mark) is not None for mark in marks)
