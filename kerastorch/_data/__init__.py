@@ -1,0 +1,1 @@
+"""Everything that `fit`, `evaluate` and `predict` accept, turned into batches on the device."""

@@ -1,0 +1,146 @@
+"""In-memory data, sliced by whole batches."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from kerastorch._data.batch import Batch, Source, check_finite
+from kerastorch._data.columns import BLOCK_BYTES, Column, Rows, TensorColumn, as_columns
+from kerastorch._data.order import Order, own_generators, share_rows
+from kerastorch._device import fits_on
+from kerastorch._tree import leaves, with_leaves
+
+
+class Table:
+    """Inputs, targets and weights as columns of one length."""
+
+    def __init__(self, x: Any, y: Any, weight: Any) -> None:
+        self.x, self.y = as_columns("x", x), as_columns("y", y)
+        self.weight = as_columns("sample_weight", weight)
+        self.flat = isinstance(self.x, Column) and all(
+            part is None or isinstance(part, Column) for part in (self.y, self.weight)
+        )
+        parts = (self.x, self.y, self.weight)
+        self.columns: list[Column] = (
+            [part for part in parts if part is not None] if self.flat else leaves(parts)
+        )
+        self.inputs = 1 if self.flat else len(leaves(self.x))
+        self.rows = self.columns[0].shape[0] if self.inputs else 0
+        if self.rows == 0:
+            raise ValueError("x has no rows. Pass at least one sample.")
+        for column in self.columns:
+            if column.shape[0] != self.rows:
+                raise ValueError(
+                    f"{self.columns[0].name} has {self.rows} rows, but {column.name} has "
+                    f"{column.shape[0]}. Every array needs one entry a sample on its first axis. "
+                    "A list of arrays means several inputs or targets: if it holds one array a "
+                    "sample, join them with numpy.stack."
+                )
+
+    def check_finite(self, rows: range) -> None:
+        """Check what is in RAM. The rest is checked as it is read, to save a pass over the disk."""
+        for column in self.columns:
+            if column.in_ram:
+                for start, block in column.blocks(rows):
+                    check_finite(column.name, block, start)
+
+    def check_like(self, training: "Table") -> None:
+        """Check validation data now, rather than after an epoch of training."""
+        if self.y is None and training.y is not None:
+            raise ValueError("validation_data has no targets. Pass validation_data=(x_val, y_val).")
+
+    def width(self) -> int | None:
+        """Return the number of features, if the input is one plain table."""
+        if not isinstance(self.x, Column) or len(self.x.shape) != 2:
+            return None
+        return self.x.shape[1]
+
+
+class Arrays(Source):
+    in_memory = True
+
+    def __init__(self, table: Table, order: Order) -> None:
+        self.table, self.order, self.delivery = table, order, order.delivery
+        self.steps, self.rows = order.steps(), order.count()
+        self.generators = own_generators(order.sampler)
+        self._columns = table.columns
+        self._row_bytes = sum(column.row_bytes for column in table.columns)
+        if self.delivery.check_finite:
+            table.check_finite(order.rows)
+        counts = self.delivery.workers.gather(table.rows)
+        if len(set(counts)) > 1:
+            raise ValueError(
+                f"The workers were given {counts} rows. Give every worker the whole data: "
+                "each takes its own part of every batch."
+            )
+        in_ram = all(column.in_ram for column in table.columns)
+        many_batches = self.steps != 1
+        if in_ram and many_batches and fits_on(self.delivery.device, table.rows * self._row_bytes):
+            placed = self._take(slice(0, table.rows))
+            self._columns = [
+                TensorColumn(column.name, values)
+                for column, values in zip(table.columns, placed, strict=True)
+            ]
+
+    def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
+        order = self.order
+        if self.delivery.workers.count > 1:
+            rows = order.draw(number)
+            sizes = order.sizes(len(rows))
+            return map(self._share, rows[: sum(sizes)].split(sizes)[skip:])
+        if order.shuffle or order.sampler is not None:
+            rows = order.draw(number)
+            return self._slice(rows, order.sizes(len(rows)), skip)
+        return self._slice(order.rows, order.sizes(len(order.rows)), skip)
+
+    def targets(self) -> Iterator[Any]:
+        columns, rows = leaves(self.table.y), self.order.rows
+        if not columns:
+            return
+        step = max(1, BLOCK_BYTES // sum(column.row_bytes for column in columns))
+        for start in rows[::step]:
+            block = slice(start, min(start + step, rows.stop))
+            yield with_leaves(self.table.y, [column.take(block) for column in columns])
+
+    def _slice(self, rows: range | torch.Tensor, sizes: list[int], skip: int) -> Iterator[Batch]:
+        """Gather a block of many small batches with one call, and hand it out in pieces."""
+        per_block = max(1, BLOCK_BYTES // (self._row_bytes * self.order.batch_size))
+        starts = [0, *accumulate(sizes)]
+        # Blocks start at the same batches after a resume: alignment in memory can change rounding.
+        for first in range(skip - skip % per_block, len(sizes), per_block):
+            block = sizes[first : first + per_block]
+            part = rows[starts[first] : starts[first + len(block)]]
+            taken = self._take(slice(part.start, part.stop) if isinstance(part, range) else part)
+            if len(block) == 1:
+                pieces = [taken]
+            else:
+                # Unlike views, these pieces share no history, so each may be changed in place.
+                split = [values.unsafe_split_with_sizes(block) for values in taken]
+                pieces = list(zip(*split, strict=True))  # type: ignore[arg-type]
+            for index in range(max(0, skip - first), len(block)):
+                yield self._assemble(pieces[index], block[index])
+
+    def _share(self, rows: torch.Tensor) -> Batch:
+        rows, stand_in = share_rows(rows, self.delivery)
+        batch = self._assemble(self._take(rows), len(rows))
+        batch.stand_in = stand_in
+        return batch
+
+    def _take(self, rows: Rows) -> list[torch.Tensor]:
+        taken = []
+        for index, column in enumerate(self._columns):
+            values = column.take(rows)
+            if self.delivery.check_finite and not column.in_ram:
+                check_finite(column.name, values)
+            taken.append(self.delivery.place(values, is_input=index < self.table.inputs))
+        return taken
+
+    def _assemble(self, values: Sequence[torch.Tensor], size: int) -> Batch:
+        table = self.table
+        if table.flat:
+            y = None if table.y is None else values[1]
+            return Batch(values[0], y, None if table.weight is None else values[-1], size)
+        x, y, weight = with_leaves((table.x, table.y, table.weight), values)
+        return Batch(x, y, weight, size)

@@ -1,0 +1,116 @@
+"""A batch, where batches come from, and the dtype and device that they arrive in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kerastorch._device import CPU, send
+from kerastorch._tree import describe
+from kerastorch._workers import ALONE, Workers
+
+
+@dataclass(slots=True)
+class Batch:
+    x: Any
+    y: Any
+    weight: Any
+    size: int
+    # A worker with no rows of its own still has to join each update. It runs on borrowed rows.
+    stand_in: bool = False
+    # The targets before they left the CPU, where they could not be checked ahead of the run.
+    unchecked: Any = None
+
+    def packed(self) -> Any:
+        """Return the batch as a custom step receives it."""
+        if self.weight is not None:
+            return self.x, self.y, self.weight
+        if self.y is not None:
+            return self.x, self.y
+        return (self.x,) if isinstance(self.x, tuple | list) else self.x
+
+
+def unpack(batch: Any) -> tuple[Any, Any, Any]:
+    """Split `x`, `(x, y)` or `(x, y, sample_weight)` into its three parts."""
+    if not isinstance(batch, tuple | list):
+        return batch, None, None
+    if len(batch) == 2:
+        return batch[0], batch[1], None
+    if len(batch) == 3:
+        return batch[0], batch[1], batch[2]
+    if len(batch) == 1:
+        return batch[0], None, None
+    raise ValueError(
+        f"A batch must be x, (x, y) or (x, y, sample_weight), but got {describe(batch)}. "
+        "Nest several inputs or targets: ((x1, x2), (y1, y2))."
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    """How a model wants its batches."""
+
+    device: torch.device = CPU
+    dtype: torch.dtype = torch.float32  # Of the module's parameters.
+    target_key: str | None = None
+    key_required: bool = False  # False when the key is only remembered from an earlier fit.
+    inputs_only: bool = False
+    check_finite: bool = False
+    least_rows: int = 1  # 2 for BatchNorm, which cannot train on a single row.
+    workers: Workers = ALONE
+
+    def take_target(self, x: Any, y: Any) -> tuple[Any, Any]:
+        """Move the entry named by `target_key` from `x` to `y`."""
+        key = self.target_key
+        if key is not None and isinstance(x, Mapping) and key in x:
+            y = x[key] if y is None else y
+            x = {name: value for name, value in x.items() if name != key}
+        elif self.key_required:
+            raise ValueError(
+                f"y={key!r} names the target's key in dict samples, but the data gives "
+                f"{describe(x)}. Pass one of its keys, or the targets themselves."
+            )
+        return x, None if self.inputs_only else y
+
+    def place(self, tensor: torch.Tensor, is_input: bool) -> torch.Tensor:
+        if tensor.is_floating_point():
+            dtype = self.dtype if is_input or self.dtype is torch.float64 else torch.float32
+            if tensor.dtype is not dtype:
+                tensor = tensor.to(dtype)
+        return tensor if tensor.device == self.device else send(tensor, self.device)
+
+
+def check_finite(name: str, tensor: torch.Tensor, first_row: int | None = None) -> None:
+    # A sum is much cheaper than a mask, and is finite only if every value is.
+    if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.sum().isfinite():
+        return
+    bad = (~torch.atleast_1d(tensor).isfinite()).nonzero()
+    if len(bad):
+        where = "" if first_row is None else f" in row {first_row + int(bad[0, 0])}"
+        raise ValueError(
+            f"{name} holds NaN or infinity{where}, which would make the loss and the weights NaN. "
+            "Drop or fill such values (sklearn.impute.SimpleImputer), or pass "
+            "check_finite=False if your module and loss handle them."
+        )
+
+
+class Source(ABC):
+    """Data that can be walked in batches, one pass at a time."""
+
+    steps: int | None = None  # Batches in a pass, where that is known.
+    rows: int | None = None
+    in_memory = False  # Every row has the same shapes, and reading one runs no user code.
+    generators: tuple[torch.Generator, ...] = ()  # Those that the order draws from.
+
+    @abstractmethod
+    def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
+        """Start pass `number`, after its first `skip` batches.
+
+        Whatever starting and skipping draw from random generators is drawn before this returns.
+        """
+
+    @abstractmethod
+    def targets(self) -> Iterator[Any]:
+        """Yield all targets, in blocks."""

@@ -1,0 +1,191 @@
+"""One small adapter for each kind of array. Each hands out copies of some of its rows."""
+
+import math
+import numbers
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kerastorch._tree import describe
+
+Rows = slice | torch.Tensor
+BLOCK_BYTES = 2**20  # How much is read at a time, unless one batch is more.
+
+
+def _is_from(value: Any, package: str, *classes: str) -> bool:
+    # If the package has not been imported, the value cannot be one of its objects.
+    module = sys.modules.get(package)
+    return module is not None and isinstance(value, tuple(getattr(module, c) for c in classes))
+
+
+def _is_sparse(value: Any) -> bool:
+    return _is_from(value, "scipy.sparse", "spmatrix", "sparray")
+
+
+def is_array(value: Any) -> bool:
+    return (
+        isinstance(value, np.ndarray | torch.Tensor)
+        or _is_sparse(value)
+        or (hasattr(value, "__array__") and hasattr(value, "__len__"))
+    )
+
+
+def is_numbers(value: Any) -> bool:
+    """Say whether `value` is a (nested) list of plain values, rather than of arrays."""
+    if not isinstance(value, list | tuple | range):
+        return False
+    while isinstance(value, list | tuple | range) and len(value):
+        value = value[0]
+    if isinstance(value, list | tuple | range | numbers.Number | np.generic | str):
+        return True
+    return getattr(value, "ndim", None) == 0
+
+
+def from_numpy(array: NDArray[Any]) -> torch.Tensor:
+    """Wrap an array, copying only what torch cannot share."""
+    dtype = array.dtype.newbyteorder("=")
+    if dtype.kind == "u" and dtype.itemsize > 1:
+        dtype = np.dtype(np.int64)  # Torch can do little with uint16 and wider.
+    elif dtype.kind == "f" and dtype.itemsize > 8:
+        dtype = np.dtype(np.float64)
+    array = np.require(array, dtype, ["C", "A", "W", "E"])
+    # An axis of length 1 counts as contiguous whatever its stride, and torch refuses negative ones.
+    return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
+
+
+class Column:
+    """An array that is read when its rows are asked for: NumPy, a memmap, an h5py dataset."""
+
+    in_ram = True
+
+    def __init__(self, name: str, values: Any) -> None:
+        self.name, self.values = name, values
+        self.shape: tuple[int, ...] = tuple(values.shape)
+        self.row_bytes = max(1, math.prod(self.shape[1:]) * values.dtype.itemsize)
+
+    def take(self, rows: Rows) -> torch.Tensor:
+        if isinstance(rows, slice):
+            return from_numpy(np.array(self.values[rows], order="C"))
+        return from_numpy(self.values[rows.numpy()])
+
+    def blocks(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
+        step = max(1, BLOCK_BYTES // self.row_bytes)
+        for start in rows[::step]:
+            yield start, self.take(slice(start, min(start + step, rows.stop)))
+
+
+class StoredColumn(Column):
+    in_ram = False
+
+    def take(self, rows: Rows) -> torch.Tensor:
+        if isinstance(rows, slice) or isinstance(self.values, np.ndarray):
+            return super().take(rows)
+        # h5py reads only rising indices, each once.
+        unique, inverse = np.unique(rows.numpy(), return_inverse=True)
+        return from_numpy(self.values[unique][inverse])
+
+
+class SparseColumn(Column):
+    in_ram = False  # Not in its dense form.
+
+    def take(self, rows: Rows) -> torch.Tensor:
+        return from_numpy(self.values[rows if isinstance(rows, slice) else rows.numpy()].toarray())
+
+
+class TensorColumn(Column):
+    def take(self, rows: Rows) -> torch.Tensor:
+        values: torch.Tensor = self.values
+        if isinstance(rows, slice) and values.layout == torch.strided:
+            # A copy, or an in-place first layer would write into the user's data.
+            return values[rows].clone(memory_format=torch.contiguous_format)
+        if isinstance(rows, slice):
+            rows = torch.arange(rows.start, rows.stop)
+        return values.index_select(0, rows.to(values.device, non_blocking=True)).to_dense()
+
+
+def _not_numbers(name: str, dtype: Any) -> TypeError:
+    return TypeError(
+        f"{name} holds {dtype} values, but a network needs numbers. Encode or drop it: "
+        "sklearn's LabelEncoder suits labels, and OneHotEncoder suits features."
+    )
+
+
+def _numeric(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind == "O" and not any(isinstance(item, str | bytes) for item in array.flat):
+        try:
+            array = np.array([np.nan if item is None else item for item in array.tolist()])
+            array = array.astype(np.float64) if array.dtype.kind == "O" else array
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{name} is an object array whose entries are not numbers of one shape. "
+                "Pad its rows to one length, or use a Dataset with a collate_fn."
+            ) from None
+    if array.dtype.kind not in "biufc":
+        raise _not_numbers(name, "text" if array.dtype.kind in "OSU" else array.dtype)
+    return array
+
+
+def _from_series(name: str, series: Any) -> NDArray[Any]:
+    if _is_from(series, "pandas", "Series") and series.dtype.kind in "biuf" and series.hasnans:
+        return np.asarray(series.to_numpy(dtype=np.float64, na_value=np.nan))
+    return _numeric(name, np.asarray(series.to_numpy()))
+
+
+def _from_frame(name: str, frame: Any) -> NDArray[Any]:
+    if hasattr(frame, "get_columns"):
+        named = [(series.name, series) for series in frame.get_columns()]
+    else:
+        named = list(frame.items())
+    if not named:
+        raise ValueError(f"{name} is a frame with no columns. Pass at least one.")
+    return np.column_stack([_from_series(f"Column {key!r} of {name}", s) for key, s in named])
+
+
+def as_column(name: str, value: Any) -> Column:
+    if isinstance(value, torch.Tensor):
+        value = value.detach()
+    elif _is_sparse(value):
+        return SparseColumn(name, value.tocsr())
+    elif _is_from(value, "pandas", "DataFrame") or _is_from(value, "polars", "DataFrame"):
+        value = _from_frame(name, value)
+    elif _is_from(value, "pandas", "Series") or _is_from(value, "polars", "Series"):
+        value = _from_series(name, value)
+    elif isinstance(value, np.memmap) or _is_from(value, "h5py", "Dataset"):
+        if value.dtype.kind not in "biufc":
+            raise _not_numbers(name, value.dtype)
+        return StoredColumn(name, value)
+    elif isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        value = np.where(value.mask, np.nan, value.data)
+    elif is_array(value) or is_numbers(value):
+        try:
+            value = np.asarray(value)
+        except ValueError:
+            raise ValueError(
+                f"The rows of {name} differ in length. Pad them to one length, "
+                "or use a Dataset with loader_options={'collate_fn': ...}."
+            ) from None
+        value = _numeric(name, value)
+    if not getattr(value, "ndim", 0):
+        raise TypeError(
+            f"{name} must be an array, tensor, frame or list with one entry a sample, but got "
+            f"{describe(value)}."
+        )
+    return TensorColumn(name, value) if isinstance(value, torch.Tensor) else Column(name, value)
+
+
+def as_columns(name: str, value: Any) -> Any:
+    """Return `value` with the same nesting, and a `Column` for each array in it."""
+    if value is None:
+        return None
+    if isinstance(value, Mapping):
+        return {key: as_columns(f"{name}[{key!r}]", item) for key, item in value.items()}
+    # A tuple is several arrays, also when they are written as lists.
+    several = isinstance(value, tuple) and value and not isinstance(value[0], numbers.Number)
+    if several or (isinstance(value, list) and not is_numbers(value)):
+        items = [as_columns(f"{name}[{index}]", item) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
+    return as_column(name, value)

@@ -1,0 +1,111 @@
+"""Map-style datasets, and loaders whose batches we have to arrange ourselves."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from kerastorch._data.batch import Batch, Delivery, Source
+from kerastorch._data.order import Order, own_generators, set_epoch, share_rows
+from kerastorch._data.streams import Stream
+from kerastorch._device import CPU
+from kerastorch._messages import warn
+from kerastorch._random import keeping_random_state
+
+_CARRIED_OVER = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+class Indexed(Stream):
+    """A dataset read through a `DataLoader`, in batches that `order` or a batch sampler picks."""
+
+    def __init__(
+        self, dataset: Any, order: Order | Any, delivery: Delivery, options: Mapping[str, Any]
+    ) -> None:
+        # Refilled for each pass, so that one loader, and its persistent workers, serves them all.
+        self._indices: list[Any] = []
+        super().__init__(DataLoader(dataset, batch_sampler=self._indices, **options), delivery)
+        self._order, self._has_processes = order, bool(options.get("num_workers"))
+        if isinstance(order, Order):
+            self.steps, self.rows = order.steps(), order.count()
+        else:
+            self.steps = len(order) if hasattr(order, "__len__") else None
+        self.generators = own_generators(self.data, order, getattr(order, "sampler", None))
+
+    def _draw(self, number: int) -> list[Any]:
+        order = self._order
+        if isinstance(order, Order):
+            rows = order.draw(number)
+            sizes = order.sizes(len(rows))
+            return [part.tolist() for part in rows[: sum(sizes)].split(sizes)] if sizes else []
+        set_epoch(order, number)
+        set_epoch(getattr(order, "sampler", None), number)
+        return self.delivery.workers.from_chief(list(order))
+
+    def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
+        shares = [share_rows(rows, self.delivery) for rows in self._draw(number)]
+        if not self._has_processes:
+            # Loader processes have random states of their own, which only a replay restores.
+            shares, skip = shares[skip:], 0
+        self._indices[:] = [rows for rows, _ in shares]
+        items = zip(self.data, shares, strict=True)
+        deque(islice(items, skip), maxlen=0)
+        return (self.deliver(replace(self.read(item), stand_in=idle)) for item, (_, idle) in items)
+
+    def targets(self) -> Iterator[Any]:
+        with keeping_random_state(CPU):
+            self._indices[:] = self._draw(0)
+            yield from super().targets()
+
+
+def from_loader(loader: DataLoader[Any], delivery: Delivery, training: bool) -> Source:
+    """Use the user's loader as it is, unless rows would be lost, repeated or out of order."""
+    batch_sampler = loader.batch_sampler
+    if isinstance(loader.dataset, IterableDataset) or batch_sampler is None:
+        if delivery.inputs_only and loader.drop_last:
+            warn("This loader has drop_last=True, so its last rows get no prediction.")
+        return Stream(loader, delivery)
+    sampler = getattr(batch_sampler, "sampler", None)
+    options = {name: getattr(loader, name) for name in _CARRIED_OVER}
+    several = delivery.workers.count > 1
+    sharded = isinstance(sampler, DistributedSampler) or hasattr(batch_sampler, "num_replicas")
+    if training and sharded:
+        return Stream(loader, delivery)
+    rearrange = type(batch_sampler) is BatchSampler and type(loader) is DataLoader
+    if rearrange and (delivery.inputs_only or (sharded and several)):
+        assert isinstance(batch_sampler, BatchSampler)
+        in_order = isinstance(sampler, SequentialSampler | list | tuple | range)
+        if in_order or type(sampler) is RandomSampler or sharded:
+            # A DistributedSampler pads with repeats, so it cannot count each row once.
+            size = batch_sampler.batch_size * (delivery.workers.count if sharded else 1)
+            rows = range(len(loader.dataset))  # type: ignore[arg-type]
+            order = Order(rows, size, delivery, sampler=sampler if in_order else None)
+            return Indexed(loader.dataset, order, delivery, options)
+    if delivery.inputs_only and (loader.drop_last or not isinstance(sampler, SequentialSampler)):
+        warn(
+            f"This loader picks its rows with {type(sampler or batch_sampler).__name__}, so the "
+            "predictions follow its order, not the dataset's, and may leave rows out. "
+            "Pass loader.dataset to get every row in order."
+        )
+    if several and type(loader) is DataLoader and not sharded:
+        return Indexed(loader.dataset, batch_sampler, delivery, options)
+    return Stream(loader, delivery)

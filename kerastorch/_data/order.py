@@ -1,0 +1,68 @@
+"""Which rows go into which batch."""
+
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kerastorch._data.batch import Delivery
+from kerastorch._random import draw_seed
+
+
+def set_epoch(sampler: Any, number: int) -> None:
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(number)
+
+
+def own_generators(*holders: Any) -> tuple[torch.Generator, ...]:
+    found = (getattr(holder, "generator", None) for holder in holders)
+    return tuple(generator for generator in found if isinstance(generator, torch.Generator))
+
+
+def share_rows(rows: Any, delivery: Delivery) -> tuple[Any, bool]:
+    """Return this worker's rows of one batch, and whether they only stand in."""
+    part = delivery.workers.share(len(rows), delivery.least_rows)
+    return (rows[: delivery.least_rows], True) if part is None else (rows[part], False)
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    rows: range
+    batch_size: int
+    delivery: Delivery
+    shuffle: bool = False
+    sampler: Iterable[int] | None = None
+    drop_last: bool = False
+
+    def count(self) -> int | None:
+        """Return how many rows a pass visits, before any are dropped."""
+        if self.sampler is None:
+            return len(self.rows)
+        return len(self.sampler) if isinstance(self.sampler, Sized) else None
+
+    def steps(self) -> int | None:
+        count = self.count()
+        return None if count is None else len(self.sizes(count))
+
+    def sizes(self, count: int) -> list[int]:
+        full, rest = divmod(count, self.batch_size)
+        sizes = [self.batch_size] * full
+        if rest and not self.drop_last:
+            if full and rest < self.delivery.least_rows:
+                sizes[-1] += rest
+            else:
+                sizes.append(rest)
+        return sizes
+
+    def draw(self, number: int) -> torch.Tensor:
+        """Return the rows of pass `number`, in the same order on every worker."""
+        workers = self.delivery.workers
+        if self.sampler is not None:
+            set_epoch(self.sampler, number)
+            drawn = workers.from_chief([int(row) for row in self.sampler])
+            return torch.tensor(drawn, dtype=torch.int64)
+        if not self.shuffle:
+            return torch.arange(self.rows.start, self.rows.stop)
+        generator = torch.Generator().manual_seed(workers.from_chief(draw_seed()))
+        return torch.randperm(len(self.rows), generator=generator).add_(self.rows.start)

@@ -1,0 +1,123 @@
+"""Batches that something else makes: a loader, a generator, any iterable."""
+
+import numbers
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from kerastorch._data.batch import Batch, Delivery, Source, check_finite, unpack
+from kerastorch._data.columns import as_column, is_array
+from kerastorch._data.order import own_generators, set_epoch
+from kerastorch._data.sharding import share_stream
+from kerastorch._device import CPU
+from kerastorch._random import keeping_random_state
+from kerastorch._tree import describe, leaves, map_leaves, named_leaves
+
+
+def _as_tensors(name: str, part: Any) -> Any:
+    """Make tensors of a batch's arrays. Text and other objects pass through."""
+    if part is None or isinstance(part, torch.Tensor):
+        return part
+    if isinstance(part, Mapping):
+        return {key: _as_tensors(f"{name}[{key!r}]", item) for key, item in part.items()}
+
+    def convert(leaf: Any) -> Any:
+        is_text = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SU"
+        if torch.is_tensor(leaf) or is_text or not is_array(leaf) or not getattr(leaf, "ndim", 1):
+            return leaf
+        column = as_column(name, leaf)
+        return column.take(slice(0, column.shape[0]))
+
+    found = leaves(part)
+    if isinstance(part, list) and found and all(isinstance(v, numbers.Number) for v in found):
+        return convert(np.asarray(part))
+    return map_leaves(convert, part)
+
+
+def _count_rows(x: Any, y: Any) -> int:
+    # Targets first: the inputs of a sequence or graph model need not start with the batch axis.
+    for leaf in [y] if torch.is_tensor(y) and y.ndim else leaves((y, x)):
+        if isinstance(leaf, PackedSequence):
+            return int(leaf.batch_sizes[0])
+        if isinstance(leaf, torch.Tensor) and leaf.ndim:
+            return leaf.shape[0]
+    if hasattr(x, "__len__") and not isinstance(x, str | torch.Tensor | Mapping):
+        return len(x)
+    raise TypeError(
+        f"A batch must hold arrays with one entry a sample, but the data gave {describe(x)}. "
+        "If it yields single samples, make it a Dataset or wrap it in a DataLoader."
+    )
+
+
+class Stream(Source):
+    def __init__(self, data: Iterable[Any], delivery: Delivery) -> None:
+        self.data, self.delivery = data, delivery
+        try:
+            self.steps = len(data)  # type: ignore[arg-type]
+        except TypeError:
+            self.steps = None
+        batch_sampler = getattr(data, "batch_sampler", None)
+        self._samplers = [
+            getattr(data, "sampler", None),
+            batch_sampler,
+            getattr(batch_sampler, "sampler", None),
+        ]
+        self.generators = own_generators(data, *self._samplers)
+
+    def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
+        for sampler in self._samplers:
+            set_epoch(sampler, number)
+        batches: Iterator[Batch] = map(self.read, self.data)
+        if self.delivery.workers.count > 1:
+            batches = share_stream(batches, self.delivery)
+        deque(islice(batches, skip), maxlen=0)
+        return map(self.deliver, batches)
+
+    def targets(self) -> Iterator[Any]:
+        if isinstance(self.data, Iterator):
+            raise ValueError(
+                "class_weight='balanced' has to count the labels before training, but the data is "
+                "a generator that can be read only once. Pass the weights as a dict."
+            )
+        with keeping_random_state(CPU):
+            for item in self.data:
+                yield self.read(item).y
+
+    def read(self, item: Any) -> Batch:
+        """Take one of the stream's items apart, still on the CPU."""
+        x, y, weight = unpack(item)
+        x, y = self.delivery.take_target(x, y)
+        if isinstance(y, numbers.Number) or getattr(y, "ndim", 1) == 0:
+            raise ValueError(
+                f"A batch's target is the single value {y!r}, so the data seems to yield samples "
+                "rather than batches. Wrap it: DataLoader(data, batch_size=32)."
+            )
+        x, y = _as_tensors("x", x), _as_tensors("y", y)
+        weight = None if self.delivery.inputs_only else _as_tensors("sample_weight", weight)
+        return Batch(x, y, weight, _count_rows(x, y))
+
+    def deliver(self, batch: Batch) -> Batch:
+        batch.unchecked = batch.y
+        batch.x = self._place("x", batch.x)
+        batch.y = self._place("y", batch.y)
+        batch.weight = self._place("sample_weight", batch.weight)
+        return batch
+
+    def _place(self, name: str, part: Any) -> Any:
+        delivery = self.delivery
+        if delivery.check_finite:
+            for path, leaf in named_leaves(part, f"A batch's {name}"):
+                if isinstance(leaf, torch.Tensor) and leaf.is_cpu:
+                    check_finite(path, leaf)
+
+        def place(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return delivery.place(leaf, is_input=name == "x")
+            return leaf.to(delivery.device) if hasattr(leaf, "to") else leaf
+
+        return map_leaves(place, part)
