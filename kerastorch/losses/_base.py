@@ -1,0 +1,59 @@
+"""What every kind of loss is reduced to: a value, and how much of the data it stands for."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kerastorch._reading import Kind, Reading, Scale, spread
+from kerastorch._tree import describe
+
+
+class Term(NamedTuple):
+    """A batch's loss. Batches combine as `sum(value * extent) / sum(extent)`."""
+
+    value: Tensor
+    extent: Tensor | int  # What `value` is the mean over: rows, elements, tokens, class weights.
+    summed: bool = False  # `value` is a total instead, and gradients add up.
+
+
+class Loss:
+    kind: Kind | None = None
+    scale: Scale | None = None
+    class_axis: int | None = None
+    ignore_index: int | None = None
+    named = False  # Follows compile's from_logits, class_axis and ignore_index.
+    per_sample = True  # Known not to depend on which rows share a batch.
+    takes_trees = False
+    label = "The loss"
+
+    def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
+        raise NotImplementedError
+
+    def check_tensors(self, y_pred: Any, y_true: Any) -> None:
+        if not isinstance(y_pred, Tensor):
+            raise TypeError(
+                f"{self.label} compares one tensor with its target, but the module returned "
+                f"{describe(y_pred)}. Give one loss an output, as a list or a dict (None skips an "
+                "output), or pass a function that picks what it needs."
+            )
+        if not isinstance(y_true, Tensor):
+            raise TypeError(
+                f"{self.label} needs one array of targets, but got {describe(y_true)}. Pass y, "
+                "make the data yield (x, y), or name the target of dict samples: y='label'."
+            )
+
+
+def mean_of(total: Tensor, extent: Tensor | int) -> Term:
+    """Divide, giving 0 rather than NaN when everything in the batch is ignored."""
+    if isinstance(extent, int):
+        return Term(total / max(extent, 1), extent)
+    return Term(total / torch.where(extent > 0, extent, 1), extent)
+
+
+def weighted_mean(values: Tensor, weight: Tensor | None, kept: Tensor | None = None) -> Term:
+    if weight is not None:
+        values = values * spread(weight, values)
+    if kept is None:
+        return Term(values.mean(), values.numel())
+    return mean_of(torch.where(kept, values, 0).sum(), kept.sum())

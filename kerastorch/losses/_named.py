@@ -1,0 +1,135 @@
+"""The losses that have names. Each formula gives one value a position."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kerastorch._reading import Kind, Reading, Scale, align
+from kerastorch.losses._base import Loss, Term, mean_of, weighted_mean
+
+EPSILON = 1e-7  # Keras's.
+Formula = Callable[[Tensor, Tensor, Reading], Tensor]
+
+
+def log_probabilities(scores: Tensor, reading: Reading) -> Tensor:
+    if reading.scale == "probabilities":
+        return scores.clamp(min=EPSILON).log()
+    return scores if reading.scale == "log_probabilities" else scores.log_softmax(1)
+
+
+def as_distribution(target: Tensor, scores: Tensor) -> Tensor:
+    if target.ndim == scores.ndim:
+        return target
+    return torch.zeros_like(scores).scatter(1, target.unsqueeze(1), 1.0)
+
+
+def expected(values: Tensor, target: Tensor) -> Tensor:
+    """Pick each position's value at its label, or average over its distribution."""
+    if target.ndim == values.ndim:
+        # A class that is masked to -inf must add 0, not NaN.
+        return (torch.where(target > 0, values, 0) * target).sum(1)
+    return values.gather(1, target.unsqueeze(1)).squeeze(1)
+
+
+def cross_entropy(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
+    return -expected(log_probabilities(scores, reading), target)
+
+
+def kl_divergence(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
+    loss = cross_entropy(scores, target, reading)
+    return loss + torch.xlogy(target, target).sum(1) if target.ndim == scores.ndim else loss
+
+
+def categorical_hinge(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
+    target = as_distribution(target, scores)
+    return F.relu(1 + ((1 - target) * scores).amax(1) - (target * scores).sum(1))
+
+
+def binary_cross_entropy(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
+    if reading.scale == "probabilities":
+        return F.binary_cross_entropy(scores, target, reduction="none")
+    return F.binary_cross_entropy_with_logits(scores, target, reduction="none")
+
+
+def hinge(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
+    return F.relu(1 - torch.where(target > 0, scores, -scores))
+
+
+def squared_hinge(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
+    return hinge(scores, target, reading).square()
+
+
+def percentage_error(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
+    return 100 * (y_pred - y_true).abs() / y_true.abs().clamp(min=EPSILON)
+
+
+def squared_log_error(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
+    return (y_pred.clamp(min=EPSILON).log1p() - y_true.clamp(min=EPSILON).log1p()).square()
+
+
+def log_cosh(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
+    error = y_pred - y_true
+    return error + F.softplus(-2 * error) - math.log(2)  # cosh itself overflows at 89.
+
+
+def poisson(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
+    is_log = reading.scale == "log_rates"
+    return F.poisson_nll_loss(y_pred, y_true, log_input=is_log, reduction="none")
+
+
+def cosine(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
+    axis = -1 if reading.class_axis is None else reading.class_axis
+    if y_pred.ndim < 2 or y_pred.shape[axis] == 1:
+        raise ValueError(
+            f"The cosine loss compares vectors, but the output has shape {tuple(y_pred.shape)}. "
+            "Give each sample several outputs, or use 'mse'."
+        )
+    return -F.cosine_similarity(y_pred, y_true, dim=axis)
+
+
+def line_up(y_pred: Tensor, y_true: Tensor, reading: Reading) -> tuple[Tensor, Tensor, Any]:
+    """Return output and target ready for a formula, and which positions count (`None` for all)."""
+    if reading.kind == "regression":
+        return y_pred, align(y_pred, y_true).to(y_pred.dtype), None
+    if reading.kind == "categorical":
+        scores, target = reading.classes(y_pred, y_true)
+        if target.ndim == scores.ndim:
+            target = target.clamp(min=0)
+            return scores, target, target.sum(1) > 0
+    else:
+        scores, target = y_pred, align(y_pred, y_true).to(y_pred.dtype)
+    kept = reading.kept(target)
+    return scores, target if kept is None else torch.where(kept, target, 0), kept
+
+
+@dataclass
+class NamedLoss(Loss):
+    kind: Kind | None
+    scale: Scale | None
+    formula: Formula | None = None
+    # Torch's function, where there is one. It takes `reduction`, and the scale above.
+    native: Callable[..., Tensor] | None = None
+    named = True
+
+    def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
+        native = self.native if reading.scale == self.scale or self.formula is None else None
+        if native and weight is None and self.kind == "categorical":
+            scores, labels = reading.classes(y_pred, y_true)
+            if labels.ndim < scores.ndim:
+                if not reading.may_ignore:
+                    return Term(native(scores, labels), labels.numel())
+                ignored = reading.ignore_index
+                total = native(scores, labels, ignore_index=ignored, reduction="sum")
+                return mean_of(total, (labels != ignored).sum())
+        y_pred, y_true, kept = line_up(y_pred, y_true, reading)
+        if native and weight is None and kept is None:
+            return Term(native(y_pred, y_true), y_pred.numel())
+        if self.formula is not None:
+            return weighted_mean(self.formula(y_pred, y_true, reading), weight, kept)
+        assert native is not None
+        return weighted_mean(native(y_pred, y_true, reduction="none"), weight, kept)

@@ -1,0 +1,158 @@
+"""Torch's loss objects and functions, with what their means are taken over."""
+
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kerastorch._reading import Kind, Reading, Scale, align, spread
+from kerastorch.losses._base import Loss, Term, mean_of
+
+MEANINGS: dict[type[nn.Module], tuple[Kind | None, Scale | None]] = {
+    nn.CrossEntropyLoss: ("categorical", "logits"),
+    nn.NLLLoss: ("categorical", "log_probabilities"),
+    nn.KLDivLoss: ("categorical", "log_probabilities"),
+    nn.MultiMarginLoss: ("categorical", "margins"),
+    nn.BCEWithLogitsLoss: ("binary", "logits"),
+    nn.BCELoss: ("binary", "probabilities"),
+    nn.MultiLabelSoftMarginLoss: ("binary", "logits"),
+    nn.SoftMarginLoss: ("binary", "margins"),
+    nn.MSELoss: ("regression", None),
+    nn.L1Loss: ("regression", None),
+    nn.HuberLoss: ("regression", None),
+    nn.SmoothL1Loss: ("regression", None),
+    nn.PoissonNLLLoss: ("regression", "log_rates"),
+    nn.HingeEmbeddingLoss: (None, None),
+    nn.MultiLabelMarginLoss: (None, None),
+    # These take several outputs, which the module returns as a tuple.
+    nn.GaussianNLLLoss: (None, None),
+    nn.CosineEmbeddingLoss: (None, None),
+    nn.MarginRankingLoss: (None, None),
+    nn.TripletMarginLoss: (None, None),
+}
+_OUTPUTS = {
+    nn.GaussianNLLLoss: ("mean", "variance"),
+    nn.CosineEmbeddingLoss: ("first", "second"),
+    nn.MarginRankingLoss: ("first", "second"),
+    nn.TripletMarginLoss: ("anchor", "positive", "negative"),
+}
+_FUNCTIONS: dict[Any, type[nn.Module]] = {
+    F.cross_entropy: nn.CrossEntropyLoss,
+    F.nll_loss: nn.NLLLoss,
+    F.kl_div: nn.KLDivLoss,
+    F.multi_margin_loss: nn.MultiMarginLoss,
+    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+    F.binary_cross_entropy: nn.BCELoss,
+    F.multilabel_soft_margin_loss: nn.MultiLabelSoftMarginLoss,
+    F.soft_margin_loss: nn.SoftMarginLoss,
+    F.mse_loss: nn.MSELoss,
+    F.l1_loss: nn.L1Loss,
+    F.huber_loss: nn.HuberLoss,
+    F.smooth_l1_loss: nn.SmoothL1Loss,
+    F.poisson_nll_loss: nn.PoissonNLLLoss,
+    F.hinge_embedding_loss: nn.HingeEmbeddingLoss,
+    F.multilabel_margin_loss: nn.MultiLabelMarginLoss,
+    F.gaussian_nll_loss: nn.GaussianNLLLoss,
+    F.cosine_embedding_loss: nn.CosineEmbeddingLoss,
+    F.margin_ranking_loss: nn.MarginRankingLoss,
+    F.triplet_margin_loss: nn.TripletMarginLoss,
+}
+_UNREDUCED = {
+    cls: (
+        function,
+        sorted(set(signature(cls).parameters) - {"size_average", "reduce", "reduction"}),
+    )
+    for function, cls in _FUNCTIONS.items()
+}
+_ONE_VALUE_A_ROW = (
+    nn.MultiMarginLoss,
+    nn.MultiLabelSoftMarginLoss,
+    nn.MultiLabelMarginLoss,
+    nn.CosineEmbeddingLoss,
+    nn.TripletMarginLoss,
+)
+
+
+def as_torch_object(loss: Any) -> Any:
+    """Return the object that stands for one of torch's functions, or `loss` unchanged."""
+    bound = isinstance(loss, partial) and not loss.args
+    function, options = (loss.func, loss.keywords) if bound else (loss, {})
+    loss_class = next((cls for known, cls in _FUNCTIONS.items() if known is function), None)
+    try:
+        return loss if loss_class is None else loss_class(**options)
+    except TypeError:  # An option that only the function has.
+        return loss
+
+
+class TorchLoss(Loss):
+    def __init__(self, module: Any) -> None:
+        self.module, self.label = module, type(module).__name__
+        self.kind, self.scale = MEANINGS[type(module)]
+        self.takes_trees = type(module) in _OUTPUTS
+        self.ignore_index = getattr(module, "ignore_index", None)
+        if self.kind == "categorical" and not isinstance(module, nn.KLDivLoss):
+            self.class_axis = 1
+        if not getattr(module, "log_input", True):
+            self.scale = None
+
+    def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
+        module = self.module
+        arguments = self._arguments(y_pred, y_true, reading)
+        extent = self._extent(arguments, reading)
+        summed = module.reduction == "sum"
+        if weight is None and module.reduction != "none" and (summed or isinstance(extent, int)):
+            return Term(module(*arguments), size if summed else extent, summed)
+        values = self._unreduced(arguments)
+        total = (values if weight is None else values * spread(weight, values)).sum()
+        return Term(total, size, summed) if summed else mean_of(total, extent)
+
+    def _unreduced(self, arguments: tuple[Tensor, ...]) -> Any:
+        # The object's attributes are its function's options. Calling the function leaves the
+        # user's object as it is.
+        function, names = _UNREDUCED[type(self.module)]
+        options = {name: getattr(self.module, name) for name in names}
+        return function(*arguments, **options, reduction="none")
+
+    def _arguments(self, y_pred: Any, y_true: Any, reading: Reading) -> tuple[Tensor, ...]:
+        module = self.module
+        if self.class_axis is not None:
+            scores, target = reading.classes(y_pred, y_true)
+            if target.ndim == scores.ndim and not isinstance(module, nn.CrossEntropyLoss):
+                target = target.argmax(1)
+            return scores, target
+        if isinstance(module, nn.MultiLabelMarginLoss):
+            return y_pred, y_true.long()
+        if not self.takes_trees:
+            return y_pred, align(y_pred, y_true).to(y_pred.dtype)
+        names = _OUTPUTS[type(module)]
+        if not isinstance(y_pred, tuple | list) or len(y_pred) != len(names):
+            raise TypeError(f"{self.label} needs the module to return ({', '.join(names)}).")
+        if isinstance(module, nn.TripletMarginLoss):
+            return tuple(y_pred)
+        first, second = y_pred
+        self.check_tensors(first, y_true)
+        if isinstance(module, nn.CosineEmbeddingLoss):
+            return first, second, y_true.flatten()
+        target = align(first, y_true).to(first.dtype)
+        is_gaussian = isinstance(module, nn.GaussianNLLLoss)
+        return (first, target, second) if is_gaussian else (first, second, target)
+
+    def _extent(self, arguments: tuple[Tensor, ...], reading: Reading) -> Tensor | int:
+        """Return what torch divides by under `reduction="mean"`."""
+        module, (scores, target) = self.module, arguments[:2]
+        if isinstance(module, _ONE_VALUE_A_ROW) or module.reduction == "batchmean":
+            return len(scores)
+        if self.class_axis is None:
+            return scores.numel()
+        if target.ndim == scores.ndim:
+            return scores.numel() // scores.shape[1]
+        if module.weight is None and not reading.may_ignore:
+            return target.numel()
+        kept: Tensor = target != module.ignore_index
+        if module.weight is None:
+            return kept.sum()
+        total: Tensor = (module.weight[torch.where(kept, target, 0)] * kept).sum()
+        return total

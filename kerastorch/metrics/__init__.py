@@ -1,0 +1,23 @@
+"""Metrics with options, and the base class for your own. All are exact over the whole data."""
+
+from kerastorch.metrics._base import Metric
+from kerastorch.metrics._classification import F1, Accuracy, IoU, Precision, Recall, TopKAccuracy
+from kerastorch.metrics._ranking import AUC, AveragePrecision
+from kerastorch.metrics._regression import MAE, MAPE, MSE, R2, RMSE
+
+__all__ = [
+    "AUC",
+    "F1",
+    "MAE",
+    "MAPE",
+    "MSE",
+    "R2",
+    "RMSE",
+    "Accuracy",
+    "AveragePrecision",
+    "IoU",
+    "Metric",
+    "Precision",
+    "Recall",
+    "TopKAccuracy",
+]

@@ -1,0 +1,196 @@
+"""Metrics of predicted labels."""
+
+import math
+from dataclasses import replace
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerastorch._messages import check_choice, check_count, check_number
+from kerastorch._reading import Reading, align
+from kerastorch.metrics._base import Summed, position_weights, total_and_extent
+from kerastorch.metrics._sums import Floats
+
+Average = Literal["auto", "binary", "micro", "macro", "weighted"]
+
+
+def decide(y_pred: Tensor, reading: Reading, threshold: float | None, user: str) -> Tensor:
+    """Return which binary outputs say yes."""
+    if threshold is None and reading.scale in ("logits", "margins"):
+        return y_pred > 0
+    return reading.probabilities(y_pred, "binary", user) > (0.5 if threshold is None else threshold)
+
+
+def predicted_and_true(
+    y_pred: Tensor, y_true: Tensor, reading: Reading, threshold: float | None, user: str
+) -> tuple[Tensor, Tensor, Tensor | None, int]:
+    """Return predicted and true labels, which count, and the number of classes (0 if binary)."""
+    if reading.kind_for(y_pred, y_true, user) == "binary":
+        target = align(y_pred, y_true)
+        truth = target > 0.5 if target.is_floating_point() else target > 0
+        return decide(y_pred, reading, threshold, user), truth, reading.kept(target), 0
+    scores, labels, kept = reading.labels(y_pred, y_true)
+    if threshold is None:
+        return scores.argmax(1), labels, kept, scores.shape[1]
+    if scores.shape[1] != 2:
+        raise ValueError(
+            f"{user} has threshold={threshold}, but the output has {scores.shape[1]} classes, "
+            "of which the likeliest is predicted. Remove the threshold."
+        )
+    positive = reading.probabilities(scores, "categorical", user)[:, 1]
+    return (positive > threshold).long(), labels, kept, 2
+
+
+def by_label(values: Tensor, reading: Reading) -> Tensor:
+    """Return binary values as `(positions, labels)`. A map has one, unless an axis is named."""
+    if values.ndim > 2 and reading.class_axis is not None:
+        return values.movedim(reading.class_axis, -1).flatten(0, -2)
+    return values if values.ndim == 2 else values.reshape(-1, 1)
+
+
+def _checked(threshold: float | None) -> float | None:
+    if threshold is not None:
+        check_number("threshold", threshold, below=1)
+    return threshold
+
+
+class Accuracy(Summed):
+    """The share of labels that are right. For multi-label outputs it is element-wise.
+
+    `threshold` is a probability (0.5 unless given). `task` overrules what the loss implies.
+
+    Example:
+        >>> accuracy = Accuracy()
+        >>> accuracy.update_state([[2.0, 0.0], [2.0, 0.0]], [0, 1])
+        >>> accuracy.result()
+        0.5
+    """
+
+    direction = "max"
+
+    def __init__(
+        self,
+        threshold: float | None = None,
+        *,
+        task: Literal["auto", "binary", "categorical"] = "auto",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        check_choice("task", task, ["auto", "binary", "categorical"])
+        self.threshold, self.task = _checked(threshold), task
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> Any:
+        if self.task != "auto" and self.task != reading.kind:
+            reading = replace(reading, kind=self.task)
+        predicted, true, kept, _ = predicted_and_true(
+            y_pred, y_true, reading, self.threshold, self.name
+        )
+        return total_and_extent(predicted == true, weight, kept)
+
+
+class TopKAccuracy(Summed):
+    """The share of samples whose class is among the `k` highest scores."""
+
+    direction = "max"
+
+    def __init__(self, k: int = 5, *, name: str | None = None) -> None:
+        check_count("k", k)
+        super().__init__(name or f"top_{k}_accuracy")
+        self.k = k
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> Any:
+        scores, labels, kept = reading.labels(y_pred, y_true)
+        top = scores.topk(min(self.k, scores.shape[1]), dim=1).indices
+        return total_and_extent((top == labels.unsqueeze(1)).any(1), weight, kept)
+
+
+class _Confusion(Summed):
+    """A ratio of three counts a class: hits, times predicted and times true."""
+
+    direction = "max"
+
+    def __init__(
+        self, average: Average = "auto", threshold: float | None = None, *, name: str | None = None
+    ) -> None:
+        """`average` is scikit-learn's. "auto" is "binary" for two classes, and else "macro".
+
+        `threshold` is a probability, for binary and multi-label outputs (0.5 unless given).
+        """
+        super().__init__(name)
+        check_choice("average", average, get_args(Average))
+        self.average, self.threshold = average, _checked(threshold)
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> Any:
+        predicted, true, kept, classes = predicted_and_true(
+            y_pred, y_true, reading, self.threshold, self.name
+        )
+        weight = position_weights(true, weight, kept)
+        weight = torch.ones_like(true, dtype=torch.int64) if weight is None else weight * 1
+        if not classes and by_label(true, reading).shape[1] > 1:
+            if self.average == "binary":
+                raise self._not_binary("several labels")
+            flags = (predicted & true, predicted, true)
+            return (torch.stack([by_label(flag * weight, reading).sum(0) for flag in flags]), 1)
+        if self.average == "binary" and classes > 2:
+            raise self._not_binary(f"{classes} classes")
+        true = (true if kept is None else true * kept).flatten().long()
+        predicted, weight = predicted.flatten().long(), weight.flatten()
+        empty = weight.new_zeros(classes or 2)
+        hits = empty.index_add(0, true, weight * (predicted == true))
+        counts = [hits, empty.index_add(0, predicted, weight), empty.index_add(0, true, weight)]
+        return (torch.stack(counts), 0)
+
+    def _not_binary(self, what: str) -> ValueError:
+        return ValueError(
+            f"{self.name} has average='binary', but the output has {what}. "
+            "Use 'macro', 'micro' or 'weighted'."
+        )
+
+    def _finish(self, *totals: Floats) -> Any:
+        counts, multi_label = totals
+        if self.average in ("auto", "binary") and counts.shape[1] == 2 and not multi_label:
+            counts = counts[:, 1:]
+        elif self.average == "micro":
+            counts = counts.sum(1, keepdims=True)
+        elif not multi_label:
+            counts = counts[:, counts[1] + counts[2] > 0]  # As scikit-learn: the classes seen.
+        top, bottom = self._ratio(*counts)
+        scores = np.divide(top, bottom, out=np.zeros_like(top), where=bottom > 0)
+        if self.average == "weighted" and counts[2].sum():
+            return np.average(scores, weights=counts[2])
+        return scores.mean() if len(scores) else math.nan
+
+    def _ratio(self, hits: Floats, predicted: Floats, true: Floats) -> tuple[Floats, Floats]:
+        raise NotImplementedError
+
+
+class Precision(_Confusion):
+    """Of the samples predicted to be in a class, the share that are."""
+
+    def _ratio(self, hits: Floats, predicted: Floats, true: Floats) -> tuple[Floats, Floats]:
+        return hits, predicted
+
+
+class Recall(_Confusion):
+    """Of the samples in a class, the share that are predicted to be."""
+
+    def _ratio(self, hits: Floats, predicted: Floats, true: Floats) -> tuple[Floats, Floats]:
+        return hits, true
+
+
+class F1(_Confusion):
+    """The harmonic mean of precision and recall."""
+
+    def _ratio(self, hits: Floats, predicted: Floats, true: Floats) -> tuple[Floats, Floats]:
+        return 2 * hits, predicted + true
+
+
+class IoU(_Confusion):
+    """Intersection over union of the predicted and the true positions (the Jaccard index)."""
+
+    name = "iou"
+
+    def _ratio(self, hits: Floats, predicted: Floats, true: Floats) -> tuple[Floats, Floats]:
+        return hits, predicted + true - hits

@@ -1,0 +1,66 @@
+"""From what `compile` was given as a metric to a `Metric`."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from kerastorch._messages import find_name, look_up, plain_name
+from kerastorch._tree import describe
+from kerastorch.metrics._adapters import FunctionMetric, SklearnMetric, TorchMetric
+from kerastorch.metrics._base import Metric, snake_case
+from kerastorch.metrics._classification import F1, Accuracy, IoU, Precision, Recall, TopKAccuracy
+from kerastorch.metrics._ranking import AUC, AveragePrecision
+from kerastorch.metrics._regression import MAE, MAPE, MSE, R2, RMSE
+
+_SPELLINGS: dict[str, Callable[..., Metric]] = {
+    "accuracy acc": Accuracy,
+    "binary_accuracy": partial(Accuracy, task="binary"),
+    "categorical_accuracy sparse_categorical_accuracy": partial(Accuracy, task="categorical"),
+    "top_k_accuracy top_k_categorical_accuracy sparse_top_k_categorical_accuracy": TopKAccuracy,
+    "precision": Precision,
+    "recall": Recall,
+    "f1 f1_score": F1,
+    "iou jaccard": IoU,
+    "mean_iou": partial(IoU, "macro"),
+    "auc roc_auc auroc": AUC,
+    "average_precision": AveragePrecision,
+    "mse mean_squared_error": MSE,
+    "rmse root_mean_squared_error": RMSE,
+    "mae mean_absolute_error": MAE,
+    "mape mean_absolute_percentage_error": MAPE,
+    "r2 r2_score": R2,
+}
+NAMES = {name: make for names, make in _SPELLINGS.items() for name in names.split()}
+
+
+def _by_name(name: str) -> Callable[..., Metric] | None:
+    top = re.fullmatch(r"top([1-9]\d*)(accuracy|acc)?", plain_name(name))
+    return partial(TopKAccuracy, int(top[1])) if top else find_name(name, NAMES)
+
+
+def direction_of(key: str) -> str | None:
+    """Return whether "min" or "max" is better for a log key, as far as its name tells."""
+    words = key.split("_")
+    if words[-1] == "loss":
+        return "min"
+    endings = (_by_name("_".join(words[start:])) for start in range(len(words)))
+    return next((make().direction for make in endings if make is not None), None)
+
+
+def resolve_metric(metric: Any) -> Metric:
+    if isinstance(metric, str):
+        return (_by_name(metric) or look_up("metric", metric, NAMES))(name=metric)
+    if isinstance(metric, Metric):
+        metric.name = metric.name or snake_case(type(metric).__name__)
+        return metric
+    if isinstance(metric, type):
+        raise TypeError(f"The metric {metric.__name__} is a class. Pass {metric.__name__}().")
+    if all(hasattr(metric, method) for method in ("update", "compute", "reset", "modules")):
+        return TorchMetric(metric)
+    if not callable(metric):
+        raise TypeError(
+            f"A metric must be a name, a Metric or a function, but got {describe(metric)}."
+        )
+    source = getattr(getattr(metric, "func", metric), "__module__", None) or ""
+    return SklearnMetric(metric) if source.startswith("sklearn.") else FunctionMetric(metric)
