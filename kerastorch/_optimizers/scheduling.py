@@ -1,0 +1,146 @@
+"""Stepping a torch scheduler, or one of our schedules, at the right moments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer, lr_scheduler
+
+from kerastorch._messages import check_choice
+from kerastorch._optimizers.building import set_group_rate
+from kerastorch._tree import describe
+from kerastorch.schedules import Schedule
+
+# These work from the current rate, so a change that something else makes to it lasts.
+_RELATIVE = (
+    lr_scheduler.StepLR,
+    lr_scheduler.MultiStepLR,
+    lr_scheduler.ExponentialLR,
+    lr_scheduler.MultiplicativeLR,
+    lr_scheduler.ConstantLR,
+    lr_scheduler.LinearLR,
+    lr_scheduler.PolynomialLR,
+    lr_scheduler.CosineAnnealingLR,
+    lr_scheduler.ReduceLROnPlateau,
+)
+
+
+class TorchScheduling:
+    def __init__(self, scheduler: Any, per_update: bool) -> None:
+        self.scheduler, self.per_update = scheduler, per_update
+        self.needs_validation = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+        self.keeps_changes = type(scheduler) in _RELATIVE
+
+    def begin(self, step: int | None, total: int | None) -> None:
+        """A torch scheduler goes on from where it is."""
+
+    def end(self) -> None:
+        pass
+
+    def step(self, logs: Mapping[str, Any] | None = None) -> None:
+        if not self.needs_validation:
+            self.scheduler.step()
+        elif logs is not None and "val_loss" in logs:
+            self.scheduler.step(logs["val_loss"])
+
+    def state_dict(self) -> Any:
+        return self.scheduler.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.scheduler.load_state_dict(state)
+
+
+class OwnScheduling:
+    """Keeps each group's rate at its peak rate times the schedule's factor."""
+
+    needs_validation = False
+    keeps_changes = True
+
+    def __init__(self, schedule: Schedule, optimizer: Optimizer, per_update: bool) -> None:
+        self.scheduler, self.per_update, self._optimizer = schedule, per_update, optimizer
+        self._step, self._total = 0, getattr(schedule, "total_steps", None)
+        self._peaks: list[float] = []
+        self._set: list[float] = []  # What we last wrote, to notice a change by someone else.
+
+    def begin(self, step: int | None, total: int | None) -> None:
+        """Start a run at `step`, or go on where it is `None`."""
+        total = getattr(self.scheduler, "total_steps", None) or total
+        self.scheduler.factor(0, total)  # Fails before anything changes if it needs the length.
+        self._absorb(as_peak=step == 0)
+        self._step, self._total = self._step if step is None else step, total
+        self._apply()
+
+    def end(self) -> None:
+        self._absorb()
+
+    def step(self, logs: Mapping[str, Any] | None = None) -> None:
+        self._absorb()
+        self._step += 1
+        self._apply()
+
+    def _absorb(self, as_peak: bool = False) -> None:
+        """Let a rate that a callback or the user has set scale the rest of the schedule."""
+        for index, group in enumerate(self._optimizer.param_groups):
+            rate = float(group["lr"])
+            if index == len(self._peaks):
+                self._peaks.append(rate)
+                self._set.append(rate)
+            elif rate != self._set[index]:
+                scales = self._set[index] and not as_peak
+                self._peaks[index] = (
+                    self._peaks[index] * rate / self._set[index] if scales else rate
+                )
+                self._set[index] = rate
+
+    def _apply(self) -> None:
+        factor = self.scheduler.factor(self._step, self._total)
+        for index, group in enumerate(self._optimizer.param_groups):
+            set_group_rate(group, self._peaks[index] * factor)
+            self._set[index] = float(group["lr"])
+
+    def state_dict(self) -> Any:
+        return {
+            "step": self._step,
+            "total": self._total,
+            "peaks": self._peaks[:],
+            "set": self._set[:],
+        }
+
+    def load_state_dict(self, state: Any) -> None:
+        self._step, self._total = state["step"], state["total"]
+        self._peaks, self._set = list(state["peaks"]), list(state["set"])
+
+
+Scheduling = TorchScheduling | OwnScheduling
+
+
+def build_scheduling(asked: Any, optimizer: Optimizer, interval: str | None) -> Scheduling:
+    check_choice("scheduler_interval", interval, [None, "epoch", "update", "step"])
+    if isinstance(asked, Schedule):
+        return OwnScheduling(asked, optimizer, per_update=interval != "epoch")
+    if hasattr(asked, "on_epoch_end"):
+        name = getattr(asked, "__name__", type(asked).__name__)
+        raise TypeError(
+            f"This {name} is a callback, not a scheduler. Pass it to fit(callbacks=[...])."
+        )
+    if isinstance(asked, type) and issubclass(asked, Schedule):
+        raise TypeError(f"scheduler is the class {asked.__name__}. Pass {asked.__name__}().")
+    scheduler = asked(optimizer) if callable(asked) and not hasattr(asked, "optimizer") else asked
+    if not isinstance(scheduler, lr_scheduler.LRScheduler):
+        raise TypeError(
+            "scheduler must be a torch scheduler, a function from an optimizer to one, or one of "
+            f"kerastorch.schedules, but got {describe(scheduler)}."
+        )
+    if scheduler.optimizer is not optimizer:
+        raise ValueError(
+            f"This {type(scheduler).__name__} drives another optimizer than the model's, so it "
+            "would do nothing. Pass that optimizer to compile() too, or pass a function: "
+            f"scheduler=lambda optimizer: {type(scheduler).__name__}(optimizer, ...)."
+        )
+    cyclic = isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
+    scheduling = TorchScheduling(scheduler, cyclic if interval is None else interval != "epoch")
+    if scheduling.needs_validation and scheduling.per_update:
+        raise ValueError(
+            "ReduceLROnPlateau watches val_loss, which comes once an epoch. "
+            f"Remove scheduler_interval={interval!r}."
+        )
+    return scheduling
