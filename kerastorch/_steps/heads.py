@@ -1,0 +1,111 @@
+"""One of the module's outputs, with its target and its loss."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from kerastorch._precision import at_least_float32
+from kerastorch._reading import Reading
+from kerastorch._steps.settings import Settings
+from kerastorch._tree import describe, map_tensors
+from kerastorch.losses._base import Loss, Term
+from kerastorch.losses._resolve import OwnLoss
+
+
+def _entry(tree: Any, name: str, what: str) -> Any:
+    if isinstance(tree, Mapping):
+        if name in tree:
+            return tree[name]
+    elif isinstance(tree, tuple | list) and (numbered := re.fullmatch(r"output_(\d+)", name)):
+        if 0 < int(numbered[1]) <= len(tree):
+            return tree[int(numbered[1]) - 1]
+    elif not isinstance(tree, Tensor) and hasattr(tree, name):
+        return getattr(tree, name)
+    raise ValueError(
+        f"compile() names the output {name!r}, but {what} is {describe(tree)}. Use dicts with the "
+        "same keys for the outputs, the targets and the losses, or tuples and a list in one order."
+    )
+
+
+def with_batch_axis(output: Tensor, size: int) -> Tensor:
+    """Give back the first axis that `squeeze()` takes from a batch of one row."""
+    return output.unsqueeze(0) if size == 1 and 1 not in output.shape else output
+
+
+@dataclass
+class Head:
+    name: str | None  # None for the whole output.
+    loss: Loss | None
+    reading: Reading
+    weight: float = 1.0
+    checked: bool = False  # The output has been seen not to come from a softmax.
+    bounds: tuple[float, float, bool] | None = None  # Least and greatest target; whole numbers.
+
+    def output(self, y_pred: Any) -> Any:
+        if self.name is not None:
+            y_pred = _entry(y_pred, self.name, "the module's output")
+        if isinstance(y_pred, Tensor):
+            return y_pred
+        if isinstance(y_pred, Mapping):
+            return y_pred.get("logits", y_pred)
+        return getattr(y_pred, "logits", y_pred)
+
+    def target(self, y: Any, what: str = "y") -> Any:
+        """A single array serves every output."""
+        if self.name is None or y is None or isinstance(y, Tensor):
+            return y
+        if what != "y" and isinstance(y, Mapping):
+            return y.get(self.name)
+        return _entry(y, self.name, what)
+
+    def pick(self, y_pred: Any, y: Any, weight: Any, size: int) -> tuple[Any, Any, Any]:
+        output = map_tensors(at_least_float32, self.output(y_pred))
+        if size == 1 and isinstance(output, Tensor):
+            output = with_batch_axis(output, size)
+        if self.name is not None:
+            y, weight = self.target(y), self.target(weight, "sample_weight")
+        if weight is not None and not isinstance(weight, Tensor):
+            raise TypeError(f"sample_weight must be one array, but got {describe(weight)}.")
+        return output, y, weight
+
+    def term(self, y_pred: Any, y: Any, weight: Any, size: int) -> Term:
+        loss = self.loss
+        assert loss is not None
+        if isinstance(loss, OwnLoss):
+            output = y_pred
+        else:
+            output, y, weight = self.pick(y_pred, y, weight, size)
+        if not loss.takes_trees:
+            loss.check_tensors(output, y)
+        return loss.term(output, y, weight, self.reading, size)
+
+
+def reading_for(loss: Loss | None, settings: Settings) -> Reading:
+    loss = loss or Loss()
+    scale, asked = loss.scale, settings.from_logits
+    if asked is not None and scale != "margins":
+        if scale == "log_rates" and loss.named:
+            scale = scale if asked else None
+        elif loss.named or scale is None:
+            scale = "logits" if asked else "probabilities"
+        elif asked == (scale == "probabilities"):
+            raise ValueError(
+                f"from_logits={asked} contradicts {loss.label}, which takes {scale}. "
+                "Remove from_logits, or pass the loss by name."
+            )
+    ignored, axis = settings.ignore_index, settings.class_axis
+    if loss.ignore_index is not None and ignored not in (-100, loss.ignore_index):
+        raise ValueError(
+            f"ignore_index={ignored} would not reach {loss.label}, which has its own. "
+            "Pass it to that loss instead, or pass the loss by name."
+        )
+    if loss.class_axis is not None and axis not in (None, loss.class_axis):
+        raise ValueError(
+            f"class_axis={axis} would not reach {loss.label}, which keeps classes on axis 1. "
+            "Pass the loss by name."
+        )
+    ignored = ignored if loss.ignore_index is None else loss.ignore_index
+    return Reading(loss.kind, scale, loss.class_axis or axis, int(ignored))

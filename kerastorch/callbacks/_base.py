@@ -1,0 +1,140 @@
+"""The hooks."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from kerastorch._messages import suggest
+
+if TYPE_CHECKING:
+    from kerastorch._model import Model
+
+
+class Callback:
+    """The base class. Override the hooks that you need; the others are never called.
+
+    `self.model` is the `Model`, and setting `self.model.stop_training = True` ends a `fit`.
+    `self.params` has `epochs`, `steps` (`None` if unknown) and `verbose`.
+
+    Example:
+        >>> class StopWhenGood(Callback):
+        ...     def on_epoch_end(self, epoch, logs=None):
+        ...         self.model.stop_training = logs["loss"] < 0.01
+    """
+
+    model: "Model"
+    params: dict[str, Any]
+    _runs_last = False  # For a backup, which must see every other callback's final state.
+
+    def set_model(self, model: "Model") -> None:
+        self.model = model
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        self.params = params
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs, as plain data and tensors."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up `state`. When a run resumes, this comes after `on_train_begin`."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of a callback is for another run, and must not drag this one's model along.
+        return {name: value for name, value in vars(self).items() if name != "model"}
+
+    def _release(self) -> None:
+        """Close what is open. Called when a run ends, however it ends."""
+
+    def _say(self, message: str) -> None:
+        """Print on worker 0, above any progress bar."""
+        from tqdm import tqdm
+
+        if self.model.worker_rank == 0:
+            tqdm.write(message)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        """Called before the first epoch."""
+
+    def on_train_end(self, logs: Any = None) -> None:
+        """Called after the last epoch, with its logs. It is not called after an exception."""
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """Called before each epoch, counted from 0."""
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        """Called after each epoch and its validation. What you add to `logs` is kept."""
+
+    def on_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Another name for `on_train_batch_begin`."""
+
+    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Another name for `on_train_batch_end`."""
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Called before each training batch, counted from 0 in each epoch."""
+        self.on_batch_begin(batch, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Called after each training batch. `logs` is a mapping that is filled when read."""
+        self.on_batch_end(batch, logs)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        """Called before `evaluate`, and before each validation."""
+
+    def on_test_end(self, logs: Any = None) -> None:
+        """Called after `evaluate`, and after each validation."""
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Called before each batch of an evaluation."""
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Called after each batch of an evaluation, with the running means."""
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        """Called before `predict`."""
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        """Called after `predict`."""
+
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Called before each batch of `predict`."""
+
+    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Called after each batch of `predict`, which is in `logs["outputs"]`."""
+
+
+HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+
+
+class LambdaCallback(Callback):
+    """A callback made of functions, each under the name of its hook.
+
+    Example:
+        >>> log = LambdaCallback(on_epoch_end=lambda epoch, logs: print(epoch, logs["loss"]))
+    """
+
+    def __init__(
+        self,
+        on_epoch_begin: Callable[..., Any] | None = None,
+        on_epoch_end: Callable[..., Any] | None = None,
+        on_train_begin: Callable[..., Any] | None = None,
+        on_train_end: Callable[..., Any] | None = None,
+        on_train_batch_begin: Callable[..., Any] | None = None,
+        on_train_batch_end: Callable[..., Any] | None = None,
+        **hooks: Callable[..., Any] | None,
+    ) -> None:
+        hooks.update(
+            on_epoch_begin=on_epoch_begin,
+            on_epoch_end=on_epoch_end,
+            on_train_begin=on_train_begin,
+            on_train_end=on_train_end,
+            on_train_batch_begin=on_train_batch_begin,
+            on_train_batch_end=on_train_batch_end,
+        )
+        for name, function in hooks.items():
+            if name not in HOOKS:
+                raise TypeError(f"There is no hook named {name!r}.{suggest(name, HOOKS)}")
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, but got {function!r}.")
+            if function is not None:
+                setattr(self, name, function)

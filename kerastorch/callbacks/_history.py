@@ -1,0 +1,70 @@
+"""The record of a run."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from kerastorch._plots import plot_history
+from kerastorch.callbacks._base import Callback
+from kerastorch.metrics._resolve import direction_of
+
+
+class History(Callback):
+    """What `fit` returns.
+
+    `history` maps each log key to its values, and `epoch` lists the epochs, counted from 0. With
+    `validation_freq`, a `val_` list is shorter than `epoch`; `rows` has each epoch's own logs.
+    """
+
+    def __init__(self) -> None:
+        self.history: dict[str, list[Any]] = {}
+        self.epoch: list[int] = []
+        self.rows: list[dict[str, Any]] = []
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.history, self.epoch, self.rows = {}, [], []
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        # The loop calls this before the other callbacks too, so that a checkpoint holds its epoch.
+        if self.epoch and self.epoch[-1] == epoch:
+            self.epoch.pop()
+            for key in self.rows.pop():
+                self.history[key].pop()
+        self.epoch.append(epoch)
+        self.rows.append(dict(logs or {}))
+        for key, value in self.rows[-1].items():
+            self.history.setdefault(key, []).append(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": list(self.epoch), "rows": [dict(row) for row in self.rows]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        History.on_train_begin(self)
+        for epoch, row in zip(state["epoch"], state["rows"], strict=True):
+            History.on_epoch_end(self, epoch, row)
+
+    def to_frame(self) -> Any:
+        """Return a pandas frame with a row for each epoch, and NaN where a key was not logged."""
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError("to_frame() needs pandas: pip install pandas") from None
+        return pandas.DataFrame(self.rows, index=pandas.Index(self.epoch, name="epoch"))
+
+    def plot(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        keys: str | Sequence[str] | None = None,
+        monitor: str | None = None,
+        mode: str = "auto",
+    ) -> Any:
+        """Draw the training and validation curves, the rate and the best epoch.
+
+        Returns the matplotlib figure, and saves it if `path` is given. The best epoch is that of
+        `monitor`, which is the validation loss unless given.
+        """
+        direction = direction_of(monitor or "loss") if mode == "auto" else mode
+        if direction not in ("min", "max"):
+            raise ValueError(f"Say which is better for {monitor!r}: mode='min' or mode='max'.")
+        return plot_history(self.rows, self.epoch, path, keys=keys, monitor=monitor, mode=direction)

@@ -1,0 +1,58 @@
+"""The one rule for "improved", which every callback that watches a value shares."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from kerastorch._messages import check_choice, check_number, suggest
+from kerastorch.callbacks._base import Callback
+from kerastorch.metrics._resolve import direction_of
+
+
+class Monitor:
+    """Made anew in `on_train_begin`, from the callback's `monitor` and `mode`."""
+
+    def __init__(self, callback: Callback, key: str, mode: str, min_delta: float = 0.0) -> None:
+        self.owner, self.key, self.min_delta = type(callback).__name__, key, min_delta
+        check_monitor(key, mode, min_delta)
+        run = callback.model._state.run if hasattr(callback, "model") else None
+        self._validates = run is not None and run.validation is not None
+        directions = {} if run is None else run.directions()
+        if run is not None and key not in directions and run.keys_are_final(callback):
+            self._refuse(list(directions))
+        direction = (directions.get(key) or direction_of(key)) if mode == "auto" else mode
+        if direction is None:
+            raise ValueError(
+                f"{self.owner} monitors {key!r}, but cannot tell whether higher or lower is "
+                "better. Pass mode='max' or mode='min'."
+            )
+        self._sign = 1 if direction == "max" else -1
+
+    def read(self, logs: Mapping[str, Any] | None) -> float | None:
+        """Return the watched value, or `None` in an epoch with no validation."""
+        logs = logs or {}
+        if self.key in logs:
+            return float(logs[self.key])
+        validated = any(key.startswith("val_") for key in logs)
+        if not (self.key.startswith("val_") and self._validates and not validated):
+            self._refuse(list(logs))
+        return None
+
+    def beats(self, value: float, other: float | None) -> bool:
+        """Say whether `value` is better than `other`, if there is one, by more than `min_delta`."""
+        if math.isnan(value):
+            return False
+        return other is None or self._sign * (value - other) > self.min_delta
+
+    def _refuse(self, keys: list[str]) -> None:
+        fix = suggest(self.key, keys) or " Monitor one of these."
+        if self.key.startswith("val_") and not self._validates:
+            fix = " Pass validation_data or validation_split to fit(), or monitor 'loss'."
+        raise ValueError(f"{self.owner} monitors {self.key!r}, but this run logs only {keys}.{fix}")
+
+
+def check_monitor(key: str, mode: str, min_delta: float = 0.0) -> None:
+    if not isinstance(key, str):
+        raise TypeError(f"monitor must be a log key such as 'val_loss', but got {key!r}.")
+    check_choice("mode", mode, ["auto", "min", "max"])
+    check_number("min_delta", min_delta)

@@ -1,0 +1,123 @@
+"""Callbacks that change the learning rate."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from kerastorch._messages import check_count, check_number
+from kerastorch._optimizers.building import set_group_rate
+from kerastorch.callbacks._base import Callback
+from kerastorch.callbacks._monitor import Monitor, check_monitor
+
+
+def _refuse_scheduler(callback: Callback, unless_it_keeps_changes: bool) -> None:
+    for scheduling in callback.model._state.compiled().updater.schedulings.values():
+        if not (unless_it_keeps_changes and scheduling.keeps_changes):
+            raise ValueError(
+                f"{type(callback).__name__} changes the learning rate, but the scheduler "
+                f"{type(scheduling.scheduler).__name__} would set it again. Keep one of the two. "
+                "(ReduceLROnPlateau does work beside kerastorch.schedules.)"
+            )
+
+
+class ReduceLROnPlateau(Callback):
+    """Multiply every rate by `factor` on the `patience`-th epoch in a row with no improvement.
+
+    No rate is cut below `min_lr`. The `cooldown` epochs after a cut use no patience. Beside one of
+    `kerastorch.schedules`, a cut scales the rest of the schedule.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        factor: float = 0.1,
+        patience: int = 10,
+        verbose: int = 0,
+        mode: str = "auto",
+        min_delta: float = 1e-4,
+        cooldown: int = 0,
+        min_lr: float = 0.0,
+    ) -> None:
+        self.monitor, self.factor, self.patience, self.verbose = monitor, factor, patience, verbose
+        self.mode, self.min_delta, self.cooldown, self.min_lr = mode, min_delta, cooldown, min_lr
+        self._reset()
+
+    def _reset(self) -> None:
+        if hasattr(self.monitor, "param_groups"):
+            raise TypeError(
+                "This ReduceLROnPlateau is a callback, and takes no optimizer. "
+                "Pass ReduceLROnPlateau() to fit(callbacks=[...])."
+            )
+        check_monitor(self.monitor, self.mode, self.min_delta)
+        check_number("factor", self.factor, positive=True, below=1)
+        check_number("min_lr", self.min_lr)
+        check_count("patience", self.patience, 0)
+        check_count("cooldown", self.cooldown, 0)
+        self.best: float | None = None
+        self.wait = self.cooldown_counter = 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._reset()
+        self._monitor = Monitor(self, self.monitor, self.mode, self.min_delta)
+        _refuse_scheduler(self, unless_it_keeps_changes=True)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        value = self._monitor.read(logs)
+        if value is None:
+            return
+        # As in Keras, the epoch in which the cooldown runs out counts again.
+        self.cooldown_counter = max(0, self.cooldown_counter - 1)
+        if self._monitor.beats(value, self.best):
+            self.best, self.wait = value, 0
+        elif not self.cooldown_counter:
+            self.wait += 1
+            if self.wait >= self.patience:
+                self._cut(epoch)
+
+    def _cut(self, epoch: int) -> None:
+        groups = [group for one in self.model.optimizers.values() for group in one.param_groups]
+        above = [group for group in groups if float(group["lr"]) > self.min_lr]
+        for group in above:
+            set_group_rate(group, max(float(group["lr"]) * self.factor, self.min_lr))
+        self.wait, self.cooldown_counter = 0, self.cooldown
+        if above and self.verbose:
+            self._say(
+                f"Epoch {epoch + 1}: the learning rate is now {self.model.learning_rate:.3g}."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("best", "wait", "cooldown_counter")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in self.state_dict()})
+
+
+class LearningRateScheduler(Callback):
+    """Set the rate before each epoch to `schedule(epoch, rate)`, or to `schedule(epoch)`.
+
+    Epochs count from 0. Several parameter groups keep their proportions.
+    """
+
+    def __init__(self, schedule: Callable[..., float], verbose: int = 0) -> None:
+        if not callable(schedule):
+            raise TypeError(
+                f"schedule must be a function (epoch, rate) -> rate, but got {schedule!r}. "
+                "Schedulers and kerastorch.schedules go to compile(scheduler=...)."
+            )
+        self.schedule, self.verbose = schedule, verbose
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        _refuse_scheduler(self, unless_it_keeps_changes=False)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        arguments: tuple[Any, ...] = (epoch, self.model.learning_rate)
+        try:
+            inspect.signature(self.schedule).bind(*arguments)
+        except TypeError:
+            arguments = (epoch,)
+        rate = self.schedule(*arguments)
+        rate = rate.item() if hasattr(rate, "item") else rate
+        check_number(f"What the schedule returns for epoch {epoch}", rate)
+        self.model.learning_rate = rate
+        if self.verbose:
+            self._say(f"Epoch {epoch + 1}: the learning rate is {rate:.3g}.")

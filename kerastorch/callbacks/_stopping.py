@@ -1,0 +1,111 @@
+"""Callbacks that end a run."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+
+from kerastorch._messages import check_count
+from kerastorch.callbacks._base import Callback
+from kerastorch.callbacks._monitor import Monitor, check_monitor
+
+
+class EarlyStopping(Callback):
+    """Stop on the `patience`-th epoch in a row that does not improve `monitor`.
+
+    `restore_best_weights` puts the best epoch's weights and buffers back when the run ends,
+    whether or not it stopped early. An epoch that does not beat `baseline` uses patience too.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        min_delta: float = 0,
+        patience: int = 0,
+        verbose: int = 0,
+        mode: str = "auto",
+        baseline: float | None = None,
+        restore_best_weights: bool = False,
+        start_from_epoch: int = 0,
+    ) -> None:
+        self.monitor, self.min_delta, self.patience = monitor, min_delta, patience
+        self.verbose, self.mode, self.baseline = verbose, mode, baseline
+        self.restore_best_weights, self.start_from_epoch = restore_best_weights, start_from_epoch
+        self._reset()
+
+    def _reset(self) -> None:
+        check_monitor(self.monitor, self.mode, self.min_delta)
+        check_count("patience", self.patience, 0)
+        check_count("start_from_epoch", self.start_from_epoch, 0)
+        self.best: float | None = None
+        self.best_epoch: int | None = None
+        self.wait = self.stopped_epoch = 0
+        self._best_weights: dict[str, Any] | None = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._reset()
+        self._monitor = Monitor(self, self.monitor, self.mode, self.min_delta)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        value = self._monitor.read(logs)
+        if value is None or epoch < self.start_from_epoch:
+            return
+        if self._monitor.beats(value, self.best):
+            self.best, self.best_epoch = value, epoch
+            if self.restore_best_weights:
+                modules = self.model._state.modules()
+                self._best_weights = {key: _copy_weights(one) for key, one in modules.items()}
+            if self._monitor.beats(value, self.baseline):
+                self.wait = 0
+                return
+        self.wait += 1
+        if self.wait >= self.patience:
+            self.stopped_epoch, self.model.stop_training = epoch, True
+            if self.verbose:
+                self._say(f"Epoch {epoch + 1}: stopping early, as {self.monitor} is not improving.")
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._best_weights is None or self.best_epoch is None:
+            return
+        for key, module in self.model._state.modules().items():
+            module.load_state_dict(self._best_weights[key])
+        self._best_weights = None
+        if self.verbose:
+            self._say(f"Restored the weights of epoch {self.best_epoch + 1}, the best.")
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("best", "best_epoch", "wait", "stopped_epoch", "_best_weights")
+        return {name: getattr(self, name) for name in names}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in self.state_dict()})
+
+
+def _copy_weights(module: torch.nn.Module) -> dict[str, Any]:
+    # A CPU tensor moved to the CPU is the same tensor, so without copy=True the
+    # best weights would go on changing.
+    return {
+        name: value.to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+        for name, value in module.state_dict().items()
+    }
+
+
+class TerminateOnNaN(Callback):
+    """Stop after the first batch whose loss is NaN or infinite, or raise if `raise_error`."""
+
+    def __init__(self, raise_error: bool = False) -> None:
+        self.raise_error = raise_error
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        loss = logs.get("loss")
+        # A custom step may log its losses under other names.
+        values = [loss] if loss is not None else [v for k, v in logs.items() if "loss" in k]
+        if all(map(math.isfinite, values)):
+            return
+        message = f"The loss is NaN or infinite at batch {batch}. Try a lower learning rate."
+        if self.raise_error:
+            raise RuntimeError(message)
+        self.model.stop_training = True
+        if self.params.get("verbose"):
+            self._say(message)
