@@ -1,0 +1,1 @@
+"""The loops behind `fit`, `evaluate` and `predict`."""

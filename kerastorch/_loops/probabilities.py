@@ -1,0 +1,81 @@
+"""From a module's raw outputs to probabilities, for `predict_proba`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerastorch._messages import check_choice
+from kerastorch._precision import at_least_float32
+from kerastorch._reading import Reading
+from kerastorch._state import State
+from kerastorch._steps.heads import Head, with_batch_axis
+from kerastorch._steps.inspection import Activations, check_activation, classifies
+from kerastorch._tree import describe
+
+_ELEMENTWISE: dict[str, Any] = {"sigmoid": torch.sigmoid, "exp": torch.exp, "linear": torch.clone}
+
+
+class Probabilities:
+    def __init__(self, state: State, activation: Any) -> None:
+        if not callable(activation):
+            check_choice("activation", activation, [None, "softmax", "sigmoid", "exp", "linear"])
+        setup, self._activation = state.setup, activation
+        heads = setup.objective.losses if setup else [Head(None, None, Reading())]
+        known = [head for head in heads if head.reading.kind != "regression"]
+        self._heads = known if activation is None or (known and len(heads) > 1) else heads
+        if not self._heads:
+            raise self._unknown()
+        guessing = activation is None and setup is not None and setup.settings.from_logits is None
+        self.unchecked = [h for h in self._heads if guessing and classifies(h) and not h.checked]
+
+    def check(self, output: Any, activations: Activations) -> None:
+        for head in self.unchecked:
+            if isinstance(head.output(output), Tensor):
+                check_activation(head, head.output(output), activations)
+
+    def __call__(self, output: Any, size: int) -> Any:
+        results = {head.name: self._of(head, head.output(output), size) for head in self._heads}
+        if None in results:
+            return results[None]
+        numbered = isinstance(output, tuple | list) and str(next(iter(results))).startswith(
+            "output_"
+        )
+        return tuple(results.values()) if numbered else results
+
+    def _of(self, head: Head, output: Any, size: int) -> Any:
+        if not isinstance(output, Tensor):
+            raise TypeError(
+                f"predict_proba needs one tensor of scores, but the module returned "
+                f"{describe(output)}. Compile with one loss an output, or override predict_step."
+            )
+        output = at_least_float32(with_batch_axis(output, size))
+        if callable(self._activation):
+            return self._activation(output)
+        single = output.ndim == 1 or output.shape[1:] == (1,)
+        activation = self._activation or self._from_loss(head.reading, single)
+        if activation == "softmax":
+            if single:
+                raise ValueError("A softmax over one score is always 1. Use activation='sigmoid'.")
+            return output.softmax(head.reading.known_axis(output))
+        yes = _ELEMENTWISE[activation](output)
+        if not single:
+            return yes
+        no = (-output).sigmoid() if activation == "sigmoid" else 1 - yes
+        return torch.stack([no.flatten(), yes.flatten()], 1)
+
+    def _from_loss(self, reading: Reading, single: bool) -> str:
+        if reading.scale == "probabilities":
+            return "linear"
+        if reading.scale == "log_probabilities":
+            return "exp"
+        if reading.scale != "logits" or (reading.kind is None and not single):
+            raise self._unknown()
+        return "softmax" if reading.kind == "categorical" else "sigmoid"
+
+    def _unknown(self) -> ValueError:
+        return ValueError(
+            "predict_proba learns from the loss what the output means, but this model's loss does "
+            "not tell. Pass activation='softmax' (one class of many), 'sigmoid' (yes or no), "
+            "'exp' (log-probabilities) or 'linear' (probabilities already)."
+        )
