@@ -90,8 +90,6 @@ def _panels(logged: list[str], keys: str | Sequence[str] | None) -> list[str]:
 
 
 def _best_epoch(curves: dict[str, dict[int, float]], monitor: str | None, mode: str) -> int | None:
-    if mode not in ("min", "max"):
-        raise ValueError(f"mode is {mode!r}. Use 'min' or 'max'.")
     if monitor is not None and monitor not in curves:
         raise ValueError(f"monitor is {monitor!r}, but this run logged {list(curves)}. Pick one.")
     values = curves.get(monitor or ("val_loss" if "val_loss" in curves else "loss"), {})

@@ -1,18 +1,17 @@
 """The table that `Model.summary` prints: layers, output shapes, parameters and memory."""
 
-import copy
-import random
-import sys
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+
+from kerastorch._messages import check_count
+from kerastorch._tree import leaves
+from kerastorch._undo import rehearsal
 
 
 @dataclass(slots=True)
@@ -45,11 +44,10 @@ def summarize(
         Frozen parameters: 0 (0 B)
         Layer outputs for this example: 128 B
     """
-    if depth is not None and depth < 0:
-        raise ValueError(f"depth is {depth}. Pass 0 or more levels, or None for all of them.")
+    check_count("depth", depth, 0, optional=True)
     if run is None:
         return _text(module, None, depth)
-    with _state_kept(module), _random_state_kept(module), _plain_forward():
+    with rehearsal(module):
         # Written before the state is put back, while lazy layers have their sizes.
         return _text(module, _record_calls(module, run), depth)
 
@@ -67,74 +65,10 @@ def _record_calls(module: nn.Module, run: Callable[[], object]) -> dict[nn.Modul
             )
 
     for layer in module.modules():
-        # Set directly, since an overridden train() may do more than can be put back.
-        layer.training = False
         if not isinstance(layer, torch.jit.ScriptModule):  # These refuse hooks.
             layer.register_forward_hook(record)
     run()
     return calls
-
-
-@contextmanager
-def _state_kept(module: nn.Module) -> Iterator[None]:
-    """Undo what the block does to each layer's attributes, hooks, buffers and lazy parameters."""
-    with ExitStack() as undo:
-        for layer in module.modules():
-            undo.callback(setattr, layer, "training", layer.training)
-            # A lazy layer changes its class when it first runs.
-            undo.callback(object.__setattr__, layer, "__class__", type(layer))
-            for held in (vars(layer), *vars(layer).values()):
-                if type(held) in (dict, list, set, OrderedDict):
-                    undo.callback(_refill, held, copy.copy(held))
-            if isinstance(layer, torch.jit.ScriptModule):
-                continue
-            for name, buffer in list(layer.named_buffers(recurse=False)):
-                setattr(layer, name, _stand_in(buffer))
-            for name, parameter in list(layer.named_parameters(recurse=False)):
-                # An embedding with max_norm rescales its own weight as it runs.
-                if is_lazy(parameter) or getattr(layer, "max_norm", None) is not None:
-                    setattr(layer, name, copy.deepcopy(parameter))
-        yield
-
-
-def _stand_in(buffer: torch.Tensor) -> torch.Tensor:
-    if is_lazy(buffer):
-        # Unlike a lazy parameter, a lazy buffer cannot be copied.
-        like: dict[str, Any] = {"device": buffer.device, "dtype": buffer.dtype}
-        return nn.UninitializedBuffer(**like)
-    return buffer.detach().clone()
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
-
-
-@contextmanager
-def _plain_forward() -> Iterator[None]:
-    """Run with no gradients, no compiling, and none of the fused paths that skip layers."""
-    with ExitStack() as undo:
-        undo.enter_context(torch.no_grad())
-        mha = torch.backends.mha
-        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
-        # Importing the compiler takes seconds, and without it nothing can have been compiled.
-        if "torch._dynamo" in sys.modules:
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
-
-
-@contextmanager
-def _random_state_kept(module: nn.Module) -> Iterator[None]:
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in {parameter.device for parameter in module.parameters()}:
-            if device.type not in ("cpu", "meta"):
-                backend = torch.get_device_module(device)
-                undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-        yield
 
 
 def _text(module: nn.Module, calls: dict[nn.Module, _Calls] | None, depth: int | None) -> str:
@@ -218,11 +152,7 @@ def _shape(output: Any) -> str:
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+    return (leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor))
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -47,7 +47,7 @@ def test_without_an_example_there_are_no_shapes_and_depth_gathers_the_counts():
     assert "shape" not in text
     assert "Conv2d" not in text
     assert row(text, "0 (Sequential)") == ["48", "partly"]
-    with pytest.raises(ValueError, match="depth is -1"):
+    with pytest.raises(ValueError, match="depth must be"):
         summarize(net, depth=-1)
 
 

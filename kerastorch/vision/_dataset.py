@@ -1,6 +1,5 @@
 """The dataset that both entry points return, and its split into training and validation."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
+
+from kerastorch._messages import warn
 
 Transform = Callable[[torch.Tensor], Any]
 
@@ -132,8 +133,7 @@ def _warn_if_random(validation: ImageDataset) -> None:
         validation[0]
         drew_numbers = not torch.equal(before, torch.get_rng_state())
     if drew_numbers:
-        warnings.warn(
+        warn(
             "transform draws random numbers, and it is applied to the validation images too. "
-            "Pass its random steps as augmentation=, which only the training images get.",
-            stacklevel=4,
+            "Pass its random steps as augmentation=, which only the training images get."
         )

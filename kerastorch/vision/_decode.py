@@ -8,6 +8,8 @@ from PIL import Image, ImageOps
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
+from kerastorch._messages import check_choice
+
 _PILLOW_MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
 _INTERPOLATIONS = {
     "bilinear": InterpolationMode.BILINEAR,
@@ -27,9 +29,8 @@ class ImageReader:
     pad_to_aspect_ratio: bool
 
     def __post_init__(self) -> None:
-        for name, choices in (("color_mode", _PILLOW_MODES), ("interpolation", _INTERPOLATIONS)):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} is {getattr(self, name)!r}. Use one of {list(choices)}.")
+        check_choice("color_mode", self.color_mode, _PILLOW_MODES)
+        check_choice("interpolation", self.interpolation, _INTERPOLATIONS)
         size = self.image_size
         if size is not None and not (
             isinstance(size, tuple | list)

@@ -1,9 +1,10 @@
 """Finding image files and their classes in a folder."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
+
+from kerastorch._messages import warn
 
 # HEIC needs a Pillow plug-in. It is listed so that such photos are an error, not left out unseen.
 _EXTENSIONS = (
@@ -49,10 +50,9 @@ def images_by_class(
     if class_names is None:
         _check_inferred_classes(directory, images)
     if loose := [name for name in entries if _is_image(name) and name not in folders]:
-        warnings.warn(
+        warn(
             f"{len(loose)} images, such as '{directory / loose[0]}', are in no class folder and "
-            "are left out. Move them into one, or out of this folder.",
-            stacklevel=3,
+            "are left out. Move them into one, or out of this folder."
         )
     return images
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from kerastorch._messages import check_choice
 from kerastorch.vision import _csv, _folders
 from kerastorch.vision._dataset import ImageDataset, Transform, select_subset
 from kerastorch.vision._decode import ImageReader
@@ -159,8 +160,7 @@ def image_dataset_from_csv(
 
 
 def _check_arguments(label_mode: str | None, batch_size: int | None, shuffle: bool) -> None:
-    if label_mode not in _LABEL_MODES:
-        raise ValueError(f"label_mode is {label_mode!r}. Use one of {list(_LABEL_MODES)}.")
+    check_choice("label_mode", label_mode, _LABEL_MODES)
     if batch_size is not None or shuffle:
         given = f"batch_size={batch_size}" if batch_size is not None else "shuffle=True"
         raise ValueError(

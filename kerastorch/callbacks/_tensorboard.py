@@ -1,0 +1,179 @@
+"""The logs, as event files for TensorBoard."""
+
+import contextlib
+import io
+import os
+import time
+import warnings
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from kerastorch._files import as_path
+from kerastorch._messages import check_count, warn
+from kerastorch._tree import leaves, map_tensors
+from kerastorch._undo import rehearsal
+from kerastorch.callbacks._base import Callback
+
+
+class TensorBoard(Callback):
+    """Write the logs for `tensorboard --logdir logs`, under the names that Keras uses.
+
+    `loss` becomes `epoch_loss` in the run `log_dir/train`, and `val_loss` the same tag in
+    `log_dir/validation`, so the two share a chart. Steps are epochs, counted from 0.
+
+    Args:
+        log_dir: Give each experiment its own.
+        histogram_freq: Write a histogram of each parameter every so many epochs. 0 is never.
+        write_graph: Trace the module on its first batch, and write its graph.
+        write_steps_per_second: Also write each epoch's batches per second.
+        update_freq: `"batch"`, or a number of batches, also writes `batch_loss` and so on.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] = "logs",
+        histogram_freq: int = 0,
+        write_graph: bool = False,
+        *,
+        write_steps_per_second: bool = False,
+        update_freq: str | int = "epoch",
+    ) -> None:
+        check_count("histogram_freq", histogram_freq, 0)
+        if update_freq not in ("epoch", "batch"):
+            check_count("update_freq, unless it is 'epoch' or 'batch',", update_freq)
+        self.log_dir, self.histogram_freq, self.write_graph = log_dir, histogram_freq, write_graph
+        self.write_steps_per_second, self.update_freq = write_steps_per_second, update_freq
+        self._writers: dict[str, Any] = {}
+        self._hook: Any = None
+        self._inputs: Any = None
+        self._graph_due = False
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        super().set_params(params)
+        if self.update_freq != "epoch":
+            # Only on demand, since any batch hook makes workers exchange logs at every batch.
+            vars(self)["on_batch_end"] = self._write_batch
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.model.worker_rank == 0:
+            self._writer("train")  # Now, so that a missing package or a bad folder costs no epoch.
+            self._graph_due = self.write_graph
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._began, self._seconds = (time.perf_counter(), self._batches_done()), None
+        if self._graph_due:
+            self._hook = self.model.module.register_forward_pre_hook(self._keep, with_kwargs=True)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self.model._state.run is not None:
+            self._seconds = time.perf_counter() - self._began[0]
+
+    def on_test_end(self, logs: Any = None) -> None:
+        if self.model._state.run is None:
+            self._write("validation", "evaluation_{}_vs_iterations", logs, self._batches_done())
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self.model.worker_rank > 0:
+            return
+        training = {key: value for key, value in logs.items() if not key.startswith("val_")}
+        validation = {key[4:]: value for key, value in logs.items() if key.startswith("val_")}
+        if self.write_steps_per_second:
+            seconds = self._seconds or time.perf_counter() - self._began[0]
+            training["steps_per_second"] = (self._batches_done() - self._began[1]) / seconds
+        self._write("train", "epoch_{}", training, epoch)
+        self._write("validation", "epoch_{}", validation, epoch)
+        if self.histogram_freq and epoch % self.histogram_freq == 0:
+            self._write_histograms(epoch)
+        if self._graph_due:
+            self._write_graph()
+        for writer in self._writers.values():
+            writer.flush()
+
+    def _release(self) -> None:
+        vars(self).pop("on_batch_end", None)
+        self._forget_inputs()
+        while self._writers:
+            self._writers.popitem()[1].close()
+
+    def _batches_done(self) -> int:
+        """Count from the model, which carries the number through further fits and restarts."""
+        return self.model._state.compiled().updater.progress.batches_done
+
+    def _writer(self, run: str) -> Any:
+        if run not in self._writers:
+            try:
+                from torch.utils.tensorboard import SummaryWriter
+            except ImportError as error:
+                raise ImportError(
+                    "TensorBoard needs its package: pip install tensorboard"
+                ) from error
+            self._writers[run] = SummaryWriter(str(as_path(self.log_dir) / run))
+        return self._writers[run]
+
+    def _write(self, run: str, tag: str, logs: Mapping[str, Any], step: int) -> None:
+        for key, value in logs.items() if self.model.worker_rank == 0 else ():
+            if isinstance(value, Real) or getattr(value, "shape", None) == ():
+                self._writer(run).add_scalar(tag.format(key), float(value), step)
+
+    def _write_batch(self, batch: int, logs: Any = None) -> None:
+        done = self._batches_done()
+        if self.update_freq == "batch" or done % int(self.update_freq) == 0:
+            rate = self.model._state.compiled().updater.rate_used
+            self._write("train", "batch_{}", {**logs, "learning_rate": rate}, done)
+
+    def _write_histograms(self, epoch: int) -> None:
+        for name, parameter in self.model.module.named_parameters():
+            if is_lazy(parameter) or parameter.is_complex():
+                continue
+            values = parameter.detach().float()
+            values = values[values.isfinite()]  # A run that diverges is the one to look at.
+            if len(values):
+                self._writer("train").add_histogram(name.replace(".", "/"), values, epoch)
+
+    def _keep(self, module: nn.Module, *inputs: Any) -> None:
+        self._inputs = map_tensors(lambda tensor: tensor.detach().clone(), inputs)
+        self._hook.remove()
+
+    def _forget_inputs(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._hook, self._inputs, self._graph_due = None, None, False
+
+    def _write_graph(self) -> None:
+        inputs = self._inputs
+        self._forget_inputs()
+        if inputs is None:
+            warn("TensorBoard wrote no graph, as train_step never calls the module as a whole.")
+            return
+        flat = _OnTensors(self.model.module, inputs)
+        try:
+            # The tracer prints its errors, and warns of branches that a picture can do without.
+            with (
+                rehearsal(flat),
+                warnings.catch_warnings(),
+                contextlib.redirect_stdout(io.StringIO()),
+            ):
+                warnings.simplefilter("ignore")
+                self._writer("train").add_graph(
+                    flat, tuple(filter(torch.is_tensor, leaves(inputs)))
+                )
+        except Exception as error:  # No picture is worth a run.
+            warn(f"TensorBoard wrote no graph, as torch.jit.trace failed on the module: {error}")
+
+
+class _OnTensors(nn.Module):
+    """The tracer takes only tensors, where a module may take keywords and give mappings."""
+
+    def __init__(self, module: nn.Module, inputs: Any) -> None:
+        super().__init__()
+        self.module, self._inputs = module, inputs
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        given = iter(tensors)
+        positional, keywords = map_tensors(lambda _: next(given), self._inputs)
+        return tuple(filter(torch.is_tensor, leaves(self.module(*positional, **keywords))))
