@@ -14,7 +14,15 @@ from typing import BinaryIO
 
 PathLike = str | os.PathLike[str]
 
+HDF5_SUFFIXES = (".h5", ".hdf5")
+TORCH_SUFFIXES = (".pt", ".pth")
 _UNFINISHED = ".kerastorch-unfinished"
+
+
+class LoadError(ValueError):
+    """A file is damaged, is of another kind, or does not fit the model it is loaded into."""
+
+    __module__ = "kerastorch"
 
 
 def as_path(path: PathLike) -> Path:
@@ -22,6 +30,29 @@ def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"Expected a file path as a str or a Path, but got {type(path).__name__}.")
     return Path(path).expanduser()
+
+
+def model_path(path: PathLike) -> Path:
+    """Return `path` if a whole model may be saved under that name."""
+    path = as_path(path)
+    if path.suffix.lower() not in HDF5_SUFFIXES:
+        raise ValueError(
+            f"A whole model is saved as HDF5, but the name is {path.name!r}. End it in .h5. For "
+            "the weights alone, as .pt or .safetensors, use save_weights (in ModelCheckpoint, "
+            "save_weights_only=True)."
+        )
+    return path
+
+
+def weights_path(path: PathLike) -> Path:
+    """Return `path` if its extension names a format for weights."""
+    path = as_path(path)
+    if path.suffix.lower() not in (*HDF5_SUFFIXES, *TORCH_SUFFIXES, ".safetensors"):
+        raise ValueError(
+            f"Cannot tell a format from the name {path.name!r}. End it in .h5, in .safetensors, "
+            "or in .pt or .pth for a plain state_dict."
+        )
+    return path
 
 
 @contextmanager
@@ -57,8 +88,9 @@ def remove_unfinished(path: PathLike) -> None:
     target = _target(path)
     for leftover in target.parent.glob(f"{glob.escape(_prefix(target))}*{_UNFINISHED}"):
         with suppress(OSError), leftover.open("r+b") as file:
-            _lock(file)
-            file.close()
+            if sys.platform == "win32":
+                file.close()
+            _lock(file, wait=False)
             leftover.unlink()
 
 
@@ -79,14 +111,12 @@ def _temporary_beside(target: Path) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         remove_unfinished(target)
-        file = temporary.open("xb")
+        file = _create_locked(temporary)
     except OSError as error:
         raise OSError(
             error.errno, f"Cannot write {target}: {error.strerror}. Choose another folder."
         ) from error
     try:
-        with suppress(OSError):
-            _lock(file)
         if sys.platform == "win32":  # Windows cannot rename a file that is open.
             file.close()
         yield temporary
@@ -95,9 +125,19 @@ def _temporary_beside(target: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def _lock(file: BinaryIO) -> None:
-    """Mark a file as in use until it is closed or its process dies; raise if it already is."""
+def _create_locked(path: Path) -> BinaryIO:
+    while True:
+        file = path.open("xb")
+        with suppress(OSError):  # Some file systems have no locks.
+            _lock(file, wait=True)
+        if path.exists():  # Until it was locked, another writer could take it for a leftover.
+            return file
+        file.close()
+
+
+def _lock(file: BinaryIO, wait: bool) -> None:
+    """Mark a file as in use until it is closed or its process dies."""
     if sys.platform != "win32":
         import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))

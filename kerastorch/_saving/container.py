@@ -23,9 +23,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from kerastorch._files import atomic_write
+from kerastorch._files import LoadError, atomic_write
 from kerastorch._saving import tensors as layout
-from kerastorch._saving.errors import LoadError
 
 FORMAT_VERSION = 1
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import deque
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kerastorch._files import LoadError
 from kerastorch._saving import container, names, objects
 from kerastorch._saving.encode import FACTORIES, MAPPINGS, MAX_DEPTH, TORCH_CONSTANTS
-from kerastorch._saving.errors import LoadError, MissingObjectError
+from kerastorch._saving.names import MissingObjectError
 
 MAX_MODULES = 1_000_000
 _CPU = torch.device("cpu")
@@ -52,18 +54,24 @@ class Decoder:
                 # Another section must not be handed the half-built objects of this one.
                 self._built, self._module_counts = before
                 raise type(error)(
-                    f"Cannot load the {section} in {self.path}: {error}."
+                    f"Cannot load {section!r} from {self.path}: {error}."
                 ) from error.__cause__
 
+    def adopt(self, section: str, live: Mapping[str, Any]) -> None:
+        """Let objects that already exist stand for the values of a section that is a dict."""
+        with container.reading(self.path):
+            for key, node in self._table[self._sections[section]["ref"]]["dict"]:
+                if key in live and isinstance(node, dict) and "ref" in node:
+                    self._built[node["ref"]] = live[key]
+
     def _decode(self, node: Any, depth: int) -> Any:
-        if not isinstance(node, dict | list):
+        if isinstance(node, bool | int | float | str | None):
             return node
-        ((kind, value), *_) = node.items()  # type: ignore[union-attr]
+        ((kind, value), *_) = node.items()
         if kind == "ref" and value in self._built:
             return self._built[value]
         if depth >= MAX_DEPTH:
             raise LoadError(f"it nests values more than {MAX_DEPTH} deep")
-        assert isinstance(node, dict)
         if kind == "ref":
             self._built[value] = self._mutable(value, depth + 1)
             return self._built[value]

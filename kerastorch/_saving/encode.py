@@ -42,10 +42,14 @@ class Encoder:
         self._named: dict[str, Any] = {}
         self._functions = {id(value): name for name, value in names.function_table().items()}
         self._problems: list[str] = []
+        self._data_only = False
 
-    def add(self, section: str, value: Any) -> list[str]:
-        """Store `value`, and return a description of each part of it that is not data."""
-        self._problems = []
+    def add(self, section: str, value: Any, data_only: bool = False) -> list[str]:
+        """Store `value`, and return a description of each part of it that is not data.
+
+        With `data_only`, that includes whatever could be read back only with `custom_objects`.
+        """
+        self._problems, self._data_only = [], data_only
         self._sections[section] = self._encode(value, section, 0)
         return self._problems
 
@@ -136,6 +140,8 @@ class Encoder:
         name = names.name_of(value)
         if name.endswith("<lambda>"):
             return self._give_up("a lambda", where)
+        if self._data_only and not (names.imported(name) is value and names.is_allowed(value)):
+            return self._give_up(f"a {name.replace(':', '.')}", where)
         # Two closures of one factory, say: custom_objects could give only one of them back.
         if self._named.setdefault(name, value) is not value:
             return self._give_up(f"one of several different things called {name}", where)

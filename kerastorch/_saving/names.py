@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kerastorch._saving.errors import LoadError, MissingObjectError
+from kerastorch._files import LoadError
 
 CustomObjects = Mapping[str, Any] | Iterable[Any] | None
 
@@ -72,6 +72,10 @@ _BASES = (
 )
 
 
+class MissingObjectError(LoadError):
+    """A sound file needs a class, function or value that this process does not have."""
+
+
 def imported(name: str) -> Any:
     """Return the object `module:qualified.name` if it is loaded, importing and running nothing."""
     module, _, qualified = name.partition(":")
@@ -90,6 +94,10 @@ def name_of(value: Any) -> str:
     """Return the name under which a class or function is stored."""
     module = getattr(value, "__module__", None) or "builtins"
     module = "__main__" if module == "__mp_main__" else module
+    public = f"{module.partition('._')[0]}:{value.__qualname__}"
+    # Our private modules may move between releases, and files must not depend on them.
+    if module.startswith("kerastorch.") and imported(public) is value:
+        return public
     return f"{module}:{value.__qualname__}"
 
 
@@ -110,8 +118,10 @@ def is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
-def is_allowed(cls: type) -> bool:
-    """Tell whether a file may name `cls` without `custom_objects`."""
+def is_allowed(cls: Any) -> bool:
+    """Tell whether `cls` is a class that a file may name without `custom_objects`."""
+    if not isinstance(cls, type):
+        return False
     if derives_from(cls, *_BASES):
         return True
     is_record = dataclasses.is_dataclass(cls) or issubclass(cls, enum.Enum) or is_named_tuple(cls)
@@ -120,19 +130,24 @@ def is_allowed(cls: type) -> bool:
     return is_record and not acts
 
 
+def by_name(custom_objects: CustomObjects) -> dict[str, Any]:
+    if isinstance(custom_objects, Mapping | None):
+        return dict(custom_objects or {})
+    if isinstance(custom_objects, list | tuple | set) and all(
+        hasattr(value, "__name__") for value in custom_objects
+    ):
+        return {value.__name__: value for value in custom_objects}
+    raise TypeError(
+        f"custom_objects is {custom_objects!r}. Pass a dict such as {{'Net': Net}}, or a list of "
+        "classes and functions."
+    )
+
+
 class Resolver:
     """Finds the classes and functions that one file names."""
 
     def __init__(self, custom_objects: CustomObjects = None) -> None:
-        if isinstance(custom_objects, Mapping):
-            self._custom = dict(custom_objects)
-        elif isinstance(custom_objects, list | tuple | set) or custom_objects is None:
-            self._custom = {value.__name__: value for value in custom_objects or ()}
-        else:
-            raise TypeError(
-                f"custom_objects is {custom_objects!r}. Pass a dict such as {{'Net': Net}}, or a "
-                "list of classes and functions."
-            )
+        self._custom = by_name(custom_objects)
         self._functions = function_table()
         self._served: dict[str, str] = {}
 
@@ -153,7 +168,7 @@ class Resolver:
                         f"it needs {module}, which cannot be imported ({error}). Install it"
                     ) from error
         found = imported(name)
-        allowed = isinstance(found, type) and is_allowed(found)
+        allowed = is_allowed(found)
         # A user's own "ResNet" in custom_objects must not stand in for torchvision's.
         if not (allowed and module.partition(".")[0] in _LIBRARIES):
             if (custom := self._from_custom(name)) is not None:

@@ -19,8 +19,9 @@ from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from kerastorch._saving.errors import LoadError
+from kerastorch._files import LoadError
 from kerastorch._saving.names import derives_from, imported, name_of
+from kerastorch.metrics._base import BuiltIn
 
 _BLANK_MODULE = vars(nn.Module())
 _TORCH_HOOKS = (
@@ -35,6 +36,7 @@ _DERIVED = {
     "_flat_weight_refs",
     "_flat_weights",
     "_is_full_backward_hook",
+    "_kernel_funcs",
     "_output_capturing_hooks_installed",
     "__orig_class__",
 }
@@ -87,6 +89,8 @@ def take_apart(value: Any) -> tuple[type, dict[str, Any]]:
         if derives_from(cls, _TORCHMETRIC):
             for name in ("update", "compute", "_update_signature"):
                 attributes.pop(name, None)
+    elif isinstance(value, BuiltIn):  # What it has gathered may be the user's data.
+        attributes = {k: item for k, item in attributes.items() if k not in ("_sums", "_parts")}
     elif isinstance(value, Optimizer):
         for name in [name for name in attributes if name.startswith("_optimizer_")]:
             if attributes.pop(name):
@@ -121,6 +125,8 @@ def put_together(value: Any, attributes: dict[str, Any]) -> None:
             _StepTracker(value)
     elif attributes:
         vars(value).update(attributes)
+    if isinstance(value, BuiltIn):
+        value.reset_state()
 
 
 def allocate(cls: type) -> Any:
@@ -192,12 +198,24 @@ def _put_module_together(module: nn.Module, attributes: dict[str, Any]) -> None:
         )
     if derives_from(cls, _TORCHMETRIC):
         imported(_TORCHMETRIC).__setstate__(module, {})
-    if derives_from(cls, "transformers.modeling_utils:PreTrainedModel"):
-        # The constructor notes here which outputs a class can record, such as its hidden states.
-        registry = vars(sys.modules["transformers.modeling_utils"]).get("_CAN_RECORD_REGISTRY")
-        if registry is not None:
-            key = str(cls) if type(registry) is dict else module
-            registry[key] = module._can_record_outputs
+    if "transformers.modeling_utils" in sys.modules:
+        _do_what_transformers_constructors_do(module)
+
+
+def _do_what_transformers_constructors_do(module: nn.Module) -> None:
+    cls, library = type(module), vars(sys.modules["transformers.modeling_utils"])
+    # They note which outputs a class can record, such as its hidden states.
+    registry = library.get("_CAN_RECORD_REGISTRY")
+    if registry is not None and isinstance(module, library["PreTrainedModel"]):
+        registry[str(cls) if type(registry) is dict else module] = module._can_record_outputs
+    # With the `kernels` package installed, they give a layer its own wrapper of some functions.
+    for base in cls.__mro__:
+        constructor: Any = vars(base).get("__init__")
+        if getattr(constructor, "__qualname__", "").startswith("use_kernelized_func."):
+            wrappers = vars(module).setdefault("_kernel_funcs", {})
+            for shared in inspect.getclosurevars(constructor).nonlocals.get("decorator_args", ()):
+                name = getattr(shared, "__name__", None) or shared.kernel_layer_name
+                wrappers[name] = allocate(type(shared))
 
 
 class _StepTracker(LRScheduler):

@@ -6,7 +6,6 @@ import copy
 import importlib
 import itertools
 import pickle
-import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,28 +16,35 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from kerastorch._files import PathLike, as_path, atomic_write
+from kerastorch._files import (
+    HDF5_SUFFIXES,
+    TORCH_SUFFIXES,
+    LoadError,
+    PathLike,
+    as_path,
+    atomic_write,
+    weights_path,
+)
+from kerastorch._messages import warn
 from kerastorch._saving import container
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.encode import Encoder
-from kerastorch._saving.errors import LoadError
 from kerastorch._saving.objects import unwrap, wrapped_child
 
-HDF5_SUFFIXES = (".h5", ".hdf5")
-TORCH_SUFFIXES = (".pt", ".pth")
 _USUAL_KEYS = (
     "state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights", "module"
 )  # fmt: skip
 _WRAPPER_NAMES = ("module", "_orig_mod")
 
 
-def save_weights(module: nn.Module, path: PathLike) -> None:
-    """Write a module's `state_dict` in the format that the path's extension names."""
-    path = check_weights_path(path)
+def save_weights(module: nn.Module, path: PathLike, note: Any = None) -> None:
+    """Write the `state_dict` in the format that the extension names. Only HDF5 holds a `note`."""
+    path = weights_path(path)
     weights = weights_to_save(module)
     if path.suffix.lower() in HDF5_SUFFIXES:
         encoder = Encoder()
         encoder.add_weights(weights)
+        encoder.add("note", note)
         encoder.write(path)
     elif path.suffix.lower() in TORCH_SUFFIXES:
         # On the CPU, so that a bare torch.load works on any machine. Tied weights stay one.
@@ -48,16 +54,6 @@ def save_weights(module: nn.Module, path: PathLike) -> None:
             torch.save(weights, file)
     else:
         _write_safetensors(weights, path)
-
-
-def check_weights_path(path: PathLike) -> Path:
-    path = as_path(path)
-    if path.suffix.lower() not in (*HDF5_SUFFIXES, *TORCH_SUFFIXES, ".safetensors"):
-        raise ValueError(
-            f"Cannot tell a format from the name {path.name!r}. End it in .h5, in .safetensors, "
-            "or in .pt or .pth for a plain state_dict."
-        )
-    return path
 
 
 def load_weights(module: nn.Module, path: PathLike, strict: bool = True) -> list[str]:
@@ -220,10 +216,7 @@ def _read_torch(path: Path) -> Mapping[str, Any]:
     for key in _USUAL_KEYS:
         if _is_state_dict(content.get(key)):
             if left := [str(other) for other in content if other != key]:
-                warnings.warn(
-                    f"Loaded the weights under {key!r} in {path}, and left {', '.join(left)}.",
-                    stacklevel=5,
-                )
+                warn(f"Loaded the weights under {key!r} in {path}, and left {', '.join(left)}.")
             content = content[key]
             break
     if not _is_state_dict(content):

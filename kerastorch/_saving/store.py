@@ -1,0 +1,57 @@
+"""Checkpoints and backups, which the callbacks reach through their model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kerastorch._files import LoadError
+from kerastorch._saving import loading, snapshot
+from kerastorch._saving.decode import Decoder
+from kerastorch._saving.weights import save_weights
+from kerastorch._saving.writing import save_model
+
+if TYPE_CHECKING:
+    from kerastorch._model import Model
+
+
+@dataclass
+class Store:
+    model: Model
+
+    def save_checkpoint(self, path: Path, weights_only: bool, note: Any) -> None:
+        if weights_only:
+            save_weights(self.model.module, path, note)
+        else:
+            save_model(self.model, path, note)
+
+    def read_note(self, path: Path) -> Any:
+        """Return the note that a checkpoint was saved with, or None if there is none."""
+        try:
+            return Decoder(path).get("note")
+        except (LoadError, OSError):
+            return None
+
+    def signature(self) -> Any:
+        return snapshot.signature(self.model)
+
+    def back_up(self, path: Path, first_signature: Any, place: dict[str, Any]) -> None:
+        """`first_signature` is from when the fit began, and `place` is the run's state."""
+        save_model(self.model, path, first_signature, place)
+
+    def resume(self, path: Path) -> None:
+        """Put a backup into the model and into its `fit`, which is just beginning."""
+        run, decoder = self.model._state.run, Decoder(path)
+        assert run is not None
+        fix = "Give each fit a backup_dir of its own, or delete the file to start again."
+        if "run" not in decoder:
+            raise ValueError(f"{path} is a saved model, not a backup. {fix}")
+        place, own = decoder.get("run"), self.signature()
+        # Training may change the signature, and this model may be fresh or the interrupted one.
+        differences = [snapshot.difference(decoder.get(s), own) for s in ("note", "signature")]
+        if all(differences):
+            raise ValueError(f"The backup {path} is of a different model ({differences[0]}). {fix}")
+        if place["epoch"] + bool(place["batches_done"]) > run.epochs:
+            raise ValueError(f"The backup {path} has gone past epochs={run.epochs}. {fix}")
+        loading.restore(self.model, decoder, then=lambda: run.load_state_dict(place))

@@ -1,0 +1,105 @@
+"""Saving a whole model. `docs/file-format.md` lists the sections."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from kerastorch._files import PathLike, model_path
+from kerastorch._messages import warn
+from kerastorch._saving import snapshot
+from kerastorch._saving.encode import Encoder
+from kerastorch._saving.weights import plain_names, weights_to_save
+
+if TYPE_CHECKING:
+    from kerastorch._model import Model
+    from kerastorch._steps.setup import Setup
+
+OBJECT_ARGUMENTS = ("optimizer", "scheduler", "loss", "metrics", "weighted_metrics")
+
+
+def save_model(model: Model, path: PathLike, note: Any = None, run: Any = None) -> None:
+    """Write `model`. A checkpoint adds a `note` of its own; a backup adds its `run` too."""
+    path, state = model_path(path), model._state
+    setup, training = state.setup, state.state_dict()
+    names = plain_names(model.module)
+    training["frozen"] = sorted({names.get(name, name) for name in training["frozen"]})
+    history = training.pop("history")
+    if setup is not None:
+        training["updater"]["schedulers"] = _without_functions(training["updater"]["schedulers"])
+
+    encoder = Encoder()
+    encoder.add_weights(weights_to_save(model.module))
+    # These come first, and on their own, as they must load even where the classes cannot.
+    helpers = {name: one.state_dict() for name, one in snapshot.helpers(model).items()}
+    in_state = encoder.add("training", training, data_only=True)
+    in_state += encoder.add("helpers", helpers, data_only=True)
+    in_history = encoder.add("history", history, data_only=True)
+    in_run = encoder.add("run", run, data_only=True) if run is not None else []
+    in_network = encoder.add("module", model.module)
+    in_network += encoder.add("class", type(model))
+    in_network += encoder.add("attributes", snapshot.attributes(model))
+    in_settings = []
+    if setup is not None:
+        arguments = _arguments(setup)
+        for name in OBJECT_ARGUMENTS:  # Apart, so that each can be missed without the others.
+            in_settings += encoder.add(name, arguments.pop(name))
+        in_settings += encoder.add("compile", arguments)
+    encoder.add("missing", state.missing)
+    encoder.add("parts", snapshot.parts(model))
+    encoder.add("variables", snapshot.variables(model))
+    encoder.add("signature", snapshot.signature(model))
+    encoder.add("note", note)
+    if run is not None and (problems := in_state + in_history + in_run):
+        raise TypeError(
+            f"A backup holds plain data and tensors, but {_listed(problems)}. Keep it out of the "
+            "logs and of what state_dict returns."
+        )
+    encoder.write(path)
+
+    if run is not None:  # A backup is put into a model that the script has built.
+        return
+    if in_network:
+        warn(
+            f"The weights and the training state are saved, but {_listed(in_network)}, which a "
+            "file cannot hold. Model.load will refuse it: build the network and use "
+            "Model(net).load(path)."
+        )
+    elif in_settings:
+        warn(
+            f"The model is saved, but {_listed(in_settings)}, which a file cannot hold. It will "
+            "load and predict; to train on, compile it as now and call model.load(path)."
+        )
+    if in_state or in_history:
+        lost = "training state" if in_state else "history"
+        warn(f"The file is saved without its {lost}, since {_listed(in_state or in_history)}.")
+
+
+def _arguments(setup: Setup) -> dict[str, Any]:
+    """Return `compile`'s arguments, with the optimizers and schedulers as they were built.
+
+    Loading then calls no class or factory, and a lambda that made one costs nothing.
+    """
+    settings, updater = setup.settings, setup.updater
+    arguments = {field.name: getattr(settings, field.name) for field in fields(settings)}
+    optimizers = dict(updater.optimizers)
+    schedulers = {name: scheduling.scheduler for name, scheduling in updater.schedulings.items()}
+    for name, built in [("optimizer", optimizers), ("scheduler", schedulers)]:
+        several = built and hasattr(settings.optimizer, "keys")
+        arguments[name] = built if several else next(iter(built.values()), None)
+    if not schedulers:
+        arguments["scheduler_interval"] = None
+    return arguments | {"learning_rate": None, "weight_decay": None, "optimizer_options": None}
+
+
+def _without_functions(state: Any) -> Any:
+    """A scheduler's state is its attributes. The one that takes it up has its own functions."""
+    if type(state) is list:
+        return [_without_functions(item) for item in state]
+    if type(state) is dict:
+        return {key: _without_functions(v) for key, v in state.items() if not callable(v)}
+    return state
+
+
+def _listed(problems: list[str]) -> str:
+    return " and ".join(problems[:2]) + (f" (and {len(problems) - 2} more)" * (len(problems) > 2))

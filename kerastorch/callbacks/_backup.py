@@ -1,0 +1,107 @@
+"""Training that survives a kill."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from kerastorch._files import LoadError, PathLike, as_path, check_writable, remove_unfinished
+from kerastorch._messages import warn
+from kerastorch.callbacks._base import Callback
+from kerastorch.callbacks._checkpoint import check_save_freq
+
+
+class BackupAndRestore(Callback):
+    """Back the run up after each epoch, or every `save_freq` batches, and resume from the backup.
+
+    Run the same script again after a crash, and `fit` goes on at the batch where the backup was
+    made, with the data order, random states, running metrics, callbacks and history of that moment.
+    Give each `fit` a `backup_dir` of its own. When a fit finishes, its backup is removed, unless
+    `delete_checkpoint=False`. `double_checkpoint` also keeps the backup before the latest, in
+    case the disk damages that one.
+    """
+
+    _runs_last = True
+
+    def __init__(
+        self,
+        backup_dir: PathLike,
+        save_freq: Literal["epoch"] | int = "epoch",
+        double_checkpoint: bool = False,
+        delete_checkpoint: bool = True,
+    ) -> None:
+        if backup_dir == "":
+            raise ValueError("backup_dir is empty. Name a folder, such as 'backup'.")
+        as_path(backup_dir)
+        check_save_freq(save_freq)
+        self.backup_dir, self.save_freq = backup_dir, save_freq
+        self.double_checkpoint, self.delete_checkpoint = double_checkpoint, delete_checkpoint
+
+    def _files(self) -> list[Path]:
+        folder = as_path(self.backup_dir)
+        return [folder / "kerastorch-backup.h5", folder / "kerastorch-backup-previous.h5"]
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        state, latest = self.model._state, self._files()[0]
+        self._due, self._resumed_from = False, None
+        self._signature = self.model._store.signature()
+        self._made_folder = not latest.parent.exists()
+        if self.model.worker_rank == 0:
+            check_writable(latest)
+        found = state.workers.from_chief([path for path in self._files() if path.exists()])
+        for path in found:
+            try:
+                self.model._store.resume(path)
+            except LoadError as error:
+                if path is found[-1]:
+                    raise LoadError(f"{error} To start again, delete the file.") from error
+                warn(f"{error} Resuming from the backup before it.")
+                if self.model.worker_rank == 0:
+                    path.unlink()  # Or the next backup would keep it in place of the sound one.
+                continue
+            assert state.run is not None
+            self._resumed_from = path if state.run.batches_done else None
+            if self.params.get("verbose"):
+                place = f"epoch {state.run.epoch + 1}, batch {state.run.batches_done + 1}"
+                self._say(f"Resuming at {place}, from {path}.")
+            return
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        # The other callbacks have just begun this epoch for the second time. Undo that, or one
+        # that cuts the rate each epoch would have cut it twice.
+        if self._resumed_from is not None:
+            self.model._store.resume(self._resumed_from)
+            self._resumed_from = None
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self.save_freq == "epoch":
+            return
+        state = self.model._state
+        assert state.run is not None
+        self._due |= state.compiled().updater.progress.batches_done % int(self.save_freq) == 0
+        # A run that is stopping has yet to close its epoch, which a resumed one would not do.
+        if self._due and state.run.can_pause() and not state.workers.any(self.model.stop_training):
+            self._back_up()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self.save_freq == "epoch" or self._due:
+            self._back_up()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if not self.delete_checkpoint or self.model.worker_rank > 0:
+            return
+        for path in reversed(self._files()):
+            path.unlink(missing_ok=True)
+            remove_unfinished(path)
+        if self._made_folder:
+            with suppress(OSError):  # Someone else's files are in it.
+                as_path(self.backup_dir).rmdir()
+
+    def _back_up(self) -> None:
+        run, (latest, previous) = self.model._state.run, self._files()
+        assert run is not None
+        place, self._due = run.state_dict(), False
+        if self.model.worker_rank == 0:
+            if self.double_checkpoint and latest.exists():
+                os.replace(latest, previous)
+            self.model._store.back_up(latest, self._signature, place)

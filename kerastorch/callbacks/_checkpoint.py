@@ -1,0 +1,151 @@
+"""Saving the model as it trains."""
+
+import math
+import re
+import string
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from kerastorch._files import PathLike, as_path, check_writable, model_path, weights_path
+from kerastorch._messages import check_count, suggest
+from kerastorch.callbacks._base import Callback
+from kerastorch.callbacks._monitor import Monitor, check_monitor
+
+if TYPE_CHECKING:
+    from kerastorch._model import Model
+
+
+def check_save_freq(save_freq: Any) -> None:
+    if save_freq != "epoch":
+        check_count("save_freq, unless it is 'epoch',", save_freq)
+
+
+class ModelCheckpoint(Callback):
+    """Save the model after each epoch, or every `save_freq` batches.
+
+    `filepath` may hold `{epoch}` and `{batch}`, both counted from 1, and any log key, as in
+    `"{epoch:02d}-{val_loss:.2f}.h5"`. With `save_best_only`, it saves only when `monitor` is the
+    best so far for this model, over all its fits and restarts, and beats any
+    `initial_value_threshold`.
+    """
+
+    def __init__(
+        self,
+        filepath: PathLike,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_best_only: bool = False,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: Literal["epoch"] | int = "epoch",
+        initial_value_threshold: float | None = None,
+    ) -> None:
+        self.filepath, self.monitor, self.verbose, self.mode = filepath, monitor, verbose, mode
+        self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
+        self.save_freq, self.initial_value_threshold = save_freq, initial_value_threshold
+        self.best: float | None = None
+        self._check()
+
+    def _check(self) -> None:
+        check_monitor(self.monitor, self.mode)
+        check_save_freq(self.save_freq)
+        (weights_path if self.save_weights_only else model_path)(self.filepath)
+        watched = [*self._keys(), *([self.monitor] if self.save_best_only else [])]
+        if self.save_freq != "epoch" and (late := [k for k in watched if k.startswith("val_")]):
+            raise ValueError(
+                f"ModelCheckpoint saves every {self.save_freq} batches, but {late[0]!r} is known "
+                "only after an epoch. Use save_freq='epoch', or a training value such as 'loss'."
+            )
+
+    def _keys(self) -> list[str]:
+        fields = string.Formatter().parse(str(as_path(self.filepath)))
+        return [key for _, key, _, _ in fields if key is not None]
+
+    def set_model(self, model: "Model") -> None:
+        if getattr(self, "model", model) is not model:
+            self.best = None
+        super().set_model(model)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._check()
+        run = self.model._state.run
+        assert run is not None
+        self._known, self._has_read_file = list(run.directions()), False
+        if self.save_best_only:
+            self._monitor = Monitor(self, self.monitor, self.mode)
+        unknown = [] if run.keys_are_final(self) else self._keys()
+        self._path(dict.fromkeys(unknown, _Anything()))
+        if self.model.worker_rank == 0:
+            # Only as far as the first field, since the folders after it are not known yet.
+            fixed = re.split(r"[{}]", str(as_path(self.filepath)))[0]
+            check_writable(fixed if fixed == str(as_path(self.filepath)) else f"{fixed}_")
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self.save_freq != "epoch":
+            done = self.model._state.compiled().updater.progress.batches_done
+            if done % int(self.save_freq) == 0:
+                run = self.model._state.run
+                assert run is not None
+                self._save(run.epoch, {**logs, "learning_rate": self.model.learning_rate})
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self.save_freq == "epoch":
+            self._save(epoch, logs)
+
+    def _save(self, epoch: int, logs: Mapping[str, Any]) -> None:
+        run = self.model._state.run
+        assert run is not None
+        path = self._path({**logs, "epoch": epoch + 1, "batch": run.batches_done or self._steps()})
+        value, note, news = None, None, "saving"
+        if self.save_best_only:
+            if (value := self._monitor.read(logs)) is None:
+                return
+            owner = [self.model._state.lineage, self.monitor]
+            self._consider_file(path, owner)
+            rivals = (self.best, self.initial_value_threshold)
+            if not all(self._monitor.beats(value, rival) for rival in rivals):
+                if self.verbose:
+                    self._say(f"Epoch {epoch + 1}: {self.monitor} did not improve.")
+                return
+            note, news = {"owner": owner, "best": value}, f"{self.monitor} is {value:.5g}; saving"
+        if self.verbose:
+            self._say(f"Epoch {epoch + 1}: {news} to {path}.")
+        if self.model.worker_rank == 0:
+            self.model._store.save_checkpoint(path, self.save_weights_only, note)
+        self.best = value
+
+    def _steps(self) -> int:
+        return int(self.params.get("steps") or 0)
+
+    def _consider_file(self, path: Path, owner: list[str]) -> None:
+        """Take up the score of a file that this model wrote before it was saved and loaded."""
+        if not self._has_read_file:
+            self._has_read_file, note = True, self.model._store.read_note(path)
+            ours = isinstance(note, dict) and note.get("owner") == owner
+            if ours and self._monitor.beats(note["best"], self.best):
+                self.best = note["best"]
+
+    def _path(self, logs: Mapping[str, Any]) -> Path:
+        # In an epoch with no validation, a validation value is "nan".
+        values = {**dict.fromkeys(self._known, math.nan), "epoch": 1, "batch": 1, **logs}
+        for key in self._keys():
+            if key not in values:
+                raise ValueError(
+                    f"ModelCheckpoint's filepath holds {{{key}}}, but this run has only "
+                    f"{list(values)}.{suggest(key, values)} For a brace itself, write it twice."
+                )
+        return Path(str(as_path(self.filepath)).format_map(values))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best = state["best"]
+
+
+class _Anything:
+    """Stands in for a log value of unknown type, in any format."""
+
+    def __format__(self, specification: str) -> str:
+        return ""
