@@ -14,6 +14,7 @@ from kerastorch._data.batch import unpack
 from kerastorch._data.sources import Request, one_batch
 from kerastorch._device import DeviceLike, resolve_devices
 from kerastorch._loops import evaluation, fitting, prediction
+from kerastorch._loops.launching import fit_on_workers
 from kerastorch._loops.prediction import Prediction
 from kerastorch._loops.probabilities import Probabilities
 from kerastorch._messages import check_number, warn
@@ -55,7 +56,8 @@ class Model:
     """Keras's workflow round an `nn.Module`, which stays the very object that you pass in.
 
     `device` is "auto" (CUDA, then MPS, then the CPU), a name, a GPU's number, a `torch.device`,
-    or a list of these, for which `fit` starts one worker process each.
+    or a list of these, for which `fit` starts one worker process each. On GPUs,
+    `sync_batch_norm` replaces the module's BatchNorm layers by ones that see all workers' rows.
 
     Example:
         >>> model = Model(torch.nn.Linear(3, 2), device="cpu")
@@ -68,7 +70,11 @@ class Model:
     stop_training = False  # A callback sets it to end the fit.
 
     def __init__(
-        self, module: nn.Module, device: DeviceLike | Sequence[DeviceLike] = "auto"
+        self,
+        module: nn.Module,
+        device: DeviceLike | Sequence[DeviceLike] = "auto",
+        *,
+        sync_batch_norm: bool = False,
     ) -> None:
         if not isinstance(module, nn.Module):
             is_class = isinstance(module, type)
@@ -85,6 +91,9 @@ class Model:
             )
             module = module.module
         devices = self._devices(device)
+        # On a CPU torch has no such layer, and the script should run there all the same.
+        if sync_batch_norm and devices[0].type == "cuda":
+            module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
         self._state = State(module, devices, _workers.join(devices[0]))
 
     @staticmethod
@@ -224,6 +233,8 @@ class Model:
             validation_freq=validation_freq,
             check_finite=check_finite,
         )
+        if len(self._state.devices) > 1:
+            return fit_on_workers(self, arguments)
         return fitting.fit(self, arguments)
 
     def evaluate(
@@ -396,17 +407,18 @@ class Model:
     ) -> None:
         """Print the layers and their sizes. With an `example` batch, also their output shapes."""
         run = None if example is None else lambda: self._predict_here(example)
-        print_fn(summarize(self.module, run, depth))
+        if self.worker_rank == 0:
+            print_fn(summarize(self.module, run, depth))
 
     def save(self, path: PathLike) -> None:
         """Write the whole model, with its optimizer and history, to one HDF5 file with no pickle."""
-        _saving.save_model(self, path)
+        self._state.write(lambda: _saving.save_model(self, path))
 
     load = _Load()
 
     def save_weights(self, path: PathLike) -> None:
         """Write the module's weights as HDF5, safetensors or a torch file, by the extension."""
-        _saving.save_weights(self.module, path)
+        self._state.write(lambda: _saving.save_weights(self.module, path))
 
     def load_weights(self, path: PathLike, strict: bool = True) -> list[str]:
         """Read weights of any of those kinds. `strict=False` skips misfits, and returns them."""
@@ -415,7 +427,8 @@ class Model:
     def export(self, path: PathLike, example: Any) -> None:
         """Write a `.pt2` or `.onnx` program for any batch size, which needs no class of yours."""
         batch = next(Prediction(self, one_batch(example), None, alone=True).batches)
-        export_module(self.module, path, *self._state.forward.bind(batch.x))
+        inputs, keywords = self._state.forward.bind(batch.x)
+        self._state.write(lambda: export_module(self.module, path, inputs, keywords))
 
     def _predict_here(self, x: Any) -> Any:
         return next(prediction.iterate(Prediction(self, one_batch(x), None, alone=True)))

@@ -26,14 +26,19 @@ def set_random_seed(seed: int, deterministic: bool = False) -> None:
         True
     """
     check_count("seed", seed, 0)
-    random.seed(int(seed))
-    np.random.seed(int(seed) % 2**32)
+    seed_host(int(seed))
     torch.manual_seed(int(seed))
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = False
         torch.backends.cudnn.deterministic = True
         torch.use_deterministic_algorithms(True)
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
 def draw_seed() -> int:

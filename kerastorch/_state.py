@@ -1,5 +1,6 @@
 """Everything that a `Model` holds, as one record that the loops and the files share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -39,7 +40,7 @@ class State:
         self.set_module(self.module)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "step": None, "run": None}
+        return {**vars(self), "step": None, "run": None, "workers": ALONE}
 
     @property
     def device(self) -> torch.device:
@@ -127,6 +128,13 @@ class State:
             workers.copy_from_chief(
                 [*(module.parameters() if parameters else ()), *module.buffers()]
             )
+
+    def write(self, writing: Callable[[], None]) -> None:
+        """Write a file on worker 0. Outside a fit the others wait, so that they can read it next."""
+        if self.workers.rank == 0:
+            writing()
+        if self.step is None:
+            self.workers.gather(None)
 
     def state_dict(self) -> dict[str, Any]:
         """Return what training has changed, other than the module's own tensors."""

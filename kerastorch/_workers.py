@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -83,10 +84,11 @@ def join(device: torch.device, **meeting: Any) -> Workers:
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **meeting)
-        atexit.register(_leave)
+        atexit.register(leave)
     return Workers(dist.get_rank(), dist.get_world_size())
 
 
-def _leave() -> None:
-    if dist.is_initialized():
+def leave() -> None:
+    # After an uncaught exception, an orderly exit could wait for the other workers for ever.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

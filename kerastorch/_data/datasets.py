@@ -89,7 +89,7 @@ def from_loader(loader: DataLoader[Any], delivery: Delivery, training: bool) -> 
     several = delivery.workers.count > 1
     sharded = isinstance(sampler, DistributedSampler) or hasattr(batch_sampler, "num_replicas")
     if training and sharded:
-        return Stream(loader, delivery)
+        return Stream(loader, delivery, sharded)
     rearrange = type(batch_sampler) is BatchSampler and type(loader) is DataLoader
     if rearrange and (delivery.inputs_only or (sharded and several)):
         assert isinstance(batch_sampler, BatchSampler)
@@ -108,4 +108,4 @@ def from_loader(loader: DataLoader[Any], delivery: Delivery, training: bool) -> 
         )
     if several and type(loader) is DataLoader and not sharded:
         return Indexed(loader.dataset, batch_sampler, delivery, options)
-    return Stream(loader, delivery)
+    return Stream(loader, delivery, sharded)

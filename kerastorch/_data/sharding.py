@@ -1,20 +1,44 @@
 """Dividing a stream, whose rows have no indices, between workers."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain
+from typing import Any
 
 import torch
 
 from kerastorch._data.batch import Batch, Delivery
 from kerastorch._data.order import share_rows
+from kerastorch._device import CPU
+from kerastorch._messages import warn
+from kerastorch._random import (
+    draw_seed,
+    get_random_state,
+    keeping_random_state,
+    seed_host,
+    set_random_state,
+)
 from kerastorch._tree import leaves, map_tensors
 
 
-def _fingerprint(batch: Batch | None) -> list[int] | None:
-    if batch is None:
-        return None
+def drawing_alike(start: Callable[[], Iterator[Batch]], delivery: Delivery) -> Iterator[Batch]:
+    """Read a stream with the same random numbers on every worker, so that they shuffle alike."""
+    seed = delivery.workers.from_chief(draw_seed())
+    with keeping_random_state(CPU):
+        seed_host(seed)
+        batches, state = start(), get_random_state(CPU)
+
+    def read() -> Batch | None:
+        nonlocal state
+        with keeping_random_state(CPU):
+            set_random_state(state, CPU)
+            batch, state = next(batches, None), get_random_state(CPU)
+        return batch
+
+    return iter(read, None)
+
+
+def _fingerprint(batch: Batch) -> list[int]:
     tensors = [leaf for leaf in leaves((batch.x, batch.y)) if isinstance(leaf, torch.Tensor)]
     flat = [tensor.detach().cpu().to_dense().flatten().contiguous() for tensor in tensors]
     return [zlib.crc32(tensor.view(torch.uint8).numpy().data) for tensor in flat]
@@ -30,22 +54,26 @@ def _split(batch: Batch, delivery: Delivery) -> Batch:
     return Batch(x, y, weight, len(rows), stand_in)
 
 
-def share_stream(batches: Iterator[Batch], delivery: Delivery) -> Iterator[Batch]:
+def share_stream(batches: Iterator[Batch], delivery: Delivery, sharded: bool) -> Iterator[Batch]:
     """Yield this worker's batches, as many on each worker.
 
-    A batch that every worker holds is cut by rows. Batches that differ come from a stream that
-    is sharded already, and are kept whole.
+    A batch that every worker holds is cut by rows. Once the workers' batches differ, the stream
+    is one that shards itself, and its batches are kept whole.
     """
     workers = delivery.workers
-    for batch in chain(batches, iter(lambda: None, 0)):
-        prints = workers.gather(_fingerprint(batch))
-        if all(one is None for one in prints):
+    while True:
+        batch = next(batches, None)
+        mark: Any = batch and (sharded or _fingerprint(batch))
+        marks = workers.gather(mark)
+        if marks.count(None) == len(marks):
             return
-        if None in prints:
-            lender = next(rank for rank, one in enumerate(prints) if one is not None)
-            borrowed = workers.gather(batch if workers.rank == lender else None)[lender]
-            assert borrowed is not None
-            yield batch or replace(borrowed, stand_in=True)
-        else:
-            assert batch is not None
-            yield _split(batch, delivery) if prints.count(prints[0]) == len(prints) else batch
+        if not sharded and marks.count(mark) < len(marks):
+            sharded = True
+            if delivery.inputs_only:
+                warn("The workers' streams differ, so predictions come batch by batch from each.")
+        if None in marks:
+            lender = next(rank for rank, one in enumerate(marks) if one is not None)
+            borrowed: Any = workers.gather(batch if workers.rank == lender else None)[lender]
+            batch = batch or replace(borrowed, stand_in=True)
+        assert batch is not None
+        yield batch if sharded else _split(batch, delivery)

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from kerastorch._data.batch import Batch, Delivery, Source, check_finite, unpack
 from kerastorch._data.columns import as_column, is_array
 from kerastorch._data.order import own_generators, set_epoch
-from kerastorch._data.sharding import share_stream
+from kerastorch._data.sharding import drawing_alike, share_stream
 from kerastorch._device import CPU
 from kerastorch._random import keeping_random_state
 from kerastorch._tree import describe, leaves, map_leaves, named_leaves
@@ -55,8 +55,8 @@ def _count_rows(x: Any, y: Any) -> int:
 
 
 class Stream(Source):
-    def __init__(self, data: Iterable[Any], delivery: Delivery) -> None:
-        self.data, self.delivery = data, delivery
+    def __init__(self, data: Iterable[Any], delivery: Delivery, sharded: bool = False) -> None:
+        self.data, self.delivery, self._sharded = data, delivery, sharded
         try:
             self.steps = len(data)  # type: ignore[arg-type]
         except TypeError:
@@ -72,9 +72,15 @@ class Stream(Source):
     def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
         for sampler in self._samplers:
             set_epoch(sampler, number)
-        batches: Iterator[Batch] = map(self.read, self.data)
-        if self.delivery.workers.count > 1:
-            batches = share_stream(batches, self.delivery)
+
+        def start() -> Iterator[Batch]:
+            return map(self.read, self.data)
+
+        if self.delivery.workers.count == 1:
+            batches = start()
+        else:
+            batches = start() if self._sharded else drawing_alike(start, self.delivery)
+            batches = share_stream(batches, self.delivery, self._sharded)
         deque(islice(batches, skip), maxlen=0)
         return map(self.deliver, batches)
 

@@ -1,0 +1,314 @@
+"""Runs that must end the same on any number of workers.
+
+`python -m tests.workers.scenarios FOLDER NAME...` runs them under torchrun, and each worker writes
+what it got. All are in float64, so that "to rounding" can be strict.
+"""
+
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+import kerastorch as kt
+from kerastorch import callbacks
+
+
+def data(rows=23):
+    generator = torch.Generator().manual_seed(rows)
+    x = torch.randn(rows, 4, generator=generator, dtype=torch.float64)
+    y = torch.randint(3, (rows,), generator=generator)
+    return x, y, torch.rand(rows, generator=generator, dtype=torch.float64) * 3
+
+
+def network():
+    kt.set_random_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)).double()
+
+
+def outcome(model, **more):
+    return {"weights": model.module.state_dict(), "history": model.history.history, **more}
+
+
+class Rows(Dataset):
+    def __init__(self, *tensors):
+        self.tensors, self.seen = tensors, []
+
+    def __len__(self):
+        return len(self.tensors[0])
+
+    def __getitem__(self, index):
+        self.seen.append(index)
+        return tuple(tensor[index] for tensor in self.tensors)
+
+
+class Shuffled(IterableDataset):
+    """Knows nothing of workers, and shuffles with the global generator."""
+
+    def __iter__(self):
+        x, y, _ = data()
+        return ((x[row], y[row]) for row in torch.randperm(len(x)))
+
+
+class Largest(kt.metrics.Metric):
+    def reset_state(self):
+        self.value = -np.inf
+
+    def update_state(self, y_pred, y_true, sample_weight=None):
+        self.value = max(self.value, y_pred.max().item())
+
+    def result(self):
+        return self.value
+
+
+class Fails(callbacks.Callback):
+    """Kills or raises on one worker, the first time that a run gets there."""
+
+    def __init__(self, marker, how, rank=1):
+        self.marker, self.how, self.rank = Path(marker), how, rank
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+        (self.marker.parent / f"pid.{os.getpid()}").touch()
+
+    def on_train_batch_begin(self, batch, logs=None):
+        here = (self.model.worker_rank, self.epoch, batch) == (self.rank, 1, 3)
+        if here and not self.marker.exists():
+            self.marker.touch()
+            if self.how == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise KeyError("a fault of the user's")
+
+
+def everything(device="cpu", extra=()):
+    """25 rows in batches of 6 end in a batch of one row, which only one worker can have."""
+    x, y, weight = data(25)
+    model = kt.Model(network(), device)
+    model.compile(
+        "adam",
+        "cross_entropy",
+        ["accuracy", "f1", "auc", Largest()],
+        weighted_metrics=["accuracy"],
+        learning_rate=0.1,
+        gradient_accumulation_steps=2,
+        global_clipnorm=0.5,
+        scheduler=kt.schedules.WarmupCosine(2),
+    )
+    stopping = callbacks.EarlyStopping(patience=2, restore_best_weights=True)
+    model.fit(
+        x,
+        y,
+        6,
+        30,
+        0,
+        [stopping, *extra],
+        validation_data=data(7)[:2],
+        sample_weight=weight,
+    )
+    state = model.optimizer.state_dict()["state"]
+    return outcome(model, optimizer=state, stopped=stopping.stopped_epoch, best=stopping.best)
+
+
+def interrupted(device="cpu", folder=None):
+    folder = Path(folder or sys.argv[1])
+    backup = callbacks.BackupAndRestore(folder / "backup", save_freq=1)
+    return everything(device, [Fails(folder / "killed", "kill"), backup])
+
+
+def padded_outputs(accumulation):
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.unused = network(), nn.Linear(2, 2).double()
+
+        def forward(self, x):
+            tokens = self.body(x)
+            return tokens, tokens.mean((1, 2))
+
+    x, y, _ = data(55)
+    x, y = x.reshape(11, 5, 4), y.reshape(11, 5)
+    y[:4, 1:], y[5] = -100, -100
+    model = kt.Model(Two(), "cpu")
+    model.compile(
+        "adamw",
+        ["cross_entropy", nn.MSELoss(reduction="sum")],
+        learning_rate=0.05,
+        gradient_accumulation_steps=accumulation,
+    )
+    model.fit(x, (y, x.sum((1, 2))), batch_size=4, epochs=2, verbose=0)
+    return outcome(model)
+
+
+def padding():
+    return padded_outputs(1)
+
+
+def padding_with_accumulation():
+    return padded_outputs(2)
+
+
+def fitted(optimizer="sgd"):
+    model = kt.Model(network(), "cpu")
+    model.compile(optimizer, "cross_entropy", ["accuracy"], learning_rate=0.1)
+    return model
+
+
+def sources():
+    x, y, _ = data()
+    model, results = fitted(), {}
+    batches = [(x[start : start + 11], y[start : start + 11]) for start in (0, 11, 22)]
+    given = {
+        "dataset": Rows(x, y),
+        "loader": DataLoader(
+            Rows(x, y), 5, shuffle=True, generator=torch.Generator().manual_seed(1)
+        ),
+        "batches": batches,
+    }
+    for name, source in given.items():
+        model.fit(source, epochs=2, verbose=0, class_weight="balanced")
+        results[name] = model.evaluate(source, verbose=0), model.predict(source, verbose=0)
+    return outcome(model, **results)
+
+
+def shuffled_stream():
+    model = fitted()
+    model.fit(Shuffled(), batch_size=23, epochs=2, verbose=0)
+    return outcome(model, rows=np.sort(model.predict(Shuffled(), batch_size=5, verbose=0), 0))
+
+
+def self_sharded_stream():
+    """Worker 0 has a batch more than the others."""
+    x, y, _ = data()
+    model = fitted()
+    rank, count = model.worker_rank, model.worker_count
+    batches = [(x[:22][rank::count], y[:22][rank::count]), (x[22:], y[22:])][: 1 if rank else 2]
+    model.fit(batches, epochs=2, verbose=0)
+    return outcome(model, loss=model.evaluate(batches, verbose=0))
+
+
+def lbfgs():
+    model = fitted("lbfgs")
+    model.fit(*data()[:2], batch_size=23, verbose=0)
+    return outcome(model)
+
+
+def lazy():
+    kt.set_random_seed(0)
+    model = kt.Model(nn.LazyLinear(3, dtype=torch.float64), "cpu")
+    model.compile("sgd", "cross_entropy", learning_rate=0.1)
+    model.fit(*data()[:2], batch_size=5, shuffle=False, verbose=0)
+    return outcome(model)
+
+
+class Gan(kt.Model):
+    def train_step(self, batch):
+        generator, critic = self.module.generator, self.module.critic
+        fake = generator(batch.flip(1))
+        critic_loss = (critic(fake.detach()) - critic(batch)).mean()
+        self.update(critic_loss, "critic")
+        generator_loss = -critic(fake).mean()
+        self.update(generator_loss, "generator")
+        return {"critic_loss": critic_loss, "generator_loss": generator_loss}
+
+
+def gan():
+    parts = nn.ModuleDict({"critic": network(), "generator": nn.Linear(4, 4).double()})
+    model = Gan(parts, "cpu")
+    model.compile({"critic": "sgd", "generator": "adam"}, learning_rate=0.05)
+    model.fit(data(21)[0], batch_size=5, epochs=2, verbose=0)
+    return outcome(model)
+
+
+def few_rows():
+    zero = nn.Linear(1, 1, bias=False).double()
+    nn.init.zeros_(zero.weight)
+    model = kt.Model(zero, "cpu")
+    model.compile("sgd", "mae")
+    x, y = np.array([[1.0], [2.0], [3.0]]), np.array([3.0, 0.0, 0.0])
+    losses = [model.evaluate(x, y, verbose=0), model.evaluate(x[:1], y[:1], verbose=0)]
+    rows = Rows(torch.tensor(x), torch.tensor(y))
+    sampler = DistributedSampler(rows, model.worker_count, model.worker_rank)
+    padded = DataLoader(rows, 1, sampler=sampler)
+    losses.append(model.evaluate(padded, verbose=0))
+    nn.init.ones_(zero.weight)
+    return {
+        "losses": losses,
+        "rows": [model.predict(rows, verbose=0) for rows in (x, padded, x[:1])],
+    }
+
+
+def stops_on_the_chief():
+    model, logged = fitted(), []
+
+    def stop(batch, logs):
+        logged.append(dict(logs))
+        model.stop_training = model.worker_rank == 0 and len(logged) == 7
+        if model.worker_rank == 0:
+            model.predict(data()[0], verbose=0)
+
+    hook = callbacks.LambdaCallback(on_train_batch_end=stop)
+    model.fit(*data()[:2], batch_size=5, epochs=9, verbose=0, callbacks=[hook])
+    return outcome(model, logged=logged)
+
+
+ALIKE = [
+    everything,
+    padding,
+    padding_with_accumulation,
+    sources,
+    shuffled_stream,
+    self_sharded_stream,
+    lbfgs,
+    lazy,
+    gan,
+    few_rows,
+    stops_on_the_chief,
+]
+
+
+def row_ids():
+    model, seen = fitted(), {}
+    for name in ("plain", "sharded"):
+        rows = Rows(*data(24)[:2])
+        sampler = DistributedSampler(rows) if name == "sharded" else None
+        model.fit(DataLoader(rows, 6, sampler is None, sampler), epochs=2, verbose=0)
+        seen[name] = rows.seen
+    return seen
+
+
+def batch_norm_and_dropout():
+    kt.set_random_seed(int(os.environ["RANK"]))  # Different first weights on each worker.
+    model = kt.Model(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout()), "cpu")
+    model.compile("sgd", "cross_entropy")
+    model.fit(*data()[:2], batch_size=5, verbose=0)  # It ends in a batch of three rows.
+    kt.set_random_seed(0)
+    noise = []
+    hook = callbacks.LambdaCallback(on_epoch_end=lambda *_: noise.append(torch.rand(()).item()))
+    model.fit(*data()[:2], verbose=0, callbacks=[hook])
+    return outcome(model, during=noise[0], after=torch.rand(()).item())
+
+
+def files():
+    folder, model = Path(sys.argv[1]), fitted("adam")
+    writers = [
+        callbacks.CSVLogger(folder / "log.csv"),
+        callbacks.ModelCheckpoint(folder / "best.h5", monitor="loss", save_best_only=True),
+    ]
+    model.fit(*data()[:2], batch_size=5, epochs=2, callbacks=writers)
+    model.save(folder / "last.h5")
+    return outcome(model, loaded=kt.load_model(folder / "last.h5", "cpu").module.state_dict())
+
+
+def raises():
+    return everything(extra=[Fails(Path(sys.argv[1]) / "raised", "raise")])
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error")
+    results = {name: globals()[name]() for name in sys.argv[2:]}
+    torch.save(results, Path(sys.argv[1]) / f"results.{os.environ['RANK']}")
