@@ -20,6 +20,7 @@ from kerastorch._loops.probabilities import Probabilities
 from kerastorch._messages import check_number, warn
 from kerastorch._modes import set_frozen, set_mode
 from kerastorch._optimizers.building import get_rate, set_rate
+from kerastorch._rate_finder import RateSweep, find_learning_rate
 from kerastorch._saving.export import export_module
 from kerastorch._state import State
 from kerastorch._steps.eager import Step
@@ -410,8 +411,25 @@ class Model:
         if self.worker_rank == 0:
             print_fn(summarize(self.module, run, depth))
 
+    def find_learning_rate(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        *,
+        start: float = 1e-7,
+        end: float = 10.0,
+        steps: int = 100,
+        **fit_options: Any,
+    ) -> RateSweep:
+        """Train briefly at rising rates, put the model back, and return a suggestion and a plot.
+
+        `fit_options`, such as `class_weight`, go to `fit`.
+        """
+        return find_learning_rate(self, x, y, batch_size, start, end, steps, fit_options)
+
     def save(self, path: PathLike) -> None:
-        """Write the whole model, with its optimizer and history, to one HDF5 file with no pickle."""
+        """Write the whole model, with its optimizer and history, to one HDF5 file."""
         self._state.write(lambda: _saving.save_model(self, path))
 
     load = _Load()
@@ -429,6 +447,10 @@ class Model:
         batch = next(Prediction(self, one_batch(example), None, alone=True).batches)
         inputs, keywords = self._state.forward.bind(batch.x)
         self._state.write(lambda: export_module(self.module, path, inputs, keywords))
+
+    @property
+    def _store(self) -> _saving.Store:
+        return _saving.Store(self)
 
     def _predict_here(self, x: Any) -> Any:
         return next(prediction.iterate(Prediction(self, one_batch(x), None, alone=True)))

@@ -1,5 +1,6 @@
 """Everything that a `Model` holds, as one record that the loops and the files share."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
@@ -28,10 +29,12 @@ class State:
     devices: list[torch.device]  # More than one if fit starts workers of its own.
     workers: Workers = ALONE
     setup: Setup | None = None
-    missing: str | None = None  # Why a loaded model has no setup, and what to do about it.
+    missing: str | None = None  # Why a loaded model cannot train, and what to do about it.
     frozen: set[str] = field(default_factory=set)  # Submodules that stay in eval mode.
     target_key: str | None = None
     history: History | None = None
+    # Names this training across saves and loads, so a checkpoint knows its own best file.
+    lineage: str = field(default_factory=lambda: secrets.token_hex(8))
     warned: set[str] = field(default_factory=set)
     step: Step | None = None  # The step and the fit that are under way.
     run: "Run | None" = None
@@ -51,10 +54,10 @@ class State:
 
     def compile(self, settings: Settings) -> None:
         self.setup = build_setup(settings, self.module.to(self.device), self.device)
-        self.missing = None
+        self.missing, self.lineage = None, secrets.token_hex(8)
 
     def compiled(self) -> Setup:
-        if self.setup is None:
+        if self.setup is None or self.missing:
             raise RuntimeError(
                 self.missing
                 or "The model has no loss or optimizer yet. Call compile() first, for example "
@@ -141,6 +144,7 @@ class State:
         state: dict[str, Any] = {
             "frozen": sorted(self.frozen),
             "target_key": self.target_key,
+            "lineage": self.lineage,
             "history": None if self.history is None else self.history.state_dict(),
         }
         if self.setup is not None:
@@ -153,7 +157,7 @@ class State:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.frozen.clear()
         self.frozen.update(state["frozen"])
-        self.target_key = state["target_key"]
+        self.target_key, self.lineage = state["target_key"], state["lineage"]
         if state["history"] is not None:
             self.history = self.history or History()
             self.history.load_state_dict(state["history"])

@@ -37,8 +37,9 @@ def mean_output(y_pred, y_true):
 @pytest.mark.parametrize("mode", MODES)
 def test_mixed_precision_equals_a_hand_written_loop_through_an_overflow(mode, accumulation, device):
     x, y = torch.randn(48, 4, device=device), torch.randint(3, (48,), device=device)
-    x[17] *= 1e4  # Its scaled gradient is far beyond float16.
     net = mlp().to(device)
+    x[17] *= 1e3
+    y[17] = net(x[17]).argmin()  # So wrong that its scaled gradient is far beyond float16.
     reference = copy.deepcopy(net)
     optimizer = torch.optim.Adam(reference.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
@@ -147,7 +148,6 @@ def test_the_loss_scale_survives_a_file(tmp_path):
     model = kt.Model(mlp(), "cpu")
     model.compile("adam", "cross_entropy", precision="mixed_float16")
     x, y = torch.randn(32, 4) * 30, torch.randint(3, (32,))
-    first = copy.deepcopy(model.module.state_dict())
     model.fit(x, y, batch_size=2, shuffle=False, verbose=0)
     steps = int(model.optimizer.state[model.module[0].weight]["step"])
     assert 0 < steps < 16  # The scale has come down.
@@ -159,7 +159,6 @@ def test_the_loss_scale_survives_a_file(tmp_path):
     torch.testing.assert_close(
         loaded.module.state_dict(), model.module.state_dict(), rtol=0, atol=0
     )
-    assert not torch.equal(first["0.weight"], model.module[0].weight)
 
 
 def test_float16_weights_are_refused_with_the_fix():

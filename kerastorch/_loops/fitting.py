@@ -23,6 +23,7 @@ from kerastorch._messages import check_choice, check_count
 from kerastorch._modes import warn_of_overridden_statistics
 from kerastorch._random import draw_seed, get_random_state, set_random_seed, set_random_state
 from kerastorch._state import State
+from kerastorch._steps.averaging import check_dense_gradients
 from kerastorch._steps.eager import Step
 from kerastorch._steps.scoreboard import Logs
 from kerastorch._workers import Workers
@@ -123,6 +124,8 @@ def _assemble(model: "Model", arguments: FitArguments) -> Run:
         as_callbacks(arguments.callbacks),
     )
     _check_model(state)
+    if state.workers.count > 1:
+        check_dense_gradients(state.module)
     source, held_out = _open_sources(model, arguments)
     step = Step(model, source, state.workers, True, arguments.class_weight)
     validation = None

@@ -45,6 +45,8 @@ def fit_on_workers(model: "Model", arguments: FitArguments) -> History:
     arguments.check()
     state.check_parameters()
     state.compiled().updater.flush()
+    for callback in callbacks:
+        callback.set_model(model)  # Here, where it can tell this model from one it served before.
     with TemporaryDirectory(prefix="kerastorch-") as name:
         folder = Path(name)
         job = (model, arguments, get_random_state(state.device))

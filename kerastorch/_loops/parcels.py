@@ -113,5 +113,3 @@ def take_results(model: "Model", callbacks: list[Callback], results: dict[str, A
                 warn(f"{type(holder).__name__}.{name} cannot be pickled, so it stays in worker 0.")
             else:
                 vars(holder)[name] = pickle.loads(pickled)
-    for callback in callbacks:
-        callback.set_model(model)

@@ -1,9 +1,16 @@
 """Averaging gradients over workers, with `DistributedDataParallel`."""
 
-import warnings
-
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+
+def check_dense_gradients(module: nn.Module) -> None:
+    for name, part in module.named_modules():
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse:
+            raise ValueError(
+                f"The embedding {name!r} has sparse=True, but workers average only dense "
+                "gradients. Build it with sparse=False, or train on one device."
+            )
 
 
 class _Relay(nn.Module):
@@ -16,6 +23,7 @@ class _Relay(nn.Module):
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
         self.held = nn.ParameterList(parameters)
+        self.spare = nn.Parameter(parameters[0].new_zeros(()))
 
     def forward(self, loss: Tensor) -> Tensor:
         return loss
@@ -30,12 +38,13 @@ class Averager:
         """Return `loss`, such that its backward pass also averages the gradients."""
         if self._ddp is None or self._wrapped != list(map(id, parameters)):
             self._ddp = None  # Its hooks must be gone before the next one adds its own.
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", FutureWarning)
-                self._ddp = DistributedDataParallel(
-                    _Relay(parameters), find_unused_parameters=True, init_sync=False
-                )
+            self._ddp = DistributedDataParallel(
+                _Relay(parameters), find_unused_parameters=True, init_sync=False
+            )
             self._wrapped = list(map(id, parameters))
+        # DDP prints a warning when it looks for unused parameters and finds none, so one is kept
+        # out of the graph. With a gradient of its own, it costs no wait for the device.
+        self._ddp.module.spare.backward()
         watched: Tensor = self._ddp(loss)
         return watched
 

@@ -1,18 +1,26 @@
 """Objects that `fit`, `evaluate` and `predict` call as they go, with Keras's hooks."""
 
+from kerastorch.callbacks._averaging import WeightAveraging
+from kerastorch.callbacks._backup import BackupAndRestore
 from kerastorch.callbacks._base import Callback, LambdaCallback
+from kerastorch.callbacks._checkpoint import ModelCheckpoint
 from kerastorch.callbacks._csv_logger import CSVLogger
 from kerastorch.callbacks._history import History
 from kerastorch.callbacks._rates import LearningRateScheduler, ReduceLROnPlateau
 from kerastorch.callbacks._stopping import EarlyStopping, TerminateOnNaN
+from kerastorch.callbacks._tensorboard import TensorBoard
 
 __all__ = [
+    "BackupAndRestore",
     "CSVLogger",
     "Callback",
     "EarlyStopping",
     "History",
     "LambdaCallback",
     "LearningRateScheduler",
+    "ModelCheckpoint",
     "ReduceLROnPlateau",
+    "TensorBoard",
     "TerminateOnNaN",
+    "WeightAveraging",
 ]
