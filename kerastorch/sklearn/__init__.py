@@ -1,0 +1,6 @@
+"""Torch networks as scikit-learn estimators, for pipelines, searches and ensembles."""
+
+from kerastorch.sklearn._classifier import TorchClassifier
+from kerastorch.sklearn._regressor import TorchRegressor
+
+__all__ = ["TorchClassifier", "TorchRegressor"]

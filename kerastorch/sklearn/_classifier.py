@@ -1,0 +1,249 @@
+"""`TorchClassifier`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+from sklearn.base import ClassifierMixin
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from kerastorch.sklearn._class_weights import weigh_classes
+from kerastorch.sklearn._compiling import meaning_of
+from kerastorch.sklearn._estimator import TorchEstimator
+from kerastorch.sklearn._rows import Rows
+
+
+def _gives_margins(classifier: "TorchClassifier") -> bool:
+    if classifier.__sklearn_is_fitted__():
+        return classifier._fitted.meaning.scale == "margins"
+    try:
+        return meaning_of(classifier.loss, None).scale == "margins"
+    except (TypeError, ValueError):  # fit will explain.
+        return False
+
+
+def _gives_probabilities(classifier: "TorchClassifier") -> bool:
+    return not _gives_margins(classifier)
+
+
+class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
+    """A torch network as a scikit-learn classifier: binary, multi-class or multi-label.
+
+    Args:
+        module: `None` for an MLP, with the options `width`, `depth`, `activation` and `dropout`.
+            Or a class or function, which is given `n_features`, `n_outputs` (the number of
+            classes, also for two) and `input_shape` if it names them. Or a built module: each fit
+            trains a copy, from the weights that it came with.
+        loss: `None` is cross-entropy, or binary cross-entropy for multi-label targets and for a
+            module with one output.
+        batch_size: "auto" is up to 200 rows.
+        validation_split: The share to hold out: shuffled, seeded and stratified.
+        callbacks: Copied for each fit. The copies are in `callbacks_`.
+        class_weight: "balanced", or a dict from label to weight.
+        warm_start: Whether `fit` goes on from the fitted weights and optimizer state.
+        random_state: Fixes the first weights, the order, the split and dropout.
+        **part__option: Options of a part, such as `module__width`, `optimizer__weight_decay`,
+            `loss__label_smoothing`, `scheduler__warmup` and `callbacks__0__patience`.
+
+    The other arguments are those of `Model`, `Model.compile` and `Model.fit`.
+
+    Attributes:
+        model_: The fitted `Model`.
+        history_: Each log key's values, one an epoch.
+        classes_: The sorted labels, or the column numbers of a multi-label target.
+
+    Example:
+        >>> X, y = [[-2.0], [-1.0], [1.0], [2.0]], ["no", "no", "yes", "yes"]
+        >>> TorchClassifier(module__width=32, random_state=0).fit(X, y).predict([[3.0]]).tolist()
+        ['yes']
+    """
+
+    def __init__(
+        self,
+        module: Any = None,
+        *,
+        optimizer: Any = "adam",
+        learning_rate: float | Mapping[str, float] | None = None,
+        loss: Any = None,
+        metrics: Any = None,
+        epochs: int = 100,
+        batch_size: int | Literal["auto"] = "auto",
+        shuffle: bool = True,
+        validation_split: float = 0.0,
+        callbacks: Any = None,
+        class_weight: Any = None,
+        scheduler: Any = None,
+        scheduler_interval: str | None = None,
+        from_logits: bool | None = None,
+        gradient_accumulation_steps: int = 1,
+        global_clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        device: Any = "auto",
+        precision: str = "float32",
+        jit_compile: bool = False,
+        warm_start: bool = False,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: int | Literal["auto"] = 0,
+        **part__option: Any,
+    ) -> None:
+        self._store(locals())
+
+    def partial_fit(
+        self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None
+    ) -> "TorchClassifier":
+        """Train for one more epoch on these samples. The first call needs all the `classes`."""
+        fresh = not self.__sklearn_is_fitted__()
+        if fresh and classes is None and np.shape(y)[1:] in ((), (1,)):
+            raise ValueError(
+                "classes must be passed on the first call to partial_fit, since later samples may "
+                "have labels that these lack."
+            )
+        if (
+            not fresh
+            and classes is not None
+            and not np.array_equal(np.unique(classes), self.classes_)
+        ):
+            raise ValueError(
+                f"classes={np.unique(classes).tolist()} differs from the fitted classes "
+                f"{self.classes_.tolist()}. Leave it out, or start again with fit."
+            )
+        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+            raise ValueError(
+                "class_weight='balanced' needs all the data, which partial_fit does not see. Pass "
+                "a dict, for example from sklearn.utils.class_weight.compute_class_weight."
+            )
+        with self._undone_on_error():
+            self._train((X, y, sample_weight), (None, None, None), fresh, True, classes)
+        return self
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """Return each sample's label, or a row of 0s and 1s for a multi-label task."""
+        scores = self._scores(X)
+        if self._picks_one_column():
+            return np.asarray(self.classes_[scores.argmax(1)])
+        activation = "sigmoid" if _gives_margins(self) else self._activation()
+        if activation == "softmax":
+            yes = special.softmax(scores, axis=1) > 0.5
+        else:
+            yes = scores > {"sigmoid": 0.0, "linear": 0.5, "exp": np.log(0.5)}[activation]
+        if self._label_dtype is not None:
+            return np.asarray(yes, dtype=self._label_dtype)
+        return np.asarray(self.classes_[yes[:, 0].astype(np.intp)])
+
+    @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any) -> NDArray[Any]:
+        """Return the probability of each of `classes_`, one row a sample."""
+        check_is_fitted(self)
+        proba: NDArray[Any] = self._call("predict_proba", X, activation=self._activation())
+        if self._one_against_rest():
+            proba = np.maximum(proba, np.finfo(proba.dtype).tiny)
+            proba /= proba.sum(1, keepdims=True)
+        return proba
+
+    @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
+    def predict_log_proba(self, X: Any) -> NDArray[Any]:
+        """Return the logarithm of `predict_proba`. From logits it is finite even where that is 0."""
+        check_is_fitted(self)
+        if self._fitted.meaning.scale != "logits" or self._one_against_rest():
+            with np.errstate(divide="ignore"):
+                return np.asarray(np.log(self.predict_proba(X)))
+        scores = self._scores(X)
+        if self._activation() == "softmax":
+            return np.asarray(special.log_softmax(scores, axis=1))
+        both = np.hstack([-scores, scores]) if self._fitted.width == 1 else scores
+        return np.asarray(special.log_expit(both))
+
+    @available_if(_gives_margins)  # type: ignore[untyped-decorator]
+    def decision_function(self, X: Any) -> NDArray[Any]:
+        """Return the margins of a hinge loss, which gives no probabilities."""
+        scores = self._scores(X)
+        if self._label_dtype is not None or len(self.classes_) > 2:
+            return scores
+        return np.asarray(scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0])
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _picks_one_column(self) -> bool:
+        return self._label_dtype is None and self._fitted.width > 1
+
+    def _one_against_rest(self) -> bool:
+        """Say whether an element-wise loss has to choose one class from several outputs."""
+        return self._picks_one_column() and self._fitted.meaning.kind in ("binary", "regression")
+
+    def _activation(self) -> str:
+        meaning = self._fitted.meaning
+        if meaning.scale == "logits":
+            chooses = meaning.kind == "categorical" or self._picks_one_column()
+            return "softmax" if chooses and not self._one_against_rest() else "sigmoid"
+        if meaning.scale not in ("probabilities", "log_probabilities"):
+            raise ValueError(
+                "The loss does not tell whether the module gives logits or probabilities. "
+                "Fit with from_logits=True or from_logits=False."
+            )
+        return "linear" if meaning.scale == "probabilities" else "exp"
+
+    def _stratifies(self) -> bool:
+        return self._label_dtype is None
+
+    def _learn_task(self, y: NDArray[Any], classes: Any) -> int:
+        check_classification_targets(y if classes is None else np.asarray(classes))
+        multi_label = y.ndim == 2 and y.shape[1] > 1
+        self._label_dtype = y.dtype if multi_label else None  # None unless it is multi-label.
+        if multi_label:
+            self.classes_ = np.arange(y.shape[1])
+        else:
+            self.classes_ = np.unique(y if classes is None else classes)
+        if len(self.classes_) < 2:
+            raise ValueError(
+                f"There is only one class, {self.classes_.tolist()}, but a classifier needs "
+                "samples of at least two."
+            )
+        return len(self.classes_)
+
+    def _encode(self, y: NDArray[Any], name: str) -> NDArray[Any]:
+        if self._label_dtype is not None:
+            if y.shape[1:] != self.classes_.shape or not np.isin(y, (0, 1)).all():
+                raise ValueError(
+                    f"A multi-label {name} must have {len(self.classes_)} columns of 0s and 1s, "
+                    f"but got shape {y.shape} and values such as {np.unique(y)[:5].tolist()}. For "
+                    "several targets with their own classes, use sklearn's MultiOutputClassifier."
+                )
+            return y.astype(np.int64)
+        labels, index = np.unique(column_or_1d(y, warn=True), return_inverse=True)
+        numbers = {label: number for number, label in enumerate(self.classes_.tolist())}
+        if unknown := [label for label in labels.tolist() if label not in numbers]:
+            raise ValueError(
+                f"{name} has the labels {unknown[:5]}, which are not among the classes "
+                f"{self.classes_.tolist()}. The first fit or partial_fit must be given them all."
+            )
+        return np.asarray(np.array([numbers[label] for label in labels.tolist()], np.int64)[index])
+
+    def _prepare(self, rows: Rows, fresh: bool) -> Rows:
+        if self.class_weight is None:
+            return rows
+        return replace(rows, weight=weigh_classes(self.class_weight, self.classes_, rows))
+
+    def _choose_loss(self, width: int, asked: Any) -> Any:
+        count, multi_label = len(self.classes_), self._label_dtype is not None
+        if width != count and (width != 1 or count != 2 or multi_label):
+            raise ValueError(
+                f"module gives {width} outputs a sample, but y has {count} "
+                f"{'labels' if multi_label else 'classes'}. Give it one for each, or pass a class "
+                "or function that takes n_outputs."
+            )
+        if asked is not None:
+            return asked
+        return "binary_cross_entropy" if multi_label or width == 1 else "cross_entropy"
+
+    def _targets(self, y: NDArray[Any]) -> NDArray[Any]:
+        if self._one_against_rest():
+            return np.asarray(y[:, None] == np.arange(len(self.classes_)), dtype=np.float32)
+        return y if self._picks_one_column() else y.astype(np.float32).reshape(len(y), -1)

@@ -1,0 +1,50 @@
+"""Keeping an estimator apart from the process round it: its random state, and its GPU."""
+
+import copy
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kerastorch._random import keeping_random_state
+
+T = TypeVar("T")
+# Initialisers and dropout draw from global generators, so fits in threads have to take turns.
+_GENERATORS = threading.RLock()
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    with _GENERATORS, keeping_random_state(device):
+        random.seed(seed)
+        np.random.seed(seed)
+        # torch.manual_seed would also reset every other GPU's generator.
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
+
+
+class _CopyingTo(TorchFunctionMode):
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # deepcopy calls the first on a plain tensor, and the second on a parameter's data.
+        if func in (torch.Tensor.__deepcopy__, torch.Tensor.clone):
+            copied = args[0].detach().to(self._device, copy=True)
+            return copied.requires_grad_(args[0].requires_grad)
+        return func(*args, **(kwargs or {}))
+
+
+def copy_to(value: T, device: str) -> T:
+    """Return a deep copy with every tensor on `device`, taking no more memory where they were."""
+    with _CopyingTo(device):
+        return copy.deepcopy(value)

@@ -1,0 +1,117 @@
+"""Parameters such as `module__width`: which names exist, and how they reach their part."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from kerastorch._messages import find_name, suggest
+from kerastorch._optimizers.building import NAMES
+from kerastorch._tree import describe
+
+REQUIRED = inspect.Parameter.empty
+
+
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def arguments_of(function: Any) -> dict[str, Any]:
+    """Return the arguments that a class or function takes by name, with their defaults."""
+    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return {p.name: p.default for p in _parameters(function) if p.kind in named}
+
+
+def _is_recipe(part: Any) -> bool:
+    return isinstance(part, type | partial) or inspect.isroutine(part)
+
+
+class Part:
+    """What a prefix such as `optimizer` or `callbacks__0` stands for."""
+
+    def __init__(self, prefix: str, given: Any) -> None:
+        self.prefix, self.given = prefix, given
+        self.takes_any = False
+        self.options: dict[str, Any] = {}  # With the value that each has unless it is set.
+        self.advice = "Pass a class, a function or an object that has such an argument."
+        if prefix == "optimizer" and isinstance(given, str):
+            given = find_name(given, NAMES) or given
+        if prefix == "module" and isinstance(given, nn.Module):
+            self.advice = "It is already built: pass its class instead."
+        elif _is_recipe(given) or (prefix == "module" and callable(given)):
+            self.options = arguments_of(given)
+            self.takes_any = any(p.kind is p.VAR_KEYWORD for p in _parameters(given))
+            # The leading arguments are the parameters, the optimizer, or the output and target.
+            filled = {"optimizer": 1, "scheduler": 1, "loss": 2}.get(prefix, 0)
+            if isinstance(given, type) and not {"params", "optimizer"} & set(self.options):
+                filled = 0
+            for parameter in _parameters(given)[:filled]:
+                self.options.pop(parameter.name, None)
+        elif not isinstance(given, str | None):
+            names = arguments_of(type(given))
+            self.options = {name: getattr(given, name) for name in names if hasattr(given, name)}
+
+    def check(self, option: str) -> None:
+        if option in self.options or (self.takes_any and "__" not in option):
+            return
+        given = self.given
+        label = repr(given) if isinstance(given, str | None) else getattr(given, "__name__", None)
+        raise ValueError(
+            f"{self.prefix}__{option} would have no effect: {self.prefix} is "
+            f"{label or describe(given)}, which has no option {option!r}."
+            f"{suggest(option, self.options)} "
+            + (f"Its options are: {', '.join(self.options)}." if self.options else self.advice)
+        )
+
+
+def listed(callbacks: Any) -> list[Any]:
+    if isinstance(callbacks, list | tuple):
+        return list(callbacks)
+    return [] if callbacks is None else [callbacks]
+
+
+def parts_of(module: Any, params: Mapping[str, Any]) -> dict[str, Part]:
+    given = {"module": module, **{k: params[k] for k in ("optimizer", "loss", "scheduler")}}
+    given.update({f"callbacks__{i}": one for i, one in enumerate(listed(params["callbacks"]))})
+    return {prefix: Part(prefix, part) for prefix, part in given.items()}
+
+
+def check_name(name: str, parts: Mapping[str, Part]) -> None:
+    for prefix, part in parts.items():
+        if name.startswith(f"{prefix}__"):
+            return part.check(name.removeprefix(f"{prefix}__"))
+    raise ValueError(
+        f"{name} would have no effect: it must start with one of "
+        f"{', '.join(f'{prefix}__' for prefix in parts)}. A callback goes by its place in "
+        "callbacks, as in callbacks__0__patience."
+    )
+
+
+def options_for(prefix: str, params: Mapping[str, Any]) -> dict[str, Any]:
+    start = f"{prefix}__"
+    return {k.removeprefix(start): value for k, value in params.items() if k.startswith(start)}
+
+
+def configured(given: Any, options: Mapping[str, Any], *, build: bool = True) -> Any:
+    """Return a copy of `given` with `options` in force. A class is built, if `build` says so."""
+    given, options = copy.deepcopy((given, options))
+    if isinstance(given, type) and build:
+        return given(**options)
+    if not options:
+        return given
+    if _is_recipe(given):
+        return partial(given, **options)
+    names = [parameter.name for parameter in _parameters(type(given))]
+    if all(hasattr(given, name) for name in names):
+        # The constructor may check its arguments, or work out other attributes from them.
+        type(given).__init__(given, **{**{name: getattr(given, name) for name in names}, **options})
+    else:
+        for name, value in options.items():
+            setattr(given, name, value)
+    return given
