@@ -67,6 +67,13 @@ class Step:
             state.step = self
             yield
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs in order to take the same paths. Here there is one."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
     def __call__(self, batch: Batch) -> None:
         if self.first.is_needed(batch):
             with self.first.watching(batch):
@@ -141,11 +148,13 @@ class Step:
 
     def predict(self, x: Any, y: Any) -> Any:
         """Run the module, passing it the targets if the loss is its own."""
-        forward = self.forward
-        if y is None or not self.objective.own_loss:
-            return self._call(x)
-        wanted = forward.names_labels if self.own_loss else forward.takes_labels
-        return self._call(x, y if wanted else None)
+        return self._call(x, self.labels(y))
+
+    def labels(self, y: Any) -> Any:
+        if not self.objective.own_loss:
+            return None
+        wanted = self.forward.names_labels if self.own_loss else self.forward.takes_labels
+        return y if wanted else None
 
     def loss(self, y_pred: Any, y: Any, weight: Any) -> Tensor:
         size = self._size(y, y_pred)

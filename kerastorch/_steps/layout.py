@@ -70,7 +70,7 @@ class _ChannelsLast(TorchFunctionMode):
         self._active = True
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
         self._stop()
 
     def __torch_function__(
@@ -185,7 +185,8 @@ def _is_transparent(module_name: str | None) -> bool:
 
 def _mentioned(function: types.FunctionType) -> list[Any]:
     """Return the globals and closure values that `function` names, and their named attributes."""
-    names, codes = set(), [function.__code__]
+    names: set[str] = set()
+    codes = [function.__code__]
     for code in codes:
         names.update(code.co_names)
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]

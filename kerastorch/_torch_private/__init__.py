@@ -103,13 +103,14 @@ def inside_custom_function() -> bool:
 
 def still_in_use(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
     """Return the entries that Python code holds elsewhere too, not counting autograd's hold."""
-    if not hasattr(Tensor, "_use_count"):
+    holders = getattr(Tensor, "_use_count", None)
+    if holders is None:
         return tensors
     alone, saved = _reference_counts()
     return {
         key: tensors[key]
         for key in tensors
-        if sys.getrefcount(tensors[key]) > (saved if tensors[key]._use_count() > 1 else alone)
+        if sys.getrefcount(tensors[key]) > (saved if holders(tensors[key]) > 1 else alone)
     }
 
 

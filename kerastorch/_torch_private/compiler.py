@@ -1,0 +1,248 @@
+"""Dynamo, `make_fx` and Inductor, each used on its own.
+
+Any of these may raise, on a module that they cannot handle or on a torch that has changed. The
+caller then trains eagerly. They import the compiler when first called, which takes seconds.
+"""
+
+import contextlib
+import copy
+import functools
+import logging
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+Runner = Callable[[list[Tensor]], Sequence[Tensor]]  # May empty the list that it is given.
+
+# By default Dynamo saves time by not noticing some changes, and swaps NumPy for torch.
+_STRICT_DYNAMO = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "specialize_float": True,
+    "trace_numpy": False,
+    "suppress_errors": False,
+    "recompile_limit": 1_000_000,  # The caller has its own limit.
+    "accumulated_recompile_limit": 1_000_000,
+}
+# One C++ file for the whole step is quicker to build than one a kernel, and quicker to run. Trial
+# builds for each instruction set, and precompiled headers, would take longer than the file does.
+_QUICK_CPU = {
+    "cpp_wrapper": True,
+    "cpp.vec_isa_ok": True,
+    "cpp_cache_precompile_headers": False,
+    "size_asserts": False,
+}
+
+
+class Refusal(Exception):
+    """Why a step cannot be compiled, in words for the user."""
+
+
+class SideEffects(Refusal):
+    """The function does more than compute tensors, so a graph cannot stand in for it."""
+
+
+class Output:
+    """Stands, in a captured function's result, for one of its graph's outputs."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+@dataclass(slots=True)
+class Captured:
+    graph: GraphModule
+    inputs: tuple[Tensor, ...]  # The arguments, parameters and buffers that the graph reads now.
+    result: Any  # With an `Output` in place of each tensor that the graph computes.
+
+
+def _entry(function: Callable[..., Any], arguments: Any) -> Any:
+    # Dynamo runs this as plain Python when none of its graphs holds.
+    return function(*arguments) if torch.compiler.is_compiling() else None
+
+
+class Capturer:
+    """Finds the graph that a pure function stands for just now. It never runs either one.
+
+    Dynamo records every Python value that shaped a graph, and checks them all before reusing it.
+    """
+
+    def __init__(self) -> None:
+        # Dynamo keeps its graphs on the code object. Our own copy keeps them apart from those of
+        # other models, and frees them with this one.
+        entry = types.FunctionType(_entry.__code__.replace(), globals())
+        latest: list[tuple[GraphModule, tuple[Tensor, ...]]] = []
+        scratch_ids: set[int] = set()
+
+        def backend(graph: GraphModule, _: Any) -> Callable[..., Any]:
+            _refuse_side_effects(scratch_ids)
+            _check_embedding_ids(graph)
+            outputs = [Output(i) for i in range(len(graph.graph.output_node().all_input_nodes))]
+
+            def note(*inputs: Tensor) -> list[Output]:
+                latest.append((graph, inputs))
+                return outputs
+
+            return note
+
+        with quietly():
+            self._capture = torch.compile(entry, backend=backend, fullgraph=True, dynamic=False)
+            self._look_up = torch._dynamo.run(entry)
+        self._latest, self._scratch_ids = latest, scratch_ids
+
+    def look_up(self, function: Callable[..., Any], arguments: Any) -> Captured | None:
+        """Return an earlier capture, if one still holds."""
+        result = self._look_up(function, arguments)
+        return None if result is None else Captured(*self._latest.pop(), result)
+
+    def capture(self, function: Callable[..., Any], arguments: Any, *scratch: object) -> Captured:
+        """Capture anew. The function may change the objects in `scratch`, but nothing else."""
+        self._scratch_ids.clear()
+        self._scratch_ids.update(map(id, scratch))
+        config = torch._dynamo.config
+        settings = {name: value for name, value in _STRICT_DYNAMO.items() if hasattr(config, name)}
+        try:
+            with quietly(), config.patch(settings):
+                result = self._capture(function, arguments)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise error.inner_exception from None
+        if result is None:
+            raise Refusal("torch.compile is switched off.")
+        return Captured(*self._latest.pop(), result)
+
+
+def _refuse_side_effects(allowed: set[int]) -> None:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+
+    output = InstructionTranslator.current_tx().output
+    if output.random_calls:
+        raise SideEffects("the module draws from Python's random module.")
+    if output.side_effects.tensor_hooks or output.backward_state:
+        raise SideEffects("the module hooks gradients.")
+    for identity, variable in output.side_effects.id_to_variable.items():
+        is_new = isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew)
+        if not is_new and identity not in allowed and output.side_effects.is_modified(variable):
+            raise SideEffects("the module changes Python state, such as an attribute or a list.")
+
+
+def _check_embedding_ids(graph: GraphModule) -> None:
+    """Check ids before the compiled code does: on several CPU threads, it aborts the process."""
+    for node in graph.graph.find_nodes(op="call_function", target=torch.nn.functional.embedding):
+        table = node.args[1].meta["example_value"] if len(node.args) > 1 else None
+        if table is not None and table.is_cpu:
+            with graph.graph.inserting_before(node):
+                checked = graph.graph.call_function(_id_check(), (node.args[0], len(table)))
+            node.update_arg(0, checked)
+    graph.recompile()
+
+
+@functools.cache
+def _id_check() -> Any:
+    @torch.library.custom_op("kerastorch::checked_ids", mutates_args=())
+    def checked_ids(ids: Tensor, count: int) -> Tensor:
+        if ids.numel() and not (ids.min() >= 0 and ids.max() < count):
+            raise IndexError(f"An Embedding with {count} rows got an id outside 0 to {count - 1}.")
+        return ids.clone()
+
+    checked_ids.register_fake(lambda ids, count: ids.clone())
+    return torch.ops.kerastorch.checked_ids.default
+
+
+def has_global_hooks() -> bool:
+    """Say whether every module has a hook. Dynamo does not notice when one is added."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def nested_operators(graph: GraphModule) -> set[str]:
+    """Return the names of the operators in `graph` that hold graphs of their own."""
+    parts = (part for part in graph.modules() if isinstance(part, GraphModule))
+    targets = (node.target for part in parts for node in part.graph.nodes)
+    return {t.name() for t in targets if isinstance(t, torch._ops.HigherOrderOperator)}
+
+
+def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
+    """Record the ATen operators of `function(*inputs)`, backward ones too, without running any."""
+    with quietly():
+        from torch._dispatch.python import enable_python_dispatcher
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        # Without it, the trace would not say that batch norm writes to its running statistics.
+        with enable_python_dispatcher():
+            return make_fx(function, tracing_mode="fake")(*inputs)
+
+
+def suits_cuda_graph(graph: GraphModule) -> bool:
+    """Say whether no operator of a traced graph is known to wait for the GPU."""
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    return get_first_incompatible_cudagraph_node(graph) is None
+
+
+def lower(graph: GraphModule, inputs: Sequence[Tensor]) -> Runner:
+    """Compile `graph`. Gradients flow through the result if any of `inputs` requires them."""
+    with quietly():
+        from torch._inductor import cpp_builder, cpu_vec_isa
+
+        if all(tensor.is_cpu for tensor in inputs):
+            try:
+                cpp_builder.get_cpp_compiler()
+            except RuntimeError:
+                raise Refusal(
+                    "there is no C++ compiler. Install g++, or name one in CXX."
+                ) from None
+            try:
+                return _lower(copy.deepcopy(graph), inputs, _QUICK_CPU)
+            except Exception:
+                cpu_vec_isa.valid_vec_isa_list.cache_clear()  # Let it try the compiler after all.
+        return _lower(graph, inputs, {})
+
+
+def _lower(graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]) -> Runner:
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    inner: list[tuple[int, int, Any]] = []
+
+    def compile_inner(flat: GraphModule, examples: Any, **settings: Any) -> Any:
+        inner.append(
+            (len(examples), _count_outputs(flat), compile_fx_inner(flat, examples, **settings))
+        )
+        return inner[-1][2]
+
+    differentiable = any(tensor.requires_grad for tensor in inputs)
+    shape = (len(inputs), _count_outputs(graph))
+    with config.patch(
+        enable_autograd_cache=False,  # A hit would skip compile_inner. Inductor's own cache stays.
+        force_non_lazy_backward_lowering=True,  # Fail now, while the caller can still fall back.
+        donated_buffer=False,  # A loss of several terms goes backward more than once.
+    ):
+        outer: Any = compile_fx(graph, list(inputs), compile_inner, config_patches=options)
+    if not differentiable and len(inner) == 1 and inner[0][:2] == shape:
+        # The wrappers have no input or output to add or take away, only time.
+        return inner[0][2].current_callable  # type: ignore[no-any-return]
+    return lambda tensors: outer(*tensors)
+
+
+def _count_outputs(graph: GraphModule) -> int:
+    return len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the compiler's warnings and logs, which are about code that the user never wrote."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.ERROR))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
