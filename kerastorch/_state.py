@@ -133,7 +133,7 @@ class State:
             )
 
     def write(self, writing: Callable[[], None]) -> None:
-        """Write a file on worker 0. Outside a fit the others wait, so that they can read it next."""
+        """Write a file on worker 0. Outside a fit the others wait, so that they can read it."""
         if self.workers.rank == 0:
             writing()
         if self.step is None:

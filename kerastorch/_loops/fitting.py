@@ -24,6 +24,7 @@ from kerastorch._modes import warn_of_overridden_statistics
 from kerastorch._random import draw_seed, get_random_state, set_random_seed, set_random_state
 from kerastorch._state import State
 from kerastorch._steps.averaging import check_dense_gradients
+from kerastorch._steps.compiled import training_step
 from kerastorch._steps.eager import Step
 from kerastorch._steps.scoreboard import Logs
 from kerastorch._workers import Workers
@@ -97,7 +98,7 @@ def train_on_batch(model: "Model", request: Request, class_weight: Any) -> Logs:
     _check_model(state)
     request, delivery = prepare(state, request, model._overrides("train_step"), check_finite=True)
     source = open_source(request, delivery)
-    step = Step(model, source, delivery.workers, True, class_weight)
+    step = training_step(model, source, delivery.workers, class_weight)
     for scheduling in step.updater.schedulings.values() if state.run is None else ():
         scheduling.begin(None, None)
     if not step.updater.progress.batches_done:
@@ -127,7 +128,7 @@ def _assemble(model: "Model", arguments: FitArguments) -> Run:
     if state.workers.count > 1:
         check_dense_gradients(state.module)
     source, held_out = _open_sources(model, arguments)
-    step = Step(model, source, state.workers, True, arguments.class_weight)
+    step = training_step(model, source, state.workers, arguments.class_weight)
     validation = None
     if held_out is not None:
         freq = arguments.validation_freq

@@ -77,6 +77,7 @@ class Run:
             "steps": self.feed.steps,
             "stopped": self.model.stop_training,
             "logs": self.logs,
+            "step": self.step.state_dict(),
             "scoreboard": self.step.scoreboard.state_dict() if self.batches_done else None,
             "callbacks": [
                 [type(one).__name__, one.state_dict()] for one in self.callbacks.callbacks
@@ -95,6 +96,7 @@ class Run:
             )
         self.epoch, self.batches_done = state["epoch"], state["batches_done"]
         self.logs, model.stop_training = dict(state["logs"]), state["stopped"]
+        step.load_state_dict(state["step"])
         if state["scoreboard"] is not None:
             step.scoreboard.load_state_dict(state["scoreboard"], model.device)
         saved = list(state["callbacks"])

@@ -54,13 +54,20 @@ class FirstBatch:
         """Check a stream's labels, and say whether this batch must run under `watching`."""
         if self.casts is None:
             return True
+        self.check_labels(batch)
+        return bool(self.casts.layers)
+
+    def check_labels(self, batch: Batch) -> None:
+        """Check the labels against the bounds that an earlier batch has shown."""
+        if self._spans is not None and self.uninspected:
+            for head, span in zip(self._heads, self._spans, strict=True):
+                inspection.check_span(head, span)
         if batch.unchecked is not None and self._source is not None:
             for head in self._heads:
                 target = head.target(batch.unchecked)
                 # On a GPU, reading them would make every step wait.
                 if isinstance(target, Tensor) and target.is_cpu:
                     inspection.check_span(head, Span().include(target, head.reading))
-        return bool(self.casts.layers)
 
     @contextmanager
     def watching(self, batch: Batch) -> Iterator[None]:
