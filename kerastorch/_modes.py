@@ -27,10 +27,30 @@ def set_mode(module: nn.Module, training: bool, frozen: set[str]) -> None:
                 part.training = False
 
 
+def _only_has_a_flag(part: nn.Module) -> bool:
+    kind = type(part)
+    return (
+        kind.train is nn.Module.train
+        and kind.__setattr__ is nn.Module.__setattr__
+        and "train" not in part.__dict__
+    )
+
+
 @contextmanager
 def in_mode(module: nn.Module, training: bool, frozen: set[str]) -> Iterator[None]:
     """Switch mode as a hand-written loop does, and put each submodule's own mode back after."""
-    before = [(part, part.training) for part in module.modules()]
+    parts = list(module.modules())
+    before = [(part, part.training) for part in parts]
+    if not training and all(map(_only_has_a_flag, parts)):
+        # The same as below, in a tenth of the time, which matters when predicting one row.
+        try:
+            for part in parts:
+                part.__dict__["training"] = False
+            yield
+        finally:
+            for part, was_training in before:
+                part.__dict__["training"] = was_training
+        return
     try:
         set_mode(module, training, frozen)
         yield

@@ -116,11 +116,14 @@ class Stepper:
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         columns = {"grad": [parameter.grad for parameter in parameters]}
         if keys:
+            # The state is a defaultdict, as in torch's own step.
+            states = list(map(self.optimizer.state.__getitem__, parameters))
+            if name != "sgd" and not all(states):
+                _torch_private.make_adam_state(self.optimizer, group)
             try:
-                states = [self.optimizer.state.get(parameter) for parameter in parameters]
                 for key in keys:
-                    columns[key] = [state[key] for state in states]  # type: ignore[index]
-            except (KeyError, TypeError):  # A parameter's first step: torch makes its state.
+                    columns[key] = [state[key] for state in states]
+            except KeyError:  # A parameter's first step: torch makes its state.
                 return None
         tensors = parameters.copy()
         for column in columns.values():

@@ -4,6 +4,7 @@ Each function here either works without its private name, more slowly, or raises
 then takes a path that needs nothing private.
 """
 
+import contextlib
 import functools
 import sys
 import types
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.overrides import has_torch_function
 
 _OPTIMIZER_GLOBALS = Optimizer.__init__.__globals__
 
@@ -59,6 +61,43 @@ def step_is_plain(optimizer: Optimizer) -> bool:
         getattr(replacement, "__globals__", None) is vars(torch.optim.lr_scheduler)
         and replacement.__wrapped__ is type(optimizer).step
     )
+
+
+def new_optimizer(kind: Callable[..., Optimizer], parameters: Any, **options: Any) -> Optimizer:
+    """Return `kind(parameters, **options)`, if possible without importing the compiler.
+
+    That import takes seconds, and a decorator on `add_param_group` is all that asks for it.
+    """
+    add = getattr(Optimizer.add_param_group, "__wrapped__", None)
+    if add is None or kind not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+        return kind(parameters, **options)
+    optimizer: Any = object.__new__(kind)  # type: ignore[arg-type]
+    optimizer.add_param_group = functools.partial(add, optimizer)
+    optimizer.__init__(parameters, **options)
+    del optimizer.add_param_group
+    return optimizer  # type: ignore[no-any-return]
+
+
+def make_adam_state(optimizer: Any, group: dict[str, Any]) -> None:
+    """Make the state that Adam's first `step` would, unless torch has changed how it does that."""
+    with contextlib.suppress(AttributeError, TypeError):
+        optimizer._init_group(group, [], [], [], [], [], [])
+
+
+def backward(loss: Tensor, retain_graph: bool, inputs: Sequence[Tensor] | None) -> None:
+    """Do `torch.autograd.backward`, without the checks that cost a small network 5% of its step."""
+    run = getattr(torch.autograd.graph, "_engine_run_backward", None)
+    if (
+        run is None
+        or inputs is not None
+        or loss.ndim
+        or loss.is_complex()
+        or has_torch_function((loss,))
+    ):
+        torch.autograd.backward(loss, retain_graph=retain_graph, inputs=inputs)
+    else:
+        one = torch.ones_like(loss)
+        run((loss,), (one,), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def note_step(optimizer: Optimizer) -> None:

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import logging
+import random
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -237,12 +238,13 @@ def _count_outputs(graph: GraphModule) -> int:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Hide the compiler's warnings and logs, which are about code that the user never wrote."""
-    before = logging.root.manager.disable
+    """Hide the compiler's warnings and logs, and its imports' draws of random numbers."""
+    before, state = logging.root.manager.disable, random.getstate()
     logging.disable(max(before, logging.ERROR))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.simplefilter("ignore")
             yield
     finally:
         logging.disable(before)
+        random.setstate(state)

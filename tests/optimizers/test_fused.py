@@ -86,8 +86,9 @@ def test_stepping_matches_the_unfused_optimizer_across_a_change(optimizer_class,
 @pytest.mark.parametrize(
     ("make", "calls"),
     [
-        (Adam, 1),
-        (functools.partial(AdamW, fused=True), 1),
+        (Adam, 0),
+        (functools.partial(AdamW, fused=True), 0),
+        (functools.partial(SGD, momentum=0.9), 1),
         (SGD, 0),
         (functools.partial(Adam, fused=False), 4),
         (functools.partial(Adam, foreach=True), 4),
