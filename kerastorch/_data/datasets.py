@@ -1,7 +1,7 @@
 """Map-style datasets, and loaders whose batches we have to arrange ourselves."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -18,9 +18,7 @@ from torch.utils.data import (
 from kerastorch._data.batch import Batch, Delivery, Source
 from kerastorch._data.order import Order, own_generators, set_epoch, share_rows
 from kerastorch._data.streams import Stream
-from kerastorch._device import CPU
 from kerastorch._messages import warn
-from kerastorch._random import keeping_random_state
 
 _CARRIED_OVER = (
     "num_workers",
@@ -35,14 +33,26 @@ _CARRIED_OVER = (
 )
 
 
+class _Indices:
+    """A batch sampler that is set anew for each pass, so that persistent workers serve them all.
+
+    It draws when the loader first asks, as torch's samplers do. Drawing sooner would give several
+    workers another order than the same loader gives one.
+    """
+
+    start: Callable[[], Iterator[Any]] = staticmethod(lambda: iter(()))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.start()
+
+
 class Indexed(Stream):
     """A dataset read through a `DataLoader`, in batches that `order` or a batch sampler picks."""
 
     def __init__(
         self, dataset: Any, order: Order | Any, delivery: Delivery, options: Mapping[str, Any]
     ) -> None:
-        # Refilled for each pass, so that one loader, and its persistent workers, serves them all.
-        self._indices: list[Any] = []
+        self._indices = _Indices()
         super().__init__(DataLoader(dataset, batch_sampler=self._indices, **options), delivery)
         self._order, self._has_processes = order, bool(options.get("num_workers"))
         if isinstance(order, Order):
@@ -62,19 +72,28 @@ class Indexed(Stream):
         return self.delivery.workers.from_chief(list(order))
 
     def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
-        shares = [share_rows(rows, self.delivery) for rows in self._draw(number)]
-        if not self._has_processes:
-            # Loader processes have random states of their own, which only a replay restores.
-            shares, skip = shares[skip:], 0
-        self._indices[:] = [rows for rows, _ in shares]
-        items = zip(self.data, shares, strict=True)
-        deque(islice(items, skip), maxlen=0)
-        return (self.deliver(replace(self.read(item), stand_in=idle)) for item, (_, idle) in items)
+        # Loader processes have random states of their own, which only a replay restores. Without
+        # them, one batch is enough to make the loader draw its order.
+        replayed = skip if self._has_processes else min(skip, 1)
+        stand_ins: deque[bool] = deque()
+
+        def indices() -> Iterator[Any]:
+            for rows in self._draw(number)[skip - replayed :]:
+                share, stand_in = share_rows(rows, self.delivery)
+                stand_ins.append(stand_in)
+                yield share
+
+        self._indices.start = indices
+        items = ((item, stand_ins.popleft()) for item in self.data)
+        deque(islice(items, replayed), maxlen=0)
+        return (self.deliver(replace(self.read(item), stand_in=idle)) for item, idle in items)
 
     def targets(self) -> Iterator[Any]:
-        with keeping_random_state(CPU):
-            self._indices[:] = self._draw(0)
-            yield from super().targets()
+        def indices() -> Iterator[Any]:
+            yield from self._draw(0)
+
+        self._indices.start = indices
+        return super().targets()
 
 
 def from_loader(loader: DataLoader[Any], delivery: Delivery, training: bool) -> Source:

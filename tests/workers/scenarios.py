@@ -310,5 +310,7 @@ def raises():
 
 if __name__ == "__main__":
     warnings.simplefilter("error")
-    results = {name: globals()[name]() for name in sys.argv[2:]}
-    torch.save(results, Path(sys.argv[1]) / f"results.{os.environ['RANK']}")
+    results = {}
+    for name in sys.argv[2:]:
+        results[name] = globals()[name]()
+        torch.save(results, Path(sys.argv[1]) / f"results.{os.environ['RANK']}")

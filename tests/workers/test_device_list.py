@@ -1,9 +1,11 @@
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -12,9 +14,22 @@ import torch
 from torch import nn
 
 import kerastorch as kt
-from kerastorch._loops import parcels
+from kerastorch._loops import launching, parcels
 from tests.workers import scenarios
 from tests.workers.test_torchrun import ROOT, assert_same
+
+
+@pytest.fixture(autouse=True)
+def _quick_start(monkeypatch):
+    """Fork the workers from a server that has imported torch, which takes each one many seconds.
+
+    examples/several_workers.py and the test of the main guard start them as users do.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "tests.workers.scenarios"])
+    monkeypatch.setattr(
+        launching, "multiprocessing", SimpleNamespace(get_context=lambda _: context)
+    )
 
 
 def assert_no_worker_is_left(folder):
@@ -65,7 +80,7 @@ def test_a_workers_exception_reaches_the_caller_who_keeps_the_finished_epochs(tm
 class Interrupts(scenarios.Fails):
     def on_epoch_end(self, epoch, logs=None):
         if epoch == 1 and self.model.worker_rank == 0:
-            os.kill(os.getppid(), signal.SIGINT)
+            os.kill(multiprocessing.parent_process().pid, signal.SIGINT)
 
 
 def test_ctrl_c_ends_the_workers_and_keeps_the_finished_epochs(tmp_path):

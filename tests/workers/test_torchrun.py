@@ -16,8 +16,6 @@ ROOT = Path(__file__).parents[2]
 ALIKE = [scenario.__name__ for scenario in scenarios.ALIKE]
 OTHERS = ["row_ids", "batch_norm_and_dropout", "files"]
 
-pytestmark = pytest.mark.xdist_group("torchrun")
-
 
 def launch(folder, workers, names, nodes=1):
     """Start one launcher a node, and return their exit codes and all that they printed."""
@@ -54,17 +52,17 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-8)
 
 
-@pytest.fixture(scope="module", params=[(2, 1), (3, 1), (1, 2)], ids=["2", "3", "two nodes"])
+@pytest.fixture(scope="module", params=[(1, 2), (3, 1)], ids=["2 on two nodes", "3 on one node"])
 def run(request, tmp_path_factory):
-    """A first launch loses a worker to SIGKILL. The second takes that run up, and does the rest."""
+    """A first launch loses a worker to SIGKILL. The second resumes, does the rest, and raises."""
     (workers, nodes), folder = request.param, tmp_path_factory.mktemp("run")
     codes, output = launch(folder, workers, ["interrupted"], nodes)
     assert all(codes), output
     assert "SIGKILL" in output
     assert list((folder / "backup").iterdir())
-    codes, output = launch(folder, workers, ["interrupted", *ALIKE, *OTHERS], nodes)
-    assert not any(codes), output
-    return folder, results_of(folder, workers * nodes), output
+    codes, output = launch(folder, workers, ["interrupted", *ALIKE, *OTHERS, "raises"], nodes)
+    assert (folder / "raised").exists(), output
+    return folder, results_of(folder, workers * nodes), output, codes
 
 
 @pytest.mark.parametrize("name", ALIKE)
@@ -123,7 +121,7 @@ def test_workers_seeded_alike_draw_their_own_noise_only_during_fit(run):
 
 
 def test_one_worker_prints_and_writes_and_one_process_loads_it(run):
-    folder, everyones, output = run
+    folder, everyones, output, _ = run
     assert output.count("Epoch 1/2") == 1
     assert len((folder / "log.csv").read_text().splitlines()) == 3
     weights = everyones[0]["files"]["weights"]
@@ -131,7 +129,7 @@ def test_one_worker_prints_and_writes_and_one_process_loads_it(run):
     assert_same(everyones[-1]["files"]["loaded"], weights)
 
 
-def test_an_exception_on_one_node_ends_both_with_the_cause(tmp_path):
-    codes, output = launch(tmp_path, 1, ["raises"], nodes=2)
+def test_an_exception_in_one_worker_ends_every_launcher_with_the_cause(run):
+    *_, output, codes = run
     assert all(codes)
     assert "a fault of the user's" in output
