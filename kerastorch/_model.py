@@ -275,6 +275,10 @@ class Model:
             >>> Model(torch.nn.Linear(3, 2)).predict(torch.zeros(5, 3), verbose=0).shape
             (5, 2)
         """
+        if verbose == 0 and batch_size is steps is callbacks is loader_options is None:
+            output = prediction.predict_few(self, x, joins=True)
+            if output is not None:
+                return output
         request = Request(x, None, None, batch_size, False, loader_options, large_batches=True)
         return prediction.predict(self, Prediction(self, request, steps), verbose, callbacks)
 
@@ -333,6 +337,8 @@ class Model:
 
     def predict_on_batch(self, x: Any) -> Any:
         """Return the module's output for all of `x` as one batch."""
+        if (output := prediction.predict_few(self, x, joins=False)) is not None:
+            return output
         batch = Prediction(self, one_batch(x), None)
         if self.worker_count > 1:
             return prediction.predict(self, batch, 0, None)

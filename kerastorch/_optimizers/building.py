@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from kerastorch._messages import check_number, look_up, suggest
 from kerastorch._modes import check_patterns, matches
 from kerastorch._optimizers.fused import fused_options
+from kerastorch._torch_private import new_optimizer
 from kerastorch._tree import describe
 
 NAMES = {
@@ -138,8 +139,7 @@ def _build(
     if isinstance(make, type):
         _check_options(make, options)
         options.update(fused_options(make, parameters.values(), options))
-        built: Optimizer = make(groups, **options)
-        return built
+        return new_optimizer(make, groups, **options)
     rate = options.pop("lr", None)
     if options:
         raise ValueError(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kerastorch import _torch_private
 from kerastorch._steps.averaging import Averager
 from kerastorch._workers import ALONE, Workers
 from kerastorch.losses._base import Term
@@ -130,4 +131,4 @@ class Gradients:
         inputs = [p for p in parameters if p.requires_grad] if self._only_these else None
         if self.scaler is not None:
             loss = self.scaler.scale(loss)
-        torch.autograd.backward(loss, retain_graph=retain_graph, inputs=inputs)
+        _torch_private.backward(loss, retain_graph, inputs)
