@@ -1,0 +1,359 @@
+import copy
+import sys
+import types
+from pathlib import Path
+
+import h5py
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR, OneCycleLR, ReduceLROnPlateau
+
+import kerastorch as kt
+from kerastorch import LoadError, Model
+from kerastorch.schedules import WarmupCosine
+from tests.saving.networks import OwnNet
+
+X, Y = torch.linspace(-2, 2, 48).reshape(12, 4).sin(), torch.arange(12) % 3
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.h5"
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(0.2), nn.Linear(6, 3))
+
+
+def train(model, seed=1, **options):
+    torch.manual_seed(seed)
+    return model.fit(X, Y, 4, epochs=2, verbose=0, validation_data=(X, Y), **options).history
+
+
+def fitted(net=None, optimizer="adam", loss="cross_entropy", cls=Model, **options):
+    model = cls(network() if net is None else net, device="cpu")
+    model.compile(optimizer, loss, **options)
+    train(model, seed=0)
+    return model
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def assert_goes_on_alike(loaded, original):
+    assert_same(loaded.predict(X, verbose=0), original.predict(X, verbose=0))
+    assert loaded.history.history == original.history.history
+    assert train(loaded) == train(original)
+    assert_same(list(loaded.module.parameters()), list(original.module.parameters()))
+
+
+class LearnedLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+
+    def forward(self, y_pred, y_true):
+        return F.cross_entropy(y_pred * self.temperature, y_true)
+
+
+SETTINGS = {
+    "names": lambda: {"metrics": ["accuracy", "f1"], "learning_rate": 0.01, "weight_decay": 0.1},
+    "objects": lambda: {
+        "optimizer": torch.optim.RMSprop,
+        "loss": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]), label_smoothing=0.1),
+        "metrics": [kt.metrics.AUC(), torchmetrics.Accuracy("multiclass", num_classes=3)],
+    },
+    "factories": lambda: {
+        "optimizer": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9),
+        "loss": F.cross_entropy,
+        "scheduler": lambda optimizer: OneCycleLR(optimizer, 0.1, total_steps=20),
+    },
+    "groups": lambda: {
+        "learning_rate": {"0.*": 1e-4, "*": 1e-2},
+        "scheduler": WarmupCosine(),
+        "gradient_accumulation_steps": 2,
+        "global_clipnorm": 0.1,
+    },
+    "plateau": lambda: {"scheduler": lambda o: ReduceLROnPlateau(o, patience=2, threshold=0.9)},
+    "loss with a parameter": lambda: {"loss": LearnedLoss(), "learning_rate": 0.1},
+    "lbfgs": lambda: {"optimizer": "lbfgs", "optimizer_options": {"max_iter": 2}},
+    "loss scaler": lambda: {"precision": "mixed_float16", "loss": kt.losses.Focal()},
+}
+
+
+@pytest.mark.parametrize("way", ["new", "into an uncompiled model", "into a compiled model"])
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_loaded_model_trains_on_as_the_original(path, name, way):
+    original = fitted(**SETTINGS[name]())
+    original.save(path)
+    if way == "new":
+        loaded = Model.load(path, device="cpu")
+    else:
+        loaded = Model(network(), device="cpu")
+        if way == "into a compiled model":
+            loaded.compile(**{"loss": "cross_entropy", **SETTINGS[name]()})
+        net = loaded.module
+        assert loaded.load(path) is loaded
+        assert loaded.module is net
+    for key in ("scalers", "progress"):
+        states = [each._state.state_dict()["updater"][key] for each in (loaded, original)]
+        assert states[0] == states[1]
+    assert_goes_on_alike(loaded, original)
+
+
+@pytest.mark.parametrize("into", [False, True])
+def test_ties_frozen_parts_modes_and_unlisted_tensors_come_back(path, into):
+    original = fitted(OwnNet(5, activation=F.gelu))
+    original.freeze("first")
+    original.module.head.eval()
+    original.save(path)
+    fresh = Model(OwnNet(5, activation=F.gelu), device="cpu")
+    loaded = fresh.load(path) if into else kt.load_model(path, "cpu")
+    net = loaded.module
+    assert net.tied.weight is net.mix.weight
+    assert "shift" not in net.state_dict()
+    for read in (
+        lambda net: {name: p.requires_grad for name, p in net.named_parameters()},
+        lambda net: {name: part.training for name, part in net.named_modules()},
+    ):
+        assert read(net) == read(original.module)
+    assert_goes_on_alike(loaded, original)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_the_weights_keep_their_dtype(path, dtype):
+    original = fitted(network().to(dtype))
+    original.save(path)
+    assert_goes_on_alike(Model.load(path, device="cpu"), original)
+
+
+def test_a_channels_last_network_with_a_fused_optimizer_resumes_in_another_layout(path):
+    def convolutional():
+        return nn.Sequential(nn.Unflatten(1, (2, 2, 1)), nn.Conv2d(2, 3, (2, 1)), nn.Flatten())
+
+    original = fitted(convolutional().to(memory_format=torch.channels_last), learning_rate=0.1)
+    original.save(path)
+    loaded = Model(convolutional(), device="cpu").load(path)
+    train(loaded), train(original)
+    torch.testing.assert_close(loaded.module.state_dict(), original.module.state_dict())
+
+
+def test_a_model_that_was_never_compiled_loads_and_asks_for_compile(path):
+    Model(network(), device="cpu").save(path)
+    with pytest.raises(RuntimeError, match=r"Call compile\(\) first"):
+        train(Model.load(path, device="cpu"))
+
+
+def test_a_compiled_child_loads_as_the_plain_module_and_back(path):
+    original = fitted()
+    plain = copy.deepcopy(original)
+    original.module[1] = torch.compile(original.module[1], backend="eager")
+    original.freeze("1")
+    plain.freeze("1")
+    original.save(path)
+    loaded = Model.load(path, device="cpu")
+    assert type(loaded.module[1]) is nn.BatchNorm1d
+    assert_goes_on_alike(loaded, plain)
+    loaded.save(path)
+    wrapped = Model(torch.compile(network(), backend="eager"), device="cpu").load(path)
+    assert_same(list(wrapped.module.parameters()), list(plain.module.parameters()))
+    assert wrapped.optimizer.param_groups[0]["params"][0] is next(wrapped.module.parameters())
+
+
+class Gan(Model):
+    def __init__(self, noise):
+        parts = {"generator": nn.Linear(noise, 4), "critic": nn.Linear(4, 1)}
+        super().__init__(nn.ModuleDict(parts), device="cpu")
+        self.noise, self.steps = noise, 0
+        self.critic = self.module.critic
+        self.teacher = nn.Linear(4, 1).requires_grad_(False)
+
+    def train_step(self, batch):
+        self.steps += 1
+        fake = self.module.generator(torch.randn(len(batch), self.noise)) / self.steps
+        critic_loss = (self.critic(fake.detach()) - self.critic(batch)).mean()
+        self.update(critic_loss, "critic")
+        loss = (self.teacher(fake) - self.critic(fake)).mean()
+        self.update(loss, "generator")
+        return {"loss": loss, "critic_loss": critic_loss}
+
+
+@pytest.mark.parametrize("load", [Model.load, Gan.load, lambda path, _: Gan(2).load(path)])
+def test_a_subclass_with_several_modules_and_optimizers_is_saved_whole(path, load):
+    original = Gan(2)
+    original.compile({"generator": "adam", "critic": "rmsprop"})
+    original.fit(X, batch_size=4, verbose=0)
+    original.save(path)
+    loaded = load(path, "cpu")
+    assert type(loaded) is Gan
+    assert loaded.critic is loaded.module.critic
+    for model in (loaded, original):
+        torch.manual_seed(1)
+        model.fit(X, batch_size=4, verbose=0)
+    assert loaded.history.history == original.history.history
+    assert_same(loaded.module.state_dict(), original.module.state_dict())
+
+
+def test_a_subclass_does_not_load_a_file_that_lacks_its_attributes(path):
+    fitted().save(path)
+    with pytest.raises(LoadError, match="holds a Model, not a Gan"):
+        Gan.load(path)
+
+
+def test_a_class_from_another_scripts_main_is_named_with_both_ways_in(path, monkeypatch):
+    script = types.ModuleType("__main__")
+    exec("import torch\nclass Net(torch.nn.Linear): pass", vars(script))
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "__main__", script)
+        original = fitted(script.Net(4, 3))
+        original.save(path)
+    with pytest.raises(LoadError, match=r"__main__.Net.*custom_objects.*Model\(net\).load\(path\)"):
+        Model.load(path)
+    for loaded in (
+        Model.load(path, "cpu", custom_objects={"Net": script.Net}),
+        Model(script.Net(4, 3), device="cpu").load(path),
+    ):
+        assert_goes_on_alike(loaded, copy.deepcopy(original))
+
+
+def test_a_lambda_in_the_network_never_costs_the_weights(path):
+    original = fitted(OwnNet(5, activation=lambda x: x * 2))
+    with pytest.warns(UserWarning, match="module.activation is a lambda"):
+        original.save(path)
+    with pytest.raises(LoadError, match=r"activation is a lambda.*Model\(net\).load\(path\)"):
+        Model.load(path)
+    fresh = Model(OwnNet(5, activation=lambda x: x * 2), device="cpu")
+    assert_goes_on_alike(fresh.load(path), original)
+
+
+def own_function(y_pred, y_true):
+    return F.cross_entropy(y_pred, y_true, reduction="none")
+
+
+@pytest.mark.parametrize("options", [{"loss": own_function}, {"metrics": [own_function]}])
+def test_a_missing_loss_or_metric_still_predicts_and_says_what_fit_needs(path, options):
+    original = fitted(**options, precision="mixed_float16")
+    original.save(path)
+    needs = "custom_objects={'own_function': own_function}"
+    with pytest.warns(UserWarning, match=needs):
+        loaded = Model.load(path, device="cpu")
+    assert_same(loaded.predict(X, verbose=0), original.predict(X, verbose=0))
+    with pytest.raises(RuntimeError, match=needs):
+        train(loaded)
+    assert_goes_on_alike(Model.load(path, "cpu", [own_function]), copy.deepcopy(original))
+
+    loaded.save(path)  # Even so, the optimizer's state is not lost, nor is the lack forgotten.
+    with pytest.warns(UserWarning, match=needs):
+        loaded = Model.load(path, device="cpu")
+    loaded.compile(**{"loss": "cross_entropy", **options}, precision="mixed_float16")
+    assert_goes_on_alike(loaded.load(path), original)
+
+
+def test_a_scheduler_that_holds_a_lambda_goes_on_in_a_model_compiled_alike(path):
+    options = {"scheduler": lambda optimizer: LambdaLR(optimizer, lambda epoch: 0.5**epoch)}
+    original = fitted(**options)
+    with pytest.warns(UserWarning, match="is a lambda.*compile it as now"):
+        original.save(path)
+    with pytest.warns(UserWarning, match="can predict"):
+        loaded = Model.load(path, device="cpu")
+    loaded.compile("adam", "cross_entropy", **options)
+    assert_goes_on_alike(loaded.load(path), original)
+
+
+def test_loading_into_a_model_with_another_optimizer_takes_the_files_and_says_so(path):
+    original = fitted()
+    original.save(path)
+    other = fitted(optimizer="sgd")
+    earlier = other.history
+    kept = copy.deepcopy(earlier.history)
+    with pytest.warns(UserWarning, match="compiled as the saved one.*Adam.*SGD.*load_weights"):
+        other.load(path)
+    assert earlier.history == kept
+    assert_goes_on_alike(other, original)
+
+
+@pytest.mark.parametrize("fault", ["weights", "training state"])
+def test_a_load_that_fails_leaves_the_model_as_it_was(path, fault):
+    if fault == "weights":
+        fitted(network().append(nn.Linear(3, 3))).save(path)
+    else:
+        with pytest.warns(UserWarning, match="lambda"):
+            fitted(optimizer="sgd", scheduler=lambda o: LambdaLR(o, lambda _: 1)).save(path)
+    model = fitted()
+    untouched = copy.deepcopy(model)
+    with pytest.raises(LoadError, match="not fit this model"):
+        model.load(path)
+    assert_goes_on_alike(model, untouched)
+
+
+def test_a_second_save_that_fails_halfway_leaves_the_first_file(path):
+    resource = pytest.importorskip("resource")
+    original = fitted()
+    original.save(path)
+    other, limits = fitted(optimizer="rmsprop"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for size in (0, 3000, path.stat().st_size // 2):  # As if the disk filled up at these points.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            with pytest.raises(OSError, match="too large"):
+                other.save(path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(path.parent.iterdir()) == [path]
+    assert_goes_on_alike(Model.load(path, device="cpu"), original)
+
+
+def test_save_to_a_torch_name_suggests_h5_or_save_weights(tmp_path):
+    with pytest.raises(ValueError, match=r"\.h5.*save_weights"):
+        Model(network()).save(tmp_path / "m.pt")
+
+
+def test_load_weights_takes_a_whole_models_file_and_needs_none_of_its_classes(path):
+    class Local(nn.Linear):
+        pass
+
+    original, fresh = fitted(Local(4, 3), loss=own_function), Model(nn.Linear(4, 3), device="cpu")
+    original.save(str(path))
+    assert fresh.load_weights(str(path)) == []
+    assert_same(fresh.module.state_dict(), original.module.state_dict())
+
+
+def test_a_file_holds_none_of_the_rows_that_a_metric_gathered(path):
+    fitted(metrics=[kt.metrics.AUC()]).save(path)
+    with h5py.File(path) as file:
+        assert [name for name, data in file["state"].items() if len(X) in data.shape] == []
+
+
+def test_the_version_1_file_still_opens_and_trains_on():
+    # Never regenerate this file: it stands for the files that users already have.
+    model = Model.load(Path(__file__).with_name("version_1.h5"), device="cpu")
+    assert model.history.history["loss"] == FIXTURE_LOSS
+    torch.testing.assert_close(model.predict(X[:1], verbose=0).tolist(), FIXTURE_OUTPUT)
+    logs = model.fit(X, Y, batch_size=12, shuffle=False, epochs=2, verbose=0).history
+    assert list(logs) == ["loss", "accuracy", "f1", "learning_rate"]
+    assert logs["learning_rate"] == pytest.approx([0.0125, 0.00625])
+    assert logs["loss"] == pytest.approx(FIXTURE_NEXT, rel=1e-4)
+
+
+@pytest.mark.cuda
+def test_a_model_moves_between_devices_with_its_optimizer_and_loose_tensors(path):
+    original = Model(OwnNet(5, activation=F.gelu), device="cuda")
+    original.module.scale = original.module.scale.cuda()
+    original.compile("adam", "cross_entropy", precision="mixed_float16")
+    train(original)
+    original.save(path)
+    assert_goes_on_alike(Model.load(path, device="cuda"), original)
+    on_cpu = Model.load(path, device="cpu")
+    train(on_cpu)
+    assert all(t.is_cpu for state in on_cpu.optimizer.state.values() for t in state.values())
+
+
+@pytest.mark.cuda
+def test_a_model_saved_on_the_cpu_trains_on_a_gpu(path):
+    fitted().save(path)
+    loaded = Model.load(path, device="cuda")
+    train(loaded)
+    assert all(state["exp_avg"].is_cuda for state in loaded.optimizer.state.values())
