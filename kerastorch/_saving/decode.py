@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ from kerastorch._files import LoadError
 from kerastorch._saving import container, names, objects
 from kerastorch._saving.encode import FACTORIES, MAPPINGS, MAX_DEPTH, TORCH_CONSTANTS
 from kerastorch._saving.names import MissingObjectError
+from kerastorch._saving.tensors import from_sparse_parts
 
 MAX_MODULES = 1_000_000
 _CPU = torch.device("cpu")
@@ -161,11 +161,7 @@ class Decoder:
 
     def _tensor(self, node: dict[str, Any], depth: int) -> Tensor:
         if "sparse" in node:
-            layout, indices, values, shape = self._each(node["sparse"], depth)
-            tensor = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Sparse .* beta")
-                tensor = tensor.coalesce().to_sparse(layout=layout)
+            tensor = from_sparse_parts(*self._each(node["sparse"], depth))
         else:
             tensor = self._tensors[node["dataset"]].detach()
         if node.get("accelerator"):

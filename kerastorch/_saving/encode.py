@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from kerastorch._saving import container, names, objects
 from kerastorch._saving.objects import Unstorable
-from kerastorch._saving.tensors import DTYPES
+from kerastorch._saving.tensors import sparse_parts, why_unstorable
 
 MAX_DEPTH = 128  # A level of modules takes two: the module, and its table of children.
 MAPPINGS = {cls.__name__: cls for cls in (dict, OrderedDict, Counter, defaultdict)}
@@ -190,19 +190,14 @@ class Encoder:
         return {"array": value.dtype.str, "shape": value.shape, "dataset": dataset}
 
     def _tensor(self, value: Tensor, where: str, depth: int) -> dict[str, Any]:
-        if type(value) not in (Tensor, nn.Parameter):
-            return self._give_up(f"a {type(value).__name__}", where)
-        if value.is_meta or value.is_nested or value.dtype not in DTYPES.values():
-            return self._give_up("a meta, nested or quantized tensor", where)
+        if what := why_unstorable(value):
+            return self._give_up(what, where)
         node: dict[str, Any] = {"tensor": "parameter" if type(value) is nn.Parameter else "plain"}
         if value.layout == torch.strided:
             node["dataset"] = self._dataset(value, where)
-        elif value.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
-            sparse = value.detach().to_sparse_coo().coalesce()
-            parts = (value.layout, sparse.indices(), sparse.values(), value.shape)
-            node["sparse"] = self._each(parts, where, depth)
         else:
-            return self._give_up(f"a tensor with the layout {value.layout}", where)
+            parts = (value.layout, value.shape, *sparse_parts(value))
+            node["sparse"] = self._each(parts, where, depth)
         if value.requires_grad and value.is_leaf:
             node["requires_grad"] = True
         if not value.is_cpu:

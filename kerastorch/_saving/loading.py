@@ -19,6 +19,7 @@ from kerastorch._saving.names import CustomObjects, MissingObjectError, by_name,
 from kerastorch._saving.weights import assign, plain_names, undone_on_error, weights_to_save
 from kerastorch._saving.writing import OBJECT_ARGUMENTS
 from kerastorch._steps.settings import Settings
+from kerastorch._torch_private import note_step
 from kerastorch.schedules import Schedule
 
 if TYPE_CHECKING:
@@ -101,9 +102,7 @@ def restore(model: Model, decoder: Decoder, then: Callable[[], None] = lambda: N
                     "as the saved one was, or use load_weights(path)."
                 )
             _set_training_state(model, decoder)
-            helpers, states = snapshot.helpers(model), decoder.get("helpers")
-            for name in helpers.keys() & states.keys():
-                helpers[name].load_state_dict(states[name])
+            _set_helpers(model, decoder)
             variables = decoder.get("variables")
         then()
         with container.reading(path):
@@ -144,7 +143,8 @@ def _compile(model: Model, decoder: Decoder) -> None:
 
 def _check_built(arguments: dict[str, Any], decoder: Decoder) -> None:
     # Given a class or a factory, compile would call it.
-    for name, kind in [("optimizer", Optimizer), ("scheduler", (LRScheduler, Schedule))]:
+    kinds = {"optimizer": (Optimizer,), "scheduler": (LRScheduler, Schedule)}
+    for name, kind in kinds.items():
         given = arguments[name]
         for one in given.values() if isinstance(given, Mapping) else [given]:
             if one is not None and not isinstance(one, kind):
@@ -169,6 +169,18 @@ def _set_training_state(model: Model, decoder: Decoder) -> None:
         except MissingObjectError as error:
             warn(f"{error} The model has no history.")
     state.load_state_dict(training)
+    if state.setup is not None and state.setup.updater.progress.updates_done:
+        for optimizer in state.setup.updater.optimizers.values():
+            note_step(optimizer)  # A resumed epoch may end, and step a scheduler, with no batch.
+
+
+def _set_helpers(model: Model, decoder: Decoder) -> None:
+    for name, helper in snapshot.helpers(model).items():
+        try:
+            if f"helper.{name}" in decoder:
+                helper.load_state_dict(decoder.get(f"helper.{name}"))
+        except MissingObjectError as error:
+            warn(f"{error} The model's {name} stays as it is.")
 
 
 @contextmanager

@@ -98,10 +98,12 @@ def take_apart(value: Any) -> tuple[type, dict[str, Any]]:
         if hasattr(attributes.get("step"), "_wrapped_by_lr_sched"):
             del attributes["step"]
             attributes["_wrapped_by_lr_sched"] = True
-    for name in attributes:
-        if shadows_method(cls, name):
-            attributes[name] = Unstorable("an attribute that replaces a method")
-    return cls, attributes
+    return cls, without_shadows(cls, attributes)
+
+
+def without_shadows(cls: type, attributes: dict[str, Any]) -> dict[str, Any]:
+    shadow = Unstorable("an attribute that replaces a method")
+    return {name: shadow if shadows_method(cls, name) else v for name, v in attributes.items()}
 
 
 def put_together(value: Any, attributes: dict[str, Any]) -> None:

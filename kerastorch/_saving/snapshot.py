@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from kerastorch._saving.objects import shadows_method, unwrap
+from kerastorch._saving.tensors import why_unstorable
 from kerastorch._saving.weights import plain_names
 
 if TYPE_CHECKING:
@@ -92,6 +93,7 @@ def variables(model: Model) -> dict[str, Any]:
         if isinstance(owner, nn.Module):
             kept |= {key: owner._buffers.get(key) for key in owner._non_persistent_buffers_set}
             trainable = {k: p.requires_grad for k, p in owner.named_parameters(recurse=False)}
+        kept = {k: v for k, v in kept.items() if not (torch.is_tensor(v) and why_unstorable(v))}
         found[name] = (type(owner).__name__, kept, trainable)
     return found
 

@@ -40,14 +40,14 @@ class Store:
         """`first_signature` is from when the fit began, and `place` is the run's state."""
         save_model(self.model, path, first_signature, place)
 
-    def resume(self, path: Path) -> None:
-        """Put a backup into the model and into its `fit`, which is just beginning."""
+    def resume(self, path: Path, own: Any) -> None:
+        """Put a backup into the model and into its `fit`, which began with the signature `own`."""
         run, decoder = self.model._state.run, Decoder(path)
         assert run is not None
         fix = "Give each fit a backup_dir of its own, or delete the file to start again."
         if "run" not in decoder:
             raise ValueError(f"{path} is a saved model, not a backup. {fix}")
-        place, own = decoder.get("run"), self.signature()
+        place = decoder.get("run")
         # Training may change the signature, and this model may be fresh or the interrupted one.
         differences = [snapshot.difference(decoder.get(s), own) for s in ("note", "signature")]
         if all(differences):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,39 @@ DTYPES = {
     for value in vars(torch).values()
     if isinstance(value, torch.dtype) and "qint" not in str(value) and "quint" not in str(value)
 }
+
+
+def why_unstorable(tensor: Tensor) -> str | None:
+    """Say what a tensor is, if it is more than values that a file can hold."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        return f"a {type(tensor).__name__}"
+    if tensor.is_meta or tensor.is_nested or tensor.is_mkldnn or tensor.is_quantized:
+        return "a meta, nested, MKL-DNN or quantized tensor"
+    return None
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Return a sparse tensor's indices and then its values."""
+    tensor = tensor.detach()
+    if tensor.layout == torch.sparse_coo:
+        tensor = tensor.coalesce()
+        return tensor.indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+def from_sparse_parts(layout: torch.layout, shape: torch.Size, *parts: Tensor) -> Tensor:
+    # Unchecked, an index from a file could point anywhere in memory.
+    if layout == torch.sparse_coo:
+        indices, values = parts
+        return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
+    compressed, plain, values = parts
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse .* beta")
+        return torch.sparse_compressed_tensor(
+            compressed, plain, values, shape, layout=layout, check_invariants=True
+        )
 
 
 def describe(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:

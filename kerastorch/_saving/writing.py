@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from kerastorch._files import PathLike, model_path
 from kerastorch._messages import warn
 from kerastorch._saving import snapshot
 from kerastorch._saving.encode import Encoder
+from kerastorch._saving.objects import without_shadows
 from kerastorch._saving.weights import plain_names, weights_to_save
 
 if TYPE_CHECKING:
@@ -31,14 +33,17 @@ def save_model(model: Model, path: PathLike, note: Any = None, run: Any = None) 
     encoder = Encoder()
     encoder.add_weights(weights_to_save(model.module))
     # These come first, and on their own, as they must load even where the classes cannot.
-    helpers = {name: one.state_dict() for name, one in snapshot.helpers(model).items()}
     in_state = encoder.add("training", training, data_only=True)
-    in_state += encoder.add("helpers", helpers, data_only=True)
+    in_helpers = []
+    for name, helper in snapshot.helpers(model).items():
+        in_helpers += encoder.add(f"helper.{name}", helper.state_dict(), data_only=True)
     in_history = encoder.add("history", history, data_only=True)
     in_run = encoder.add("run", run, data_only=True) if run is not None else []
     in_network = encoder.add("module", model.module)
     in_network += encoder.add("class", type(model))
-    in_network += encoder.add("attributes", snapshot.attributes(model))
+    in_network += encoder.add(
+        "attributes", without_shadows(type(model), snapshot.attributes(model))
+    )
     in_settings = []
     if setup is not None:
         arguments = _arguments(setup)
@@ -50,7 +55,7 @@ def save_model(model: Model, path: PathLike, note: Any = None, run: Any = None) 
     encoder.add("variables", snapshot.variables(model))
     encoder.add("signature", snapshot.signature(model))
     encoder.add("note", note)
-    if run is not None and (problems := in_state + in_history + in_run):
+    if run is not None and (problems := in_state + in_helpers + in_history + in_run):
         raise TypeError(
             f"A backup holds plain data and tensors, but {_listed(problems)}. Keep it out of the "
             "logs and of what state_dict returns."
@@ -70,9 +75,8 @@ def save_model(model: Model, path: PathLike, note: Any = None, run: Any = None) 
             f"The model is saved, but {_listed(in_settings)}, which a file cannot hold. It will "
             "load and predict; to train on, compile it as now and call model.load(path)."
         )
-    if in_state or in_history:
-        lost = "training state" if in_state else "history"
-        warn(f"The file is saved without its {lost}, since {_listed(in_state or in_history)}.")
+    if problems := in_state + in_helpers + in_history:
+        warn(f"The model is saved, but part of its state will not load: {_listed(problems)}.")
 
 
 def _arguments(setup: Setup) -> dict[str, Any]:
@@ -84,8 +88,9 @@ def _arguments(setup: Setup) -> dict[str, Any]:
     arguments = {field.name: getattr(settings, field.name) for field in fields(settings)}
     optimizers = dict(updater.optimizers)
     schedulers = {name: scheduling.scheduler for name, scheduling in updater.schedulings.items()}
-    for name, built in [("optimizer", optimizers), ("scheduler", schedulers)]:
-        several = built and hasattr(settings.optimizer, "keys")
+    by_argument: dict[str, dict[str, Any]] = {"optimizer": optimizers, "scheduler": schedulers}
+    for name, built in by_argument.items():
+        several = built and isinstance(settings.optimizer, Mapping)
         arguments[name] = built if several else next(iter(built.values()), None)
     if not schedulers:
         arguments["scheduler_interval"] = None

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from kerastorch._files import LoadError, PathLike, as_path, check_writable, remove_unfinished
 from kerastorch._messages import warn
 from kerastorch.callbacks._base import Callback
-from kerastorch.callbacks._checkpoint import check_save_freq
+from kerastorch.callbacks._checkpoint import check_save_freq, needs_hook
 
 
 class BackupAndRestore(Callback):
@@ -41,6 +41,9 @@ class BackupAndRestore(Callback):
         folder = as_path(self.backup_dir)
         return [folder / "kerastorch-backup.h5", folder / "kerastorch-backup-previous.h5"]
 
+    def _uses(self, hook: str) -> bool:
+        return needs_hook(self, BackupAndRestore, hook)
+
     def on_train_begin(self, logs: Any = None) -> None:
         state, latest = self.model._state, self._files()[0]
         self._due, self._resumed_from = False, None
@@ -51,7 +54,7 @@ class BackupAndRestore(Callback):
         found = state.workers.from_chief([path for path in self._files() if path.exists()])
         for path in found:
             try:
-                self.model._store.resume(path)
+                self.model._store.resume(path, self._signature)
             except LoadError as error:
                 if path is found[-1]:
                     raise LoadError(f"{error} To start again, delete the file.") from error
@@ -70,7 +73,7 @@ class BackupAndRestore(Callback):
         # The other callbacks have just begun this epoch for the second time. Undo that, or one
         # that cuts the rate each epoch would have cut it twice.
         if self._resumed_from is not None:
-            self.model._store.resume(self._resumed_from)
+            self.model._store.resume(self._resumed_from, self._signature)
             self._resumed_from = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:

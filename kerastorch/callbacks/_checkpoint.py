@@ -21,6 +21,12 @@ def check_save_freq(save_freq: Any) -> None:
         check_count("save_freq, unless it is 'epoch',", save_freq)
 
 
+def needs_hook(callback: Any, base: type, hook: str) -> bool:
+    """A batch hook slows every step, so one that would do nothing is left out."""
+    idle = hook == "on_train_batch_end" and callback.save_freq == "epoch"
+    return not idle or getattr(type(callback), hook) is not getattr(base, hook)
+
+
 class ModelCheckpoint(Callback):
     """Save the model after each epoch, or every `save_freq` batches.
 
@@ -62,6 +68,9 @@ class ModelCheckpoint(Callback):
         fields = string.Formatter().parse(str(as_path(self.filepath)))
         return [key for _, key, _, _ in fields if key is not None]
 
+    def _uses(self, hook: str) -> bool:
+        return needs_hook(self, ModelCheckpoint, hook)
+
     def set_model(self, model: "Model") -> None:
         if getattr(self, "model", model) is not model:
             self.best = None
@@ -85,18 +94,16 @@ class ModelCheckpoint(Callback):
         if self.save_freq != "epoch":
             done = self.model._state.compiled().updater.progress.batches_done
             if done % int(self.save_freq) == 0:
-                run = self.model._state.run
+                run, rate = self.model._state.run, self.model.learning_rate
                 assert run is not None
-                self._save(run.epoch, {**logs, "learning_rate": self.model.learning_rate})
+                self._save(run.epoch, batch + 1, {**logs, "learning_rate": rate})
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self.save_freq == "epoch":
-            self._save(epoch, logs)
+            self._save(epoch, self.params["steps"] or 0, logs)
 
-    def _save(self, epoch: int, logs: Mapping[str, Any]) -> None:
-        run = self.model._state.run
-        assert run is not None
-        path = self._path({**logs, "epoch": epoch + 1, "batch": run.batches_done or self._steps()})
+    def _save(self, epoch: int, batch: int, logs: Mapping[str, Any]) -> None:
+        path = self._path({**logs, "epoch": epoch + 1, "batch": batch})
         value, note, news = None, None, "saving"
         if self.save_best_only:
             if (value := self._monitor.read(logs)) is None:
@@ -114,9 +121,6 @@ class ModelCheckpoint(Callback):
         if self.model.worker_rank == 0:
             self.model._store.save_checkpoint(path, self.save_weights_only, note)
         self.best = value
-
-    def _steps(self) -> int:
-        return int(self.params.get("steps") or 0)
 
     def _consider_file(self, path: Path, owner: list[str]) -> None:
         """Take up the score of a file that this model wrote before it was saved and loaded."""

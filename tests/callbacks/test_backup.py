@@ -67,9 +67,9 @@ def stream():
         yield X[chosen], Y[chosen]
 
 
-def build(net=None, optimizer="adam", loss="cross_entropy", **options):
+def build(make=Restless, optimizer="adam", loss="cross_entropy", **options):
     kt.set_random_seed(0)
-    model = kt.Model(Restless() if net is None else net, device="cpu")
+    model = kt.Model(make(), device="cpu")
     model.compile(optimizer, loss, ["accuracy", "auc"], **{"learning_rate": 0.05, **options})
     return model
 
@@ -168,7 +168,7 @@ def test_the_interrupted_model_and_callback_can_themselves_resume(tmp_path):
 
 def test_lazy_layers_resume(tmp_path):
     def lazy():
-        return build(nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()))
+        return build(lambda: nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()))
 
     crash(lazy(), 4, BackupAndRestore(tmp_path, 2))
     assert_same_run(fit(lazy(), BackupAndRestore(tmp_path, 2)), fit(lazy()))
@@ -201,7 +201,7 @@ def test_a_crash_after_early_stopping_has_decided_trains_no_further(tmp_path):
 @pytest.mark.parametrize(
     ("other", "options", "reason"),
     [
-        (lambda: build(Restless(6)), {}, "different model.*layers.0.*out_features=5"),
+        (lambda: build(lambda: Restless(6)), {}, "different model.*layers.0.*out_features=5"),
         (lambda: build(optimizer="sgd"), {}, "different model.*Adam.*SGD"),
         (lambda: build(learning_rate=0.1), {}, "different model.*lr.*0.05 in the file, 0.1 here"),
         (lambda: build(loss=kt.losses.Focal()), {}, "different model.*cross_entropy.*Focal"),

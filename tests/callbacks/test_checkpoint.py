@@ -81,7 +81,9 @@ def test_epochs_with_no_validation_are_not_judged(tmp_path):
         ModelCheckpoint(tmp_path / "best-{epoch}.h5", save_best_only=True),
         ModelCheckpoint(tmp_path / "all-{val_loss:.0e}.h5"),
     ]
-    build().fit(X, Y, epochs=2, verbose=0, callbacks=callbacks, validation_data=(X, Y), validation_freq=2)
+    build().fit(
+        X, Y, epochs=2, verbose=0, callbacks=callbacks, validation_data=(X, Y), validation_freq=2
+    )
     assert {"all-nan.h5", "best-2.h5"} < set(names(tmp_path))
     assert len(names(tmp_path)) == 3
 

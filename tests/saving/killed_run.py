@@ -34,7 +34,9 @@ def script(folder, *callbacks):
         BackupAndRestore(folder / "backup", save_freq=2),
         *callbacks,
     ]
-    model.fit(x, y, batch_size=4, epochs=EPOCHS, verbose=0, callbacks=callbacks, validation_split=0.2)
+    model.fit(
+        x, y, batch_size=4, epochs=EPOCHS, verbose=0, callbacks=callbacks, validation_split=0.2
+    )
     model.save(folder / "final.h5")
 
 

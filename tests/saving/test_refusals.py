@@ -176,6 +176,16 @@ def test_os_system_as_the_loss_is_refused_and_not_taken_for_a_missing_loss(path)
         Model.load(path)
 
 
+@pytest.mark.parametrize("argument", ["optimizer", "scheduler"])
+def test_a_file_cannot_have_compile_call_a_class(path, argument):
+    with edited(path) as manifest:
+        parts = [{"class": f"{__name__}:Watched"}, {"tuple": []}, append(manifest, {"dict": []})]
+        manifest["sections"][argument] = append(manifest, {"partial": parts})
+    with pytest.raises(LoadError, match=f"as its {argument}, which is none"):
+        Model.load(path)
+    assert RAN == []
+
+
 def test_no_constructor_of_a_named_class_runs(path):
     with edited(path) as manifest:
         entry(manifest, "ReLU")["object"] = f"{__name__}:Watched"

@@ -104,6 +104,13 @@ def test_memory_layout_is_kept(through_a_file, shape):
     torch.testing.assert_close(through_a_file(tensor), tensor, rtol=0, atol=0, check_stride=True)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse .* beta")
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc])
+def test_compressed_sparse_tensors_keep_their_layout(through_a_file, layout):
+    tensor = torch.randn(3, 4).relu().to_sparse(layout=layout)
+    torch.testing.assert_close(through_a_file(tensor), tensor, rtol=0, atol=0)
+
+
 def test_parameters_that_share_memory_still_do(through_a_file):
     whole = nn.Parameter(torch.randn(4, 3))
     row, transposed, whole = through_a_file(

@@ -230,6 +230,28 @@ def test_a_lambda_in_the_network_never_costs_the_weights(path):
     assert_goes_on_alike(fresh.load(path), original)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* (deprecated|not supported)")
+@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
+def test_a_module_that_holds_code_loads_only_into_one_like_it(path, convert):
+    original = fitted(convert(network()))
+    with pytest.warns(UserWarning, match="module is a torch.(jit|fx)"):
+        original.save(path)
+    with pytest.raises(LoadError, match=r"Model\(net\).load\(path\)"):
+        Model.load(path)
+    assert_goes_on_alike(Model(convert(network()), device="cpu").load(path), original)
+
+
+def test_a_log_value_that_is_not_data_costs_only_the_history(path):
+    original = fitted()
+    spoil = kt.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(odd=iter([])))
+    train(original, callbacks=[spoil])
+    with pytest.warns(UserWarning, match="odd is a builtins.list_iterator"):
+        original.save(path)
+    with pytest.warns(UserWarning, match="has no history"):
+        loaded = Model.load(path, device="cpu")
+    assert train(loaded) == train(original)
+
+
 def own_function(y_pred, y_true):
     return F.cross_entropy(y_pred, y_true, reduction="none")
 
@@ -330,12 +352,13 @@ def test_a_file_holds_none_of_the_rows_that_a_metric_gathered(path):
 def test_the_version_1_file_still_opens_and_trains_on():
     # Never regenerate this file: it stands for the files that users already have.
     model = Model.load(Path(__file__).with_name("version_1.h5"), device="cpu")
-    assert model.history.history["loss"] == FIXTURE_LOSS
-    torch.testing.assert_close(model.predict(X[:1], verbose=0).tolist(), FIXTURE_OUTPUT)
+    assert model.history.history["loss"] == pytest.approx([1.21449, 1.198059])
+    output = model.predict(X[:1], verbose=0)[0].tolist()
+    assert output == pytest.approx([-0.025842, -0.080759, -0.202149], abs=1e-5)
     logs = model.fit(X, Y, batch_size=12, shuffle=False, epochs=2, verbose=0).history
     assert list(logs) == ["loss", "accuracy", "f1", "learning_rate"]
     assert logs["learning_rate"] == pytest.approx([0.0125, 0.00625])
-    assert logs["loss"] == pytest.approx(FIXTURE_NEXT, rel=1e-4)
+    assert logs["loss"] == pytest.approx([1.184713, 1.176439], rel=1e-4)
 
 
 @pytest.mark.cuda
