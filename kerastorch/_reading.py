@@ -15,8 +15,7 @@ def align(y_pred: Tensor, y_true: Tensor) -> Tensor:
     """Return the target in the output's shape, refusing anything that would broadcast."""
     if y_pred.shape == y_true.shape:
         return y_true
-    longer, shorter = sorted((tuple(y_pred.shape), tuple(y_true.shape)), key=len, reverse=True)
-    if longer in ((*shorter, 1), (*shorter[:1], 1, *shorter[1:])):
+    if differ_by_a_column(y_pred, y_true):
         return y_true.reshape(y_pred.shape)
     raise ValueError(
         f"The output has shape {tuple(y_pred.shape)} and the target {tuple(y_true.shape)}, but "
@@ -26,10 +25,12 @@ def align(y_pred: Tensor, y_true: Tensor) -> Tensor:
 
 
 def differ_by_a_column(y_pred: Any, y_true: Any) -> bool:
-    """Say whether these are tensors like `(N,)` and `(N, 1)`, in either order."""
+    """Say whether these are tensors like `(N,)` and `(N, 1)`, or `(N, H, W)` and `(N, 1, H, W)`."""
     if not isinstance(y_pred, Tensor) or not isinstance(y_true, Tensor):
         return False
-    return y_pred.shape == (*y_true.shape, 1) or y_true.shape == (*y_pred.shape, 1)
+    longer, shorter = (y_pred, y_true) if y_pred.ndim > y_true.ndim else (y_true, y_pred)
+    shape = tuple(shorter.shape)
+    return tuple(longer.shape) in ((*shape, 1), (*shape[:1], 1, *shape[1:]))
 
 
 def takes_target_first(function: Any) -> bool:
@@ -64,6 +65,7 @@ class Reading:
     ignore_index: int = -100
     found_axis: int | None = None  # From an earlier batch, since a later one may have T == C.
     may_ignore: bool = True  # False once all targets are known to be free of ignore_index.
+    flags_checked: bool = False
 
     def classes(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
         """Return scores as `(N, C, ...)`, and either labels `(N, ...)` or floats `(N, C, ...)`."""
@@ -79,8 +81,35 @@ class Reading:
         """Return scores as `(N, C, ...)`, labels, and which of these count (`None` for all)."""
         scores, target = self.classes(y_pred, y_true)
         if target.ndim == scores.ndim:
-            return scores, target.argmax(1), target.sum(1) > 0
+            return scores, target.argmax(1), self.kept_rows(target)
         return scores, target, self.kept(target)
+
+    def flags(self, y_pred: Tensor, y_true: Tensor, user: str) -> tuple[Tensor, Tensor | None]:
+        """Return which binary targets say yes, and which count (`None` for all)."""
+        target = align(y_pred, y_true)
+        kept = self.kept_flags(target)
+        # A binary loss checks its own targets. Here one batch must do: reading makes a GPU wait.
+        if self.kind != "binary" and not torch.compiler.is_compiling() and not self.flags_checked:
+            values = (target if kept is None else target[kept]).float()
+            bad = values[(values > 1) | (values < (0 if self.kind == "regression" else -1))]
+            if len(bad):
+                raise ValueError(
+                    f"{user} takes a single output for a choice between the labels 0 and 1, but "
+                    f"the targets hold {bad[0]:g}. For regression, use 'mae', 'rmse' or 'r2'."
+                )
+            self.flags_checked = True
+        return target > (0.5 if target.is_floating_point() else 0), kept
+
+    def kept_rows(self, target: Tensor) -> Tensor:
+        """Return which one-hot positions count: not the empty ones, nor the ignored class's."""
+        kept = target.sum(1) > 0
+        if 0 <= self.ignore_index < target.shape[1]:
+            return kept & (target[:, self.ignore_index] < 1)
+        return kept
+
+    def kept_flags(self, target: Tensor) -> Tensor | None:
+        # Where 0 pads another output's tokens, it is still one of a binary output's two answers.
+        return None if self.ignore_index in (0, 1) else self.kept(target)
 
     def kept(self, target: Tensor) -> Tensor | None:
         if not self.may_ignore or target.dtype is torch.bool:

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 
 from kerastorch._data.batch import Batch, Source, check_finite
-from kerastorch._data.columns import BLOCK_BYTES, Column, Rows, TensorColumn, as_columns
+from kerastorch._data.columns import (
+    BLOCK_BYTES,
+    Column,
+    Rows,
+    StoredColumn,
+    TensorColumn,
+    as_columns,
+)
 from kerastorch._data.order import Order, own_generators, share_rows
 from kerastorch._device import fits_on
 from kerastorch._tree import leaves, with_leaves
@@ -39,12 +46,16 @@ class Table:
                     "sample, join them with numpy.stack."
                 )
 
-    def check_finite(self, rows: range) -> None:
+    def check_finite(self, rows: range, dtype: torch.dtype) -> None:
         """Check what is in RAM. The rest is checked as it is read, to save a pass over the disk."""
         for column in self.columns:
-            if column.in_ram:
-                for start, block in column.blocks(rows):
-                    check_finite(column.name, block, start)
+            for start, block in column.blocks_to_check(rows):
+                if not block.is_floating_point():
+                    break
+                # What is finite as a float64 may not be as a float32.
+                check_finite(
+                    column.name, block.to(torch.promote_types(dtype, torch.float32)), start
+                )
 
     def check_like(self, training: "Table") -> None:
         """Check validation data now, rather than after an epoch of training."""
@@ -68,7 +79,7 @@ class Arrays(Source):
         self._columns = table.columns
         self._row_bytes = sum(column.row_bytes for column in table.columns)
         if self.delivery.check_finite:
-            table.check_finite(order.rows)
+            table.check_finite(order.rows, self.delivery.dtype)
         counts = self.delivery.workers.gather(table.rows)
         if len(set(counts)) > 1:
             raise ValueError(
@@ -132,7 +143,7 @@ class Arrays(Source):
         taken = []
         for index, column in enumerate(self._columns):
             values = column.take(rows)
-            if self.delivery.check_finite and not column.in_ram:
+            if self.delivery.check_finite and isinstance(column, StoredColumn):
                 check_finite(column.name, values)
             taken.append(self.delivery.place(values, is_input=index < self.table.inputs))
         return taken

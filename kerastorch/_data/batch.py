@@ -79,6 +79,8 @@ class Delivery:
             dtype = self.dtype if is_input or self.dtype is torch.float64 else torch.float32
             if tensor.dtype is not dtype:
                 tensor = tensor.to(dtype)
+        elif not is_input and tensor.dtype in (torch.int32, torch.int16):
+            tensor = tensor.long()  # Torch's losses refuse these as labels, also in a user's own.
         return tensor if tensor.device == self.device else send(tensor, self.device)
 
 

@@ -72,7 +72,8 @@ class Column:
             return from_numpy(np.array(self.values[rows], order="C"))
         return from_numpy(self.values[rows.numpy()])
 
-    def blocks(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
+    def blocks_to_check(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yield the rows that may hold NaN and are cheap to read, each block with its start."""
         step = max(1, BLOCK_BYTES // self.row_bytes)
         for start in rows[::step]:
             yield start, self.take(slice(start, min(start + step, rows.stop)))
@@ -88,12 +89,21 @@ class StoredColumn(Column):
         unique, inverse = np.unique(rows.numpy(), return_inverse=True)
         return from_numpy(self.values[unique][inverse])
 
+    def blocks_to_check(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
+        return iter(())
+
 
 class SparseColumn(Column):
     in_ram = False  # Not in its dense form.
 
     def take(self, rows: Rows) -> torch.Tensor:
         return from_numpy(self.values[rows if isinstance(rows, slice) else rows.numpy()].toarray())
+
+    def blocks_to_check(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
+        bad = np.flatnonzero(~np.isfinite(self.values.data))
+        for row in np.searchsorted(self.values.indptr, bad, "right").tolist():
+            if row - 1 in rows:
+                yield row - 1, self.take(slice(row - 1, row))
 
 
 class TensorColumn(Column):

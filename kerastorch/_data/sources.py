@@ -156,6 +156,8 @@ def _batch_size(data: Any, request: Request) -> int:
 def _open_rows(data: Any, rows: range, request: Request, delivery: Delivery) -> Source:
     options = dict(request.loader_options or {})
     if "batch_sampler" in options:
+        if request.batch_size is not None:
+            raise ValueError("A batch_sampler makes the batches, so leave batch_size out.")
         return from_loader(DataLoader(data, **options), delivery, request.training)
     sampler, drop_last = options.pop("sampler", None), options.pop("drop_last", False)
     if isinstance(sampler, torch.utils.data.DistributedSampler):

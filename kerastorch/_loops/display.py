@@ -4,6 +4,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from kerastorch._messages import check_choice
@@ -27,6 +28,14 @@ def _format(logs: Mapping[str, Any]) -> list[str]:
     return [f"{key}: {number(value)}" for key, value in logs.items()]
 
 
+def _so_far(read: Callable[[], Mapping[str, Any]]) -> Mapping[str, Any]:
+    """A metric need not be defined on the first rows. A real fault shows at the end of the pass."""
+    with warnings.catch_warnings(), suppress(ValueError, ArithmeticError):
+        warnings.simplefilter("ignore")
+        return read()
+    return {}
+
+
 class Display:
     def __init__(self, verbose: Any, rank: int) -> None:
         check_choice("verbose", verbose, ["auto", 0, 1, 2])
@@ -48,7 +57,7 @@ class Display:
         if self._bar is None:
             self._bar = self._new_bar(done)
         self._bar.n = done
-        self._bar.set_postfix_str(" - ".join(_format(read())))
+        self._bar.set_postfix_str(" - ".join(_format(_so_far(read))))
         # A metric that is slow to read, such as AUC, is shown less often.
         self._next_refresh = now + max(_REFRESH_SECONDS, 30 * (time.monotonic() - now))
 

@@ -24,9 +24,10 @@ class Probabilities:
         heads = setup.objective.losses if setup else [Head(None, None, Reading())]
         known = [head for head in heads if head.reading.kind != "regression"]
         self._heads = known if activation is None or (known and len(heads) > 1) else heads
-        if not self._heads:
-            raise self._unknown()
         guessing = activation is None and setup is not None and setup.settings.from_logits is None
+        # A module with its own loss may call a regression's output "logits" too.
+        if not self._heads or (guessing and setup is not None and setup.objective.own_loss):
+            raise self._unknown()
         self.unchecked = [h for h in self._heads if guessing and classifies(h) and not h.checked]
 
     def check(self, output: Any, activations: Activations) -> None:

@@ -33,7 +33,8 @@ def _labels(output: Head, x: Any, head: Source, tail: Source) -> list[Iterable[A
 
 def warn_of_one_sided_classes(objective: Objective, x: Any, head: Source, tail: Source) -> None:
     for output in objective.losses:
-        if output.reading.kind not in ("categorical", "binary"):
+        measured = any(one.head is output and one.metric._of_classes for one in objective.metrics)
+        if output.reading.kind not in ("categorical", "binary") and not measured:
             continue
         sides = _labels(output, x, head, tail)
         if sides is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from kerastorch._messages import check_number, look_up, suggest
@@ -26,7 +27,11 @@ def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
 
 
 def get_rate(optimizer: Optimizer) -> float:
-    return float(optimizer.param_groups[0].get("lr") or 0.0)
+    """Return the first group's rate, passing over groups that a rate of 0 holds still."""
+    for group in optimizer.param_groups:
+        if rate := float(group.get("lr") or 0.0):
+            return rate
+    return 0.0
 
 
 def set_group_rate(group: dict[str, Any], rate: float) -> None:
@@ -36,15 +41,24 @@ def set_group_rate(group: dict[str, Any], rate: float) -> None:
         group["lr"] = float(rate)
 
 
+def remember_rates(groups: list[dict[str, Any]]) -> None:
+    """Call it before all rates become 0, which would wipe their proportions out."""
+    if any(group["lr"] for group in groups):
+        for group in groups:
+            group["remembered_lr"] = float(group["lr"])
+
+
 def set_rate(optimizers: list[Optimizer], rate: float) -> None:
-    """Give the first group `rate`, and keep the others in proportion to it."""
+    """Give the first group that moves `rate`, and keep the others in proportion to it."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    first = float(groups[0]["lr"])
-    for group in groups if len(groups) > 1 and first else ():
-        # Remembered, since a rate of 0 would wipe the proportions out.
-        group["rate_ratio"] = float(group["lr"]) / first
-    for group in groups:
-        set_group_rate(group, rate * group.get("rate_ratio", 1.0))
+    if len(groups) == 1:
+        return set_group_rate(groups[0], rate)
+    remember_rates(groups)
+    # A torch scheduler that has brought the rates to 0 has left initial_lr.
+    rates = [float(group.get("remembered_lr", group.get("initial_lr", 0))) for group in groups]
+    first = next(filter(None, rates), 0)
+    for group, own in zip(groups, rates, strict=True):
+        set_group_rate(group, rate * (own / first) if first else rate)
 
 
 def check_rates(learning_rate: Any, names: list[str]) -> None:
@@ -139,6 +153,11 @@ def _build(
     if isinstance(make, type):
         _check_options(make, options)
         options.update(fused_options(make, parameters.values(), options))
+        if issubclass(make, torch.optim.Adagrad) and any(map(is_lazy, parameters.values())):
+            raise ValueError(
+                "Adagrad sizes its state at once, but the module has lazy layers with no size yet. "
+                "Call predict() on one sample before compile()."
+            )
         return new_optimizer(make, groups, **options)
     rate = options.pop("lr", None)
     if options:

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from kerastorch._messages import check_choice
-from kerastorch._optimizers.building import set_group_rate
+from kerastorch._messages import check_choice, warn
+from kerastorch._optimizers.building import get_rate, remember_rates, set_group_rate
 from kerastorch._tree import describe
 from kerastorch.schedules import Schedule
 
@@ -93,6 +93,8 @@ class OwnScheduling:
 
     def _apply(self) -> None:
         factor = self.scheduler.factor(self._step, self._total)
+        if not factor:
+            remember_rates(self._optimizer.param_groups)
         for index, group in enumerate(self._optimizer.param_groups):
             set_group_rate(group, self._peaks[index] * factor)
             self._set[index] = float(group["lr"])
@@ -142,5 +144,11 @@ def build_scheduling(asked: Any, optimizer: Optimizer, interval: str | None) -> 
         raise ValueError(
             "ReduceLROnPlateau watches val_loss, which comes once an epoch. "
             f"Remove scheduler_interval={interval!r}."
+        )
+    if interval is None and not cyclic and not get_rate(optimizer):
+        warn(
+            f"This {type(scheduler).__name__} starts at a rate of 0 and steps once an epoch, so "
+            "the first epoch would train nothing. If it counts updates, as Hugging Face's warm-up "
+            "schedules do, pass scheduler_interval='update'."
         )
     return scheduling

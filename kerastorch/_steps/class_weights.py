@@ -38,7 +38,8 @@ def count_labels(targets: Iterable[Any], reading: Reading) -> Counter[int]:
     for y in targets:
         labels, times = guess_labels(_one_array(y), reading).unique(return_counts=True)
         counts.update(dict(zip(labels.tolist(), times.tolist(), strict=True)))
-    counts.pop(reading.ignore_index, None)
+    if reading.kind != "binary" or reading.ignore_index not in (0, 1):
+        counts.pop(reading.ignore_index, None)
     return counts
 
 

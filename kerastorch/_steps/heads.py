@@ -1,10 +1,13 @@
 """One of the module's outputs, with its target and its loss."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kerastorch._precision import at_least_float32
@@ -12,7 +15,7 @@ from kerastorch._reading import Reading
 from kerastorch._steps.settings import Settings
 from kerastorch._tree import describe, map_tensors
 from kerastorch.losses._base import Loss, Term
-from kerastorch.losses._resolve import OwnLoss
+from kerastorch.losses._resolve import OwnLoss, own_loss_of
 
 
 def _entry(tree: Any, name: str, what: str) -> Any:
@@ -35,6 +38,21 @@ def with_batch_axis(output: Tensor, size: int) -> Tensor:
     return output.unsqueeze(0) if size == 1 and 1 not in output.shape else output
 
 
+def _predicts_next_token(loss: Any, logits: Tensor, labels: Tensor) -> bool | None:
+    """Say whether `loss` compares each step with the next label. `None` if it cannot tell yet."""
+    if not isinstance(loss, Tensor) or labels.max() >= logits.shape[2]:
+        return False
+    labels = labels.long().masked_fill(labels < 0, -100)
+    with torch.no_grad():
+        same, shifted = (
+            abs(F.cross_entropy(scores.flatten(0, 1), target.flatten()).item() - loss.item())
+            for scores, target in ((logits, labels), (logits[:, :-1], labels[:, 1:]))
+        )
+    if math.isnan(same + shifted) or same == shifted:
+        return None
+    return shifted < min(same, 1e-4 * loss.item())
+
+
 @dataclass
 class Head:
     name: str | None  # None for the whole output.
@@ -43,6 +61,7 @@ class Head:
     weight: float = 1.0
     checked: bool = False  # The output has been seen not to come from a softmax.
     bounds: tuple[float, float, bool] | None = None  # Least and greatest target; whole numbers.
+    next_token: bool | None = None  # The module's own loss shifts the labels, as a GPT's does.
 
     def output(self, y_pred: Any) -> Any:
         if self.name is not None:
@@ -67,9 +86,25 @@ class Head:
             output = with_batch_axis(output, size)
         if self.name is not None:
             y, weight = self.target(y), self.target(weight, "sample_weight")
+        elif isinstance(self.loss, OwnLoss) and not isinstance(y_pred, Tensor):
+            output, y = self._as_own_loss_reads(y_pred, output, y)
         if weight is not None and not isinstance(weight, Tensor):
             raise TypeError(f"sample_weight must be one array, but got {describe(weight)}.")
         return output, y, weight
+
+    def _as_own_loss_reads(self, y_pred: Any, logits: Any, y: Any) -> tuple[Any, Any]:
+        """Line an output's `logits` entry up with the labels, for the metrics."""
+        if not isinstance(logits, Tensor) or not isinstance(y, Tensor):
+            return logits, y
+        if self.reading.scale is None:
+            self.reading.scale = "logits"
+        if logits.ndim != 3 or y.shape != logits.shape[:2] or y.is_floating_point():
+            return logits, y
+        if self.next_token is None:
+            self.next_token = _predicts_next_token(own_loss_of(y_pred), logits, y)
+        if not self.next_token:
+            return logits, y
+        return logits, F.pad(y[:, 1:], (0, 1), value=self.reading.ignore_index)
 
     def term(self, y_pred: Any, y: Any, weight: Any, size: int) -> Term:
         loss = self.loss
@@ -96,6 +131,8 @@ def reading_for(loss: Loss | None, settings: Settings) -> Reading:
                 f"from_logits={asked} contradicts {loss.label}, which takes {scale}. "
                 "Remove from_logits, or pass the loss by name."
             )
+    if loss.kind == "regression" and scale is None:
+        scale = "probabilities"  # The output estimates the target, so for 0 and 1 it is one.
     ignored, axis = settings.ignore_index, settings.class_axis
     if loss.ignore_index is not None and ignored not in (-100, loss.ignore_index):
         raise ValueError(

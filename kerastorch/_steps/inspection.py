@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from kerastorch._messages import warn
 from kerastorch._reading import Reading
 from kerastorch._steps.heads import Head
-from kerastorch.losses._resolve import FunctionLoss, OwnLoss
 
 # Autograd nodes that only rearrange or convert their input.
 _PASSING = (
@@ -23,6 +22,9 @@ _SOURCES = {
     "Sigmoid": "sigmoid",
     "LogSoftmax": "log_softmax",
     "Addmm": "linear",
+    "Exp": "exp",
+    "Softplus": "softplus",
+    "Relu": "relu",
 }
 
 
@@ -65,6 +67,11 @@ def check_activation(head: Head, output: Tensor, activations: Activations | None
             f"from a {source}, so the loss would barely fall. Remove the final {source} (and use "
             "predict_proba for probabilities), or pass the loss by name with from_logits=False."
         )
+    elif source in ("exp", "softplus", "relu") and scale == "log_rates":
+        message = (
+            f"{label} takes log-rates, but the module's output comes straight from {source}, so it "
+            f"is a rate. Remove the final {source}, or pass loss='poisson' with from_logits=False."
+        )
     elif source == "linear" and scale == "log_probabilities":
         message = (
             f"{label} takes log-probabilities, but the module's output comes straight from a "
@@ -104,9 +111,8 @@ class Span:
 
 
 def classifies(head: Head) -> bool:
-    loss = head.loss
-    known = loss is not None and not isinstance(loss, FunctionLoss | OwnLoss)
-    return known and loss is not None and loss.scale is not None and loss.kind != "regression"
+    """Say whether the loss takes outputs on a scale of its own, and targets in a known range."""
+    return head.loss is not None and head.loss.scale is not None
 
 
 def survey(heads: list[Head], targets: Iterable[Any]) -> list[Span]:
@@ -122,6 +128,9 @@ def learn_bounds(head: Head, output: Tensor, target: Tensor) -> None:
     reading, loss = head.reading, head.loss
     assert loss is not None
     output = output.detach()
+    if reading.kind == "regression":  # Of counts.
+        head.bounds = (0, math.inf, False)
+        return
     if reading.scale == "probabilities" and (output.min() < 0 or output.max() > 1 + 1e-2):
         raise ValueError(
             f"{loss.label} is set to take probabilities, but the module gives values from "
@@ -133,6 +142,13 @@ def learn_bounds(head: Head, output: Tensor, target: Tensor) -> None:
         head.bounds = (-1 if reading.scale == "margins" else 0, 1, False)
         return
     scores, arranged = reading.classes(output, target)
+    sums = scores.sum(1)
+    if reading.scale == "probabilities" and ((sums - 1).abs().gt(0.05) & sums.gt(0)).any():
+        raise ValueError(
+            f"{loss.label} is set to take probabilities, but the module's do not sum to 1 over the "
+            "classes. End it in a softmax, or in a linear layer and leave from_logits out. For "
+            "several labels a sample, use loss='binary_cross_entropy'."
+        )
     if arranged.ndim < scores.ndim:
         head.bounds = (0, scores.shape[1] - 1, True)
     elif loss.named:
@@ -154,9 +170,19 @@ def check_span(head: Head, span: Span) -> None:
             "The targets hold fractions, but this loss takes class labels. "
             "For regression use loss='mse'; for soft labels pass one column a class."
         )
+    loss, ignored = head.loss, head.reading.ignore_index
+    assert loss is not None
+    skips = loss.ignore_index is not None or (loss.named and loss.kind != "regression")
+    if span.has_ignored and not skips and not low <= ignored <= high:
+        raise ValueError(
+            f"The targets hold {ignored}, which {loss.label} would take for a real value. To skip "
+            "padding, pass a classification loss by name, or pad with 0 and use sample_weight."
+        )
     if low <= span.low and span.high <= high:
         return
     bad = span.low if span.low < low else span.high
+    if high == math.inf:
+        raise ValueError(f"The targets hold {bad:g}, but this loss takes counts. Use loss='mse'.")
     if whole:
         raise ValueError(
             f"The targets hold the label {bad:g}, but the module gives {high + 1} scores, for the "

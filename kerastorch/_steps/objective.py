@@ -65,12 +65,26 @@ class Objective:
         self.heads = list(self._heads.values())
 
     def terms(self, y_pred: Any, y: Any, weight: Any, size: int) -> list[Term]:
-        if self._listed and isinstance(y_pred, tuple | list) and len(y_pred) != self._listed:
+        if self.several or self._listed:
+            self._check_outputs(y_pred, y, weight)
+        return [head.term(y_pred, y, weight, size) for head in self.losses]
+
+    def _check_outputs(self, y_pred: Any, y: Any, weight: Any) -> None:
+        """Refuse outputs, targets and weights that no loss would ever look at."""
+        listed = self._listed
+        if listed and isinstance(y_pred, tuple | list) and len(y_pred) != listed:
             raise ValueError(
-                f"The module returns {len(y_pred)} outputs, but loss has {self._listed} entries. "
+                f"The module returns {len(y_pred)} outputs, but loss has {listed} entries. "
                 "Give one for each, with None for an output that has no loss."
             )
-        return [head.term(y_pred, y, weight, size) for head in self.losses]
+        if listed > 1 and isinstance(y, tuple | list) and len(y) > listed:
+            raise ValueError(f"y holds {len(y)} targets, but loss has {listed}. Give one for each.")
+        for name in weight if self.several and isinstance(weight, Mapping) else ():
+            if name not in self._heads:
+                raise ValueError(
+                    f"sample_weight names the output {name!r}, but the outputs are "
+                    f"{list(self._heads)}. Use the same keys."
+                )
 
     def weighted(self, terms: list[Term]) -> list[Term]:
         return [
@@ -116,7 +130,7 @@ class Objective:
             given = list(given) if isinstance(given, list | tuple) else [given]
             nested = any(isinstance(entry, list | tuple | None) for entry in given)
             if not nested and (len(names) == 1 or len(given) != len(names)):
-                given = [given] * len(names)
+                given = {head.name: given for head in self.losses}
         for name, entries in _by_output(argument, given, names).items():
             if name not in self._heads:
                 self._heads[name] = Head(name, None, reading_for(None, settings))
@@ -150,6 +164,8 @@ class Objective:
                 "found_axis": head.reading.found_axis,
                 "checked": head.checked,
                 "bounds": head.bounds,
+                "scale": head.reading.scale,
+                "next_token": head.next_token,
             }
             for head in self.heads
         ]
@@ -158,3 +174,6 @@ class Objective:
         for head, saved in zip(self.heads, state, strict=False):
             head.reading.kind, head.reading.found_axis = saved["kind"], saved["found_axis"]
             head.checked, head.bounds = saved["checked"], saved["bounds"]
+            if isinstance(head.loss, OwnLoss):
+                head.reading.scale = head.reading.scale or saved.get("scale")
+                head.next_token = saved.get("next_token")

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from kerastorch._tree import describe
 from kerastorch.callbacks._base import HOOKS, Callback
 
@@ -28,7 +30,7 @@ def as_callbacks(given: Any) -> list[Callback]:
         if isinstance(callback, type) and issubclass(callback, Callback):
             name = callback.__name__
             raise TypeError(f"callbacks holds the class {name}. Pass an object: {name}().")
-        if hasattr(callback, "optimizer") and hasattr(callback, "step"):
+        if isinstance(callback, LRScheduler):
             raise TypeError(
                 f"callbacks holds torch's {type(callback).__name__}, which is a scheduler. "
                 "Pass it to compile(scheduler=...)."

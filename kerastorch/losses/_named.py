@@ -100,10 +100,11 @@ def line_up(y_pred: Tensor, y_true: Tensor, reading: Reading) -> tuple[Tensor, T
         scores, target = reading.classes(y_pred, y_true)
         if target.ndim == scores.ndim:
             target = target.clamp(min=0)
-            return scores, target, target.sum(1) > 0
+            return scores, target, reading.kept_rows(target)
+        kept = reading.kept(target)
     else:
         scores, target = y_pred, align(y_pred, y_true).to(y_pred.dtype)
-    kept = reading.kept(target)
+        kept = reading.kept_flags(target)
     return scores, target if kept is None else torch.where(kept, target, 0), kept
 
 

@@ -62,7 +62,8 @@ class Focal(TaskLoss):
 
     def _term(self, scores: Tensor, target: Tensor, kept: Any, weight: Any, read: Reading) -> Term:
         if read.kind == "categorical":
-            log_p = log_probabilities(scores, read)
+            # A class that is masked to -inf would give the product below a NaN gradient.
+            log_p = log_probabilities(scores, read).clamp(min=torch.finfo(scores.dtype).min)
             values = -expected(self._focus(-log_p.expm1()) * log_p, target)
             return weighted_mean(values * (self.alpha or 1), weight, kept)
         p = read.probabilities(scores, "binary", "Focal")

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from kerastorch._callables import UserFunction
 from kerastorch._messages import find_name, look_up, plain_name
@@ -15,7 +15,7 @@ from kerastorch.losses import _named as formulas
 from kerastorch.losses._base import Loss, Term, weighted_mean
 from kerastorch.losses._named import NamedLoss
 from kerastorch.losses._objects import Dice, Focal, ObjectLoss, TaskLoss
-from kerastorch.losses._torch import MEANINGS, TorchLoss, as_torch_object
+from kerastorch.losses._torch import TorchLoss, as_torch_object, torch_class
 
 
 def _named(kind: Kind, scale: Scale | None, formula: Any = None, native: Any = None) -> Any:
@@ -61,9 +61,6 @@ class FunctionLoss(Loss):
         self.module = function
         self._call = UserFunction(function)
         self.label = f"The loss {getattr(function, '__name__', type(function).__name__)}"
-        parent = next((cls for cls in MEANINGS if isinstance(function, cls)), None)
-        if parent is not None and type(function).forward is parent.forward:  # type: ignore[attr-defined]
-            self.kind, self.scale = MEANINGS[parent]
 
     def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
         values = self._call(y_pred, y_true)
@@ -82,6 +79,10 @@ class FunctionLoss(Loss):
         return Term(values.reshape(()), size, getattr(self.module, "reduction", None) == "sum")
 
 
+def own_loss_of(y_pred: Any) -> Any:
+    return y_pred.get("loss") if isinstance(y_pred, Mapping) else getattr(y_pred, "loss", y_pred)
+
+
 class OwnLoss(Loss):
     """The loss that the module computes itself."""
 
@@ -89,9 +90,7 @@ class OwnLoss(Loss):
     takes_trees = True
 
     def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
-        loss = (
-            y_pred.get("loss") if isinstance(y_pred, Mapping) else getattr(y_pred, "loss", y_pred)
-        )
+        loss = own_loss_of(y_pred)
         if not isinstance(loss, Tensor) or loss.shape not in ((), (1,)):
             raise ValueError(
                 "compile() was given no loss, so the module must return a scalar or an output "
@@ -120,7 +119,7 @@ def resolve_loss(loss: Any) -> Loss:
     if isinstance(loss, TaskLoss) and type(loss).forward is TaskLoss.forward:
         return ObjectLoss(loss)
     loss = as_torch_object(loss)
-    if isinstance(loss, nn.Module) and type(loss) in MEANINGS:
+    if torch_class(loss) is not None:
         return TorchLoss(loss)
     if not callable(loss):
         raise TypeError(

@@ -87,11 +87,18 @@ def as_torch_object(loss: Any) -> Any:
         return loss
 
 
+def torch_class(loss: Any) -> Any:
+    """Return the class of torch's whose `forward` this object runs, if there is one."""
+    forward = getattr(getattr(loss, "forward", None), "__func__", None)
+    return next((cls for cls in MEANINGS if cls.forward is forward), None)
+
+
 class TorchLoss(Loss):
     def __init__(self, module: Any) -> None:
         self.module, self.label = module, type(module).__name__
-        self.kind, self.scale = MEANINGS[type(module)]
-        self.takes_trees = type(module) in _OUTPUTS
+        self._class = torch_class(module)
+        self.kind, self.scale = MEANINGS[self._class]
+        self.takes_trees = self._class in _OUTPUTS
         self.ignore_index = getattr(module, "ignore_index", None)
         if self.kind == "categorical" and not isinstance(module, nn.KLDivLoss):
             self.class_axis = 1
@@ -101,7 +108,8 @@ class TorchLoss(Loss):
     def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
         module = self.module
         arguments = self._arguments(y_pred, y_true, reading)
-        extent = self._extent(arguments, reading)
+        one_hot = self.class_axis is not None and y_true.shape == y_pred.shape
+        extent = self._extent(arguments, reading.may_ignore or one_hot)
         summed = module.reduction == "sum"
         if weight is None and module.reduction != "none" and (summed or isinstance(extent, int)):
             return Term(module(*arguments), size if summed else extent, summed)
@@ -112,7 +120,7 @@ class TorchLoss(Loss):
     def _unreduced(self, arguments: tuple[Tensor, ...]) -> Any:
         # The object's attributes are its function's options. Calling the function leaves the
         # user's object as it is.
-        function, names = _UNREDUCED[type(self.module)]
+        function, names = _UNREDUCED[self._class]
         options = {name: getattr(self.module, name) for name in names}
         return function(*arguments, **options, reduction="none")
 
@@ -121,13 +129,15 @@ class TorchLoss(Loss):
         if self.class_axis is not None:
             scores, target = reading.classes(y_pred, y_true)
             if target.ndim == scores.ndim and not isinstance(module, nn.CrossEntropyLoss):
-                target = target.argmax(1)
+                kept, target = reading.kept_rows(target), target.argmax(1)
+                if self.ignore_index is not None:
+                    target = torch.where(kept, target, self.ignore_index)
             return scores, target
         if isinstance(module, nn.MultiLabelMarginLoss):
             return y_pred, y_true.long()
         if not self.takes_trees:
             return y_pred, align(y_pred, y_true).to(y_pred.dtype)
-        names = _OUTPUTS[type(module)]
+        names = _OUTPUTS[self._class]
         if not isinstance(y_pred, tuple | list) or len(y_pred) != len(names):
             raise TypeError(f"{self.label} needs the module to return ({', '.join(names)}).")
         if isinstance(module, nn.TripletMarginLoss):
@@ -140,7 +150,7 @@ class TorchLoss(Loss):
         is_gaussian = isinstance(module, nn.GaussianNLLLoss)
         return (first, target, second) if is_gaussian else (first, second, target)
 
-    def _extent(self, arguments: tuple[Tensor, ...], reading: Reading) -> Tensor | int:
+    def _extent(self, arguments: tuple[Tensor, ...], may_ignore: bool) -> Tensor | int:
         """Return what torch divides by under `reduction="mean"`."""
         module, (scores, target) = self.module, arguments[:2]
         if isinstance(module, _ONE_VALUE_A_ROW) or module.reduction == "batchmean":
@@ -149,7 +159,7 @@ class TorchLoss(Loss):
             return scores.numel()
         if target.ndim == scores.ndim:
             return scores.numel() // scores.shape[1]
-        if module.weight is None and not reading.may_ignore:
+        if module.weight is None and not may_ignore:
             return target.numel()
         kept: Tensor = target != module.ignore_index
         if module.weight is None:

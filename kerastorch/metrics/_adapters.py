@@ -72,9 +72,17 @@ class SklearnMetric(Kept):
         super().__init__(name_of(function))
         self._function = function
         parameters = list(inspect.signature(function).parameters)
+        if parameters[0] == "estimator":
+            raise TypeError(
+                f"The metric {function!r} is a scorer, which takes an estimator. Pass the "
+                "function of sklearn.metrics itself, with any options in functools.partial."
+            )
         self._takes_weights = "sample_weight" in parameters
         self._regression = getattr(function, "func", function).__module__.endswith("_regression")
-        self._wants_scores = "log_loss" in self.name or parameters[1] not in ("y_pred", "y2")
+        takes_labels = parameters[1] in ("y_pred", "y2", "labels_pred")
+        self._wants_scores = "log_loss" in self.name or not takes_labels
+        self._names_classes = "labels" in set(parameters) - set(getattr(function, "keywords", ()))
+        self._of_classes = not self._regression
         self._wants_margins = parameters[1] == "pred_decision"
         is_cost = self.name.endswith(("_loss", "_error", "_deviance"))
         self.direction = "min" if is_cost else "max"
@@ -99,8 +107,7 @@ class SklearnMetric(Kept):
         raw = self._wants_margins or reading.scale in (None, "margins")
         if self._wants_scores and kind == "binary":
             guess = y_pred if raw else reading.probabilities(y_pred, kind, self.name)
-            target = align(y_pred, y_true)
-            true, kept = target > 0.5, reading.kept(target)
+            true, kept = reading.flags(y_pred, y_true, self.name)
         elif self._wants_scores:
             guess, true, kept = reading.labels(y_pred, y_true)
             guess = guess if raw else reading.probabilities(guess, kind, self.name)
@@ -118,6 +125,9 @@ class SklearnMetric(Kept):
         y_pred, y_true = (v[:, 0] if v.shape[1] == 1 else v for v in (y_pred, y_true))
         y_pred, y_true, weight = y_pred[weight > 0], y_true[weight > 0], weight[weight > 0]
         options = {} if (weight == 1).all() else {"sample_weight": weight}
+        if self._wants_scores and self._names_classes and y_true.ndim == 1:
+            # Otherwise they are taken from the targets, which may lack one.
+            options["labels"] = list(range(2 if y_pred.ndim == 1 else y_pred.shape[1]))
         return self._function(y_true, y_pred, **options)
 
 
@@ -142,6 +152,8 @@ class TorchMetric(Metric):
         if isinstance(y_pred, Tensor) and isinstance(y_true, Tensor):
             self.metric.to(y_pred.device)
             y_pred, y_true = self._prepare(y_pred, y_true, reading)
+            if not y_true.numel():  # All of it was padding.
+                return
         self.metric.update(y_pred, y_true)
 
     def _prepare(self, y_pred: Tensor, y_true: Tensor, reading: Reading) -> tuple[Tensor, Tensor]:

@@ -39,6 +39,7 @@ class Metric:
     direction: Literal["min", "max"] | None = None
     _mergeable = False  # Workers can each take their own rows, and join their states.
     _per_sample = False  # Known not to depend on which rows share a batch.
+    _of_classes = False  # Shows that the targets are labels, where the loss does not.
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or self.name or snake_case(type(self).__name__)
@@ -97,9 +98,12 @@ class BuiltIn(Metric):
                 "pass metrics as a dict, such as {'output_1': ['accuracy']}."
             )
         if type(self).update_state is BuiltIn.update_state:
-            self._add(y_pred, y_true, weight, reading)
-        else:
+            return self._add(y_pred, y_true, weight, reading)
+        self._alone = reading  # For the subclass's call of super().update_state.
+        try:
             super()._update(y_pred, y_true, weight, reading)
+        finally:
+            del self._alone
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> None:
         raise NotImplementedError

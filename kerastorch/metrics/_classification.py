@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kerastorch._messages import check_choice, check_count, check_number
-from kerastorch._reading import Reading, align
+from kerastorch._reading import Reading
 from kerastorch.metrics._base import Summed, position_weights, total_and_extent
 from kerastorch.metrics._sums import Floats
 
@@ -28,9 +28,8 @@ def predicted_and_true(
 ) -> tuple[Tensor, Tensor, Tensor | None, int]:
     """Return predicted and true labels, which count, and the number of classes (0 if binary)."""
     if reading.kind_for(y_pred, y_true, user) == "binary":
-        target = align(y_pred, y_true)
-        truth = target > 0.5 if target.is_floating_point() else target > 0
-        return decide(y_pred, reading, threshold, user), truth, reading.kept(target), 0
+        truth, kept = reading.flags(y_pred, y_true, user)
+        return decide(y_pred, reading, threshold, user), truth, kept, 0
     scores, labels, kept = reading.labels(y_pred, y_true)
     if threshold is None:
         return scores.argmax(1), labels, kept, scores.shape[1]
@@ -69,6 +68,7 @@ class Accuracy(Summed):
     """
 
     direction = "max"
+    _of_classes = True
 
     def __init__(
         self,
@@ -94,6 +94,7 @@ class TopKAccuracy(Summed):
     """The share of samples whose class is among the `k` highest scores."""
 
     direction = "max"
+    _of_classes = True
 
     def __init__(self, k: int = 5, *, name: str | None = None) -> None:
         check_count("k", k)
@@ -110,6 +111,7 @@ class _Confusion(Summed):
     """A ratio of three counts a class: hits, times predicted and times true."""
 
     direction = "max"
+    _of_classes = True
 
     def __init__(
         self, average: Average = "auto", threshold: float | None = None, *, name: str | None = None

@@ -7,14 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kerastorch._device import CPU
 from kerastorch._messages import check_choice
-from kerastorch._reading import Reading, align
+from kerastorch._random import keeping_random_state
+from kerastorch._reading import Reading
 from kerastorch.metrics._base import Kept, position_weights
 from kerastorch.metrics._classification import by_label
 
 
 class _Ranking(Kept):
     direction = "max"
+    _of_classes = True
     _function: str  # In sklearn.metrics.
 
     def __init__(
@@ -30,11 +33,11 @@ class _Ranking(Kept):
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> None:
         if reading.kind_for(y_pred, y_true, self.name) == "binary":
-            target = align(y_pred, y_true)
-            weight = position_weights(target, weight, reading.kept(target))
+            truth, kept = reading.flags(y_pred, y_true, self.name)
+            weight = position_weights(truth, weight, kept)
             weight = torch.ones_like(y_pred) if weight is None else weight.to(y_pred.dtype)
             # Raw scores rank as their probabilities do, and do not tie at 1.0.
-            columns = [by_label(values, reading) for values in (y_pred, target > 0.5, weight)]
+            columns = [by_label(values, reading) for values in (y_pred, truth, weight)]
         else:
             scores, labels, kept = reading.labels(y_pred, y_true)
             weight = position_weights(labels, weight, kept)
@@ -42,14 +45,17 @@ class _Ranking(Kept):
             classes = torch.arange(scores.shape[1], device=scores.device)
             if len(classes) == 2:
                 scores, classes = scores[:, 1:] - scores[:, :1], classes[1:]
-            elif reading.scale not in ("probabilities", "margins"):
+            elif reading.scale in ("logits", "log_probabilities"):
                 scores = scores.log_softmax(1)
+            elif reading.scale != "margins":
+                scores = reading.probabilities(scores, "categorical", self.name)
             scores = scores.movedim(1, -1).flatten(0, -2)
             columns = [scores, labels.reshape(-1, 1) == classes, weight.reshape(-1, 1).float()]
         self._keep(*columns)
 
     def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:
-        from sklearn import metrics
+        with keeping_random_state(CPU):  # The first import draws from Python's generator.
+            from sklearn import metrics
 
         weight = np.broadcast_to(weight, y_pred.shape).astype(np.float64)
         if np.isnan(y_pred).any():

@@ -18,7 +18,7 @@ class _MeanError(Summed):
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> Any:
         y_true = align(y_pred, y_true)
-        kept = reading.kept(y_true) if reading.kind == "binary" else None
+        kept = reading.kept_flags(y_true) if reading.kind == "binary" else None
         y_true = y_true if y_true.is_floating_point() else y_true.to(y_pred.dtype)
         return total_and_extent(self._error(reading.values(y_pred) - y_true, y_true), weight, kept)
 

@@ -42,6 +42,8 @@ def _by_name(name: str) -> Callable[..., Metric] | None:
 def direction_of(key: str) -> str | None:
     """Return whether "min" or "max" is better for a log key, as far as its name tells."""
     words = key.split("_")
+    if {"neg", "negative", "minus", "inverse"}.intersection(words):
+        return None
     if words[-1] == "loss":
         return "min"
     endings = (_by_name("_".join(words[start:])) for start in range(len(words)))

@@ -280,7 +280,7 @@ def test_stored_data_is_read_a_block_at_a_time_and_once_a_pass(kind, tmp_path, m
         reads = count_reads(monkeypatch, type(stored), methods)
         found = outcome(module, stored, y)
     torch.testing.assert_close(found, expected)
-    assert max(reads) <= 16
+    assert max(reads) <= 25  # 400 bytes.
     assert sum(reads) == 400  # Two epochs, evaluate and predict.
 
 

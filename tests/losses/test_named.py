@@ -136,7 +136,7 @@ def test_log_cosh_survives_errors_at_which_cosh_overflows():
     assert score([[500.0], [-500.0]], [0, 0], "log_cosh") == pytest.approx(500 - math.log(2))
 
 
-@pytest.mark.parametrize("name", ["cross_entropy", "focal", "kl_divergence"])
+@pytest.mark.parametrize("name", ["cross_entropy", "categorical_focal_crossentropy", "kld"])
 @pytest.mark.parametrize("y", [[0, 1], [[1, 0, 0], [0, 1, 0]]])
 def test_a_class_masked_to_minus_infinity_gives_no_nan(name, y):
     module = Then(nn.Linear(2, 3), lambda p: p + torch.tensor([0, 0, -math.inf]))
@@ -144,7 +144,9 @@ def test_a_class_masked_to_minus_infinity_gives_no_nan(name, y):
     assert np.isfinite(history.history["loss"]).all()
 
 
-@pytest.mark.parametrize("dtype", ["int32", "uint8", "float64", "one-hot", "bool one-hot", "column"])
+@pytest.mark.parametrize(
+    "dtype", ["int32", "uint8", "float64", "one-hot", "bool one-hot", "column"]
+)
 @pytest.mark.parametrize("loss", ["cross_entropy", nn.CrossEntropyLoss(), F.nll_loss, "focal"])
 def test_class_labels_of_any_dtype_or_encoding_give_one_result(dtype, loss):
     output, y = torch.randn(7, 3), np.arange(7) % 3
@@ -164,7 +166,9 @@ def test_binary_labels_may_be_bools_or_integers(dtype, loss):
     assert score(output[:, None], y.astype(dtype), loss) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("activation", [lambda p: F.softmax(p, 1), lambda p: p.softmax(1).view(-1, 3)])
+@pytest.mark.parametrize(
+    "activation", [lambda p: F.softmax(p, 1), lambda p: p.softmax(1).view(-1, 3)]
+)
 @pytest.mark.parametrize("call", ["fit", "evaluate", "train_on_batch"])
 def test_a_final_softmax_is_an_error_with_the_fix(activation, call):
     model = compiled(Then(mlp(3, nn.BatchNorm1d(8)), activation), "adam", "cross_entropy")

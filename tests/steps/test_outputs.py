@@ -5,7 +5,6 @@ from collections import namedtuple
 
 import pytest
 import torch
-import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
@@ -44,7 +43,9 @@ def test_lists_follow_the_order_of_a_tuple_of_outputs():
 
 @pytest.mark.parametrize("pack", [as_dict, Pair])
 def test_dicts_follow_the_names_of_the_outputs(pack):
-    model = compiled(two(pack), "sgd", {"b": "mse", "a": "mae"}, {"a": "mse"}, loss_weights={"b": 2})
+    model = compiled(
+        two(pack), "sgd", {"b": "mse", "a": "mae"}, {"a": "mse"}, loss_weights={"b": 2}
+    )
     assert report(model, as_dict(A, B)) == {"loss": 8, "a_loss": 2, "b_loss": 3, "a_mse": 6}
 
 
@@ -136,10 +137,10 @@ def test_a_hugging_face_classifier_trains_as_in_a_plain_loop(transformers, given
 
     with torch.no_grad():
         output = reference.eval()(ids, mask, labels=y)
-    accuracy = (output.logits.argmax(1) == y).float().mean()
+    accuracy = (output.logits.argmax(1) == y).float().mean().item()
     auc = roc_auc_score(y, output.logits.softmax(1), multi_class="ovr")
     found = model.evaluate(*data, batch_size=4, verbose=0)
-    assert found == pytest.approx([output.loss, accuracy, auc], rel=1e-4)
+    assert found == pytest.approx([output.loss.item(), accuracy, auc], rel=1e-4)
     torch.testing.assert_close(model.predict(data[0], 4, 0), {"logits": output.logits.numpy()})
     found = model.predict_proba(x, verbose=0, activation="softmax")
     torch.testing.assert_close(found, output.logits.softmax(1).numpy())
@@ -161,8 +162,8 @@ def test_metrics_of_a_token_classifier_skip_padding(transformers):
 
 
 def test_metrics_of_a_causal_language_model_compare_with_the_next_token(transformers):
-    config = transformers.GPT2Config(vocab_size=7, n_embd=8, n_layer=1, n_head=2)
-    config.bos_token_id = config.eos_token_id = 0
+    tokens = {"vocab_size": 7, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, **tokens)
     module, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(7, (8, 6))
     expected = (module(ids).logits.argmax(2)[:, :-1] == ids[:, 1:]).float().mean().item()
     found = compiled(module, "sgd", None, ["accuracy"]).evaluate(ids, ids, 3, 0)[1]
@@ -181,5 +182,5 @@ def test_a_target_that_the_modules_own_loss_cannot_take_is_still_read_by_metrics
 
     module, (x, y) = Own(), table()
     logits = module.net(x).detach()
-    expected = [F.mse_loss(logits, 0 * logits), (logits.argmax(1) == y).float().mean()]
+    expected = [logits.square().mean().item(), (logits.argmax(1) == y).float().mean().item()]
     assert compiled(module, "sgd", None, ["acc"]).evaluate(x, y, 8, 0) == pytest.approx(expected)

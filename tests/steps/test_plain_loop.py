@@ -211,11 +211,11 @@ def test_a_layout_that_changes_between_fits_gives_the_weights_of_the_unfused_opt
     assert_same_weights(module, reference)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "Adagrad"])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop"])
 def test_lazy_modules_train_as_if_they_had_been_built_in_full(name):
     x, y = table()
     module = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(3))
-    model = compiled(module, name, "cross_entropy", learning_rate=0.1, optimizer_options={})
+    model = compiled(module, name, "cross_entropy", learning_rate=0.1)
     torch.manual_seed(1)
     model.fit(x, y, 6, verbose=0, shuffle=False)
 
