@@ -1,5 +1,6 @@
 """Progress: a bar on a terminal or in a notebook, and one line a pass anywhere else."""
 
+import os
 import sys
 import time
 import warnings
@@ -17,6 +18,14 @@ _LAYOUT_WITHOUT_TOTAL = "{desc} {n_fmt}/? {elapsed}{postfix}"
 def _in_notebook() -> bool:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return hasattr(shell, "kernel")
+
+
+def _size() -> dict[str, Any]:
+    """A container's terminal may say that it is 0 by 0, on which tqdm would draw nothing."""
+    with suppress(OSError, ValueError):
+        if not _in_notebook() and not all(os.get_terminal_size(sys.stdout.fileno())):
+            return {"ncols": 80, "nrows": 24}
+    return {"dynamic_ncols": True}
 
 
 def _format(logs: Mapping[str, Any]) -> list[str]:
@@ -72,7 +81,7 @@ class Display:
             initial=done,
             file=sys.stdout,
             leave=False,
-            dynamic_ncols=True,
+            **_size(),
             bar_format=_LAYOUT if self._steps else _LAYOUT_WITHOUT_TOTAL,
         )
 

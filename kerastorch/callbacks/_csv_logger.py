@@ -31,8 +31,9 @@ class CSVLogger(Callback):
         check_writable(path)
         if self.append and path.exists():
             with path.open(newline="", encoding="utf-8-sig") as file:
-                self._rows = list(csv.DictReader(file, delimiter=self.separator))
-            if any("epoch" not in row or None in row for row in self._rows):
+                reader = csv.DictReader(file, delimiter=self.separator)
+                self._rows, header = list(reader), reader.fieldnames or ["epoch"]
+            if "epoch" not in header or any(None in row for row in self._rows):
                 raise ValueError(
                     f"CSVLogger cannot append to {path}: it is not a table with an 'epoch' column "
                     f"and the separator {self.separator!r}. Pass another file or its separator."

@@ -70,6 +70,12 @@ class BatchLogs(UserDict[str, Any]):
 
     __copy__ = copy
 
+    def __or__(self, other: Any) -> Any:
+        return {**self, **other}
+
+    def __ror__(self, other: Any) -> Any:
+        return {**other, **self}
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self.data,)
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import numbers
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ class EarlyStopping(Callback):
         check_monitor(self.monitor, self.mode, self.min_delta)
         check_count("patience", self.patience, 0)
         check_count("start_from_epoch", self.start_from_epoch, 0)
+        if not isinstance(self.baseline, numbers.Real | None):
+            raise TypeError(f"baseline must be a number or None, but got {self.baseline!r}.")
         self.best: float | None = None
         self.best_epoch: int | None = None
         self.wait = self.stopped_epoch = 0

@@ -1,0 +1,154 @@
+"""When schedulers and schedules step."""
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from kerastorch.callbacks import LambdaCallback, ReduceLROnPlateau
+from kerastorch.schedules import ExponentialDecay, WarmupLinear
+from tests.plain import Echo, Then, compiled
+
+
+def sloped(scheduler, **options):
+    """A model whose gradient is always 1, so that each update moves it by just the rate."""
+    module = Then(Echo().double(), torch.mean)
+    return compiled(module, "sgd", learning_rate=1, scheduler=scheduler, **options)
+
+
+def moves(model, batches, **options):
+    """Fit, and return the rate that each update really used."""
+    path = [model.module.inner.weight.item()]
+
+    def note(*_):
+        path.append(model.module.inner.weight.item())
+
+    callbacks = [LambdaCallback(on_train_batch_end=note, on_epoch_end=note)]
+    x = [1.0] * batches if isinstance(batches, int) else batches
+    size = 1 if isinstance(batches, int) else None
+    model.fit(
+        x, batch_size=size, verbose=0, callbacks=callbacks + options.pop("also", []), **options
+    )
+    return pytest.approx([a - b for a, b in zip(path, path[1:], strict=False) if a != b])
+
+
+def test_step_lr_steps_once_an_epoch_and_the_log_has_the_rate_used():
+    model = sloped(lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.1))
+    assert moves(model, 2, epochs=3) == [1, 1, 0.1, 0.1, 0.01, 0.01]
+    assert model.history.history["learning_rate"] == pytest.approx([1, 0.1, 0.01])
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=20),
+        lambda optimizer: lr_scheduler.CyclicLR(optimizer, 0.01, 0.1),
+    ],
+)
+def test_cyclic_schedulers_step_once_an_update(build, accumulation):
+    module = Then(Echo(), torch.mean)
+    optimizer = torch.optim.Adam(module.parameters())
+    scheduler = build(optimizer)
+    options = {"scheduler": scheduler, "gradient_accumulation_steps": accumulation}
+    compiled(module, optimizer, **options).fit([1.0] * (9 * accumulation + 1), None, 1, 2, 0)
+    assert scheduler.last_epoch == 20
+
+
+def test_scheduler_interval_overrules_the_default():
+    model = sloped(lambda one: lr_scheduler.StepLR(one, 1, 0.5), scheduler_interval="update")
+    assert moves(model, 3) == [1, 0.5, 0.25]
+    model = sloped(WarmupLinear(0), scheduler_interval="epoch")
+    assert moves(model, 2, epochs=2) == [1, 1, 0.5, 0.5]
+
+
+def test_a_torch_scheduler_goes_on_in_a_second_fit():
+    model = sloped(lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.5))
+    assert [moves(model, 1), moves(model, 1)] == [[1], [0.5]]
+
+
+def test_torchs_plateau_scheduler_watches_val_loss():
+    model = sloped(lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, patience=1))
+    with pytest.raises(ValueError, match="validation"):
+        moves(model, 1)
+    # The training loss falls, and the validation loss rises.
+    assert moves(model, 1, epochs=4, validation_data=[-1.0]) == [1, 1, 1, 0.1]
+
+
+def test_a_warm_up_from_0_that_would_step_by_the_epoch_gets_a_warning():
+    def build(optimizer):
+        return lr_scheduler.LambdaLR(optimizer, lambda step: step / 2)
+
+    with pytest.warns(UserWarning, match="scheduler_interval='update'"):
+        sloped(build)
+    assert moves(sloped(build, scheduler_interval="update"), 3) == [0.5, 1]
+
+
+def test_our_schedules_learn_the_runs_length_and_start_again_with_each_fit():
+    model = sloped(WarmupLinear(0))
+    assert moves(model, 2, epochs=2) == [1, 0.75, 0.5, 0.25]
+    assert model.history.history["learning_rate"] == [0.75, 0.25]
+    assert moves(model, 2) == [1, 0.5]
+
+
+def test_our_schedules_count_real_updates():
+    model = sloped(WarmupLinear(0), gradient_accumulation_steps=2)
+    assert moves(model, 3, epochs=2) == [1, 0.75, 0.5, 0.25]
+
+
+def test_initial_epoch_takes_our_schedules_up_where_that_epoch_begins():
+    assert moves(sloped(WarmupLinear(0)), 2, epochs=2, initial_epoch=1) == [0.5, 0.25]
+
+
+def test_a_rate_set_between_fits_is_the_next_fits_peak():
+    model = sloped(ExponentialDecay(1, 0.5))
+    moves(model, 2)
+    model.learning_rate = 0.1
+    assert moves(model, 2) == [0.1, 0.05]
+
+
+def test_a_stream_with_no_length_needs_total_steps_or_steps_per_epoch():
+    def stream():
+        return iter([torch.ones(1)] * 2)
+
+    model = sloped(WarmupLinear(0))
+    with pytest.raises(ValueError, match="steps_per_epoch.*total_steps"):
+        moves(model, stream())
+    assert moves(model, stream(), steps_per_epoch=2) == [1, 0.5]
+    assert moves(sloped(WarmupLinear(0, total_steps=4)), stream()) == [1, 0.75]
+
+
+def test_train_on_batch_moves_the_schedule():
+    model = sloped(WarmupLinear(0, total_steps=4))
+    assert [model.train_on_batch([1.0]) for _ in range(4)] == [1, 0, -0.75, -1.25]
+
+
+@pytest.mark.parametrize("interval", ["update", "epoch"])
+def test_reduce_lr_on_plateau_scales_the_rest_of_our_schedule(interval):
+    model = sloped(ExponentialDecay(1, 0.5), scheduler_interval=interval)
+    cut = ReduceLROnPlateau("loss", patience=2, min_delta=99)
+    assert moves(model, 1, epochs=5, also=[cut]) == [1, 0.5, 0.25, 0.0125, 0.00625]
+
+
+def test_reduce_lr_on_plateau_is_refused_beside_a_scheduler_that_would_undo_its_cut():
+    cut = ReduceLROnPlateau("loss", patience=1, min_delta=99)
+    with pytest.raises(ValueError, match="would set it again"):
+        moves(sloped(lambda one: lr_scheduler.LambdaLR(one, lambda _: 1)), 1, also=[cut])
+    model = sloped(lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.5))
+    assert moves(model, 1, epochs=3, also=[cut]) == [1, 0.5, 0.025]
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "message"),
+    [
+        (ReduceLROnPlateau(), "callbacks="),
+        (ReduceLROnPlateau, "callbacks="),
+        (lambda optimizer: ReduceLROnPlateau(optimizer), "callbacks="),
+        (WarmupLinear, r"WarmupLinear\(\)"),
+        ("cosine", "kerastorch.schedules"),
+        (lambda optimizer: 0.1, "must be a torch scheduler"),
+        (lr_scheduler.StepLR(torch.optim.SGD(Echo().parameters()), 1), "another optimizer"),
+    ],
+)
+def test_what_is_no_scheduler_of_this_optimizer_is_refused(scheduler, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        sloped(scheduler)
