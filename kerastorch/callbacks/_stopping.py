@@ -16,7 +16,8 @@ class EarlyStopping(Callback):
     """Stop on the `patience`-th epoch in a row that does not improve `monitor`.
 
     `restore_best_weights` puts the best epoch's weights and buffers back when the run ends,
-    whether or not it stopped early. An epoch that does not beat `baseline` uses patience too.
+    whether or not it stopped early. As in Keras, an epoch that improves but does not beat
+    `baseline` uses patience, though it never stops the run itself, and neither does the first.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class EarlyStopping(Callback):
         value = self._monitor.read(logs)
         if value is None or epoch < self.start_from_epoch:
             return
+        self.wait += 1
         if self._monitor.beats(value, self.best):
             self.best, self.best_epoch = value, epoch
             if self.restore_best_weights:
@@ -61,9 +63,7 @@ class EarlyStopping(Callback):
                 self._best_weights = {key: _copy_weights(one) for key, one in modules.items()}
             if self._monitor.beats(value, self.baseline):
                 self.wait = 0
-                return
-        self.wait += 1
-        if self.wait >= self.patience:
+        elif self.wait >= self.patience and epoch > 0:
             self.stopped_epoch, self.model.stop_training = epoch, True
             if self.verbose:
                 self._say(f"Epoch {epoch + 1}: stopping early, as {self.monitor} is not improving.")

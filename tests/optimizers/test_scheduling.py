@@ -1,5 +1,7 @@
 """When schedulers and schedules step."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch.optim import lr_scheduler
@@ -28,7 +30,7 @@ def moves(model, batches, **options):
     model.fit(
         x, batch_size=size, verbose=0, callbacks=callbacks + options.pop("also", []), **options
     )
-    return pytest.approx([a - b for a, b in zip(path, path[1:], strict=False) if a != b])
+    return pytest.approx([a - b for a, b in pairwise(path) if a != b])
 
 
 def test_step_lr_steps_once_an_epoch_and_the_log_has_the_rate_used():
