@@ -134,6 +134,7 @@ def _assemble(model: "Model", arguments: FitArguments) -> Run:
         freq = arguments.validation_freq
         epochs = freq if isinstance(freq, Collection) else range(0, arguments.epochs + 1, freq)
         tester = Step(model, held_out, state.workers, training=False)
+        step.first.validation = tester.first
         validation = Validation(tester, held_out, arguments.validation_steps, epochs)
     elif any(scheduling.needs_validation for scheduling in step.updater.schedulings.values()):
         raise ValueError(

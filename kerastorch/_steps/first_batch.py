@@ -37,6 +37,7 @@ class FirstBatch:
         self._activations: Activations | None = None
         self.casts: IntegerCasts | None = None
         self.uninspected = True
+        self.validation: FirstBatch | None = None  # Its targets are checked before training too.
 
     @contextmanager
     def knowing_targets(self) -> Iterator[None]:
@@ -108,6 +109,8 @@ class FirstBatch:
             inspection.learn_bounds(head, output, target)
             span = self._spans[index] if self._spans else Span().include(target, head.reading)
             inspection.check_span(head, span)
+            if self.validation is not None and self.validation._spans:
+                inspection.check_span(head, self.validation._spans[index])
         self.uninspected = False
 
 
