@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from kerastorch._files import as_path
 from kerastorch._messages import check_count, warn
+from kerastorch._random import keeping_random_state
 from kerastorch._tree import leaves, map_tensors
 from kerastorch._undo import rehearsal
 from kerastorch.callbacks._base import Callback
@@ -53,11 +54,9 @@ class TensorBoard(Callback):
         self._inputs: Any = None
         self._graph_due = False
 
-    def set_params(self, params: dict[str, Any]) -> None:
-        super().set_params(params)
-        if self.update_freq != "epoch":
-            # Only on demand, since any batch hook makes workers exchange logs at every batch.
-            vars(self)["on_batch_end"] = self._write_batch
+    def _uses(self, hook: str) -> bool:
+        idle = hook == "on_train_batch_end" and self.update_freq == "epoch"
+        return not idle or getattr(type(self), hook) is not getattr(TensorBoard, hook)
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self.model.worker_rank == 0:
@@ -68,6 +67,12 @@ class TensorBoard(Callback):
         self._began, self._seconds = (time.perf_counter(), self._batches_done()), None
         if self._graph_due:
             self._hook = self.model.module.register_forward_pre_hook(self._keep, with_kwargs=True)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        every, done = self.update_freq, self._batches_done()
+        if every == "batch" or (every != "epoch" and done % int(every) == 0):
+            rate = self.model._state.compiled().updater.rate_used
+            self._write("train", "batch_{}", {**logs, "learning_rate": rate}, done)
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self.model._state.run is not None:
@@ -95,7 +100,6 @@ class TensorBoard(Callback):
             writer.flush()
 
     def _release(self) -> None:
-        vars(self).pop("on_batch_end", None)
         self._forget_inputs()
         while self._writers:
             self._writers.popitem()[1].close()
@@ -107,11 +111,11 @@ class TensorBoard(Callback):
     def _writer(self, run: str) -> Any:
         if run not in self._writers:
             try:
-                from torch.utils.tensorboard import SummaryWriter
+                # An import may draw random numbers, which would change a seeded run.
+                with keeping_random_state(torch.device("cpu")):
+                    from torch.utils.tensorboard import SummaryWriter
             except ImportError as error:
-                raise ImportError(
-                    "TensorBoard needs its package: pip install tensorboard"
-                ) from error
+                raise ImportError("TensorBoard is missing. Run: pip install tensorboard") from error
             self._writers[run] = SummaryWriter(str(as_path(self.log_dir) / run))
         return self._writers[run]
 
@@ -119,12 +123,6 @@ class TensorBoard(Callback):
         for key, value in logs.items() if self.model.worker_rank == 0 else ():
             if isinstance(value, Real) or getattr(value, "shape", None) == ():
                 self._writer(run).add_scalar(tag.format(key), float(value), step)
-
-    def _write_batch(self, batch: int, logs: Any = None) -> None:
-        done = self._batches_done()
-        if self.update_freq == "batch" or done % int(self.update_freq) == 0:
-            rate = self.model._state.compiled().updater.rate_used
-            self._write("train", "batch_{}", {**logs, "learning_rate": rate}, done)
 
     def _write_histograms(self, epoch: int) -> None:
         for name, parameter in self.model.module.named_parameters():
