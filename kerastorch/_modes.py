@@ -1,11 +1,12 @@
 """Training and evaluation modes, and the parts of a module that are frozen."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
 
 from torch import nn
 
+from kerastorch import _torch_private
 from kerastorch._messages import suggest, warn
 
 BATCH_NORMS = (
@@ -17,6 +18,7 @@ BATCH_NORMS = (
     nn.LazyBatchNorm3d,
     nn.SyncBatchNorm,
 )
+_TRAIN, _SETATTR = nn.Module.train, nn.Module.__setattr__
 
 
 def set_mode(module: nn.Module, training: bool, frozen: set[str]) -> None:
@@ -27,30 +29,37 @@ def set_mode(module: nn.Module, training: bool, frozen: set[str]) -> None:
                 part.training = False
 
 
+def in_mode(module: nn.Module, training: bool, frozen: set[str]) -> AbstractContextManager[None]:
+    """Switch mode as a hand-written loop does, and put each submodule's own mode back after."""
+    parts = _torch_private.submodules(module)
+    if training or not all(map(_only_has_a_flag, parts)):
+        return _through_train(module, training, frozen)
+    return _FlagsDown(parts)
+
+
 def _only_has_a_flag(part: nn.Module) -> bool:
     kind = type(part)
-    return (
-        kind.train is nn.Module.train
-        and kind.__setattr__ is nn.Module.__setattr__
-        and "train" not in part.__dict__
-    )
+    return kind.train is _TRAIN and kind.__setattr__ is _SETATTR and "train" not in part.__dict__
+
+
+class _FlagsDown:
+    """Eval mode in a tenth of the time of `train`, which matters when predicting one row."""
+
+    def __init__(self, parts: list[nn.Module]) -> None:
+        self._before = [(part.__dict__, part.training) for part in parts]
+
+    def __enter__(self) -> None:
+        for attributes, _ in self._before:
+            attributes["training"] = False
+
+    def __exit__(self, *exception: object) -> None:
+        for attributes, was_training in self._before:
+            attributes["training"] = was_training
 
 
 @contextmanager
-def in_mode(module: nn.Module, training: bool, frozen: set[str]) -> Iterator[None]:
-    """Switch mode as a hand-written loop does, and put each submodule's own mode back after."""
-    parts = list(module.modules())
-    before = [(part, part.training) for part in parts]
-    if not training and all(map(_only_has_a_flag, parts)):
-        # The same as below, in a tenth of the time, which matters when predicting one row.
-        try:
-            for part in parts:
-                part.__dict__["training"] = False
-            yield
-        finally:
-            for part, was_training in before:
-                part.__dict__["training"] = was_training
-        return
+def _through_train(module: nn.Module, training: bool, frozen: set[str]) -> Iterator[None]:
+    before = [(part, part.training) for part in module.modules()]
     try:
         set_mode(module, training, frozen)
         yield

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -18,7 +19,8 @@ def as_numpy(output: Any, size: int, copy: bool = False) -> Any:
     def convert(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        array = at_least_float32(with_batch_axis(leaf, size)).to_dense().numpy(force=True)
+        leaf = at_least_float32(with_batch_axis(leaf, size))
+        array = (leaf if leaf.layout == torch.strided else leaf.to_dense()).numpy(force=True)
         return array.copy() if copy else array
 
     if isinstance(output, Tensor):

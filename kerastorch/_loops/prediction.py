@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from kerastorch import _torch_private
 from kerastorch._data.batch import Batch
 from kerastorch._data.sources import DEFAULT_BATCH_SIZE, Request, open_source
 from kerastorch._hints import with_hints
@@ -28,6 +29,8 @@ from kerastorch.callbacks._list import CallbackList, as_callbacks
 
 if TYPE_CHECKING:
     from kerastorch._model import Model
+
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 class Prediction:
@@ -102,16 +105,22 @@ def predict_few(model: "Model", x: Any, joins: bool) -> Any:
     if model._overrides("predict_step"):
         return None
     # Copies, or an in-place first layer would write into the user's data.
-    if type(x) is np.ndarray and x.dtype in (np.float32, np.float64):
+    if type(x) is np.ndarray and x.dtype in _FLOATS:
         x = torch.from_numpy(x.copy())
     elif type(x) is torch.Tensor and x.is_floating_point() and x.layout == torch.strided:
         x = x.detach().clone(memory_format=torch.contiguous_format)
     else:
         return None
-    x = state.delivery().place(x, is_input=True)
+    first = _torch_private.first_parameter(state.module)
+    if first is None or not (first.dtype is x.dtype and first.device == x.device == state.device):
+        x = state.delivery().place(x, is_input=True)
     precision = nullcontext() if state.setup is None else state.setup.precision.autocast()
-    with with_hints(), in_mode(state.module, False, state.frozen), torch.no_grad(), precision:
-        output = as_numpy(state.forward(x), rows, copy=True)
+    try:
+        with in_mode(state.module, False, state.frozen), torch.set_grad_enabled(False), precision:
+            output = as_numpy(state.forward(x), rows, copy=True)
+    except Exception:
+        with with_hints():
+            raise
     if not joins or (type(output) is np.ndarray and output.shape[:1] == (rows,)):
         return output
     joiner = Joiner(rows, state.module)

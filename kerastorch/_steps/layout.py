@@ -82,19 +82,21 @@ class _ChannelsLast(TorchFunctionMode):
         if not self._active or func in _QUESTIONS or not (self._ours or func is torch.conv2d):
             return func(*args, **kwargs)
 
-        tensors = list(_tensors([args, *kwargs.values()]))
+        self._ours = _torch_private.still_in_use(self._ours)
+        tensors = list(_tensors([*args, *kwargs.values()]))
         ours = [tensor for tensor in tensors if id(tensor) in self._ours]
-        plain = "out" not in kwargs and all(
-            id(tensor) in self._ours or _is_standard(tensor) for tensor in tensors
-        )
-        if plain and func is torch.conv2d and len(args) > 1 and _gains(args[0], args[1]):
-            args = (args[0].to(memory_format=torch.channels_last), *args[1:])
-        elif not (plain and ours and func in _INDIFFERENT):
+        starts = func is torch.conv2d and len(args) > 1 and _gains(args[0], args[1])
+        if (
+            not (starts or (ours and func in _INDIFFERENT))
+            or "out" in kwargs
+            or not all(id(tensor) in self._ours or _is_standard(tensor) for tensor in tensors)
+        ):
             for tensor in ours:
                 self._restore(tensor)
             return func(*args, **kwargs)
 
-        self._ours = _torch_private.still_in_use(self._ours)
+        if starts:
+            args = (args[0].to(memory_format=torch.channels_last), *args[1:])
         result = func(*args, **kwargs)
         for tensor in _tensors([result]):
             # An in-place function returns its input, which may be a view that is not ours.
@@ -137,7 +139,7 @@ def _is_standard(tensor: Tensor) -> bool:
 
 def _gains(images: Tensor, weight: Tensor) -> bool:
     """Say whether channels-last saves more on the images than reordering the weight costs."""
-    if images.ndim != 4 or not images.is_cpu or images.dtype != torch.float32:
+    if images.is_nested or images.ndim != 4 or not images.is_cpu or images.dtype != torch.float32:
         return False
     outputs = images.numel() // max(images.size(1), 1) * weight.size(0)
     return outputs >= weight.numel() and not _torch_private.has_gradient_hooks(weight)

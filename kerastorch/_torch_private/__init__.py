@@ -42,6 +42,33 @@ def _layout(tensor: Any) -> object:
     return type(tensor), facts
 
 
+def submodules(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return what `module.modules()` yields, in another order and without building names."""
+    found, seen = [module], {id(None), id(module)}
+    try:
+        for part in found:
+            for child in part._modules.values():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    found.append(child)  # type: ignore[arg-type]
+    except AttributeError:
+        return list(module.modules())
+    return found
+
+
+def first_parameter(module: torch.nn.Module) -> Tensor | None:
+    """Return the first of `module.parameters()`, without building names."""
+    part: Any = module
+    with contextlib.suppress(AttributeError, StopIteration):
+        for _ in range(8):  # It is nearly always down the first children.
+            if part._parameters:
+                if (first := next(iter(part._parameters.values()))) is not None:
+                    return first  # type: ignore[no-any-return]
+                break
+            part = next(iter(part._modules.values()))
+    return next(module.parameters(), None)
+
+
 def step_is_plain(optimizer: Optimizer) -> bool:
     """Say whether `optimizer.step()` runs no hook and no replacement, only the update."""
     try:

@@ -1,0 +1,96 @@
+"""Each private name does what we take it to do, and we can do without it."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from kerastorch import Model, _torch_private
+from tests.steps.compiling import Net, assert_agrees_with_eager, data, plain_loop
+
+
+@pytest.mark.parametrize("private", [True, False])
+def test_the_layout_check_notices_every_kind_of_difference(monkeypatch, private):
+    if not private:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    tensor = torch.zeros(2, 2)
+    check = _torch_private.layout_check([tensor, tensor])
+    assert check(tensor, torch.ones(2, 2))
+    assert not check(tensor)
+    others = [tensor.T, tensor[:1], tensor.double(), tensor.to("meta"), tensor.to_sparse(), None]
+    for other in [*others, tensor.clone().requires_grad_()]:
+        assert not check(tensor, other)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (torch, "_fused_adam_"),
+        (torch, "_foreach_add_"),
+        (torch._C._dynamo.guards, "TensorGuards"),
+        (torch.autograd.graph, "_engine_run_backward"),
+        (torch._C, "_is_fwd_grad_enabled"),
+        (torch.optim.Optimizer.add_param_group, "__wrapped__"),
+    ],
+)
+def test_training_gives_the_same_weights_without_a_private_name(monkeypatch, owner, name):
+    def make():
+        torch.manual_seed(0)
+        layers = [nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 3, 1), nn.MaxPool2d(2), nn.Flatten()]
+        return nn.Sequential(*layers)
+
+    module, reference = make(), make()
+    plain_loop(reference, torch.optim.Adam(reference.parameters()), *data())
+    monkeypatch.delattr(owner, name)
+    model = Model(module, device="cpu")
+    # Torch's own fused step needs the kernel too.
+    optimizer = torch.optim.Adam(module.parameters()) if "fused" in name else "adam"
+    model.compile(optimizer, "cross_entropy")
+    model.fit(*data(), 8, 2, verbose=0, shuffle=False)
+    torch.testing.assert_close(module.state_dict(), reference.state_dict())
+
+
+def test_a_change_inside_the_compiler_leaves_training_eager_with_a_warning(monkeypatch):
+    from torch.fx.experimental import proxy_tensor
+
+    monkeypatch.delattr(proxy_tensor, "make_fx")
+    (complaint,) = assert_agrees_with_eager(Net(), *data())
+    assert "make_fx" in complaint
+
+
+@pytest.mark.parametrize("private", [True, False])
+def test_a_tensor_is_in_use_if_python_holds_it_whether_or_not_autograd_does(monkeypatch, private):
+    weight = torch.ones(2, requires_grad=True)
+    tensors = {index: weight + index for index in range(4)}
+    saved = tensors[1] * tensors[3]
+    held = [tensors[2], tensors[3]]
+    if not private:
+        monkeypatch.setattr(torch.Tensor, "_use_count", None)
+    assert list(_torch_private.still_in_use(tensors)) == ([2, 3] if private else [0, 1, 2, 3])
+    del saved, held
+
+
+def test_a_default_fit_does_not_import_the_compiler():
+    script = """
+import sys, torch, kerastorch
+model = kerastorch.Model(torch.nn.Linear(2, 2), device="cpu")
+model.compile("adam", "mse")
+model.fit(torch.ones(64, 2), torch.ones(64, 2), verbose=0)
+sys.exit("torch._dynamo" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_quick_walks_find_what_torchs_own_do():
+    shared = nn.Linear(2, 2)
+    looped = nn.Sequential(nn.Sequential(nn.ReLU(), shared), shared)
+    looped[0][0].parent = looped
+    empty_slots = nn.Sequential(nn.LayerNorm(2, elementwise_affine=False), shared)
+    empty_slots.register_module("nothing", None)
+    for module in (shared, nn.Sequential(shared), looped, empty_slots, nn.ReLU()):
+        assert sorted(map(id, _torch_private.submodules(module))) == sorted(
+            map(id, module.modules())
+        )
+        assert _torch_private.first_parameter(module) is next(module.parameters(), None)
