@@ -39,10 +39,14 @@ def score(estimator, X, y, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    seeds = range(parser.parse_args().seeds)
+    parser.add_argument("--only", default="", help="the start of a row's name, such as wine")
+    arguments = parser.parse_args()
+    seeds = range(arguments.seeds)
     warnings.simplefilter("ignore", ConvergenceWarning)
     print("| Data | kerastorch | scikit-learn's MLP | Linear model |\n|---|---|---|---|")
     for name, (load, estimators) in TASKS.items():
+        if not name.startswith(arguments.only):
+            continue
         X, y = load(return_X_y=True)
         means = [np.mean([score(one, X, y, seed) for seed in seeds]) for one in estimators]
         print(f"| {name} | {' | '.join(f'{mean:.3f}' for mean in means)} |", flush=True)

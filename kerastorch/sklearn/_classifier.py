@@ -147,7 +147,7 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
 
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
-        """Return the logarithm of `predict_proba`. From logits it is finite even where that is 0."""
+        """Return the logarithm of `predict_proba`. From logits it is finite where that is 0."""
         check_is_fitted(self)
         if self._fitted.meaning.scale != "logits" or self._one_against_rest():
             with np.errstate(divide="ignore"):

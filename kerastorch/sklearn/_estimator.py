@@ -129,8 +129,8 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             yield
         except BaseException as error:
             if isinstance(error, Exception) or vars(self).get("model_") is before.get("model_"):
-                vars(self).clear()
-                vars(self).update(before)
+                self.__dict__.clear()
+                self.__dict__.update(before)
             raise
 
     def _train(

@@ -28,7 +28,7 @@ _ACTIVATIONS = {
 def default_network(
     input_shape: tuple[int, ...],
     n_outputs: int,
-    width: int = 256,
+    width: int = 128,
     depth: int = 1,
     activation: str = "relu",
     dropout: float = 0.0,

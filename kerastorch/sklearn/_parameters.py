@@ -32,7 +32,7 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
                     f"An argument of the module or optimizer is written module__{name} or "
                     f"optimizer__{name}."
                 )
-        vars(self).update(named, **nested)
+        self.__dict__.update(named, **nested)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the parameters. `deep` adds the parts' options that are at their defaults."""
@@ -54,7 +54,7 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
                     f"{suggest(name, known)} Valid parameters are: {sorted(known)}."
                 )
             check_name(name, _parts({**known, **params}))
-        vars(self).update(params)
+        self.__dict__.update(params)
         return self
 
     def _checked_params(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
@@ -78,9 +79,8 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> NDArray[Any]:
         """Return predictions in the units of `y`, with as many axes as it had."""
-        values = self._scores(X).astype(np.float64)
-        if self._fitted.meaning.scale == "log_rates":
-            values = np.exp(values)
+        scores = torch.from_numpy(self._scores(X).astype(np.float64))
+        values = self._fitted.meaning.values(scores).numpy()  # A Poisson loss trains logarithms.
         values = values * self.target_scale_ + self.target_mean_
         return np.asarray(values.reshape(len(values), *self._target_shape))
 

@@ -19,4 +19,4 @@ def test_feature_names_follow_scikit_learns_rules(cls):
 def test_no_tag_excuses_a_check(cls):
     tags = get_tags(cls())
     assert not (tags.classifier_tags or tags.regressor_tags).poor_score
-    assert not (tags.non_deterministic or tags.no_validation or tags._skip_test)
+    assert not any([tags.non_deterministic, tags.no_validation, tags._skip_test])
