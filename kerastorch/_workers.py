@@ -48,10 +48,14 @@ class Workers:
         if self.count == 1:
             return
         for tensor in tensors:
-            if not torch.nn.parameter.is_lazy(tensor):
-                dense = tensor.detach().contiguous()
-                dist.broadcast(dense, src=0)
-                tensor.detach().copy_(dense)
+            if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+                continue
+            # An expanded tensor repeats its memory, and can be written only where it does not.
+            own = tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
+            dense = own.contiguous()
+            dist.broadcast(dense, src=0)
+            if dense is not own:
+                own.copy_(dense)
 
     def share(self, rows: int, least: int = 1) -> slice | None:
         """Return this worker's part of a batch, or `None` if there are too few rows to go round.

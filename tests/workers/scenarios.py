@@ -284,6 +284,9 @@ def row_ids():
 def batch_norm_and_dropout():
     kt.set_random_seed(int(os.environ["RANK"]))  # Different first weights on each worker.
     model = kt.Model(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout()), "cpu")
+    model.module.register_buffer("expanded", torch.rand(3).expand(2, 3))
+    model.module.register_buffer("transposed", torch.rand(3, 2).T > 0.5)
+    model.module.register_buffer("sparse", torch.eye(2).to_sparse(), persistent=False)
     model.compile("sgd", "cross_entropy")
     model.fit(*data()[:2], batch_size=5, verbose=0)  # It ends in a batch of three rows.
     kt.set_random_seed(0)
