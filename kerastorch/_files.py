@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 PathLike = str | os.PathLike[str]
 
-HDF5_SUFFIXES = (".h5", ".hdf5")
+HDF5_SUFFIXES = (".h5", ".hdf5", ".keras")  # The last lets a Keras 3 script run unchanged.
 TORCH_SUFFIXES = (".pt", ".pth")
 _UNFINISHED = ".kerastorch-unfinished"
 

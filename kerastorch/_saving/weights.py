@@ -160,7 +160,8 @@ def assign(module: nn.Module, weights: Mapping[str, Any], path: Path, strict: bo
             else "Build the same network, or take what fits: load_weights(path, strict=False)."
         )
         raise LoadError(f"The weights in {path} do not fit this model: {'; '.join(shown)}. {fix}")
-    return [plain_key(key, names) for key in problems]
+    order = {key: place for place, key in enumerate(own)}
+    return [plain_key(k, names) for k in sorted(problems, key=lambda k: order.get(k, len(own)))]
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:

@@ -141,7 +141,7 @@ def test_verbose_says_what_was_saved_and_what_was_not(tmp_path, capsys):
         ("file/m.h5", {}, OSError, "Cannot write"),
         ("file/{epoch}/m.h5", {}, OSError, "Cannot write"),
         ("m.pt", {}, ValueError, r"\.h5.*save_weights_only=True"),
-        ("m.keras", {"save_weights_only": True}, ValueError, r"\.safetensors"),
+        ("m.ckpt", {"save_weights_only": True}, ValueError, r"\.safetensors"),
         ("{los}.h5", {}, ValueError, "Did you mean 'loss'"),
         ("m.h5", {"save_best_only": True}, ValueError, "Pass validation_data"),
         ("m.h5", {"save_best_only": True, "save_freq": 2}, ValueError, "only after an epoch"),

@@ -328,6 +328,13 @@ def test_a_second_save_that_fails_halfway_leaves_the_first_file(path):
     assert_goes_on_alike(Model.load(path, device="cpu"), original)
 
 
+def test_a_keras_name_gets_the_same_hdf5_file(tmp_path):
+    original = fitted()
+    original.save(tmp_path / "m.keras")
+    assert h5py.is_hdf5(tmp_path / "m.keras")
+    assert_goes_on_alike(Model.load(tmp_path / "m.keras", device="cpu"), original)
+
+
 def test_save_to_a_torch_name_suggests_h5_or_save_weights(tmp_path):
     with pytest.raises(ValueError, match=r"\.h5.*save_weights"):
         Model(network()).save(tmp_path / "m.pt")
