@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kerastorch._reading import differ_by_a_column, takes_target_first
+from kerastorch._messages import warn
+from kerastorch._reading import differ_by_a_column, parameter_names, takes_target_first
+
+_TARGET_NAMES = ("target", "targets", "label", "labels", "true", "truth", "actual", "ytrue")
 
 
 class _Squares(TorchFunctionMode):
@@ -33,6 +36,12 @@ class UserFunction:
         self.function = function
         self._target_first = takes_target_first(function)
         self._reshapes: bool | None = None
+        names = parameter_names(function)
+        if names and names[0] in _TARGET_NAMES and not self._target_first:
+            warn(
+                f"A loss or metric takes ({', '.join(names)}), but is given the prediction first. "
+                f"Swap its parameters, or rename {names[0]} to y_true to get the target first."
+            )
 
     def __call__(self, y_pred: Any, y_true: Any) -> Any:
         if differ_by_a_column(y_pred, y_true):

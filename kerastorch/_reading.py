@@ -33,13 +33,17 @@ def differ_by_a_column(y_pred: Any, y_true: Any) -> bool:
     return tuple(longer.shape) in ((*shape, 1), (*shape[:1], 1, *shape[1:]))
 
 
+def parameter_names(function: Any) -> list[str]:
+    try:
+        return list(inspect.signature(getattr(function, "forward", function)).parameters)
+    except (TypeError, ValueError):
+        return []
+
+
 def takes_target_first(function: Any) -> bool:
     """Say whether a callable has Keras's order of arguments, `(y_true, y_pred)`."""
-    try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters
-    except (TypeError, ValueError):
-        return False
-    return next(iter(parameters), None) == "y_true"
+    names = parameter_names(function)
+    return names[:1] == ["y_true"] or names[1:2] == ["y_pred"]
 
 
 def spread(weight: Tensor, values: Tensor) -> Tensor:
@@ -138,7 +142,10 @@ class Reading:
             return y_pred
         if self.scale in ("logits", "log_probabilities"):
             return y_pred.softmax(1) if kind == "categorical" else y_pred.sigmoid()
-        raise ValueError(
+        raise self.scale_unknown(user)
+
+    def scale_unknown(self, user: str) -> ValueError:
+        return ValueError(
             f"{user} needs probabilities, but the loss does not say whether the module gives "
             "logits or probabilities. Pass from_logits=True or from_logits=False to compile()."
         )

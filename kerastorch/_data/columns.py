@@ -157,7 +157,7 @@ def _from_frame(name: str, frame: Any) -> NDArray[Any]:
 
 def as_column(name: str, value: Any) -> Column:
     if isinstance(value, torch.Tensor):
-        value = value.detach()
+        value = value.detach() if value.layout == torch.strided else value.detach().to_sparse_coo()
     elif _is_sparse(value):
         return SparseColumn(name, value.tocsr())
     elif _is_from(value, "pandas", "DataFrame") or _is_from(value, "polars", "DataFrame"):

@@ -145,6 +145,11 @@ def build_scheduling(asked: Any, optimizer: Optimizer, interval: str | None) -> 
             "ReduceLROnPlateau watches val_loss, which comes once an epoch. "
             f"Remove scheduler_interval={interval!r}."
         )
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) and scheduler.mode == "max":
+        raise ValueError(
+            "ReduceLROnPlateau has mode='max', but as a scheduler it watches val_loss. To watch a "
+            "metric, pass kerastorch.callbacks.ReduceLROnPlateau(monitor=...) to fit()."
+        )
     if interval is None and not cyclic and not get_rate(optimizer):
         warn(
             f"This {type(scheduler).__name__} starts at a rate of 0 and steps once an epoch, so "

@@ -83,7 +83,8 @@ class ClassWeights:
             if self._highest >= classes:
                 raise ValueError(
                     f"class_weight has the class {self._highest}, but the module's output has "
-                    f"only the classes 0 to {classes - 1}. Number the classes from 0."
+                    f"only the classes 0 to {classes - 1}. Number the classes from 0. To weigh the "
+                    "labels of a multi-label output, use nn.BCEWithLogitsLoss(pos_weight=...)."
                 )
         if self._table is None:
             wide = isinstance(output, Tensor) and output.dtype is torch.float64

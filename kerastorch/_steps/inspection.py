@@ -13,15 +13,18 @@ from kerastorch._messages import warn
 from kerastorch._reading import Reading
 from kerastorch._steps.heads import Head
 
-# Autograd nodes that only rearrange or convert their input.
+# Autograd nodes that only rearrange, convert or bound their input.
 _PASSING = (
-    "View UnsafeView Reshape Squeeze Unsqueeze Transpose Permute Clone ToCopy Select Slice Alias"
+    "View UnsafeView Reshape Squeeze Unsqueeze Transpose Permute Clone ToCopy Select Slice Alias "
+    "TBackward Unbind Split Expand Clamp"
 )
 _SOURCES = {
     "Softmax": "softmax",
     "Sigmoid": "sigmoid",
     "LogSoftmax": "log_softmax",
     "Addmm": "linear",
+    "Mm": "linear",
+    "Convolution": "linear",
     "Exp": "exp",
     "Softplus": "softplus",
     "Relu": "relu",

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from kerastorch._messages import check_number
 from kerastorch._steps.heads import Head, reading_for
+from kerastorch._steps.loss_metric import resolve_metric_or_loss
 from kerastorch._steps.settings import Settings
 from kerastorch._tree import describe
 from kerastorch.losses._base import Term
 from kerastorch.losses._resolve import OwnLoss, resolve_loss
 from kerastorch.metrics._base import Metric
-from kerastorch.metrics._resolve import resolve_metric
 
 
 @dataclass
@@ -136,7 +136,8 @@ class Objective:
                 self._heads[name] = Head(name, None, reading_for(None, settings))
             for entry in entries if isinstance(entries, list | tuple) else [entries]:
                 if entry is not None:
-                    self._add(resolve_metric(entry), self._heads[name], argument != "metrics")
+                    metric = resolve_metric_or_loss(entry)
+                    self._add(metric, self._heads[name], argument != "metrics")
 
     def _add(self, metric: Metric, head: Head, weighted: bool) -> None:
         def core(metric: Metric) -> Any:

@@ -20,6 +20,13 @@ class Monitor:
         directions = {} if run is None else run.directions()
         if run is not None and key not in directions and run.keys_are_final(callback):
             self._refuse(list(directions))
+        if run is not None and run.validation is not None and key.startswith("val_"):
+            ahead = range(run.epoch + 1, run.epochs + 1)
+            if ahead and not any(epoch in run.validation.epochs for epoch in ahead):
+                raise ValueError(
+                    f"{self.owner} monitors {key!r}, but with this validation_freq no epoch up to "
+                    f"{run.epochs} is validated. Lower it, or monitor 'loss'."
+                )
         direction = (directions.get(key) or direction_of(key)) if mode == "auto" else mode
         if direction is None:
             raise ValueError(

@@ -23,8 +23,8 @@ def _refuse_scheduler(callback: Callback, unless_it_keeps_changes: bool) -> None
 class ReduceLROnPlateau(Callback):
     """Multiply every rate by `factor` on the `patience`-th epoch in a row with no improvement.
 
-    No rate is cut below `min_lr`. The `cooldown` epochs after a cut use no patience. Beside one of
-    `kerastorch.schedules`, a cut scales the rest of the schedule.
+    No rate is cut below `min_lr`. As in Keras, bad epochs count again from the `cooldown`-th after
+    a cut. Beside one of `kerastorch.schedules`, a cut scales the rest of the schedule.
     """
 
     def __init__(

@@ -105,24 +105,30 @@ class OwnLoss(Loss):
         return Term(loss.reshape(()), size)
 
 
+def find_loss(name: str) -> Callable[[], Any] | None:
+    return find_name(plain_name(name).removesuffix("loss"), NAMES)
+
+
+def known_loss(loss: Any) -> Loss | None:
+    """Recognise our own objects, and torch's objects and functions."""
+    if isinstance(loss, TaskLoss) and type(loss).forward is TaskLoss.forward:
+        return ObjectLoss(loss)
+    loss = as_torch_object(loss)
+    return None if torch_class(loss) is None else TorchLoss(loss)
+
+
 def resolve_loss(loss: Any) -> Loss:
     if loss is None:
         return OwnLoss()
     if isinstance(loss, str):
-        make = find_name(plain_name(loss).removesuffix("loss"), NAMES)
-        name, loss = loss, (make or look_up("loss", loss, NAMES))()
+        name, loss = loss, (find_loss(loss) or look_up("loss", loss, NAMES))()
         if isinstance(loss, NamedLoss):
             loss.label = f"The loss {name!r}"
             return loss
     if isinstance(loss, type):
         raise TypeError(f"loss is the class {loss.__name__}. Pass an object: {loss.__name__}().")
-    if isinstance(loss, TaskLoss) and type(loss).forward is TaskLoss.forward:
-        return ObjectLoss(loss)
-    loss = as_torch_object(loss)
-    if torch_class(loss) is not None:
-        return TorchLoss(loss)
     if not callable(loss):
         raise TypeError(
             f"A loss must be a name, a torch loss or a function, but got {describe(loss)}."
         )
-    return FunctionLoss(loss)
+    return known_loss(loss) or FunctionLoss(loss)

@@ -26,7 +26,7 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", snake_case(type(function).__name__))).strip("<>")
 
 
-def _cannot_weigh(name: str, reason: str) -> ValueError:
+def cannot_weigh(name: str, reason: str) -> ValueError:
     return ValueError(
         f"{name!r} is in weighted_metrics, but {reason}, so the weights cannot be applied. "
         "Move it to metrics."
@@ -42,8 +42,6 @@ class FunctionMetric(Summed):
         super().__init__(name_of(function))
         self._call = UserFunction(function)
         self.direction = getattr(function, "direction", None)
-        if type(function).__module__ == "torch.nn.modules.loss":
-            self.direction = "min"
 
     def _update(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading) -> None:
         self._add(y_pred, y_true, weight, reading)
@@ -61,7 +59,7 @@ class FunctionMetric(Summed):
         if values.ndim and (len(values) == rows or values.numel() > 1):
             return total_and_extent(values, weight)
         if weight is not None:
-            raise _cannot_weigh(self.name, "it returns one number for the batch")
+            raise cannot_weigh(self.name, "it returns one number for the batch")
         return values.reshape(()) * rows, rows
 
 
@@ -89,7 +87,7 @@ class SklearnMetric(Kept):
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> None:
         if weight is not None and not self._takes_weights:
-            raise _cannot_weigh(self.name, "it takes no sample_weight")
+            raise cannot_weigh(self.name, "it takes no sample_weight")
         if self._regression:
             guess, true, kept = reading.values(y_pred), align(y_pred, y_true), None
             guess, true = by_label(guess, reading), by_label(true, reading)
@@ -148,7 +146,7 @@ class TorchMetric(Metric):
 
     def _update(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading) -> None:
         if weight is not None:
-            raise _cannot_weigh(self.name, "torchmetrics takes no sample weights")
+            raise cannot_weigh(self.name, "torchmetrics takes no sample weights")
         if isinstance(y_pred, Tensor) and isinstance(y_true, Tensor):
             self.metric.to(y_pred.device)
             y_pred, y_true = self._prepare(y_pred, y_true, reading)

@@ -129,7 +129,10 @@ class _Confusion(Summed):
             y_pred, y_true, reading, self.threshold, self.name
         )
         weight = position_weights(true, weight, kept)
-        weight = torch.ones_like(true, dtype=torch.int64) if weight is None else weight * 1
+        if weight is None:
+            weight = torch.ones_like(true, dtype=torch.int64)
+        elif not weight.is_floating_point():
+            weight = weight.long()  # Counted in their own dtype, small integers would wrap round.
         if not classes and by_label(true, reading).shape[1] > 1:
             if self.average == "binary":
                 raise self._not_binary("several labels")

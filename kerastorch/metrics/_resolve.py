@@ -34,7 +34,7 @@ _SPELLINGS: dict[str, Callable[..., Metric]] = {
 NAMES = {name: make for names, make in _SPELLINGS.items() for name in names.split()}
 
 
-def _by_name(name: str) -> Callable[..., Metric] | None:
+def find_metric(name: str) -> Callable[..., Metric] | None:
     top = re.fullmatch(r"top([1-9]\d*)(accuracy|acc)?", plain_name(name))
     return partial(TopKAccuracy, int(top[1])) if top else find_name(name, NAMES)
 
@@ -46,13 +46,13 @@ def direction_of(key: str) -> str | None:
         return None
     if words[-1] == "loss":
         return "min"
-    endings = (_by_name("_".join(words[start:])) for start in range(len(words)))
+    endings = (find_metric("_".join(words[start:])) for start in range(len(words)))
     return next((make().direction for make in endings if make is not None), None)
 
 
 def resolve_metric(metric: Any) -> Metric:
     if isinstance(metric, str):
-        return (_by_name(metric) or look_up("metric", metric, NAMES))(name=metric)
+        return (find_metric(metric) or look_up("metric", metric, NAMES))(name=metric)
     if isinstance(metric, Metric):
         metric.name = metric.name or snake_case(type(metric).__name__)
         return metric

@@ -110,6 +110,12 @@ def test_a_key_that_cannot_appear_is_an_error_before_training(cls, monitor, spli
     assert_untouched(model.module, before)
 
 
+def test_a_validation_freq_that_never_comes_round_is_an_error():
+    options = {"validation_data": table(), "validation_freq": 5, "callbacks": [EarlyStopping()]}
+    with pytest.raises(ValueError, match="validation_freq"):
+        compiled(mlp(), "sgd", "cross_entropy").fit(*table(), epochs=4, **options)
+
+
 def test_a_key_that_a_callback_never_adds_is_an_error_after_one_epoch():
     with pytest.raises(ValueError, match="'val_f1'.*'val_auc'"):
         run([1, 2], EarlyStopping("val_f1"), key="val_auc")

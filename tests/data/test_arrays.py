@@ -381,3 +381,9 @@ def test_a_sampler_and_drop_last_work_for_arrays():
     batches = seen_by(model.module)
     model.fit(x, x, 2, verbose=0, loader_options={"sampler": [8, 8, 1, 0, 3], "drop_last": True})
     assert [batch.tolist() for batch in batches] == [[8, 8], [1, 0]]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_compressed_sparse_tensor_is_made_dense_batch_by_batch():
+    x = torch.eye(5)
+    assert np.array_equal(kt.Model(Echo(), "cpu").predict(x.to_sparse_csr(), 2, 0), x)

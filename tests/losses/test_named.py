@@ -167,7 +167,7 @@ def test_binary_labels_may_be_bools_or_integers(dtype, loss):
 
 
 @pytest.mark.parametrize(
-    "activation", [lambda p: F.softmax(p, 1), lambda p: p.softmax(1).view(-1, 3)]
+    "activation", [lambda p: F.softmax(p, 1), lambda p: p.t().softmax(0).t().view(-1, 3)]
 )
 @pytest.mark.parametrize("call", ["fit", "evaluate", "train_on_batch"])
 def test_a_final_softmax_is_an_error_with_the_fix(activation, call):
@@ -192,9 +192,10 @@ def test_poisson_refuses_an_output_that_is_a_rate_already(activation, call):
         getattr(model, call)(*table(), verbose=0)
 
 
-def test_nll_refuses_logits():
+@pytest.mark.parametrize("bias", [True, False])
+def test_nll_refuses_logits(bias):
     with pytest.raises(ValueError, match="log-probabilities.*cross_entropy"):
-        compiled(mlp(), "adam", "nll").fit(*table(), verbose=0)
+        compiled(nn.Linear(4, 3, bias), "adam", "nll").fit(*table(), verbose=0)
 
 
 def test_a_softmax_inside_the_network_is_no_error():

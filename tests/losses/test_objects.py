@@ -135,6 +135,12 @@ def test_functions_get_the_prediction_first_unless_the_first_parameter_is_y_true
     assert score([1.0], [5.0], torch_order, [keras_order]) == [-4, 4]
 
 
+def test_other_names_that_show_keras_order_are_followed_or_warned_of():
+    assert score([1.0], [5.0], lambda y, y_pred: y - y_pred) == 4
+    with pytest.warns(UserWarning, match="rename target to y_true"):
+        assert score([1.0], [5.0], lambda target, output: target - output) == -4
+
+
 def test_a_scalar_is_averaged_by_batch_size():
     assert score([0.0] * 3, [1.0, 2.0, 8.0], lambda p, y: (y - p).max(), None, 2) == 4
 

@@ -241,3 +241,26 @@ def test_a_summed_metric_keeps_nothing_that_grows_with_the_rows():
         metric.result()
         sizes.append(len(pickle.dumps(metric)))
     assert sizes[0] == sizes[1]
+
+
+def test_weights_of_a_small_integer_dtype_do_not_wrap_round():
+    output, y, weight = torch.randn(ROWS, 3), np.arange(ROWS) % 3, np.full(ROWS, 200, "uint8")
+    expected = sk.f1_score(y, output.argmax(1), average="macro")
+    assert measure(output, y, "cross_entropy", "f1", weight) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "loss", ["categorical_crossentropy", "focal", torch.nn.CrossEntropyLoss(torch.arange(3.0))]
+)
+def test_a_loss_among_the_metrics_has_its_value_on_the_whole_data(loss):
+    output, y = torch.randn(ROWS, 3), np.arange(ROWS) % 4
+    y[y == 3] = -100
+    expected = score(output, y, loss, None, ROWS)
+    assert measure(output, y, "cross_entropy", loss, None) == pytest.approx(expected)
+
+
+def test_a_named_loss_among_the_metrics_reads_the_output_as_the_trained_loss_does():
+    assert score([0.25], [1], torch.nn.BCELoss(), ["bce"]) == pytest.approx([np.log(4)] * 2)
+    assert score([np.log(3)], [6], "poisson", ["huber"])[1] == pytest.approx(2.5)
+    with pytest.raises(ValueError, match="from_logits"):
+        score([0.25], [1], lambda p, y: p - y, ["bce"])

@@ -145,6 +145,7 @@ def test_reduce_lr_on_plateau_is_refused_beside_a_scheduler_that_would_undo_its_
         (ReduceLROnPlateau(), "callbacks="),
         (ReduceLROnPlateau, "callbacks="),
         (lambda optimizer: ReduceLROnPlateau(optimizer), "callbacks="),
+        (lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, "max"), "monitor="),
         (WarmupLinear, r"WarmupLinear\(\)"),
         ("cosine", "kerastorch.schedules"),
         (lambda optimizer: 0.1, "must be a torch scheduler"),
