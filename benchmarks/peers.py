@@ -184,7 +184,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("rows", nargs="*", help=f"any of: {', '.join(ROWS)}")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", metavar="PNG")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - ROWS.keys():

@@ -96,7 +96,7 @@ class _ChannelsLast(TorchFunctionMode):
             return func(*args, **kwargs)
 
         if starts:
-            args = (args[0].to(memory_format=torch.channels_last), *args[1:])
+            args = (_channels_last(args[0]), *args[1:])
         result = func(*args, **kwargs)
         for tensor in _tensors([result]):
             # An in-place function returns its input, which may be a view that is not ours.
@@ -135,6 +135,12 @@ def _is_standard(tensor: Tensor) -> bool:
         tensor.ndim != 4
         or tensor.stride()[1:] == (tensor.size(2) * tensor.size(3), tensor.size(3), 1)
     )
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    if images.size(1) == 1:  # The memory is the same either way, so a view will do.
+        return images.squeeze(1).unsqueeze(3).permute(0, 3, 1, 2)
+    return images.to(memory_format=torch.channels_last)
 
 
 def _gains(images: Tensor, weight: Tensor) -> bool:
