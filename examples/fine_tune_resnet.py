@@ -1,7 +1,7 @@
 """Fine-tune a pretrained ResNet-18 on a folder that has one subfolder of images for each class.
 
 python examples/fine_tune_resnet.py photos/
-python examples/fine_tune_resnet.py            # On 500 MNIST digits, written to ./data/digits
+python examples/fine_tune_resnet.py            # On 250 MNIST digits, written to ./data/digits
 python examples/fine_tune_resnet.py --scratch  # The same epochs from random weights, to compare
 """
 
@@ -31,18 +31,18 @@ def write_digits(folder, count):
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("folder", nargs="?", help="holds cat/1.jpg, dog/2.jpg and so on")
-parser.add_argument("--size", type=int, help="side in pixels: 224 for a folder, 64 for digits")
+parser.add_argument("--size", type=int, help="side in pixels: 224 for a folder, 128 for digits")
 parser.add_argument("--scratch", action="store_true", help="start from random weights")
 parser.add_argument("--quick", action="store_true", help="few images and epochs")
 args = parser.parse_args()
-size = args.size or (224 if args.folder else 64)
-head_epochs, epochs = (1, 2) if args.quick else (1, 4)
+size = args.size or (224 if args.folder else 128)
+head_epochs, epochs = (1, 2) if args.quick else (2, 5)
 
 kt.set_random_seed(0)
 training, validation = image_dataset_from_directory(
-    args.folder or write_digits(Path("data/digits"), 50 if args.quick else 500),
+    args.folder or write_digits(Path("data/digits"), 50 if args.quick else 250),
     image_size=(size, size),
-    validation_split=0.2,
+    validation_split=0.2 if args.folder else 0.5,
     subset="both",
     augmentation=v2.RandomAffine(degrees=10, translate=(0.05, 0.05)),
     transform=v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),  # As on ImageNet.
@@ -54,18 +54,18 @@ if not args.scratch:
 net.fc = nn.Linear(net.fc.in_features, len(training.class_names))
 
 model = kt.Model(net)
-rates = 1e-3 if args.scratch else {"fc": 3e-3, "*": 3e-4}
+rates = 1e-3 if args.scratch else {"fc": 1e-2, "*": 5e-4}
 model.compile("adamw", "cross_entropy", ["accuracy"], learning_rate=rates)
 
 # The new head learns first, so that its random gradients do not spoil the backbone.
 if not args.scratch:
     model.freeze("conv1", "bn1", "layer*")
-model.fit(training, epochs=head_epochs, validation_data=validation)
+model.fit(training, batch_size=16, epochs=head_epochs)
 
 # BatchNorm stays frozen: new statistics would undo what the head has just learnt.
 model.unfreeze("*conv*", "*downsample.0")
-history = model.fit(training, initial_epoch=head_epochs, epochs=epochs, validation_data=validation)
+model.fit(training, batch_size=16, initial_epoch=head_epochs, epochs=epochs)
 
 model.save("resnet.h5")
-accuracy = history.history["val_accuracy"][-1]
+loss, accuracy = model.evaluate(validation)
 print(f"Accuracy on {len(validation)} held-out images: {accuracy:.1%}")

@@ -141,6 +141,7 @@ class WeightAveraging(Callback):
             "average": dict(self._average),
             "trained": dict(self._trained),
             "count": self._count,
+            "updates_seen": self._updates_seen,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -148,4 +149,4 @@ class WeightAveraging(Callback):
             {name: value.to(self.model.device, copy=True) for name, value in state[part].items()}
             for part in ("average", "trained")
         )
-        self._count = state["count"]
+        self._count, self._updates_seen = state["count"], state["updates_seen"]
