@@ -84,6 +84,7 @@ class Indexed(Stream):
                 yield share
 
         self._indices.start = indices
+        self._draw_as_if_new()
         items = ((item, stand_ins.popleft()) for item in self.data)
         deque(islice(items, replayed), maxlen=0)
         return (self.deliver(replace(self.read(item), stand_in=idle)) for item, idle in items)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader
 
 from kerastorch._data.batch import Batch, Delivery, Source, check_finite, unpack
 from kerastorch._data.columns import as_column, is_array
@@ -16,6 +17,7 @@ from kerastorch._data.order import own_generators, set_epoch
 from kerastorch._data.sharding import drawing_alike, share_stream
 from kerastorch._device import CPU
 from kerastorch._random import keeping_random_state
+from kerastorch._torch_private import has_live_workers
 from kerastorch._tree import describe, leaves, map_leaves, named_leaves
 
 
@@ -74,6 +76,7 @@ class Stream(Source):
             set_epoch(sampler, number)
 
         def start() -> Iterator[Batch]:
+            self._draw_as_if_new()
             return map(self.read, self.data)
 
         if self.delivery.workers.count == 1:
@@ -83,6 +86,11 @@ class Stream(Source):
             batches = share_stream(batches, self.delivery, self._sharded)
         deque(islice(batches, skip), maxlen=0)
         return map(self.deliver, batches)
+
+    def _draw_as_if_new(self) -> None:
+        """Persistent workers draw their seed only once, so a resumed run would be a draw ahead."""
+        if isinstance(self.data, DataLoader) and has_live_workers(self.data):
+            torch.empty((), dtype=torch.int64).random_(generator=self.data.generator)
 
     def targets(self) -> Iterator[Any]:
         if isinstance(self.data, Iterator):

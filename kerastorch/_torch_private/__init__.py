@@ -127,6 +127,11 @@ def backward(loss: Tensor, retain_graph: bool, inputs: Sequence[Tensor] | None) 
         run((loss,), (one,), retain_graph, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
+def has_live_workers(loader: object) -> bool:
+    """Say whether a `DataLoader` keeps worker processes from an earlier pass."""
+    return getattr(loader, "_iterator", None) is not None
+
+
 def note_step(optimizer: Optimizer) -> None:
     """Tell torch's schedulers that the optimizer has stepped, or they warn that it has not."""
     optimizer.__dict__["_opt_called"] = True

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import kerastorch as kt
 from kerastorch.callbacks import (
@@ -159,6 +159,18 @@ def test_a_loader_with_worker_processes_resumes_exactly(tmp_path):
     crash(build(), 5, BackupAndRestore(tmp_path, 1), **loader(num_workers=1))
     resumed = fit(build(), BackupAndRestore(tmp_path, 1), **loader(num_workers=1))
     assert_same_run(resumed, fit(build(), **loader(num_workers=1)))
+
+
+@pytest.mark.parametrize("own_loader", [True, False])
+def test_a_loader_with_persistent_workers_resumes_in_the_same_order(tmp_path, own_loader):
+    def data():
+        rows, options = TensorDataset(X, Y), {"num_workers": 1, "persistent_workers": True}
+        if own_loader:
+            return {"x": DataLoader(rows, 4, True, **options), "y": None, "batch_size": None}
+        return {"x": rows, "y": None, "loader_options": options}
+
+    crash(build(), 5, BackupAndRestore(tmp_path, 1), **data())
+    assert_same_run(fit(build(), BackupAndRestore(tmp_path, 1), **data()), fit(build(), **data()))
 
 
 def test_the_interrupted_model_and_callback_can_themselves_resume(tmp_path):
