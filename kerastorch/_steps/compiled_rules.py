@@ -12,7 +12,7 @@ from kerastorch._data.batch import Batch
 from kerastorch._steps.compiled_updates import rule_for
 from kerastorch._steps.eager import Step
 from kerastorch._torch_private import compiler
-from kerastorch._torch_private.compiler import Captured, Refusal
+from kerastorch._torch_private.compiler import IN_PIECES, Captured, Refusal
 from kerastorch._tree import leaves
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ _KEEPS_CHANGING = (
     "a Python value that the module reads keeps changing, and each change compiles again. "
     "Keep such a value in a tensor (register_buffer) and change it in place."
 )
-_IN_PIECES = "module.compile() can still compile it in pieces."
 
 
 @dataclass
@@ -72,9 +71,9 @@ class Course:
 def why_not_compiled(step: Step) -> str | None:
     """Return what rules out any graph for now."""
     if step.own_step:
-        return f"train_step is overridden. {_IN_PIECES}"
+        return f"train_step is overridden. {IN_PIECES}"
     if step.updater.needs_closure:
-        return f"LBFGS computes the loss many times a step. {_IN_PIECES}"
+        return f"LBFGS computes the loss many times a step. {IN_PIECES}"
     if step.first.casts is not None and step.first.casts.layers:
         return "a layer that needs floats is given integers. Pass them as floats."
     if compiler.has_global_hooks():
@@ -91,7 +90,7 @@ def check_graph(captured: Captured, is_plain: bool) -> None:
         raise Refusal("a metric reads an output that is not made of tensors, tuples and dicts.")
     # Checkpointing, above all, would be traced away along with the memory that it saves.
     if nested := compiler.nested_operators(captured.graph) - {"autograd_function_apply"}:
-        raise Refusal(f"the module uses {nested.pop()}. {_IN_PIECES}")
+        raise Refusal(f"the module uses {nested.pop()}. {IN_PIECES}")
     if any(tensor.grad_fn is not None for tensor in captured.inputs):
         raise Refusal("the module or the batch holds a tensor with gradients still to pass on.")
 
@@ -141,4 +140,4 @@ def explain(error: Exception) -> str:
     places = [i for i, line in enumerate(lines[:-1]) if line.startswith('File "')]
     where = f" at `{lines[places[-1] + 1]}`" if places else ""
     cause = lines[0].rstrip(".")[:200] if lines else type(error).__name__
-    return f"torch cannot compile the step as one graph ({cause}){where}. {_IN_PIECES}"
+    return f"torch cannot compile the step as one graph ({cause}){where}. {IN_PIECES}"

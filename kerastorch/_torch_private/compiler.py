@@ -21,6 +21,8 @@ from torch.fx import GraphModule
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]  # May empty the list that it is given.
 
+IN_PIECES = "module.compile() can still compile it in pieces."
+
 # By default Dynamo saves time by not noticing some changes, and swaps NumPy for torch.
 _STRICT_DYNAMO = {
     "skip_nnmodule_hook_guards": False,
@@ -94,6 +96,8 @@ class Capturer:
             return note
 
         with quietly():
+            if torch.__version__ < "2.14":
+                _teach_unions()
             self._capture = torch.compile(entry, backend=backend, fullgraph=True, dynamic=False)
             self._look_up = torch._dynamo.run(entry)
         self._latest, self._scratch_ids = latest, scratch_ids
@@ -128,10 +132,32 @@ def _refuse_side_effects(allowed: set[int]) -> None:
         raise SideEffects("the module draws from Python's random module.")
     if output.side_effects.tensor_hooks or output.backward_state:
         raise SideEffects("the module hooks gradients.")
-    for identity, variable in output.side_effects.id_to_variable.items():
+    effects = output.side_effects
+    for identity, variable in effects.id_to_variable.items():
         is_new = isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew)
-        if not is_new and identity not in allowed and output.side_effects.is_modified(variable):
-            raise SideEffects("the module changes Python state, such as an attribute or a list.")
+        if is_new or identity in allowed or not effects.is_modified(variable):
+            continue
+        stored = effects.store_attr_mutations.get(variable, {})
+        if not _puts_back(variable, stored):
+            what = f"the attribute {next(iter(stored))!r}" if stored else "a list or a dict"
+            raise SideEffects(f"the module changes Python state ({what}). {IN_PIECES}")
+
+
+def _puts_back(variable: Any, stored: dict[str, Any]) -> bool:
+    """Say whether a plain object's attributes end as they began, as in Hugging Face's models."""
+    return type(variable) is torch._dynamo.variables.UserDefinedObjectVariable and all(
+        value.is_python_constant()
+        and value.as_python_constant() is vars(variable.value).get(name, stored)
+        for name, value in stored.items()
+    )
+
+
+def _teach_unions() -> None:
+    """In torch 2.9, Dynamo stops at `isinstance(value, A | B)`."""
+    from torch._dynamo.variables.builder import SourcelessBuilder
+    from torch._dynamo.variables.misc import TypingVariable
+
+    SourcelessBuilder._type_handlers.setdefault(types.UnionType, lambda _, v: TypingVariable(v))
 
 
 def _check_embedding_ids(graph: GraphModule) -> None:

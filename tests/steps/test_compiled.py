@@ -113,6 +113,17 @@ def doubling_hook():
     return module
 
 
+SCOPE = type("Scope", (), {})()
+SCOPE.inside = False
+
+
+def scoped(x):
+    SCOPE.inside = True
+    x = x.sin() if SCOPE.inside else x
+    SCOPE.inside = False
+    return x
+
+
 def tied():
     module = Net(nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6)))
     module.middle[2].weight = module.middle[0].weight
@@ -157,6 +168,7 @@ CASES = {
     "batch norm": lambda: (Net(nn.BatchNorm1d(6)), X, Y, {"optimizer": "sgd"}),
     "custom function": lambda: (Net(lambda x: Reversed.apply(x)), X, Y, {}),
     "pure hook": lambda: (doubling_hook(), X, Y, {}),
+    "state that is put back": lambda: (Net(scoped), X, Y, {}),
     "tied weights": lambda: (tied(), X, Y, {}),
     "float64": lambda: (Net().double(), X, Y, {"tolerance": 1e-12}),
     "bfloat16": lambda: (Net(), X, Y, {"precision": "mixed_bfloat16"}),

@@ -210,9 +210,8 @@ def test_a_value_that_keeps_changing_ends_the_compiling(
     assert compilations.built == (1 if as_threshold else 2)
 
 
-def test_a_buffer_that_keeps_changing_compiles_once(compilations):
-    module = Net(Annealed(as_threshold=False))
-    module.middle = nn.PReLU().requires_grad_(False)
+def test_a_tensor_that_keeps_changing_compiles_once(compilations):
+    module = Net(nn.PReLU().requires_grad_(False))
     assert train_both(module, lambda m, _, step: m.middle.weight.fill_(step / 10)) == []
     assert (compilations.built, compilations.runs) == (1, 11)
 
