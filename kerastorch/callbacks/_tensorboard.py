@@ -64,7 +64,7 @@ class TensorBoard(Callback):
             self._graph_due = self.write_graph
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._began, self._seconds = (time.perf_counter(), self._batches_done()), None
+        self._began, self._seconds = (time.perf_counter(), self._batches_done()), 0.0
         if self._graph_due:
             self._hook = self.model.module.register_forward_pre_hook(self._keep, with_kwargs=True)
 
