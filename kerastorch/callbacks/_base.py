@@ -23,6 +23,7 @@ class Callback:
 
     model: "Model"
     params: dict[str, Any]
+    _runs_first = False  # For averaging, whose weights the other callbacks must see.
     _runs_last = False  # For a backup, which must see every other callback's final state.
 
     def set_model(self, model: "Model") -> None:
@@ -41,6 +42,10 @@ class Callback:
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a callback is for another run, and must not drag this one's model along.
         return {name: value for name, value in vars(self).items() if name != "model"}
+
+    def _uses(self, hook: str) -> bool:
+        """Say whether an overridden hook has work to do. A batch hook costs at every batch."""
+        return True
 
     def _release(self) -> None:
         """Close what is open. Called when a run ends, however it ends."""

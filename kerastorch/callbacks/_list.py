@@ -82,12 +82,16 @@ class BatchLogs(UserDict[str, Any]):
 
 class CallbackList:
     def __init__(self, callbacks: Iterable[Callback], model: "Model", params: Any) -> None:
-        self.callbacks = sorted(callbacks, key=lambda callback: callback._runs_last)
+        self.callbacks = sorted(callbacks, key=lambda one: one._runs_last - one._runs_first)
         for callback in self.callbacks:
             callback.set_params(params)
             callback.set_model(model)
         self.hooks: dict[str, list[Callable[..., Any]]] = {
-            hook: [getattr(one, hook) for one in self.callbacks if overrides(one, hook)]
+            hook: [
+                getattr(one, hook)
+                for one in self.callbacks
+                if overrides(one, hook) and one._uses(hook)
+            ]
             for hook in HOOKS
         }
 

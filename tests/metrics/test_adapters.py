@@ -55,7 +55,8 @@ def test_scikit_learns_functions_take_weights_and_skip_padding():
     output, y, weight = torch.randn(6, 4, 3), torch.randint(3, (6, 4)), torch.rand(6)
     y[::2, 2:] = -100
     real, weights = y >= 0, weight[:, None].expand(6, 4)
-    expected = sk.accuracy_score(y[real], output.argmax(2)[real], sample_weight=weights[real])
+    true, guess, counts = (values[real].numpy() for values in (y, output.argmax(2), weights))
+    expected = sk.accuracy_score(true, guess, sample_weight=counts)
     found = score(output, y, "cross_entropy", None, 4, weight, weighted_metrics=[sk.accuracy_score])
     assert found[1] == pytest.approx(expected)
 
@@ -63,7 +64,7 @@ def test_scikit_learns_functions_take_weights_and_skip_padding():
 def test_scikit_learns_regression_functions_get_values():
     output, y = torch.randn(9, 2), torch.randn(9, 2)
     found = score(output, y, "mse", [sk.median_absolute_error], 4)[1]
-    assert found == pytest.approx(sk.median_absolute_error(y, output))
+    assert found == pytest.approx(sk.median_absolute_error(y.numpy(), output.numpy()))
 
 
 def test_log_loss_works_on_data_that_lacks_a_class():
@@ -78,7 +79,7 @@ def test_torchmetrics_objects_cover_each_pass_and_no_other(torchmetrics):
     held_out = (output[::3], y[::3])
     logs = model.fit(output, y, 4, 2, 0, validation_data=held_out).history
     for key, (p, true) in {"": (output, y), "val_": held_out}.items():
-        expected = sk.f1_score(true, p.argmax(1), average="macro")
+        expected = sk.f1_score(true.numpy(), p.numpy().argmax(1), average="macro")
         assert logs[f"{key}multiclass_f1_score"] == pytest.approx([expected] * 2)
 
 

@@ -47,7 +47,7 @@ BINARY = [
 @pytest.mark.parametrize(("metric", "reference"), BINARY)
 def test_binary_metrics_are_scikit_learns_with_one_logit_or_two(metric, reference, weight):
     logit, y = torch.randn(ROWS, 1), np.random.randint(2, size=ROWS)
-    expected = pytest.approx(reference(y, logit[:, 0] > 0, sample_weight=weight), abs=1e-6)
+    expected = pytest.approx(reference(y, logit[:, 0].numpy() > 0, sample_weight=weight), abs=1e-6)
     two = torch.cat([-logit, logit], 1)
     assert measure(logit, y, "bce", metric, weight) == expected
     assert measure(logit.sigmoid(), y, torch.nn.BCELoss(), metric, weight) == expected
@@ -68,7 +68,7 @@ def test_binary_metrics_are_scikit_learns_with_one_logit_or_two(metric, referenc
 def test_class_metrics_are_scikit_learns(metric, reference, weight):
     output, y = torch.randn(ROWS, 6), np.random.randint(4, size=ROWS)
     output[:, [0, 5]] = -9  # Class 0 is never predicted, 4 is never true, and 5 is neither.
-    expected = reference(y, output.argmax(1), sample_weight=weight)
+    expected = reference(y, output.numpy().argmax(1), sample_weight=weight)
     assert measure(output, y, "cross_entropy", metric, weight) == pytest.approx(expected, abs=1e-6)
 
 
@@ -147,7 +147,7 @@ def test_regression_metrics_are_scikit_learns(metric, reference, columns, weight
 def test_r2_keeps_its_digits_for_targets_far_from_0():
     y = 1e5 + torch.randn(ROWS)
     output = y + 0.5 * torch.randn(ROWS)
-    expected = sk.r2_score(y.double(), output.double())
+    expected = sk.r2_score(y.double().numpy(), output.double().numpy())
     assert measure(output, y, "mse", "r2", None) == pytest.approx(expected, abs=1e-4)
 
 
@@ -176,7 +176,7 @@ def test_multi_label_accuracy_is_element_wise():
 
 def test_a_threshold_is_a_probability():
     logit, y = torch.randn(ROWS, 1), np.random.randint(2, size=ROWS)
-    expected = pytest.approx(sk.recall_score(y, logit.sigmoid() > 0.3))
+    expected = pytest.approx(sk.recall_score(y, logit.sigmoid().numpy() > 0.3))
     assert measure(logit, y, "bce", ours.Recall(threshold=0.3), None) == expected
     two = torch.cat([0 * logit, logit], 1)
     assert measure(two, y, "cross_entropy", ours.Recall(threshold=0.3), None) == expected
@@ -184,7 +184,7 @@ def test_a_threshold_is_a_probability():
 
 def test_iou_of_masks_counts_pixels():
     output, y = torch.randn(5, 1, 4, 4), torch.randint(2, (5, 4, 4))
-    expected = sk.jaccard_score(y.flatten(), output.flatten() > 0)
+    expected = sk.jaccard_score(y.numpy().ravel(), output.numpy().ravel() > 0)
     assert score(output, y, "dice", ["iou"], 2)[1] == pytest.approx(expected)
 
 
@@ -245,7 +245,7 @@ def test_a_summed_metric_keeps_nothing_that_grows_with_the_rows():
 
 def test_weights_of_a_small_integer_dtype_do_not_wrap_round():
     output, y, weight = torch.randn(ROWS, 3), np.arange(ROWS) % 3, np.full(ROWS, 200, "uint8")
-    expected = sk.f1_score(y, output.argmax(1), average="macro")
+    expected = sk.f1_score(y, output.numpy().argmax(1), average="macro")
     assert measure(output, y, "cross_entropy", "f1", weight) == pytest.approx(expected)
 
 
