@@ -4,8 +4,11 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
 
+CHECKS = parametrize_with_checks([TorchClassifier(), TorchRegressor()])
 
-@parametrize_with_checks([TorchClassifier(), TorchRegressor()])
+
+# scikit-learn 1.6 hands pytest a generator, which pytest has deprecated.
+@pytest.mark.parametrize(("estimator", "check"), list(CHECKS.args[1]), **CHECKS.kwargs)
 def test_default_estimators_pass_scikit_learns_check(estimator, check):
     check(estimator)
 
