@@ -1,4 +1,5 @@
 import copy
+import pickle
 import sys
 import types
 from pathlib import Path
@@ -164,6 +165,26 @@ def test_a_compiled_child_loads_as_the_plain_module_and_back(path):
     assert wrapped.optimizer.param_groups[0]["params"][0] is next(wrapped.module.parameters())
 
 
+def test_a_child_wrapped_by_ddp_loads_as_the_plain_module_and_back(path):
+    def wrapped():
+        net = network()
+        net[0] = nn.parallel.DistributedDataParallel(net[0])
+        return Model(net, device="cpu")
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        original = wrapped()
+        original.save(path)
+        plain = Model.load(path, device="cpu")
+        assert list(plain.module.state_dict()) == list(network().state_dict())
+        plain.save(path)
+        assert_same(wrapped().load(path).module.state_dict(), original.module.state_dict())
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 class Gan(Model):
     def __init__(self, noise):
         parts = {"generator": nn.Linear(noise, 4), "critic": nn.Linear(4, 1)}
@@ -326,6 +347,18 @@ def test_a_second_save_that_fails_halfway_leaves_the_first_file(path):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(path.parent.iterdir()) == [path]
     assert_goes_on_alike(Model.load(path, device="cpu"), original)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_training_a_copy_moves_its_weights_and_not_the_originals(duplicate):
+    original = fitted()
+    before = copy.deepcopy(original.module.state_dict())
+    twin = duplicate(original)
+    train(twin)
+    assert_same(original.module.state_dict(), before)
+    assert not torch.equal(twin.module[0].weight, before["0.weight"])
+    train(original)
+    assert_same(twin.module.state_dict(), original.module.state_dict())
 
 
 def test_a_keras_name_gets_the_same_hdf5_file(tmp_path):
