@@ -1,6 +1,6 @@
 """Race kerastorch against Keras, skorch, Poutyne and Lightning on the CPU.
 
-    python benchmarks/peers.py                 # Every row: about a quarter of an hour.
+    python benchmarks/peers.py                 # Every row: ten to fifteen minutes.
     python benchmarks/peers.py small mnist     # Some rows.
     python benchmarks/peers.py --chart docs/img/performance.png   # Draw the rows measured so far.
 
@@ -65,8 +65,9 @@ def check_losses(losses: Losses, untrained: float) -> None:
             raise SystemExit(f"{name} did not learn as it should from {untrained:.3f}: {losses}")
 
 
-def whole_call(name: str, epochs: int) -> tuple[float, float]:
-    x, y = SMALL.data()
+def whole_call(name: str, rows: int, epochs: int) -> tuple[float, float]:
+    """Return the seconds from building a trainer to the end of its `fit`, and the loss."""
+    x, y = dataclasses.replace(SMALL, rows=rows).data()
     module = SMALL.module()
     __import__({COMPILED: "kerastorch"}.get(name, name.lower()))  # Imports are not timed.
     start = time.perf_counter()
@@ -75,30 +76,43 @@ def whole_call(name: str, epochs: int) -> tuple[float, float]:
     return time.perf_counter() - start, trainer.loss(x, y)
 
 
-def cold(rounds: int, epochs: int = 200) -> tuple[Times, Losses]:
-    """Time a long run in a new process with an empty cache, once, against the fastest peer."""
-    x, y = SMALL.data()
-    if "small" in (results := load()):
-        steady = results["small"]["times"]
-    else:
-        peers = {name: peer(SMALL.module(), SMALL.batch_size) for name, peer in PEERS.items()}
-        steady = take_turns({name: partial(p.fit, x, y, 1) for name, p in peers.items()}, 2)
-    times, losses = {}, {}
-    for name in (COMPILED, fastest_peer(steady)):
-        with tempfile.TemporaryDirectory() as cache:
-            # Inductor keeps precompiled headers in the temporary folder, apart from its cache.
-            places = {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache, "KERAS_BACKEND": "torch"}
-            context = multiprocessing.get_context("spawn")
-            with ProcessPoolExecutor(1, context, set_environment, (places,)) as process:
-                seconds, losses[name] = process.submit(whole_call, name, epochs).result()
-        times[name] = [seconds]
-    check_losses(losses, TRAINERS["textbook loop"](SMALL.module(), 1).loss(x, y))
-    return times, losses
+def new_process(cache: str) -> ProcessPoolExecutor:
+    # Inductor keeps precompiled headers in the temporary folder, apart from its cache.
+    places = {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache, "KERAS_BACKEND": "torch"}
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_environment, (places,))
 
 
 def set_environment(values: dict[str, str]) -> None:
     os.environ.update(values)
     tempfile.tempdir = None
+
+
+def cold(rounds: int, rows: int = 8192, epochs: int = 200) -> tuple[Times, Losses]:
+    """Time a long run in a new process with an empty cache, once, against the fastest peer."""
+    x, y = dataclasses.replace(SMALL, rows=rows).data()
+    if "small" in (results := load()):
+        steady = results["small"]["times"]
+    else:
+        peers = {name: peer(SMALL.module(), SMALL.batch_size) for name, peer in PEERS.items()}
+        steady = take_turns({name: partial(p.fit, x, y, 1) for name, p in peers.items()}, rounds)
+    times, losses = {}, {}
+    for name in (COMPILED, fastest_peer(steady)):
+        with tempfile.TemporaryDirectory() as cache, new_process(cache) as process:
+            seconds, losses[name] = process.submit(whole_call, name, rows, epochs).result()
+        times[name] = [seconds]
+    check_losses(losses, TRAINERS["textbook loop"](SMALL.module(), 1).loss(x, y))
+    return times, losses
+
+
+def compiling(rounds: int) -> tuple[Times, Losses]:
+    """Time a fit of two batches, which is all compiling, once in each state of the caches."""
+    times = {}
+    with tempfile.TemporaryDirectory() as cache:
+        for states in (["empty cache"], ["warm cache, new process", "second model, same process"]):
+            with new_process(cache) as process:
+                for state in states:
+                    times[state] = [process.submit(whole_call, COMPILED, 64, 1).result()[0]]
+    return times, {}
 
 
 def predict(rows: int, repeats: int, rounds: int) -> tuple[Times, Losses]:
@@ -113,7 +127,8 @@ def predict(rows: int, repeats: int, rounds: int) -> tuple[Times, Losses]:
 
 ROWS = {
     "small": ("32-64-64-10 MLP, a step", partial(train, SMALL, [COMPILED, "scikit-learn"])),
-    "cold": ("The same, 200 epochs from a cold cache", cold),
+    "cold": ("32-64-64-10 MLP, 200 epochs from a cold cache", cold),
+    "compiling": ("32-64-64-10 MLP, compiling alone", compiling),
     "wide": ("784-256-128-10 MLP, a step", partial(train, WIDE, [COMPILED])),
     "mnist": ("MNIST convolutional net, a step", partial(train, MNIST, [])),
     "resnet": ("ResNet-18 on 64x64 images, a step", partial(train, RESNET, [])),
@@ -128,20 +143,22 @@ def fastest_peer(times: Times) -> str:
 
 def speedups(times: Times) -> dict[str, float]:
     """Return how many times faster than the fastest peer each trainer is, by their medians."""
+    if not PEERS.keys() & times.keys():
+        return dict.fromkeys(times, 0)
     best = statistics.median(times[fastest_peer(times)])
     return {name: best / statistics.median(seconds) for name, seconds in times.items()}
 
 
 def report(title: str, times: Times, losses: Losses) -> None:
     quickest = min(map(min, times.values()))
-    unit, size = ("s", 1) if quickest > 5 else ("ms", 1e-3) if quickest > 5e-3 else ("µs", 1e-6)
+    unit, size = ("s", 1) if quickest > 0.5 else ("ms", 1e-3) if quickest > 5e-3 else ("µs", 1e-6)
     print(f"\n{title}\n{'':30}{'median':>13}{'least to most':>24}{'speed':>9}{'loss':>8}")
     for name, ratio in sorted(speedups(times).items(), key=lambda item: -item[1]):
         scaled = [seconds / size for seconds in times[name]]
         spread = f"{min(scaled):,.1f} to {max(scaled):,.1f}"
         loss = f"{losses[name]:.3f}" if losses else ""
-        median = statistics.median(scaled)
-        print(f"{name:30}{median:10,.1f} {unit:2}{spread:>24}{ratio:8.2f}x{loss:>8}", flush=True)
+        median, speed = statistics.median(scaled), f"{ratio:.2f}x" if ratio else ""
+        print(f"{name:30}{median:10,.1f} {unit:2}{spread:>24}{speed:>9}{loss:>8}", flush=True)
 
 
 def draw(path: str) -> None:

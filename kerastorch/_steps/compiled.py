@@ -75,7 +75,8 @@ class CompiledStep(Step):
         # Afterwards, since a fault in the module stops the capture too, and should show as itself.
         if complaint is not None and complaint not in self._cache.warned:
             self._cache.warned.add(complaint)
-            warn(f"jit_compile=True, but {complaint}")
+            if self.state.workers.rank == 0:
+                warn(f"jit_compile=True, but {complaint}")
 
     def _choose(self, batch: Batch) -> tuple[Callable[[], None] | None, str | None]:
         """Return the compiled step for this batch or None, and why it is not the whole step."""

@@ -98,7 +98,7 @@ def new_optimizer(kind: Callable[..., Optimizer], parameters: Any, **options: An
     add = getattr(Optimizer.add_param_group, "__wrapped__", None)
     if add is None or kind not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
         return kind(parameters, **options)
-    optimizer: Any = object.__new__(kind)  # type: ignore[arg-type]
+    optimizer: Any = object.__new__(kind)
     optimizer.add_param_group = functools.partial(add, optimizer)
     optimizer.__init__(parameters, **options)
     del optimizer.add_param_group

@@ -34,6 +34,11 @@ _STRICT_DYNAMO = {
     "recompile_limit": 1_000_000,  # The caller has its own limit.
     "accumulated_recompile_limit": 1_000_000,
 }
+_PLAIN_AUTOGRAD = {
+    "enable_autograd_cache": False,  # A hit would hide the inner code. Inductor's own cache stays.
+    "force_non_lazy_backward_lowering": True,  # Fail now, while the caller can still fall back.
+    "donated_buffer": False,  # A loss of several terms goes backward more than once.
+}
 # One C++ file for the whole step is quicker to build than one a kernel, and quicker to run. Trial
 # builds for each instruction set, and precompiled headers, would take longer than the file does.
 _QUICK_CPU = {
@@ -111,10 +116,8 @@ class Capturer:
         """Capture anew. The function may change the objects in `scratch`, but nothing else."""
         self._scratch_ids.clear()
         self._scratch_ids.update(map(id, scratch))
-        config = torch._dynamo.config
-        settings = {name: value for name, value in _STRICT_DYNAMO.items() if hasattr(config, name)}
         try:
-            with quietly(), config.patch(settings):
+            with quietly(), _patched(torch._dynamo.config, _STRICT_DYNAMO):
                 result = self._capture(function, arguments)
         except torch._dynamo.exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
@@ -157,7 +160,8 @@ def _teach_unions() -> None:
     from torch._dynamo.variables.builder import SourcelessBuilder
     from torch._dynamo.variables.misc import TypingVariable
 
-    SourcelessBuilder._type_handlers.setdefault(types.UnionType, lambda _, v: TypingVariable(v))
+    handlers = vars(SourcelessBuilder)["_type_handlers"]
+    handlers.setdefault(types.UnionType, lambda _, union: TypingVariable(union))
 
 
 def _check_embedding_ids(graph: GraphModule) -> None:
@@ -246,16 +250,17 @@ def _lower(graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]
 
     differentiable = any(tensor.requires_grad for tensor in inputs)
     shape = (len(inputs), _count_outputs(graph))
-    with config.patch(
-        enable_autograd_cache=False,  # A hit would skip compile_inner. Inductor's own cache stays.
-        force_non_lazy_backward_lowering=True,  # Fail now, while the caller can still fall back.
-        donated_buffer=False,  # A loss of several terms goes backward more than once.
-    ):
+    with _patched(config, _PLAIN_AUTOGRAD):
         outer: Any = compile_fx(graph, list(inputs), compile_inner, config_patches=options)
     if not differentiable and len(inner) == 1 and inner[0][:2] == shape:
         # The wrappers have no input or output to add or take away, only time.
         return inner[0][2].current_callable  # type: ignore[no-any-return]
     return lambda tensors: outer(*tensors)
+
+
+def _patched(config: Any, settings: dict[str, Any]) -> Any:
+    """Apply, for a `with` block, those of `settings` that this version of torch has."""
+    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
 
 def _count_outputs(graph: GraphModule) -> int:
