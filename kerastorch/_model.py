@@ -275,7 +275,7 @@ class Model:
             >>> Model(torch.nn.Linear(3, 2)).predict(torch.zeros(5, 3), verbose=0).shape
             (5, 2)
         """
-        if verbose == 0 and batch_size is steps is callbacks is loader_options is None:
+        if verbose == 0 and (batch_size, steps, callbacks, loader_options) == (None,) * 4:
             output = prediction.predict_few(self, x, joins=True)
             if output is not None:
                 return output

@@ -171,7 +171,7 @@ def _set_up(folder: Path, rank: int, devices: list[torch.device]) -> tuple["Mode
     if loopback is not None:  # All on one machine, so no port need be open to the network.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
-    store = torch.distributed.FileStore(str(folder / "meeting"), len(devices))
+    store = torch.distributed.FileStore(str(folder / "meeting"), len(devices))  # type: ignore[attr-defined]
     model._state.workers = _workers.join(
         devices[rank], store=store, rank=rank, world_size=len(devices)
     )

@@ -77,7 +77,8 @@ def _attributes(holder: Any, model: "Model") -> dict[str, bytes | None]:
         *module.parameters(),
         *model.optimizers.values(),
     ]
-    known, found = set(map(id, ours)), {}
+    known = set(map(id, ours))
+    found: dict[str, bytes | None] = {}
     for name, value in vars(holder).items():
         if id(value) not in known and not (callable(value) and hasattr(value, "__name__")):
             try:
