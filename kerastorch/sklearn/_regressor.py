@@ -36,7 +36,7 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
     Example:
         >>> X = np.linspace(-1, 1, 50).reshape(-1, 1)
         >>> y = 1000 * X[:, 0] ** 2
-        >>> TorchRegressor(random_state=0).fit(X, y).score(X, y) > 0.9
+        >>> TorchRegressor(learning_rate=0.01, random_state=0).fit(X, y).score(X, y) > 0.9
         True
     """
 
