@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from workloads import CLASSES, Workload, mlp
 
 HEAVY = Workload(lambda: mlp(512, 1024, 1024, CLASSES), (512,), 16_384, 2_048, signal=0.1)
+EPOCHS = 3
 
 
 def work(rank: int, meeting: str) -> None:
@@ -30,25 +31,26 @@ def work(rank: int, meeting: str) -> None:
     order = torch.Generator().manual_seed(0)
 
     def by_hand() -> None:
-        for rows in torch.randperm(len(x), generator=order)[rank::2].split(HEAVY.batch_size // 2):
+        rows_seen = torch.cat([torch.randperm(len(x), generator=order) for _ in range(EPOCHS)])
+        for rows in rows_seen[rank::2].split(HEAVY.batch_size // 2):
             optimizer.zero_grad()
             F.cross_entropy(ddp(x[rows]), y[rows]).backward()
             optimizer.step()
 
     def on_one_worker() -> None:
         if rank == 0:
-            alone.fit(x, y, HEAVY.batch_size, verbose=0)
+            alone.fit(x, y, HEAVY.batch_size, EPOCHS, verbose=0)
         dist.barrier()
 
     calls = {
         "DDP by hand": by_hand,
-        "fit, 2 workers": partial(together.fit, x, y, HEAVY.batch_size, verbose=0),
+        "fit, 2 workers": partial(together.fit, x, y, HEAVY.batch_size, EPOCHS, verbose=0),
         "fit, 1 worker": on_one_worker,
     }
-    times = take_turns(calls, 9)
+    times = take_turns(calls, 7)
     if rank == 0:
         for name, module in zip(times, (ddp.module, together.module, alone.module), strict=True):
-            step = statistics.median(times[name]) / HEAVY.steps * 1e3
+            step = statistics.median(times[name]) / HEAVY.steps / EPOCHS * 1e3
             print(f"{name:16}{step:7.0f} ms a step, loss {F.cross_entropy(module(x), y):.4f}")
         print(f"Time against DDP by hand: {ratio(times['fit, 2 workers'], times['DDP by hand'])}")
         print(f"Speed against 1 worker:   {ratio(times['fit, 1 worker'], times['fit, 2 workers'])}")

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import kerastorch as kt
-from kerastorch._data import arrays
+from kerastorch._data import arrays, columns
 from tests.workers import scenarios
 
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
@@ -108,3 +108,12 @@ def test_two_gpus_with_shared_batch_norm_train_as_one_does():
     torch.manual_seed(0)
     model.fit(x, y, epochs=2, verbose=0)
     torch.testing.assert_close(model.get_weights(), alone.get_weights(), rtol=1e-5, atol=1e-6)
+
+
+def test_data_that_is_moved_to_the_device_whole_trains_as_data_that_is_not(monkeypatch):
+    (x, y, _), net = scenarios.data(500), scenarios.network()
+    in_pieces = trained(net, "cpu", x.float().numpy(), y.tolist())
+    monkeypatch.setattr(arrays, "fits_on", lambda device, size: True)
+    monkeypatch.setattr(columns, "BLOCK_BYTES", 1000)
+    whole = trained(net, "cpu", x.float().numpy(), y.tolist())
+    torch.testing.assert_close(whole.get_weights(), in_pieces.get_weights(), rtol=0, atol=0)

@@ -89,11 +89,14 @@ class Arrays(Source):
         in_ram = all(column.in_ram for column in table.columns)
         many_batches = self.steps != 1
         if in_ram and many_batches and fits_on(self.delivery.device, table.rows * self._row_bytes):
-            placed = self._take(slice(0, table.rows))
-            self._columns = [
-                TensorColumn(column.name, values)
-                for column, values in zip(table.columns, placed, strict=True)
-            ]
+            self._columns = [self._moved(index) for index in range(len(table.columns))]
+
+    def _moved(self, index: int) -> Column:
+        """Move a column block by block, or the host would need a pinned copy of all of it."""
+        column, is_input = self.table.columns[index], index < self.table.inputs
+        blocks = column.blocks(range(self.table.rows))
+        placed = [self.delivery.place(block, is_input) for _, block in blocks]
+        return TensorColumn(column.name, torch.cat(placed))
 
     def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
         order = self.order

@@ -74,6 +74,9 @@ class Column:
 
     def blocks_to_check(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
         """Yield the rows that may hold NaN and are cheap to read, each block with its start."""
+        return self.blocks(rows)
+
+    def blocks(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
         step = max(1, BLOCK_BYTES // self.row_bytes)
         for start in rows[::step]:
             yield start, self.take(slice(start, min(start + step, rows.stop)))

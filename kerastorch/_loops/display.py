@@ -29,12 +29,14 @@ def _size() -> dict[str, Any]:
 
 
 def _format(logs: Mapping[str, Any]) -> list[str]:
-    def number(value: Any) -> str:
+    def number(key: str, value: Any) -> str:
         if not isinstance(value, float):
             return str(value)
+        if key == "learning_rate":
+            return f"{value:.3g}"
         return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.4e}"
 
-    return [f"{key}: {number(value)}" for key, value in logs.items()]
+    return [f"{key}: {number(key, value)}" for key, value in logs.items()]
 
 
 def _so_far(read: Callable[[], Mapping[str, Any]]) -> Mapping[str, Any]:

@@ -55,7 +55,11 @@ class Joiner:
             self._arrays = [np.empty((rows, *leaf.shape[1:]), leaf.dtype) for _, leaf in named]
         if len(named) != len(self._arrays):
             raise _cannot_join("the output", "has another nesting in a later batch")
-        for (name, leaf), array in zip(named, self._arrays, strict=True):
+        for index, (name, leaf) in enumerate(named):
+            array = self._arrays[index]
+            if leaf.dtype != array.dtype:
+                wider = np.result_type(array, leaf)
+                array = self._arrays[index] = array.astype(wider, copy=False)
             if leaf.shape[1:] != array.shape[1:]:
                 shapes = f"{array.shape[1:]} in one batch and {leaf.shape[1:]} in another"
                 raise _cannot_join(name, f"has rows of shape {shapes}")

@@ -24,6 +24,13 @@ _RELATIVE = (
 )
 
 
+class StepTracker(lr_scheduler.LRScheduler):
+    """Patches `optimizer.step` as any scheduler's constructor does. Without that, torch warns."""
+
+    def step(self, epoch: int | None = None) -> None:
+        pass
+
+
 class TorchScheduling:
     def __init__(self, scheduler: Any, per_update: bool) -> None:
         self.scheduler, self.per_update = scheduler, per_update
@@ -32,6 +39,8 @@ class TorchScheduling:
 
     def begin(self, step: int | None, total: int | None) -> None:
         """A torch scheduler goes on from where it is."""
+        if not self.needs_validation:
+            StepTracker(self.scheduler.optimizer)  # A copied optimizer has lost the patch.
 
     def end(self) -> None:
         pass

@@ -17,9 +17,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from kerastorch._files import LoadError
+from kerastorch._optimizers.scheduling import StepTracker
 from kerastorch._saving.names import derives_from, imported, name_of
 from kerastorch.metrics._base import BuiltIn
 
@@ -124,7 +124,7 @@ def put_together(value: Any, attributes: dict[str, Any]) -> None:
         scheduled = attributes.pop("_wrapped_by_lr_sched", False)
         Optimizer.__setstate__(value, attributes)
         if scheduled:
-            _StepTracker(value)
+            StepTracker(value)
     elif attributes:
         vars(value).update(attributes)
     if isinstance(value, BuiltIn):
@@ -218,10 +218,3 @@ def _do_what_transformers_constructors_do(module: nn.Module) -> None:
             for shared in inspect.getclosurevars(constructor).nonlocals.get("decorator_args", ()):
                 name = getattr(shared, "__name__", None) or shared.kernel_layer_name
                 wrappers[name] = allocate(type(shared))
-
-
-class _StepTracker(LRScheduler):
-    """Patches `optimizer.step` as any scheduler's constructor does. Without that, torch warns."""
-
-    def step(self, epoch: int | None = None) -> None:
-        pass

@@ -227,14 +227,6 @@ class CompiledStep(Step):
         terms = [Term(*term) for term in terms]
         self.updater.update(loss, terms, self.updater.names, self.workers, False, False)
 
-    def _terms_of(self, loss: Any) -> list[Term] | None:
-        if torch.compiler.is_compiling():  # The loss here is never a detached one.
-            for total, terms in self._computed:
-                if loss is total:
-                    return terms
-            return None
-        return super()._terms_of(loss)
-
 
 def _compute(step: CompiledStep, x: Any, y: Any, weight: Any) -> tuple[Any, Any, Any]:
     """The eager step without its update: the loss, its terms, and the scoreboard's notes."""

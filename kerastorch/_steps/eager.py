@@ -18,6 +18,7 @@ from kerastorch._steps.first_batch import FirstBatch
 from kerastorch._steps.heads import with_batch_axis
 from kerastorch._steps.layout import with_channels_last
 from kerastorch._steps.scoreboard import Scoreboard
+from kerastorch._torch_private import was_written_to
 from kerastorch._tree import describe, leaves
 from kerastorch._workers import Workers
 from kerastorch.losses._base import Term
@@ -45,6 +46,9 @@ class Step:
         self.own_step = model._overrides("train_step" if training else "test_step")
         self.own_loss = model._overrides("compute_loss")
         self.custom = self.own_step or self.own_loss or model._overrides("compute_metrics")
+        # After `loss += penalty`, a total that is not itself the one term no longer has its terms.
+        is_a_sum = self.objective.several or self.objective.losses[0].weight != 1
+        self._watches_total = self.custom and is_a_sum
         self.scoreboard = Scoreboard(self.objective, workers, copies=state.step is not None)
         self.first = FirstBatch(self, None if self.custom else source)
         self.class_weights = None
@@ -111,9 +115,10 @@ class Step:
 
     def _terms_of(self, loss: Any) -> list[Term] | None:
         """Return the terms of a loss that is just what `compute_loss` gave, or its `detach()`."""
+        may_be_detached = isinstance(loss, Tensor) and not torch.compiler.is_compiling()
         for total, terms in self._computed:
-            if loss is total or (isinstance(loss, Tensor) and loss.is_set_to(total)):
-                return terms
+            if loss is total or (may_be_detached and loss.is_set_to(total)):
+                return None if self._watches_total and was_written_to(total) else terms
         return None
 
     def _size(self, y: Any, y_pred: Any) -> int:
@@ -163,6 +168,8 @@ class Step:
                 self.first.inspect(y_pred, y, size)
             terms = self.objective.terms(y_pred, y, weight, size)
             total = self.objective.total(terms)
+        if self._watches_total:
+            total = total.clone()
         self._computed.append((total, terms))
         return total
 

@@ -200,3 +200,8 @@ def is_compiled(value: object) -> bool:
     attributes = vars(value) if isinstance(value, torch.nn.Module | types.FunctionType) else {}
     marks = ("_compiled_call_impl", "_torchdynamo_orig_callable", "dynamo_ctx")
     return any(attributes.get(mark) is not None for mark in marks)
+
+
+def was_written_to(tensor: Tensor) -> bool:
+    """Say whether a fresh tensor has since been changed in place. If in doubt, say yes."""
+    return tensor.is_inference() or getattr(tensor, "_version", 1) > 0

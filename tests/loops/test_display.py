@@ -78,7 +78,7 @@ def screen(text):
     return [line for line in lines if line]
 
 
-LINE = r"Epoch \d/\d - \d+/\d+ - [\d.]+s - loss: [\d.]+ - accuracy: [\d.]+ - learning_rate: 0.0010"
+LINE = r"Epoch \d/\d - \d+/\d+ - [\d.]+s - loss: [\d.]+ - accuracy: [\d.]+ - learning_rate: 0.001"
 
 
 @pytest.mark.parametrize("verbose", ["auto", 1, 2])

@@ -88,6 +88,13 @@ class OwnLoss(Net):
         return {"logits": logits, "loss": F.cross_entropy(logits, labels)}
 
 
+class PenalisedInPlace(Model):
+    def compute_loss(self, x, y, y_pred, sample_weight):
+        loss = super().compute_loss(x, y, y_pred, sample_weight)
+        loss += self.module.last.weight.square().sum()
+        return loss
+
+
 class Penalised(Model):
     def compute_loss(self, x, y, y_pred, sample_weight):
         penalty = self.module.last.weight.square().sum()
@@ -164,6 +171,7 @@ CASES = {
     ),
     "the module's own loss": lambda: (OwnLoss(), X, Y, {"loss": None, "metrics": ["accuracy"]}),
     "compute_loss": lambda: (Net(), X, Y, {"kind": Penalised, "metrics": ["accuracy"]}),
+    "compute_loss in place": lambda: (Net(), X, Y, {"kind": PenalisedInPlace}),
     "loader": lambda: (Net(), DataLoader(TensorDataset(X, Y), 8, shuffle=True), None, {}),
     "batch norm": lambda: (Net(nn.BatchNorm1d(6)), X, Y, {"optimizer": "sgd"}),
     "custom function": lambda: (Net(lambda x: Reversed.apply(x)), X, Y, {}),
@@ -180,6 +188,11 @@ def test_the_whole_step_compiles_and_agrees_with_the_eager_one(compilations, cas
     module, x, y, settings = CASES[case]()
     assert assert_agrees_with_eager(module, x, y, **settings) == []
     assert (compilations.built, compilations.runs) == (1, 9)
+
+
+def test_a_penalty_added_in_place_to_a_weighted_loss_agrees_with_the_eager_step(compilations):
+    complaints = assert_agrees_with_eager(Net(), X, Y, kind=PenalisedInPlace, loss_weights=[2])
+    assert len(complaints) + compilations.built == 1
 
 
 def test_two_graphs_that_differ_only_in_a_constant_are_kept_apart(compilations):
