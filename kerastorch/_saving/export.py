@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def export_module(
             warnings.simplefilter("ignore", FutureWarning)
             warnings.simplefilter("ignore", DeprecationWarning)
             warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")
-            plain = _PlainOutputs(module).eval()
+            plain = _PlainOutputs(module, kwargs).eval()
             # An example that does not fit gives the module's own error here, not the tracer's.
             output = plain(*args, **kwargs)
             program = _trace(plain, args, kwargs, shapes)
@@ -65,12 +66,18 @@ def export_module(
 class _PlainOutputs(nn.Module):
     """Returns dicts and tuples, since an output class would have to be there on loading."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, keywords: Iterable[str]) -> None:
         super().__init__()
         self.module = module
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _map(lambda tensor: tensor, self.module(*args, **kwargs))
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return _map(lambda tensor: tensor, self.module(*args, **kwargs))
+
+        # Torch 2.9 cannot match dynamic shapes to **kwargs, so each keyword is spelled out.
+        parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in keywords]
+        if parameters:
+            vars(forward)["__signature__"] = inspect.Signature(parameters)
+        self.forward = forward
 
 
 def _map(function: Callable[[Tensor], Any], value: Any) -> Any:
