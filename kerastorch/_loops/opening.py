@@ -10,15 +10,11 @@ from kerastorch._data.batch import Delivery
 from kerastorch._data.columns import is_numbers
 from kerastorch._data.sources import DEFAULT_BATCH_SIZE, Request, is_in_memory
 from kerastorch._state import State
+from kerastorch._steps.forward import CONVOLUTIONS
 
 # With these, a table's rows are signals or tokens, and activations dwarf the inputs.
 _NOT_FOR_TABLES = (
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
+    *CONVOLUTIONS,
     nn.RNNBase,
     nn.RNNCellBase,
     nn.MultiheadAttention,

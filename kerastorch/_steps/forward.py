@@ -11,17 +11,15 @@ from torch import nn
 from kerastorch._messages import warn
 from kerastorch._tree import describe, leaves
 
-_NEED_FLOATS = (
-    nn.Linear,
+CONVOLUTIONS = (
     nn.Conv1d,
     nn.Conv2d,
     nn.Conv3d,
     nn.ConvTranspose1d,
     nn.ConvTranspose2d,
     nn.ConvTranspose3d,
-    nn.BatchNorm1d,
-    nn.BatchNorm2d,
 )
+_NEED_FLOATS = (nn.Linear, *CONVOLUTIONS, nn.BatchNorm1d, nn.BatchNorm2d)
 
 
 class Forward:
