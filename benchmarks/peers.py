@@ -172,7 +172,7 @@ def draw(path: str) -> None:
         for name, ratio in speedups(results[row]["times"]).items()
         if name in (DEFAULT, COMPILED)
     ]
-    figure = Figure(figsize=(8, 1.2 + 0.35 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(9, 1.4 + 0.35 * len(bars)), layout="constrained")
     axes = figure.subplots()
     for name, colour in ((DEFAULT, "#2a6fb0"), (COMPILED, "#d9822b")):
         places = [place for place, bar in enumerate(bars) if bar[1] == name]
@@ -188,7 +188,7 @@ def draw(path: str) -> None:
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="center right", frameon=False)
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)
 
 
