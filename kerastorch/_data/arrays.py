@@ -137,9 +137,9 @@ class Arrays(Source):
                 yield self._assemble(pieces[index], block[index])
 
     def _share(self, rows: torch.Tensor) -> Batch:
-        rows, stand_in = share_rows(rows, self.delivery)
-        batch = self._assemble(self._take(rows), len(rows))
-        batch.stand_in = stand_in
+        own, stand_in = share_rows(rows, self.delivery)
+        batch = self._assemble(self._take(own), len(own))
+        batch.stand_in, batch.share = stand_in, len(own) / len(rows)
         return batch
 
     def _take(self, rows: Rows) -> list[torch.Tensor]:

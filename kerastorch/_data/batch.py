@@ -20,6 +20,8 @@ class Batch:
     size: int
     # A worker with no rows of its own still has to join each update. It runs on borrowed rows.
     stand_in: bool = False
+    # This worker's share of the whole batch's rows, where every worker knows its own.
+    share: float | None = None
     # The targets before they left the CPU, where they could not be checked ahead of the run.
     unchecked: Any = None
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from kerastorch._files import PathLike, model_path
@@ -12,10 +10,10 @@ from kerastorch._saving import snapshot
 from kerastorch._saving.encode import Encoder
 from kerastorch._saving.objects import without_shadows
 from kerastorch._saving.weights import plain_names, weights_to_save
+from kerastorch._steps.setup import as_built
 
 if TYPE_CHECKING:
     from kerastorch._model import Model
-    from kerastorch._steps.setup import Setup
 
 OBJECT_ARGUMENTS = ("optimizer", "scheduler", "loss", "metrics", "weighted_metrics")
 
@@ -46,7 +44,8 @@ def save_model(model: Model, path: PathLike, note: Any = None, run: Any = None) 
     )
     in_settings = []
     if setup is not None:
-        arguments = _arguments(setup)
+        # Loading then calls no class or factory, and a lambda that made an optimizer costs nothing.
+        arguments = dict(vars(as_built(setup.settings, setup.updater)))
         for name in OBJECT_ARGUMENTS:  # Apart, so that each can be missed without the others.
             in_settings += encoder.add(name, arguments.pop(name))
         in_settings += encoder.add("compile", arguments)
@@ -77,24 +76,6 @@ def save_model(model: Model, path: PathLike, note: Any = None, run: Any = None) 
         )
     if problems := in_state + in_helpers + in_history:
         warn(f"The model is saved, but part of its state will not load: {_listed(problems)}.")
-
-
-def _arguments(setup: Setup) -> dict[str, Any]:
-    """Return `compile`'s arguments, with the optimizers and schedulers as they were built.
-
-    Loading then calls no class or factory, and a lambda that made one costs nothing.
-    """
-    settings, updater = setup.settings, setup.updater
-    arguments = {field.name: getattr(settings, field.name) for field in fields(settings)}
-    optimizers = dict(updater.optimizers)
-    schedulers = {name: scheduling.scheduler for name, scheduling in updater.schedulings.items()}
-    by_argument: dict[str, dict[str, Any]] = {"optimizer": optimizers, "scheduler": schedulers}
-    for name, built in by_argument.items():
-        several = built and isinstance(settings.optimizer, Mapping)
-        arguments[name] = built if several else next(iter(built.values()), None)
-    if not schedulers:
-        arguments["scheduler_interval"] = None
-    return arguments | {"learning_rate": None, "weight_decay": None, "optimizer_options": None}
 
 
 def _without_functions(state: Any) -> Any:

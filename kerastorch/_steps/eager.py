@@ -56,6 +56,10 @@ class Step:
             reading = self.objective.losses[0].reading
             self.class_weights = ClassWeights(class_weight, source.targets(), reading)
         self._uniform = source is not None and source.in_memory
+        known = all(
+            head.loss is not None and head.loss.per_sample for head in self.objective.losses
+        )
+        self._extents_follow_rows = known and not self.custom and self.updater.length == 1
         self._batch: Batch | None = None
         self._computed: list[tuple[Tensor, list[Term]]] = []  # By compute_loss, for this batch.
 
@@ -222,6 +226,10 @@ class Step:
         in_step = self._uniform and all(
             isinstance(term.extent, int) and term.summed == terms[0].summed for term in terms
         )
+        share = None if self._batch is None else self._batch.share
+        if share is not None and in_step and self._extents_follow_rows and not terms[0].summed:
+            # A total needs no extents from the other workers, which would be a wait at each step.
+            return loss, [Term(loss * share, 1, summed=True)]
         if len(terms) == 1 or in_step:
             return loss, [Term(loss, terms[0].extent, terms[0].summed)]
         return loss, self.objective.weighted(terms)

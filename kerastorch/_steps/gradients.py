@@ -95,7 +95,7 @@ class Gradients:
             self._averager.average([p for p in parameters if p.requires_grad])
 
     def _totals(self, extents: list[Any], summed: list[bool], device: torch.device) -> list[Any]:
-        if self.workers.count > 1:
+        if self.workers.count > 1 and not all(summed):
             own = [torch.as_tensor(one, dtype=torch.float64, device=device) for one in extents]
             extents = list(self.workers.add(torch.stack(own)))
         return [1 if flag else _or_one(total) for total, flag in zip(extents, summed, strict=True)]

@@ -114,12 +114,22 @@ def _without_functions(settings: Settings, updater: Updater) -> Settings:
 
     if not updater.optimizers or (is_plain(settings.optimizer) and is_plain(settings.scheduler)):
         return settings
+    return as_built(settings, updater)
+
+
+def as_built(settings: Settings, updater: Updater) -> Settings:
+    """Return `settings` with the very optimizers and schedulers that they gave."""
+
+    def as_given(built: dict[str, Any]) -> Any:
+        several = built and isinstance(settings.optimizer, Mapping)
+        return dict(built) if several else next(iter(built.values()), None)
+
     schedulers = {name: scheduling.scheduler for name, scheduling in updater.schedulings.items()}
-    several = isinstance(settings.optimizer, Mapping)
     return replace(
         settings,
-        optimizer=dict(updater.optimizers) if several else updater.optimizers[SINGLE],
-        scheduler=(schedulers or None) if several else schedulers.get(SINGLE),
+        optimizer=as_given(updater.optimizers),
+        scheduler=as_given(schedulers),
+        scheduler_interval=settings.scheduler_interval if schedulers else None,
         learning_rate=None,
         weight_decay=None,
         optimizer_options=None,

@@ -162,6 +162,7 @@ def sources():
     x, y, _ = data()
     model, results = fitted(), {}
     batches = [(x[start : start + 11], y[start : start + 11]) for start in (0, 11, 22)]
+    model.fit(x[:21], y[:21], batch_size=5, verbose=0)
     given = {
         "dataset": Rows(x, y),
         "loader": DataLoader(
