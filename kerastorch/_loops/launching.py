@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
@@ -132,8 +133,11 @@ def _torch_settings(count: int) -> dict[str, Any]:
     }
     if torch.are_deterministic_algorithms_enabled():  # Setting it imports the compiler.
         settings["use_deterministic_algorithms"] = True
-    with suppress(RuntimeError):  # Torch refuses to say, if it was set backend by backend.
-        settings["set_float32_matmul_precision"] = torch.get_float32_matmul_precision()
+    # Torch refuses to say if it was set backend by backend, and 2.9 warns about being asked.
+    with suppress(RuntimeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            settings["set_float32_matmul_precision"] = precision
     return settings
 
 
