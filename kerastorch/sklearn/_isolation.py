@@ -1,17 +1,15 @@
 """Keeping an estimator apart from the process round it: its random state, and its GPU."""
 
 import copy
-import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kerastorch._random import keeping_random_state
+from kerastorch._random import keeping_random_state, seed_host
 
 T = TypeVar("T")
 # Initialisers and dropout draw from global generators, so fits in threads have to take turns.
@@ -21,10 +19,7 @@ _GENERATORS = threading.RLock()
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     with _GENERATORS, keeping_random_state(device):
-        random.seed(seed)
-        np.random.seed(seed)
-        # torch.manual_seed would also reset every other GPU's generator.
-        torch.default_generator.manual_seed(seed)
+        seed_host(seed)  # torch.manual_seed would also reset every other GPU's generator.
         if device.type != "cpu":
             state = torch.Generator(device).manual_seed(seed).get_state()
             torch.get_device_module(device).set_rng_state(state, device)

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils import check_array
 
+from kerastorch._stratifying import held_out_first
+
 
 @dataclass
 class Rows:
@@ -46,24 +48,15 @@ def check_some_weight(name: str, weight: NDArray[Any] | None) -> None:
 
 
 def hold_out(rows: Rows, fraction: float, seed: int, stratify: bool) -> tuple[Rows, Rows]:
-    """Return the rows to train on, and a random `fraction` to validate on.
-
-    Unlike `train_test_split`, it can stratify a class of one sample, which stays in training.
-    """
+    """Return the rows to train on, and a random `fraction` to validate on."""
     count = len(rows.y)
-    order = np.random.default_rng(seed).permutation(count)
-    groups = rows.y[order] if stratify else np.zeros(count, dtype=np.int64)
-    sizes = np.bincount(groups)
-    rank = np.empty(count)
-    rank[np.argsort(groups, kind="stable")] = np.concatenate([np.arange(size) for size in sizes])
-    # Each class is spread evenly from 0 to 1, so the lowest places are a fair share of each.
-    place = np.where(rank + 1 < sizes[groups], (rank + 0.5) / sizes[groups], np.inf)
+    classes = rows.y if stratify else np.zeros(count, dtype=np.int64)
+    order, spare = held_out_first(classes, np.random.default_rng(seed).permutation(count))
     wanted = math.ceil(count * fraction - 1e-9)
-    if not 0 < wanted <= np.isfinite(place).sum():
+    if not 0 < wanted <= spare:
         raise ValueError(
             f"validation_split={fraction} holds out {wanted} of n_samples={count}, but at least "
             f"one must be held out, and one{' of each class' * stratify} left to train on. "
             "Change it, or add data."
         )
-    order = order[np.argsort(place, kind="stable")]
     return rows.take(np.sort(order[wanted:])), rows.take(np.sort(order[:wanted]))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from kerastorch._messages import warn
+from kerastorch._stratifying import held_out_first
 
 Transform = Callable[[torch.Tensor], Any]
 
@@ -92,19 +93,11 @@ def select_subset(
 
 
 def _held_out(classes: Sequence[int], share: float, seed: int) -> NDArray[np.bool_]:
-    """Mark `share` of the samples, in proportion from each class but never a class's last one.
-
-    scikit-learn's stratified split refuses rare classes, which photo collections often have.
-    """
+    """Mark `share` of the samples, in proportion from each class but never a class's last one."""
     # RandomState's stream is frozen, so a NumPy upgrade cannot move images between the parts.
-    order = np.random.RandomState(seed).permutation(len(classes))
-    shuffled = np.asarray(classes)[order]
-    turn = np.empty(len(classes))
-    for label in np.unique(shuffled):
-        (members,) = np.nonzero(shuffled == label)
-        turn[members] = (np.arange(len(members)) + 0.5) / len(members)
-        turn[members[-1]] = np.inf
-    count, spare = round(share * len(classes)), int(np.isfinite(turn).sum())
+    shuffled = np.random.RandomState(seed).permutation(len(classes))
+    order, spare = held_out_first(np.asarray(classes, dtype=np.int64), shuffled)
+    count = round(share * len(classes))
     if not 1 <= count <= spare:
         raise ValueError(
             f"validation_split={share} would hold out {count} of {len(classes)} images, but "
@@ -112,7 +105,7 @@ def _held_out(classes: Sequence[int], share: float, seed: int) -> NDArray[np.boo
             "be trained on. Change validation_split or add images."
         )
     held_out = np.zeros(len(classes), dtype=bool)
-    held_out[order[np.argsort(turn, kind="stable")[:count]]] = True
+    held_out[order[:count]] = True
     return held_out
 
 
