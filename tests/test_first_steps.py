@@ -14,8 +14,10 @@ import kerastorch as kt
 
 def test_fit_replaces_a_textbook_loop_down_to_its_shuffling_and_dropout():
     net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3))
+    net.double()  # BatchNorm on the last two rows magnifies float32's rounding.
     reference, criterion = copy.deepcopy(net), nn.CrossEntropyLoss(label_smoothing=0.1)
-    loader = DataLoader(TensorDataset(torch.randn(50, 4), torch.randint(3, (50,))), 8, shuffle=True)
+    data = TensorDataset(torch.randn(50, 4).double(), torch.randint(3, (50,)))
+    loader = DataLoader(data, 8, shuffle=True)
     torch.manual_seed(1)
     optimizer = torch.optim.SGD(reference.parameters(), lr=0.1, momentum=0.9)
     for _ in range(3):

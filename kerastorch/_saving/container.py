@@ -13,18 +13,21 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch import Tensor
 
 from kerastorch._files import LoadError, atomic_write
 from kerastorch._saving import tensors as layout
+from kerastorch._saving.draft import Draft
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -39,8 +42,11 @@ def write(
     """Write a file. Tensors are named `group/name`, and `links` gives some a second name."""
     index = layout.describe(tensors)
     text = json.dumps({**document, "tensors": index}, allow_nan=False).encode()
+    # On a thread of its own, where Ctrl-C cannot make one of HDF5's writes fail.
+    with ThreadPoolExecutor(1) as pool:
+        draft, offsets = _start(pool, _draft_directory, len(text), index, links).result()
     with atomic_write(path) as temporary, temporary.open("r+b") as file:
-        offsets = _write_directory(file, len(text), index, links)
+        draft.copy_to(file)
         checksums = [zlib.crc32(text), *_write_tensors(file, tensors, offsets)]
         file.seek(offsets["manifest"])
         file.write(text)
@@ -65,7 +71,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 file.seek(offsets[name])
                 file.readinto(data)
                 large = len(data) > _WORTH_A_THREAD
-                found.append(pool.submit(zlib.crc32, data) if large else zlib.crc32(data))
+                found.append(_start(pool, zlib.crc32, data) if large else zlib.crc32(data))
                 tensors[name] = layout.restore_layout(stored, entry)
         for name, actual, expected in zip(index, found, checksums, strict=True):
             if (actual if isinstance(actual, int) else actual.result()) != expected:
@@ -134,10 +140,19 @@ _OTHER_KINDS = {
 }
 
 
-def _write_directory(
-    file: BinaryIO, text_size: int, index: Mapping[str, Any], links: Mapping[str, str]
-) -> dict[str, int]:
-    """Lay out the datasets, still empty, and return where the bytes of each belong."""
+def _start(pool: ThreadPoolExecutor, function: Callable[..., T], *arguments: Any) -> Future[T]:
+    try:
+        return pool.submit(function, *arguments)
+    except RuntimeError:  # Once the main thread has ended, a pool takes no more work.
+        done: Future[T] = Future()
+        done.set_result(function(*arguments))
+        return done
+
+
+def _draft_directory(
+    text_size: int, index: Mapping[str, Any], links: Mapping[str, str]
+) -> tuple[Draft, dict[str, int]]:
+    """Lay out the datasets, still empty, and say where the bytes of each belong."""
     import h5py
 
     options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -149,9 +164,9 @@ def _write_directory(
         "checksums": (h5py.h5t.STD_U32LE, [len(index) + 1]),
         **{name: (_hdf5_type(entry["dtype"]), entry["shape"]) for name, entry in index.items()},
     }
-    offsets = {}
+    draft, offsets = Draft(), {}
     # The 1.10 layout checksums HDF5's own metadata, and every HDF5 since 2016 opens it.
-    with h5py.File(file, "w", libver=("v110", "v110")) as root:
+    with h5py.File(draft, "w", libver=("v110", "v110")) as root:
         root.attrs["kerastorch_format"] = FORMAT_VERSION
         for group in sorted({name.partition("/")[0] for name in (*index, *links)}):
             root.create_group(group)
@@ -161,7 +176,7 @@ def _write_directory(
             offsets[name] = dataset.get_offset() or 0
         for name, target in links.items():
             root.id.links.create_hard(_link_name(name), root.id, _link_name(target))
-    return offsets
+    return draft, offsets
 
 
 def _write_tensors(
@@ -170,17 +185,17 @@ def _write_tensors(
     """Write each tensor at its offset, and return the checksums."""
     checksums, unsynced = [], 0
     with ThreadPoolExecutor(2) as pool:
-        sync = pool.submit(lambda: None)
+        sync = _start(pool, lambda: None)
         for name, tensor in tensors.items():
             data = layout.to_bytes(tensor)  # One at a time, so the model is never copied whole.
-            pending = pool.submit(zlib.crc32, data) if len(data) > _WORTH_A_THREAD else None
+            pending = _start(pool, zlib.crc32, data) if len(data) > _WORTH_A_THREAD else None
             file.seek(offsets[name])
             unsynced += file.write(data)
             checksums.append(pending.result() if pending else zlib.crc32(data))
             # The disk works while we do, and little is left for the last fsync to wait for.
             if unsynced > _WORTH_A_SYNC and sync.done():
                 sync.result()  # The system reports a failed write only once.
-                sync, unsynced = pool.submit(os.fsync, file.fileno()), 0
+                sync, unsynced = _start(pool, os.fsync, file.fileno()), 0
         sync.result()
     return checksums
 

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -347,6 +348,34 @@ def test_a_second_save_that_fails_halfway_leaves_the_first_file(path):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(path.parent.iterdir()) == [path]
     assert_goes_on_alike(Model.load(path, device="cpu"), original)
+
+
+LAST_WORDS = """
+import atexit, resource, sys, threading, torch, kerastorch
+
+def save(name):
+    model.save(f"{sys.argv[1]}/{name}.h5")
+    loaded = kerastorch.load_model(f"{sys.argv[1]}/{name}.h5", "cpu")
+    print(name, torch.equal(loaded.module.weight, model.module.weight))
+
+model = kerastorch.Model(torch.nn.Linear(300, 300), "cpu")
+atexit.register(save, "atexit")
+limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+save("first")
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+try:
+    save("full")
+except OSError:
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+threading.Thread(target=lambda: (threading.main_thread().join(), save("thread"))).start()
+"""
+
+
+def test_a_process_saves_after_a_full_disk_and_while_it_exits_and_ends_cleanly(tmp_path):
+    pytest.importorskip("resource")
+    child = subprocess.run([sys.executable, "-c", LAST_WORDS, tmp_path], capture_output=True)
+    assert (child.returncode, child.stderr) == (0, b"")
+    assert child.stdout.decode().splitlines() == ["first True", "thread True", "atexit True"]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
