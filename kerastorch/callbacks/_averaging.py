@@ -42,9 +42,8 @@ class WeightAveraging(Callback):
         self._count = self._updates_seen = 0
         self._active = False
 
-    def _uses(self, hook: str) -> bool:
-        idle = hook == "on_train_batch_end" and self.mode == "swa"
-        return not idle or getattr(type(self), hook) is not getattr(WeightAveraging, hook)
+    def _is_idle(self, hook: str) -> bool:
+        return hook == "on_train_batch_end" and self.mode == "swa"
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._reset()

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from kerastorch._files import LoadError, PathLike, as_path, check_writable, remove_unfinished
 from kerastorch._messages import warn
 from kerastorch.callbacks._base import Callback
-from kerastorch.callbacks._checkpoint import check_save_freq, needs_hook
+from kerastorch.callbacks._checkpoint import check_save_freq
 
 
 class BackupAndRestore(Callback):
@@ -41,8 +41,8 @@ class BackupAndRestore(Callback):
         folder = as_path(self.backup_dir)
         return [folder / "kerastorch-backup.h5", folder / "kerastorch-backup-previous.h5"]
 
-    def _uses(self, hook: str) -> bool:
-        return needs_hook(self, BackupAndRestore, hook)
+    def _is_idle(self, hook: str) -> bool:
+        return hook == "on_train_batch_end" and self.save_freq == "epoch"
 
     def on_train_begin(self, logs: Any = None) -> None:
         state, latest = self.model._state, self._files()[0]

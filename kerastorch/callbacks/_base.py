@@ -43,9 +43,9 @@ class Callback:
         # A copy of a callback is for another run, and must not drag this one's model along.
         return {name: value for name, value in vars(self).items() if name != "model"}
 
-    def _uses(self, hook: str) -> bool:
-        """Say whether an overridden hook has work to do. A batch hook costs at every batch."""
-        return True
+    def _is_idle(self, hook: str) -> bool:
+        """Say whether our own override of a hook would do nothing with these settings."""
+        return False
 
     def _release(self) -> None:
         """Close what is open. Called when a run ends, however it ends."""

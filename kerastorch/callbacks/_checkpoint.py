@@ -21,12 +21,6 @@ def check_save_freq(save_freq: Any) -> None:
         check_count("save_freq, unless it is 'epoch',", save_freq)
 
 
-def needs_hook(callback: Any, base: type, hook: str) -> bool:
-    """A batch hook slows every step, so one that would do nothing is left out."""
-    idle = hook == "on_train_batch_end" and callback.save_freq == "epoch"
-    return not idle or getattr(type(callback), hook) is not getattr(base, hook)
-
-
 class ModelCheckpoint(Callback):
     """Save the model after each epoch, or every `save_freq` batches.
 
@@ -68,8 +62,8 @@ class ModelCheckpoint(Callback):
         fields = string.Formatter().parse(str(as_path(self.filepath)))
         return [key for _, key, _, _ in fields if key is not None]
 
-    def _uses(self, hook: str) -> bool:
-        return needs_hook(self, ModelCheckpoint, hook)
+    def _is_idle(self, hook: str) -> bool:
+        return hook == "on_train_batch_end" and self.save_freq == "epoch"
 
     def set_model(self, model: "Model") -> None:
         if getattr(self, "model", model) is not model:

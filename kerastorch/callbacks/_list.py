@@ -24,6 +24,12 @@ def overrides(callback: Callback, hook: str) -> bool:
     return hook in _OTHER_NAMES and overrides(callback, _OTHER_NAMES[hook])
 
 
+def _has_work(callback: Callback, hook: str) -> bool:
+    """A batch hook slows every step, so one that would do nothing is left out."""
+    is_ours = getattr(getattr(callback, hook), "__module__", None) == callback._is_idle.__module__
+    return overrides(callback, hook) and not (is_ours and callback._is_idle(hook))
+
+
 def as_callbacks(given: Any) -> list[Callback]:
     callbacks = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
     for callback in callbacks:
@@ -87,11 +93,7 @@ class CallbackList:
             callback.set_params(params)
             callback.set_model(model)
         self.hooks: dict[str, list[Callable[..., Any]]] = {
-            hook: [
-                getattr(one, hook)
-                for one in self.callbacks
-                if overrides(one, hook) and one._uses(hook)
-            ]
+            hook: [getattr(one, hook) for one in self.callbacks if _has_work(one, hook)]
             for hook in HOOKS
         }
 

@@ -1,24 +1,37 @@
 """The logs, as event files for TensorBoard."""
 
-import contextlib
-import io
 import os
 import time
-import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import nn
 
 from kerastorch._files import as_path
 from kerastorch._messages import check_count, warn
 from kerastorch._random import keeping_random_state
-from kerastorch._tree import leaves, map_tensors
-from kerastorch._undo import rehearsal
+from kerastorch._tree import map_tensors
 from kerastorch.callbacks._base import Callback
+from kerastorch.callbacks._tensorboard_module import (
+    Labels,
+    embeddings_of,
+    write_graph,
+    write_weights,
+)
+
+
+def _span(batches: Any) -> tuple[int, int]:
+    match batches:
+        case int() if batches >= 0:
+            return batches, batches
+        case [int(first), int(last)] if 0 < first <= last:
+            return first, last
+    raise ValueError(
+        "profile_batch must be a batch's number, a pair such as (10, 20), or 0 for none, "
+        f"but got {batches!r}."
+    )
 
 
 class TensorBoard(Callback):
@@ -31,8 +44,13 @@ class TensorBoard(Callback):
         log_dir: Give each experiment its own.
         histogram_freq: Write a histogram of each parameter every so many epochs. 0 is never.
         write_graph: Trace the module on its first batch, and write its graph.
+        write_images: Beside each histogram, write the parameter as a grey image.
         write_steps_per_second: Also write each epoch's batches per second.
         update_freq: `"batch"`, or a number of batches, also writes `batch_loss` and so on.
+        profile_batch: A batch of this `fit`, counted from 1, or the first and the last of several,
+            to trace with `torch.profiler`. 0 is none.
+        embeddings_freq: Write each `Embedding` for the projector every so many epochs. 0 is never.
+        embeddings_metadata: A file with a label for each row, or such files by submodule name.
     """
 
     def __init__(
@@ -40,25 +58,38 @@ class TensorBoard(Callback):
         log_dir: str | os.PathLike[str] = "logs",
         histogram_freq: int = 0,
         write_graph: bool = False,
-        *,
+        write_images: bool = False,
         write_steps_per_second: bool = False,
         update_freq: str | int = "epoch",
+        profile_batch: int | tuple[int, int] = 0,
+        embeddings_freq: int = 0,
+        embeddings_metadata: Labels = None,
     ) -> None:
         check_count("histogram_freq", histogram_freq, 0)
+        check_count("embeddings_freq", embeddings_freq, 0)
+        _span(profile_batch)
         if update_freq not in ("epoch", "batch"):
             check_count("update_freq, unless it is 'epoch' or 'batch',", update_freq)
         self.log_dir, self.histogram_freq, self.write_graph = log_dir, histogram_freq, write_graph
         self.write_steps_per_second, self.update_freq = write_steps_per_second, update_freq
+        self.write_images, self.profile_batch = write_images, profile_batch
+        self.embeddings_freq, self.embeddings_metadata = embeddings_freq, embeddings_metadata
         self._writers: dict[str, Any] = {}
+        self._profiler: torch.profiler.profile | None = None
         self._hook: Any = None
         self._inputs: Any = None
         self._graph_due = False
 
-    def _uses(self, hook: str) -> bool:
-        idle = hook == "on_train_batch_end" and self.update_freq == "epoch"
-        return not idle or getattr(type(self), hook) is not getattr(TensorBoard, hook)
+    def _is_idle(self, hook: str) -> bool:
+        by_batch = hook == "on_train_batch_end" and self.update_freq != "epoch"
+        return hook.startswith("on_train_batch") and not (by_batch or self.profile_batch)
 
     def on_train_begin(self, logs: Any = None) -> None:
+        self._batches_begun = 0
+        if self.embeddings_freq:
+            list(
+                embeddings_of(self.model.module, self.embeddings_metadata)
+            )  # Fails before epoch 1.
         if self.model.worker_rank == 0:
             self._writer("train")  # Now, so that a missing package or a bad folder costs no epoch.
             self._graph_due = self.write_graph
@@ -68,7 +99,16 @@ class TensorBoard(Callback):
         if self._graph_due:
             self._hook = self.model.module.register_forward_pre_hook(self._keep, with_kwargs=True)
 
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._batches_begun += 1
+        if self._batches_begun == _span(self.profile_batch)[0] and self.model.worker_rank == 0:
+            save = torch.profiler.tensorboard_trace_handler(str(as_path(self.log_dir) / "train"))
+            self._profiler = torch.profiler.profile(on_trace_ready=save, acc_events=True)
+            self._profiler.start()
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._batches_begun == _span(self.profile_batch)[1]:
+            self._stop_profiling()
         every, done = self.update_freq, self._batches_done()
         if every == "batch" or (every != "epoch" and done % int(every) == 0):
             rate = self.model._state.compiled().updater.rate_used
@@ -92,8 +132,12 @@ class TensorBoard(Callback):
             training["steps_per_second"] = (self._batches_done() - self._began[1]) / seconds
         self._write("train", "epoch_{}", training, epoch)
         self._write("validation", "epoch_{}", validation, epoch)
+        train, module = self._writer("train"), self.model.module
         if self.histogram_freq and epoch % self.histogram_freq == 0:
-            self._write_histograms(epoch)
+            write_weights(train, module, epoch, self.write_images)
+        if self.embeddings_freq and epoch % self.embeddings_freq == 0:
+            for name, table, labels in embeddings_of(module, self.embeddings_metadata):
+                train.add_embedding(table.float(), labels, global_step=epoch, tag=name)
         if self._graph_due:
             self._write_graph()
         for writer in self._writers.values():
@@ -101,8 +145,14 @@ class TensorBoard(Callback):
 
     def _release(self) -> None:
         self._forget_inputs()
+        self._stop_profiling()
         while self._writers:
             self._writers.popitem()[1].close()
+
+    def _stop_profiling(self) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler is not None:
+            profiler.stop()
 
     def _batches_done(self) -> int:
         """Count from the model, which carries the number through further fits and restarts."""
@@ -124,15 +174,6 @@ class TensorBoard(Callback):
             if isinstance(value, Real) or getattr(value, "shape", None) == ():
                 self._writer(run).add_scalar(tag.format(key), float(value), step)
 
-    def _write_histograms(self, epoch: int) -> None:
-        for name, parameter in self.model.module.named_parameters():
-            if is_lazy(parameter) or parameter.is_complex():
-                continue
-            values = parameter.detach().float()
-            values = values[values.isfinite()]  # A run that diverges is the one to look at.
-            if len(values):
-                self._writer("train").add_histogram(name.replace(".", "/"), values, epoch)
-
     def _keep(self, module: nn.Module, *inputs: Any) -> None:
         self._inputs = map_tensors(lambda tensor: tensor.detach().clone(), inputs)
         self._hook.remove()
@@ -147,31 +188,5 @@ class TensorBoard(Callback):
         self._forget_inputs()
         if inputs is None:
             warn("TensorBoard wrote no graph, as train_step never calls the module as a whole.")
-            return
-        flat = _OnTensors(self.model.module, inputs)
-        try:
-            # The tracer prints its errors, and warns of branches that a picture can do without.
-            with (
-                rehearsal(flat),
-                warnings.catch_warnings(),
-                contextlib.redirect_stdout(io.StringIO()),
-            ):
-                warnings.simplefilter("ignore")
-                self._writer("train").add_graph(
-                    flat, tuple(filter(torch.is_tensor, leaves(inputs)))
-                )
-        except Exception as error:  # No picture is worth a run.
-            warn(f"TensorBoard wrote no graph, as torch.jit.trace failed on the module: {error}")
-
-
-class _OnTensors(nn.Module):
-    """The tracer takes only tensors, where a module may take keywords and give mappings."""
-
-    def __init__(self, module: nn.Module, inputs: Any) -> None:
-        super().__init__()
-        self.module, self._inputs = module, inputs
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        given = iter(tensors)
-        positional, keywords = map_tensors(lambda _: next(given), self._inputs)
-        return tuple(filter(torch.is_tensor, leaves(self.module(*positional, **keywords))))
+        else:
+            write_graph(self._writer("train"), self.model.module, inputs)

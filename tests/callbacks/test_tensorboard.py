@@ -1,9 +1,13 @@
+import io
+import json
 import pickle
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
@@ -146,3 +150,43 @@ def test_a_missing_package_is_an_error_before_training(tmp_path, data, monkeypat
 def test_bad_arguments_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         TensorBoard(**options)
+
+
+def test_write_images_draws_each_weight_from_black_to_white(tmp_path, data):
+    model = build()
+    model.fit(*data, verbose=0, callbacks=[TensorBoard(tmp_path, 1, False, True)])
+    [event] = read(tmp_path / "train").Images("0/weight/image")
+    drawn = np.array(Image.open(io.BytesIO(event.encoded_image_string)).convert("L"))
+    weight = model.module[0].weight.detach().numpy()
+    np.testing.assert_allclose(drawn, 255 * (weight - weight.min()) / np.ptp(weight), atol=1)
+
+
+def test_embeddings_reach_the_projector_with_their_labels(tmp_path):
+    (tmp_path / "words").write_text("a\nb\nc\n")
+    model = build(nn.Sequential(nn.Embedding(3, 2), nn.Flatten()))
+    board = TensorBoard(tmp_path, embeddings_freq=2, embeddings_metadata={"0": tmp_path / "words"})
+    model.fit([[0], [2]], [0, 1], epochs=3, verbose=0, callbacks=[board])
+    assert sorted(path.name for path in tmp_path.glob("train/0*")) == ["00000", "00002"]
+    last = tmp_path / "train" / "00002" / "0"
+    np.testing.assert_allclose(np.loadtxt(last / "tensors.tsv"), model.get_weights()[0], 1e-6)
+    assert (last / "metadata.tsv").read_text().split() == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("name", "message"), [("0", "2 lines.*3 rows"), ("1", r"are \['0'\]")])
+def test_labels_that_fit_no_embedding_are_refused_before_training(tmp_path, name, message):
+    (tmp_path / "words").write_text("a\nb\n")
+    model = build(nn.Sequential(nn.Embedding(3, 2), nn.Flatten()))
+    before = model.get_weights()
+    board = TensorBoard(tmp_path, embeddings_freq=1, embeddings_metadata={name: tmp_path / "words"})
+    with pytest.raises(ValueError, match=message):
+        model.fit([[0], [2]], [0, 1], verbose=0, callbacks=[board])
+    np.testing.assert_array_equal(model.get_weights(), before)
+
+
+@pytest.mark.parametrize(("batches", "traced"), [(2, 1), ((2, 3), 2), ((3, 99), 2)])
+def test_profile_batch_traces_just_those_batches(tmp_path, data, batches, traced):
+    board = TensorBoard(tmp_path, profile_batch=batches)
+    build(nn.Linear(3, 2)).fit(*data, 6, epochs=2, verbose=0, callbacks=[board])
+    [trace] = (tmp_path / "train").glob("*.pt.trace.json")
+    names = [event.get("name") for event in json.loads(trace.read_text())["traceEvents"]]
+    assert names.count("aten::linear") == traced
