@@ -1,5 +1,6 @@
 """Calling a user's loss or metric function with its arguments in the right order and shape."""
 
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kerastorch._messages import warn
+from kerastorch._messages import plain_name, warn
 from kerastorch._reading import differ_by_a_column, parameter_names, takes_target_first
 
-_TARGET_NAMES = ("target", "targets", "label", "labels", "true", "truth", "actual", "ytrue")
+_TARGET = re.compile(r"y?(target|label|true|truth|actual|real|gt|groundtruth|observed)s?")
+_PREDICTION = re.compile(r"y?(pred|predicted|prediction|hat|logit|output)s?")
 
 
 class _Squares(TorchFunctionMode):
@@ -37,7 +39,9 @@ class UserFunction:
         self._target_first = takes_target_first(function)
         self._reshapes: bool | None = None
         names = parameter_names(function)
-        if names and names[0] in _TARGET_NAMES and not self._target_first:
+        first, second, *_ = [*map(plain_name, names), "", ""]
+        swapped = _TARGET.fullmatch(first) or _PREDICTION.fullmatch(second)
+        if swapped and not (self._target_first or _PREDICTION.fullmatch(first)):
             warn(
                 f"A loss or metric takes ({', '.join(names)}), but is given the prediction first. "
                 f"Swap its parameters, or rename {names[0]} to y_true to get the target first."

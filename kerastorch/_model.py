@@ -19,7 +19,7 @@ from kerastorch._loops.prediction import Prediction
 from kerastorch._loops.probabilities import Probabilities
 from kerastorch._messages import check_number, warn
 from kerastorch._modes import set_frozen, set_mode
-from kerastorch._optimizers.building import get_rate, set_rate
+from kerastorch._optimizers.building import get_rate
 from kerastorch._rate_finder import RateSweep, find_learning_rate
 from kerastorch._saving.export import export_module
 from kerastorch._state import State
@@ -148,7 +148,7 @@ class Model:
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         check_number("learning_rate", rate)
-        set_rate(list(self.optimizers.values()), rate)
+        self._state.compiled().updater.set_rate(rate)
 
     def to(self: AnyModel, device: DeviceLike | Sequence[DeviceLike]) -> AnyModel:
         """Move the module, the loss and the optimizer's state, and return this model."""
@@ -168,9 +168,9 @@ class Model:
         scheduler_interval: Literal["epoch", "update", "step"] | None = None,
         loss_weights: Sequence[float] | Mapping[str, float] | None = None,
         weighted_metrics: Any = None,
-        from_logits: bool | None = None,
-        class_axis: int | None = None,
-        ignore_index: int = -100,
+        from_logits: bool | Mapping[str, bool] | None = None,
+        class_axis: int | Mapping[str, int] | None = None,
+        ignore_index: int | Mapping[str, int] = -100,
         precision: str = "float32",
         gradient_accumulation_steps: int = 1,
         global_clipnorm: float | None = None,
@@ -182,6 +182,7 @@ class Model:
         The optimizer, the loss and each metric may be a name, an object or a function. Named losses
         take logits, unless `from_logits=False`. With `loss=None` the module's own loss is used.
         `learning_rate` may map name patterns to rates: `{"backbone.*": 1e-5, "*": 1e-3}`.
+        `from_logits`, `class_axis` and `ignore_index` may each map outputs' names to values.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         if self._state.run is not None:

@@ -132,7 +132,11 @@ def set_frozen(module: nn.Module, patterns: Sequence[str], frozen: set[str], fre
     for name, part in parts.items():
         own = [id(parameter) in chosen for parameter in part.parameters(recurse=False)]
         whole = id(part) in named or (own and all(own)) or hit(f"{name}.")
-        if whole and freeze:
-            frozen.add(name)
-        elif whole:
+        # A container's own forward may hold dropout, which what trains inside it must get.
+        holds_trained = any(
+            p.requires_grad for child in part.children() for p in child.parameters()
+        )
+        if holds_trained or (whole and not freeze):
             frozen.discard(name)
+        elif whole:
+            frozen.add(name)

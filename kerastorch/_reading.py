@@ -69,7 +69,7 @@ class Reading:
     ignore_index: int = -100
     found_axis: int | None = None  # From an earlier batch, since a later one may have T == C.
     may_ignore: bool = True  # False once all targets are known to be free of ignore_index.
-    flags_checked: bool = False
+    targets_checked: bool = False
 
     def classes(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
         """Return scores as `(N, C, ...)`, and either labels `(N, ...)` or floats `(N, C, ...)`."""
@@ -86,14 +86,27 @@ class Reading:
         scores, target = self.classes(y_pred, y_true)
         if target.ndim == scores.ndim:
             return scores, target.argmax(1), self.kept_rows(target)
-        return scores, target, self.kept(target)
+        kept = self.kept(target)
+        if self._must_check("categorical"):
+            values = target if kept is None else target[kept]
+            if len(bad := values[(values < 0) | (values >= scores.shape[1])]):
+                raise ValueError(
+                    f"The targets hold the label {bad[0]}, but the module gives {scores.shape[1]} "
+                    "scores, so a metric would count it as wrong. Number the classes from 0, or "
+                    f"pass ignore_index={bad[0]} if it is padding."
+                )
+            self.targets_checked = True
+        return scores, target, kept
+
+    def _must_check(self, kind: Kind) -> bool:
+        # Such a loss checks its own targets. Here one batch must do: reading makes a GPU wait.
+        return self.kind != kind and not torch.compiler.is_compiling() and not self.targets_checked
 
     def flags(self, y_pred: Tensor, y_true: Tensor, user: str) -> tuple[Tensor, Tensor | None]:
         """Return which binary targets say yes, and which count (`None` for all)."""
         target = align(y_pred, y_true)
         kept = self.kept_flags(target)
-        # A binary loss checks its own targets. Here one batch must do: reading makes a GPU wait.
-        if self.kind != "binary" and not torch.compiler.is_compiling() and not self.flags_checked:
+        if self._must_check("binary"):
             values = (target if kept is None else target[kept]).float()
             bad = values[(values > 1) | (values < (0 if self.kind == "regression" else -1))]
             if len(bad):
@@ -101,7 +114,7 @@ class Reading:
                     f"{user} takes a single output for a choice between the labels 0 and 1, but "
                     f"the targets hold {bad[0]:g}. For regression, use 'mae', 'rmse' or 'r2'."
                 )
-            self.flags_checked = True
+            self.targets_checked = True
         return target > (0.5 if target.is_floating_point() else 0), kept
 
     def kept_rows(self, target: Tensor) -> Tensor:
@@ -159,6 +172,15 @@ class Reading:
         if self.scale == "logits" and self.kind == "categorical":
             return y_pred.softmax(self.known_axis(y_pred))
         return y_pred
+
+    def cosines(self, y_pred: Tensor, y_true: Tensor) -> Tensor:
+        axis = -1 if self.class_axis is None else self.class_axis
+        if y_pred.ndim < 2 or y_pred.shape[axis] == 1:
+            raise ValueError(
+                f"A cosine compares vectors, but the output has shape {tuple(y_pred.shape)}. "
+                "Give each sample several outputs, or use 'mse'."
+            )
+        return torch.cosine_similarity(y_pred, y_true, dim=axis)
 
     def known_axis(self, y_pred: Tensor) -> int:
         axis = self.found_axis if self.class_axis is None else self.class_axis

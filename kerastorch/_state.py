@@ -118,12 +118,20 @@ class State:
                 "in a plain list, and pass an optimizer."
             )
         setup.precision.check_weights(self.module)
-        seen = set(map(id, chain(updater.known, updater.parameters(updater.names))))
+        held = set(map(id, updater.parameters(updater.names)))
+        known, frozen_out = set(map(id, updater.known)), set(map(id, updater.frozen_out))
         for name, parameter in self.module.named_parameters():
-            if parameter.requires_grad and id(parameter) not in seen:
+            if not parameter.requires_grad or id(parameter) in held:
+                continue
+            if id(parameter) not in known:
                 raise RuntimeError(
                     f"The parameter {name!r} is newer than compile(), so no optimizer would train "
                     "it. Call compile() again, now that the module is complete."
+                )
+            if id(parameter) in frozen_out:
+                raise RuntimeError(
+                    f"The parameter {name!r} has been unfrozen, but no optimizer holds it, so it "
+                    "would not be trained. Call compile() again, with an optimizer that does."
                 )
 
     def copy_from_chief(self, workers: Workers, parameters: bool = True) -> None:

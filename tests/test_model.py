@@ -224,3 +224,50 @@ def test_a_module_that_is_all_frozen_names_unfreeze():
     model.freeze()
     with pytest.raises(ValueError, match="unfreeze"):
         model.fit(*table(), verbose=0)
+
+
+class Shifted(nn.Module):
+    """Has a parameter, and dropout, of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift, self.body, self.head = nn.Parameter(torch.ones(4)), mlp(4), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(F.dropout(self.body(x + self.shift), 0.5, self.training))
+
+
+@pytest.mark.parametrize(("frozen", "thawed"), [([], "head"), (["shift"], "body")])
+def test_a_module_with_something_to_train_inside_it_keeps_its_own_dropout(frozen, thawed):
+    model, (x, y) = compiled(Shifted(), "sgd", "cross_entropy", learning_rate=0.1), table()
+    model.freeze(*frozen)
+    model.unfreeze(thawed)
+    reference = copy.deepcopy(model.module)
+    torch.manual_seed(1)
+    model.fit(x, y, shuffle=False, verbose=0)
+    torch.manual_seed(1)
+    optimizer = torch.optim.SGD(reference.parameters(), 0.1)
+    plain_loop(reference, optimizer, lambda rows: F.cross_entropy(reference(x), y), 20, 32)
+    assert_same_weights(model.module, reference)
+
+
+def test_unfreezing_what_the_users_optimizer_lacks_is_an_error_until_it_is_added():
+    module = Shifted()
+    module.body.requires_grad_(False)
+    optimizer = torch.optim.SGD([p for p in module.parameters() if p.requires_grad], 0.1)
+    model = compiled(module, optimizer, "cross_entropy")
+    model.unfreeze("body")
+    with pytest.raises(RuntimeError, match="'body.0.weight' has been unfrozen.*compile"):
+        model.fit(*table(), verbose=0)
+    optimizer.add_param_group({"params": list(module.body.parameters())})
+    before = module.body[0].weight.clone()
+    model.fit(*table(), verbose=0)
+    assert not torch.equal(module.body[0].weight, before)
+
+
+def test_an_optimizer_from_before_a_layer_was_replaced_gets_a_warning():
+    module = Shifted()
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    module.head = nn.Linear(4, 2)
+    with pytest.warns(UserWarning, match="No optimizer holds the parameter 'head.weight'"):
+        compiled(module, optimizer, "cross_entropy")

@@ -17,7 +17,7 @@ from kerastorch._data.columns import (
 )
 from kerastorch._data.order import Order, own_generators, share_rows
 from kerastorch._device import fits_on
-from kerastorch._tree import leaves, with_leaves
+from kerastorch._tree import leaves, named_leaves, with_leaves
 
 
 class Table:
@@ -57,10 +57,10 @@ class Table:
                     column.name, block.to(torch.promote_types(dtype, torch.float32)), start
                 )
 
-    def check_like(self, training: "Table") -> None:
-        """Check validation data now, rather than after an epoch of training."""
-        if self.y is None and training.y is not None:
-            raise ValueError("validation_data has no targets. Pass validation_data=(x_val, y_val).")
+    def sample_shapes(self) -> Any:
+        """Return the inputs' and the targets' nesting, with the shape of one row for each array."""
+        named = named_leaves({"x": self.x, "y": self.y})
+        return {name: column.shape[1:] for name, column in named}
 
     def width(self) -> int | None:
         """Return the number of features, if the input is one plain table."""

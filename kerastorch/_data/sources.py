@@ -12,7 +12,7 @@ from kerastorch._data.batch import Delivery, Source, unpack
 from kerastorch._data.columns import is_array, is_numbers
 from kerastorch._data.datasets import Indexed, from_loader
 from kerastorch._data.order import Order
-from kerastorch._data.streams import Stream
+from kerastorch._data.streams import KerasSequence, Stream, is_keras_sequence
 from kerastorch._messages import check_count, check_number, warn
 from kerastorch._tree import describe
 
@@ -50,7 +50,7 @@ def one_batch(x: Any, y: Any = None, weight: Any = None, training: bool = False)
 
 
 def _is_dataset(x: Any) -> bool:
-    if isinstance(x, IterableDataset | DataLoader | list | str | bytes):
+    if isinstance(x, IterableDataset | DataLoader | list | str | bytes) or is_keras_sequence(x):
         return False
     if isinstance(x, Dataset) or hasattr(x, "__getitems__"):
         return True
@@ -60,7 +60,7 @@ def _is_dataset(x: Any) -> bool:
 def validation_request(data: Any, training: Request, batch_size: int | None) -> Request:
     """Read `validation_data`. It is loaded like the training data, but whole and in order."""
     x, y, weight = data, None, None
-    if isinstance(data, tuple) or (isinstance(data, list) and data and is_array(data[0])):
+    if isinstance(data, tuple) or (isinstance(data, list) and any(map(is_array, data))):
         x, y, weight = unpack(data)
     options = {}
     if _is_dataset(x) or isinstance(x, IterableDataset):
@@ -125,7 +125,8 @@ def _indexable(request: Request, delivery: Delivery) -> Any:
                 "a DataLoader. Remove them, or pass a Dataset."
             )
         return Table(*delivery.take_target(x, request.y), request.sample_weight)
-    if not (_is_dataset(x) or isinstance(x, Iterable)) or isinstance(x, str | bytes):
+    is_stream = isinstance(x, Iterable) or is_keras_sequence(x)
+    if not (_is_dataset(x) or is_stream) or isinstance(x, str | bytes):
         raise TypeError(
             "x must be an array, tensor, frame, Dataset, DataLoader or iterable of batches, "
             f"but got {describe(x)}."
@@ -186,4 +187,4 @@ def _open_stream(request: Request, delivery: Delivery) -> Source:
         )
     if isinstance(x, DataLoader):
         return from_loader(x, delivery, request.training)
-    return Stream(x, delivery)
+    return Stream(KerasSequence(x, request.shuffle) if is_keras_sequence(x) else x, delivery)

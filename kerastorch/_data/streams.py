@@ -3,13 +3,13 @@
 import numbers
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from kerastorch._data.batch import Batch, Delivery, Source, check_finite, unpack
 from kerastorch._data.columns import as_column, is_array
@@ -54,6 +54,30 @@ def _count_rows(x: Any, y: Any) -> int:
         f"A batch must hold arrays with one entry a sample, but the data gave {describe(x)}. "
         "If it yields single samples, make it a Dataset or wrap it in a DataLoader."
     )
+
+
+def is_keras_sequence(data: Any) -> bool:
+    marks = ("__getitem__", "__len__", "on_epoch_end")
+    return not isinstance(data, Dataset) and all(hasattr(data, mark) for mark in marks)
+
+
+class KerasSequence:
+    """Reads what Keras calls a `Sequence` or a `PyDataset`, whose items are whole batches."""
+
+    def __init__(self, batches: Any, shuffle: bool) -> None:
+        self._batches, self._shuffle = batches, shuffle
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        getattr(self._batches, "on_epoch_begin", bool)()
+        order = torch.randperm(len(self)).tolist() if self._shuffle else range(len(self))
+        return chain(map(self._batches.__getitem__, order), self._end())
+
+    def _end(self) -> Iterator[Any]:
+        self._batches.on_epoch_end()
+        yield from ()
 
 
 class Stream(Source):

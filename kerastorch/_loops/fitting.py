@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kerastorch._data.arrays import Arrays
 from kerastorch._data.batch import Source
 from kerastorch._data.feed import Feed
 from kerastorch._data.sources import Request, open_source, open_split, validation_request
@@ -19,6 +18,7 @@ from kerastorch._loops.opening import prepare
 from kerastorch._loops.run import Run, Validation
 from kerastorch._loops.split_check import warn_of_one_sided_classes
 from kerastorch._loops.training import train
+from kerastorch._loops.validation_check import try_validation
 from kerastorch._messages import check_choice, check_count
 from kerastorch._modes import warn_of_overridden_statistics
 from kerastorch._random import draw_seed, get_random_state, set_random_seed, set_random_state
@@ -135,6 +135,7 @@ def _assemble(model: "Model", arguments: FitArguments) -> Run:
         epochs = freq if isinstance(freq, Collection) else range(0, arguments.epochs + 1, freq)
         tester = Step(model, held_out, state.workers, training=False)
         step.first.validation = tester.first
+        try_validation(model, source, held_out)
         validation = Validation(tester, held_out, arguments.validation_steps, epochs)
     elif any(scheduling.needs_validation for scheduling in step.updater.schedulings.values()):
         raise ValueError(
@@ -176,10 +177,7 @@ def _open_sources(model: "Model", arguments: FitArguments) -> tuple[Source, Sour
         return head, tail
     if not testing.key_required:
         testing = replace(testing, target_key=delivery.target_key)
-    source, validation = open_source(request, delivery), open_source(held_out, testing)
-    if isinstance(source, Arrays) and isinstance(validation, Arrays):
-        validation.table.check_like(source.table)
-    return source, validation
+    return open_source(request, delivery), open_source(held_out, testing)
 
 
 def _begin_schedules(run: Run) -> None:

@@ -47,7 +47,7 @@ def _train_batches(run: Run) -> None:
 
 def _close_epoch(run: Run) -> Logs:
     step, validation = run.step, run.validation
-    step.updater.flush()
+    step.end_epoch()
     step.state.copy_from_chief(step.workers, parameters=False)
     logs = step.scoreboard.results()
     if validation is not None and run.epoch + 1 in validation.epochs:

@@ -21,6 +21,8 @@ NAMES = {
     if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
 }
 
+SCHEDULED = "scheduled_lr"  # In a group: the rate that one of our schedules last set, and its peak.
+
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -124,6 +126,10 @@ def build_optimizer(
                 "optimizer by name."
             )
         optimizer = asked
+        for group in optimizer.param_groups:  # Left as an earlier schedule ended, it may be 0.
+            rate, peak = group.pop(SCHEDULED, (None, None))
+            if peak is not None and rate == group["lr"]:
+                set_group_rate(group, peak)
     else:
         optimizer = _build(asked, parameters, learning_rate, dict(options))
     if {id(p) for p in parameters_of(optimizer)}.isdisjoint(map(id, parameters.values())):

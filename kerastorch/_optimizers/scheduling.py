@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 
 from kerastorch._messages import check_choice, warn
-from kerastorch._optimizers.building import get_rate, remember_rates, set_group_rate
+from kerastorch._optimizers.building import SCHEDULED, get_rate, remember_rates, set_group_rate
 from kerastorch._tree import describe
 from kerastorch.schedules import Schedule
 
@@ -39,6 +39,13 @@ class TorchScheduling:
 
     def begin(self, step: int | None, total: int | None) -> None:
         """A torch scheduler goes on from where it is."""
+        scheduler, steps = self.scheduler, (total or 0) - (step or 0)
+        if isinstance(scheduler, lr_scheduler.OneCycleLR) and steps > scheduler.total_steps:
+            warn(
+                f"This run has {steps} steps, but its OneCycleLR has {scheduler.total_steps} and "
+                f"will raise an error after them. Give it total_steps={steps}, which counts a "
+                "short last batch too, or use kerastorch.schedules.OneCycle()."
+            )
         if not self.needs_validation:
             StepTracker(self.scheduler.optimizer)  # A copied optimizer has lost the patch.
 
@@ -74,7 +81,9 @@ class OwnScheduling:
         """Start a run at `step`, or go on where it is `None`."""
         total = getattr(self.scheduler, "total_steps", None) or total
         self.scheduler.factor(0, total)  # Fails before anything changes if it needs the length.
-        self._absorb(as_peak=step == 0)
+        # Against the factor of another place, such as the last run's end, a rate that was set in
+        # between could become a peak thousands of times as high.
+        self._absorb(as_peak=step == 0 or total != self._total or step not in (None, self._step))
         self._step, self._total = self._step if step is None else step, total
         self._apply()
 
@@ -107,6 +116,7 @@ class OwnScheduling:
         for index, group in enumerate(self._optimizer.param_groups):
             set_group_rate(group, self._peaks[index] * factor)
             self._set[index] = float(group["lr"])
+            group[SCHEDULED] = (self._set[index], self._peaks[index])
 
     def state_dict(self) -> Any:
         return {

@@ -20,7 +20,7 @@ CustomObjects = Mapping[str, Any] | Iterable[Any] | None
 _IMPORTABLE = re.compile(
     r"(torch\.(nn|optim|ao\.nn)|torchvision\.(models|ops|transforms)|kerastorch)(\.(?!__)\w+)*"
     r"|transformers\.(models\.\w+\.|generation\.)?(modeling|configuration)_\w+"
-    r"|transformers\.(activations|pytorch_utils)"
+    r"|transformers\.(activations|optimization|pytorch_utils)"
 )
 _LIBRARIES = ("torch", "torchvision", "transformers", "kerastorch")
 # Their modules hold code as data, or talk to other processes.
@@ -49,6 +49,12 @@ _FUNCTIONS = {
     "torch.optim.lr_scheduler": """CyclicLR._exp_range_scale_fn CyclicLR._triangular2_scale_fn
         CyclicLR._triangular_scale_fn""",
     "torch.optim.swa_utils": "SWALR._cosine_anneal SWALR._linear_anneal",
+    "transformers.optimization": """_get_constant_lambda _get_wsd_scheduler_lambda
+        _get_constant_schedule_with_warmup_lr_lambda _get_cosine_schedule_with_warmup_lr_lambda
+        _get_cosine_with_hard_restarts_schedule_with_warmup_lr_lambda
+        _get_cosine_with_min_lr_schedule_with_warmup_lr_rate_lambda
+        _get_inverse_sqrt_schedule_lr_lambda _get_linear_schedule_with_warmup_lr_lambda
+        _get_polynomial_decay_schedule_with_warmup_lr_lambda""",
     "torchmetrics.metric": "jit_distributed_available",
     "torchmetrics.utilities.data": """dim_zero_cat dim_zero_max dim_zero_mean dim_zero_min
         dim_zero_sum""",
@@ -148,16 +154,20 @@ class Resolver:
 
     def __init__(self, custom_objects: CustomObjects = None) -> None:
         self._custom = by_name(custom_objects)
-        self._functions = function_table()
         self._served: dict[str, str] = {}
 
     def function(self, name: str) -> Any:
-        found = self._functions.get(name) or self._from_custom(name)
+        module, _, qualified = name.partition(":")
+        found = None
+        if qualified in _FUNCTIONS.get(module, "").split():
+            self._import(name)
+            found = imported(name)
+        found = found or self._from_custom(name)
         if found is None:
             raise self._refusal(name, "function", "is not one of the functions a file may name")
         return found
 
-    def class_(self, name: str) -> type:
+    def _import(self, name: str) -> None:
         module = name.partition(":")[0]
         if module not in sys.modules and _IMPORTABLE.fullmatch(module):
             try:
@@ -167,7 +177,10 @@ class Resolver:
                     raise MissingObjectError(
                         f"it needs {module}, which cannot be imported ({error}). Install it"
                     ) from error
-        found = imported(name)
+
+    def class_(self, name: str) -> type:
+        self._import(name)
+        module, found = name.partition(":")[0], imported(name)
         allowed = is_allowed(found)
         # A user's own "ResNet" in custom_objects must not stand in for torchvision's.
         if not (allowed and module.partition(".")[0] in _LIBRARIES):

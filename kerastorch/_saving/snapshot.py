@@ -62,6 +62,7 @@ def signature(model: Model) -> dict[str, dict[str, str]]:
                 described["options"][f"{name}.{option}"] = repr(value)
     for name, scheduling in setup.updater.schedulings.items():
         described["scheduler"][name] = type(scheduling.scheduler).__name__
+    described["options"] |= setup.updater.first_options
     described["loss"] = describe_loss(model)
     described["metrics"][""] = str([tracked.key for tracked in setup.objective.metrics])
     return described
@@ -77,7 +78,8 @@ def difference(saved: Mapping[str, Any], own: Mapping[str, Any], *kinds: str) ->
     for kind in kinds or own:
         for name in {**saved[kind], **own[kind]}:
             there, here = saved[kind].get(name, "absent"), own[kind].get(name, "absent")
-            if there != here:
+            # Another torch may have other options, and a used optimizer shows no first ones.
+            if there != here and not (kind == "options" and "absent" in (there, here)):
                 which = f"{kind} {name!r}" if name not in ("", "optimizer") else kind
                 return f"{which}: {there} in the file, {here} here"
     return None

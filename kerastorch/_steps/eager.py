@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kerastorch._data.batch import Batch, Source
+from kerastorch._messages import warn
 from kerastorch._modes import in_mode
 from kerastorch._steps.class_weights import ClassWeights
 from kerastorch._steps.first_batch import FirstBatch
@@ -61,6 +62,7 @@ class Step:
         )
         self._extents_follow_rows = known and not self.custom and self.updater.length == 1
         self._batch: Batch | None = None
+        self._bypasses_update: bool | None = None  # Unknown until a batch has run.
         self._computed: list[tuple[Tensor, list[Term]]] = []  # By compute_loss, for this batch.
 
     @contextmanager
@@ -93,6 +95,8 @@ class Step:
         if self.own_step and self.class_weights is not None:
             batch.weight = self.class_weights.apply(batch.y, None, batch.weight)
         self._batch = batch
+        if self._bypasses_update is None:
+            self._bypasses_update = self.own_step
         try:
             with self.precision.autocast():
                 result = self._function(batch.packed())
@@ -187,6 +191,7 @@ class Step:
         self, loss: Tensor | Callable[[], Tensor], optimizer: Any, retain_graph: bool
     ) -> None:
         updater, stand_in = self.updater, self._batch is not None and self._batch.stand_in
+        self._bypasses_update = False
         names = updater.names if optimizer is None else (self._name_of(optimizer),)
         if not self.training or not names:
             raise RuntimeError(
@@ -210,6 +215,24 @@ class Step:
             loss = loss()
         with self.precision.full():
             updater.update(*self._weighed(loss), names, self.workers, stand_in, retain_graph)
+
+    def end_epoch(self) -> None:
+        """Apply what has accumulated, and warn if the settings of `update` have had no effect."""
+        updater = self.updater
+        updater.flush()
+        settings = {
+            "the schedule": any(one.per_update for one in updater.schedulings.values()),
+            "clipping": updater.clipnorm or updater.clipvalue,
+            "accumulation": updater.length > 1,
+            "loss scaling": any(updater.scalers.values()),
+            "averaging over workers": self.workers.count > 1,
+        }
+        if self._bypasses_update and (unused := [name for name, on in settings.items() if on]):
+            self._bypasses_update = False
+            warn(
+                f"train_step never calls self.update(loss), so it goes without "
+                f"{', '.join(unused)}. Call that in place of zero_grad(), backward() and step()."
+            )
 
     def _weighed(self, loss: Any) -> tuple[Tensor, list[Term]]:
         """Return a loss, and the parts of it that count by different extents."""

@@ -86,6 +86,8 @@ class FirstBatch:
 
     def _prepare(self, stack: ExitStack, batch: Batch) -> None:
         step, module = self._step, self._step.state.module
+        if not step.own_step:
+            step.forward.check_weights(batch.x, batch.weight)
         if not step.training:
             if not all(head.checked for head in self._heads) and can_watch_activations(module):
                 self._activations = stack.enter_context(Activations())
@@ -99,14 +101,17 @@ class FirstBatch:
             step.state.copy_from_chief(step.workers)
 
     def inspect(self, y_pred: Any, y: Any, size: int) -> None:
-        guessing = self._step.state.compiled().settings.from_logits is None
+        settings = self._step.state.compiled().settings
         for index, head in enumerate(self._heads):
             output, target, _ = head.pick(y_pred, y, None, size)
             if not isinstance(output, Tensor) or not isinstance(target, Tensor):
                 continue  # The loss explains that.
+            guessing = settings.of(head.name).from_logits is None
             if guessing and not head.checked and (output.requires_grad or self._activations):
                 inspection.check_activation(head, head.output(y_pred), self._activations)
             inspection.learn_bounds(head, output, target)
+            if self._step.objective.several and "ignore_index" not in settings.by_output():
+                inspection.check_shared_ignore_index(head, output)
             span = self._spans[index] if self._spans else Span().include(target, head.reading)
             inspection.check_span(head, span)
             if self.validation is not None and self.validation._spans:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from kerastorch._messages import warn
+from kerastorch._modes import BATCH_NORMS
 from kerastorch._tree import describe, leaves
 
 CONVOLUTIONS = (
@@ -19,7 +20,7 @@ CONVOLUTIONS = (
     nn.ConvTranspose2d,
     nn.ConvTranspose3d,
 )
-_NEED_FLOATS = (nn.Linear, *CONVOLUTIONS, nn.BatchNorm1d, nn.BatchNorm2d)
+_NEED_FLOATS = (nn.Linear, *CONVOLUTIONS, *BATCH_NORMS)
 
 
 class Forward:
@@ -63,6 +64,19 @@ class Forward:
         if form == "keywords":
             return (), {**x, **extra}
         return tuple(x) if form == "several" else (x[key[0]] if form == "value" else x,), extra
+
+    def check_weights(self, x: Any, weight: Any) -> None:
+        """Warn of a batch that looks like `(input, second input, labels)`."""
+        is_labels = isinstance(weight, torch.Tensor) and weight.dtype is torch.int64
+        named = [
+            p for p in self._signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
+        ]
+        if is_labels and isinstance(x, torch.Tensor) and len(named) > 1:
+            warn(
+                "A batch's third entry is its sample_weight, but here it holds integers, and "
+                f"forward could take a second input, {named[1].name}. If it holds the labels, nest "
+                f"the inputs: (({named[0].name}, {named[1].name}), labels). Else make it floats."
+            )
 
     def _fits(self, *inputs: Any, **keywords: Any) -> bool:
         try:

@@ -164,6 +164,19 @@ def learn_bounds(head: Head, output: Tensor, target: Tensor) -> None:
             )
 
 
+def check_shared_ignore_index(head: Head, output: Tensor) -> None:
+    """Refuse to let the padding label of one output's tokens hide a class of another output."""
+    assert head.loss is not None
+    ignored, one_label_a_row = head.reading.ignore_index, output.ndim == 2
+    is_a_class = one_label_a_row and 0 <= ignored < output.shape[1]
+    if is_a_class and head.loss.named and head.reading.kind == "categorical":
+        raise ValueError(
+            f"ignore_index={ignored} applies to every output, so the class {ignored} of "
+            f"{head.name!r} would be neither trained nor scored. Name the outputs that it is "
+            f"for: ignore_index={{'name': {ignored}}}."
+        )
+
+
 def check_span(head: Head, span: Span) -> None:
     if head.bounds is None:
         return

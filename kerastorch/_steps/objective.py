@@ -1,7 +1,7 @@
 """The losses and metrics that `compile` was given, arranged by output."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +50,8 @@ class Objective:
         else:
             losses = {None: resolve_loss(given)}
         self._heads = {
-            name: Head(name, loss, reading_for(loss, settings)) for name, loss in losses.items()
+            name: Head(name, loss, reading_for(loss, settings.of(name)))
+            for name, loss in losses.items()
         }
         self.losses = [head for head in self._heads.values() if head.loss is not None]
         if not self.losses:
@@ -63,6 +64,8 @@ class Objective:
         self._track("metrics", settings, list(losses))
         self._track("weighted_metrics", settings, list(losses))
         self.heads = list(self._heads.values())
+        for argument, named in settings.by_output().items():
+            self._check_names(argument, named)
 
     def terms(self, y_pred: Any, y: Any, weight: Any, size: int) -> list[Term]:
         if self.several or self._listed:
@@ -112,13 +115,17 @@ class Objective:
         losses = (head.loss is not None and head.loss.per_sample for head in self.losses)
         return all(losses) and all(tracked.metric._per_sample for tracked in self.metrics)
 
-    def _weigh(self, weights: dict[str | None, Any]) -> None:
-        for name, weight in weights.items():
+    def _check_names(self, argument: str, names: Iterable[str | None]) -> None:
+        for name in names:
             if name not in self._heads:
                 raise ValueError(
-                    f"loss_weights names the output {name!r}, but loss has "
+                    f"{argument} names the output {name!r}, but loss has "
                     f"{list(self._heads) if self.several else 'a single one'}. Use the same keys."
                 )
+
+    def _weigh(self, weights: dict[str | None, Any]) -> None:
+        self._check_names("loss_weights", weights)
+        for name, weight in weights.items():
             check_number("Each of loss_weights", weight)
             self._heads[name].weight = float(weight)
 
@@ -133,7 +140,7 @@ class Objective:
                 given = {head.name: given for head in self.losses}
         for name, entries in _by_output(argument, given, names).items():
             if name not in self._heads:
-                self._heads[name] = Head(name, None, reading_for(None, settings))
+                self._heads[name] = Head(name, None, reading_for(None, settings.of(name)))
             for entry in entries if isinstance(entries, list | tuple) else [entries]:
                 if entry is not None:
                     metric = resolve_metric_or_loss(entry)
@@ -153,7 +160,7 @@ class Objective:
         if key in taken:
             raise ValueError(
                 f"Two values would be logged as {key!r}. Give each metric its own name: "
-                "name= for an object, def rather than lambda for a function."
+                "name= for an object, and __name__ for a lambda or a partial."
             )
         self.metrics.append(Tracked(key, metric, head, weighted))
 

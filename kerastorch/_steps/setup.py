@@ -96,6 +96,8 @@ def _build_optimizers(
     # An optimizer that the user built may hold any part of the module, as in their own loop.
     unassigned = {k: p for k, p in own.items() if not any(matches(k, part) for part in parts)}
     expected = {**(unassigned if isinstance(asked, Mapping) else {}), **of_losses}
+    if held.difference(map(id, [*own.values(), *of_losses.values()])):
+        expected |= own  # It may be from before a layer was replaced.
     if left := [name for name, p in expected.items() if p.requires_grad and id(p) not in held]:
         warn(
             f"No optimizer holds the parameter {left[0]!r}, so it will not be trained. "

@@ -1,5 +1,6 @@
 """From a loss to new weights: backward, accumulation, clipping, the step and the schedule."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from kerastorch._optimizers.building import get_rate, parameters_of
+from kerastorch._messages import warn
+from kerastorch._optimizers.building import get_rate, parameters_of, set_rate
 from kerastorch._optimizers.fused import Stepper, align_state
-from kerastorch._optimizers.scheduling import Scheduling
+from kerastorch._optimizers.scheduling import Scheduling, TorchScheduling
 from kerastorch._precision import Precision
 from kerastorch._steps.gradients import Gradients
 from kerastorch._steps.settings import Settings
@@ -29,6 +31,25 @@ class Progress:
     updates_done: int = 0  # Fewer than batches_done when gradients accumulate or overflow.
 
 
+def _first_options(
+    optimizers: dict[str, Optimizer], schedulings: dict[str, Scheduling]
+) -> dict[str, str]:
+    """Describe the numbers that a backup would overwrite, before training has changed them."""
+    holders: dict[str, Any] = {}
+    for name, optimizer in optimizers.items():
+        if not optimizer.state:
+            groups = enumerate(optimizer.param_groups)
+            holders |= {f"{name}.param_groups[{index}]": group for index, group in groups}
+            if isinstance(scheduling := schedulings.get(name), TorchScheduling):
+                holders[f"{name}.scheduler"] = vars(scheduling.scheduler)
+    return {
+        f"{place}.{key}": repr(value)
+        for place, holder in holders.items()
+        for key, value in holder.items()
+        if type(value) in (int, float, tuple, Counter) and not key.startswith("_")
+    }
+
+
 class Updater:
     def __init__(
         self,
@@ -41,6 +62,10 @@ class Updater:
         """`known` is every parameter of the module and the losses."""
         self.optimizers, self.schedulings, self.known = optimizers, schedulings, known
         self.names: Names = tuple(optimizers)
+        held = set(map(id, self.parameters(self.names)))
+        # Unlike a trainable parameter that was left out, these were not left out on purpose.
+        self.frozen_out = [p for p in known if not p.requires_grad and id(p) not in held]
+        self.first_options = _first_options(optimizers, schedulings)
         self.length = int(settings.gradient_accumulation_steps)
         self.clipnorm, self.clipvalue = settings.global_clipnorm, settings.clipvalue
         self.steppers = {name: Stepper(optimizer) for name, optimizer in optimizers.items()}
@@ -74,6 +99,15 @@ class Updater:
         return list(
             dict.fromkeys(p for name in names for p in parameters_of(self.optimizers[name]))
         )
+
+    def set_rate(self, rate: float) -> None:
+        set_rate(list(self.optimizers.values()), rate)
+        for scheduling in self.schedulings.values():
+            if not scheduling.keeps_changes:
+                warn(
+                    f"The scheduler {type(scheduling.scheduler).__name__} will undo this rate at "
+                    "its next step. Pass the rate to compile(), or use kerastorch.schedules."
+                )
 
     def is_between_updates(self) -> bool:
         return not any(gradients.batches for gradients in self._open.values())
@@ -191,6 +225,7 @@ class Updater:
             "scalers": {name: one.state_dict() for name, one in self.scalers.items() if one},
             "progress": {name: getattr(progress, name) for name in Progress.__slots__},
             "rate_used": self.rate_used,
+            "first_options": self.first_options,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -200,6 +235,7 @@ class Updater:
             scheduling.load_state_dict(state["schedulers"][name])
         self.load_scalers(state["scalers"])
         self.progress, self.rate_used = Progress(**state["progress"]), state["rate_used"]
+        self.first_options = state.get("first_options", {})
         self.discard()
         self.align()
 

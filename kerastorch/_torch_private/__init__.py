@@ -1,4 +1,4 @@
-"""Every use of a torch name that is not public, so that a new torch can break only this file.
+"""The private torch APIs that training and prediction use, so that a new torch breaks only these.
 
 Each function here either works without its private name, more slowly, or raises, and its caller
 then takes a path that needs nothing private.

@@ -83,13 +83,7 @@ def poisson(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
 
 
 def cosine(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
-    axis = -1 if reading.class_axis is None else reading.class_axis
-    if y_pred.ndim < 2 or y_pred.shape[axis] == 1:
-        raise ValueError(
-            f"The cosine loss compares vectors, but the output has shape {tuple(y_pred.shape)}. "
-            "Give each sample several outputs, or use 'mse'."
-        )
-    return -F.cosine_similarity(y_pred, y_true, dim=axis)
+    return -reading.cosines(y_pred, y_true)
 
 
 def line_up(y_pred: Tensor, y_true: Tensor, reading: Reading) -> tuple[Tensor, Tensor, Any]:

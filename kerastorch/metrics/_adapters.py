@@ -22,7 +22,7 @@ from kerastorch.metrics._classification import by_label, predicted_and_true
 
 
 def name_of(function: Any) -> str:
-    function = getattr(function, "func", function)
+    function = function if hasattr(function, "__name__") else getattr(function, "func", function)
     return str(getattr(function, "__name__", snake_case(type(function).__name__))).strip("<>")
 
 
@@ -76,13 +76,14 @@ class SklearnMetric(Kept):
                 "function of sklearn.metrics itself, with any options in functools.partial."
             )
         self._takes_weights = "sample_weight" in parameters
-        self._regression = getattr(function, "func", function).__module__.endswith("_regression")
+        inner = getattr(function, "func", function)
+        original, self._regression = name_of(inner), inner.__module__.endswith("_regression")
         takes_labels = parameters[1] in ("y_pred", "y2", "labels_pred")
-        self._wants_scores = "log_loss" in self.name or not takes_labels
+        self._wants_scores = "log_loss" in original or not takes_labels
         self._names_classes = "labels" in set(parameters) - set(getattr(function, "keywords", ()))
         self._of_classes = not self._regression
         self._wants_margins = parameters[1] == "pred_decision"
-        is_cost = self.name.endswith(("_loss", "_error", "_deviance"))
+        is_cost = original.endswith(("_loss", "_error", "_deviance"))
         self.direction = "min" if is_cost else "max"
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> None:

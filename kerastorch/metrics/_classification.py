@@ -133,6 +133,13 @@ class _Confusion(Summed):
             weight = torch.ones_like(true, dtype=torch.int64)
         elif not weight.is_floating_point():
             weight = weight.long()  # Counted in their own dtype, small integers would wrap round.
+        is_map = true.ndim <= 2 or 1 in (true.shape[1], true.shape[-1])
+        if not (classes or is_map or reading.class_axis or self.average in ("auto", "binary")):
+            raise ValueError(
+                f"{self.name} averages over labels, but an output of shape {tuple(true.shape)} "
+                "does not show which axis holds them. Pass class_axis=1 or class_axis=-1 to "
+                "compile(). If it is a single mask, give it a channel axis: (N, 1, H, W)."
+            )
         if not classes and by_label(true, reading).shape[1] > 1:
             if self.average == "binary":
                 raise self._not_binary("several labels")

@@ -51,6 +51,16 @@ class MAPE(_MeanError):
         return 100 * difference.abs() / y_true.abs().clamp(min=1e-7)
 
 
+class CosineSimilarity(Summed):
+    """The mean cosine of the angle between output and target. The loss of that name is minus it."""
+
+    direction = "max"
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> Any:
+        y_true = align(y_pred, y_true).to(y_pred.dtype)
+        return total_and_extent(reading.cosines(reading.values(y_pred), y_true), weight)
+
+
 class R2(Summed):
     """The share of the target's variance that is explained, averaged over a table's columns."""
 

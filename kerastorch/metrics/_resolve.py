@@ -11,7 +11,7 @@ from kerastorch.metrics._adapters import FunctionMetric, SklearnMetric, TorchMet
 from kerastorch.metrics._base import Metric, snake_case
 from kerastorch.metrics._classification import F1, Accuracy, IoU, Precision, Recall, TopKAccuracy
 from kerastorch.metrics._ranking import AUC, AveragePrecision
-from kerastorch.metrics._regression import MAE, MAPE, MSE, R2, RMSE
+from kerastorch.metrics._regression import MAE, MAPE, MSE, R2, RMSE, CosineSimilarity
 
 _SPELLINGS: dict[str, Callable[..., Metric]] = {
     "accuracy acc": Accuracy,
@@ -20,7 +20,7 @@ _SPELLINGS: dict[str, Callable[..., Metric]] = {
     "top_k_accuracy top_k_categorical_accuracy sparse_top_k_categorical_accuracy": TopKAccuracy,
     "precision": Precision,
     "recall": Recall,
-    "f1 f1_score": F1,
+    "f1 f1_score dice dice_score dice_coefficient": F1,
     "iou jaccard": IoU,
     "mean_iou": partial(IoU, "macro"),
     "auc roc_auc auroc": AUC,
@@ -30,6 +30,7 @@ _SPELLINGS: dict[str, Callable[..., Metric]] = {
     "mae mean_absolute_error": MAE,
     "mape mean_absolute_percentage_error": MAPE,
     "r2 r2_score": R2,
+    "cosine_similarity cosine": CosineSimilarity,
 }
 NAMES = {name: make for names, make in _SPELLINGS.items() for name in names.split()}
 

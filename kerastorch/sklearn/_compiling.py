@@ -62,9 +62,8 @@ def meaning_of(loss: Any, from_logits: bool | None) -> Reading:
     """Return what a module's output means under this loss."""
     if isinstance(loss, list | tuple | Mapping):
         raise TypeError(f"loss must be one name, torch loss or function, but got {loss!r}.")
-    return reading_for(
-        None if loss is None else resolve_loss(loss), Settings(from_logits=from_logits)
-    )
+    settings = Settings(from_logits=from_logits).of(None)
+    return reading_for(None if loss is None else resolve_loss(loss), settings)
 
 
 def needs_raw_targets(loss: Any) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
-from kerastorch._messages import warn
+from kerastorch._messages import check_count, warn
 from kerastorch._stratifying import held_out_first
 
 Transform = Callable[[torch.Tensor], Any]
@@ -90,6 +90,18 @@ def select_subset(
     validation = replace(_part(dataset, held_out), augmentation=None)
     _warn_if_random(validation)
     return validation if subset == "validation" else (training, validation)
+
+
+def in_batches(chosen: Any, batch_size: int | None, shuffle: bool) -> Any:
+    """Return what `select_subset` gave, as loaders if there is a `batch_size`."""
+    check_count("batch_size", batch_size, optional=True)
+    if batch_size is None:
+        return chosen
+    if isinstance(chosen, tuple):
+        return in_batches(chosen[0], batch_size, shuffle), in_batches(chosen[1], batch_size, False)
+    loader = DataLoader(chosen, int(batch_size), shuffle)
+    vars(loader).update(class_names=chosen.class_names, file_paths=chosen.file_paths)
+    return loader
 
 
 def _held_out(classes: Sequence[int], share: float, seed: int) -> NDArray[np.bool_]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kerastorch._messages import check_choice
 from kerastorch.vision import _csv, _folders
-from kerastorch.vision._dataset import ImageDataset, Transform, select_subset
+from kerastorch.vision._dataset import ImageDataset, Transform, in_batches, select_subset
 from kerastorch.vision._decode import ImageReader
 
 _LABEL_MODES = ("int", "categorical", "binary", "float", None)
@@ -30,8 +30,8 @@ def image_dataset_from_directory(
     pad_to_aspect_ratio: bool = False,
     augmentation: Transform | None = None,
     transform: Transform | None = None,
-    batch_size: None = None,
-    shuffle: bool = False,
+    batch_size: int | None = None,
+    shuffle: bool = True,
 ) -> Any:
     """Return an `ImageDataset` of the images in `directory`, which has one folder a class.
 
@@ -56,7 +56,8 @@ def image_dataset_from_directory(
         pad_to_aspect_ratio: Pad with zeros rather than stretch.
         augmentation: Random changes, which the validation subset does not get.
         transform: What every subset gets, such as `v2.Normalize`.
-        batch_size, shuffle: Refused with the fix, since `fit` batches and shuffles.
+        batch_size: Gives a `DataLoader` of such batches, as Keras does, in place of the dataset.
+        shuffle: Whether that loader shuffles. The validation subset's never does.
 
     Example:
         >>> from PIL import Image
@@ -72,7 +73,7 @@ def image_dataset_from_directory(
     read = ImageReader(
         color_mode, image_size, interpolation, crop_to_aspect_ratio, pad_to_aspect_ratio
     )
-    _check_arguments(label_mode, batch_size, shuffle)
+    check_choice("label_mode", label_mode, _LABEL_MODES)
     root, names = _existing_folder(directory), _as_names(class_names)
     targets: list[Any] | None
     if labels is None or label_mode is None:
@@ -92,7 +93,8 @@ def image_dataset_from_directory(
         )
     dataset = ImageDataset(files, targets, names, label_mode, read, augmentation, transform)
     _check_contents(dataset, root)
-    return select_subset(dataset, validation_split, subset, seed)
+    chosen = select_subset(dataset, validation_split, subset, seed)
+    return in_batches(chosen, batch_size, shuffle and subset != "validation")
 
 
 def image_dataset_from_csv(
@@ -114,8 +116,8 @@ def image_dataset_from_csv(
     pad_to_aspect_ratio: bool = False,
     augmentation: Transform | None = None,
     transform: Transform | None = None,
-    batch_size: None = None,
-    shuffle: bool = False,
+    batch_size: int | None = None,
+    shuffle: bool = True,
 ) -> Any:
     """Return an `ImageDataset` of the images that a CSV file lists, in the file's order.
 
@@ -143,7 +145,7 @@ def image_dataset_from_csv(
     read = ImageReader(
         color_mode, image_size, interpolation, crop_to_aspect_ratio, pad_to_aspect_ratio
     )
-    _check_arguments(label_mode, batch_size, shuffle)
+    check_choice("label_mode", label_mode, _LABEL_MODES)
     path = Path(csv_file).expanduser()
     label_columns = [] if label_column is None or label_mode is None else [label_column]
     rows = _csv.read_rows(path, [file_column, *label_columns], encoding)
@@ -156,17 +158,8 @@ def image_dataset_from_csv(
         targets, names = _csv.class_indices(rows, _as_names(class_names))
     dataset = ImageDataset(files, targets, names, label_mode, read, augmentation, transform)
     _check_contents(dataset, path)
-    return select_subset(dataset, validation_split, subset, seed)
-
-
-def _check_arguments(label_mode: str | None, batch_size: int | None, shuffle: bool) -> None:
-    check_choice("label_mode", label_mode, _LABEL_MODES)
-    if batch_size is not None or shuffle:
-        given = f"batch_size={batch_size}" if batch_size is not None else "shuffle=True"
-        raise ValueError(
-            f"{given} has no effect here: unlike Keras's, this dataset gives single images in a "
-            f"fixed order, and fit batches and shuffles them. Move it: fit(dataset, {given})."
-        )
+    chosen = select_subset(dataset, validation_split, subset, seed)
+    return in_batches(chosen, batch_size, shuffle and subset != "validation")
 
 
 def _existing_folder(directory: str | os.PathLike[str]) -> Path:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, StepLR
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import kerastorch as kt
@@ -229,6 +229,26 @@ def test_a_backup_of_another_model_or_run_is_refused_and_kept(tmp_path, other, o
     assert (tmp_path / BACKUP).read_bytes() == backup
     assert not model.optimizer.state
     torch.testing.assert_close(model.module.state_dict(), other().module.state_dict())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda value: {"learning_rate": {"layers.0": 0.1, "*": value}},
+        lambda value: {"optimizer": torch.optim.Adam, "learning_rate": value},
+        lambda value: {
+            "optimizer": lambda parameters: torch.optim.Adam(parameters),
+            "learning_rate": value,
+        },
+        lambda value: {"scheduler": lambda optimizer: StepLR(optimizer, 1, value)},
+    ],
+)
+def test_a_setting_that_the_backup_would_overwrite_is_refused_if_it_has_changed(tmp_path, options):
+    crash(build(**options(0.5)), 5, BackupAndRestore(tmp_path, 1))
+    with pytest.raises(ValueError, match="0.5 in the file, 0.25 here"):
+        fit(build(**options(0.25)), BackupAndRestore(tmp_path, 1))
+    resumed = fit(kt.load_model(tmp_path / BACKUP, "cpu"), BackupAndRestore(tmp_path, 1))
+    assert_same_run(resumed, fit(build(**options(0.5))))
 
 
 def test_a_damaged_backup_is_an_error_unless_there_is_a_second(tmp_path):

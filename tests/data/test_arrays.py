@@ -144,12 +144,18 @@ def with_value(value, wrap=np.asarray):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"y": np.zeros(19)}, ValueError, "20 rows.*y has 19"),
+        ({"y": np.zeros(19)}, ValueError, "20 rows.*y has 19.*one entry a sample"),
         ({"sample_weight": np.ones(3)}, ValueError, "sample_weight has 3"),
-        ({"x": np.zeros((0, 4)), "y": []}, ValueError, "no rows"),
+        ({"x": np.zeros((0, 4)), "y": []}, ValueError, "no rows.*at least one"),
         ({"y": [0] * 19 + [3]}, ValueError, "label 3.*LabelEncoder"),
         ({"y": [0] * 19 + [3], "validation_split": 0.05}, ValueError, "label 3"),
         ({"validation_data": (np.ones((1, 4)), [3])}, ValueError, "label 3"),
+        ({"validation_data": (np.ones((1, 5)), [0])}, ValueError, r"\(5,\).*\(4,\).*alike"),
+        (
+            {"validation_data": (np.ones((1, 4)),) * 2 + ([0, 1],)},
+            ValueError,
+            "sample_weight has 2",
+        ),
         ({"validation_data": np.ones((1, 4))}, ValueError, "no targets"),
         ({"validation_data": (with_value(np.nan), [0] * 20)}, ValueError, "NaN"),
         ({"y": ["a", "b"] * 10}, TypeError, "text.*LabelEncoder"),
@@ -387,3 +393,10 @@ def test_a_sampler_and_drop_last_work_for_arrays():
 def test_a_compressed_sparse_tensor_is_made_dense_batch_by_batch():
     x = torch.eye(5)
     assert np.array_equal(kt.Model(Echo(), "cpu").predict(x.to_sparse_csr(), 2, 0), x)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm3d(2), nn.LazyBatchNorm3d()])
+def test_integers_become_floats_for_every_kind_of_batch_norm(norm):
+    x = torch.randint(9, (3, 2, 1, 1, 1))
+    found = kt.Model(norm, "cpu").predict(x, verbose=0)
+    torch.testing.assert_close(found, norm.eval()(x.float()).detach().numpy())

@@ -281,3 +281,41 @@ def test_a_split_that_validates_on_one_class_warns():
     model = compiled(mlp(), "sgd", "cross_entropy")
     with pytest.warns(UserWarning, match=r"\[0, 1\].*never validated"):
         model.fit(*load_iris(return_X_y=True), validation_split=0.2, verbose=0)
+
+
+class Batches:
+    """A Keras Sequence."""
+
+    def __init__(self):
+        self.x, self.read = torch.arange(6.0), []
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return (self.x[2 * index : 2 * index + 2],) * 2
+
+    def on_epoch_end(self):
+        self.read.append("end")
+
+
+def test_a_keras_sequence_gives_whole_batches_and_is_told_when_an_epoch_ends():
+    model, batches = compiled(Echo(), "sgd", "mse"), Batches()
+    model.fit(batches, epochs=4, verbose=0, validation_data=Batches())
+    epochs = [tuple(batches.read[start : start + 4]) for start in range(0, 16, 4)]
+    assert [(sorted(epoch[:3]), epoch[3]) for epoch in epochs] == [([0, 1, 2], "end")] * 4
+    assert len(set(epochs)) > 1
+    assert model.predict(batches, verbose=0).tolist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_labels_in_the_place_of_the_weights_get_a_warning():
+    class Masked(Echo):
+        def forward(self, ids, mask=1):
+            return super().forward(ids * mask)
+
+    ids, mask, labels = torch.ones(4, 2), torch.ones(4, 2), torch.arange(4)
+    model = compiled(Masked(), "sgd", "mse")
+    with pytest.warns(UserWarning, match=r"nest the inputs: \(\(ids, mask\), labels\)"):
+        model.fit(TensorDataset(ids, mask, labels), verbose=0)
+    model.fit(TensorDataset(ids, mask, labels.float()), verbose=0)

@@ -145,3 +145,25 @@ def test_the_same_seed_gives_the_same_run_and_another_seed_another():
         model = compiled(mlp(3, nn.Dropout()), "adam", "cross_entropy")
         runs.append(model.fit(*data, 4, 2, 0).history)
     assert runs[0] == runs[1] != runs[2]
+
+
+def test_validation_data_of_another_length_is_rehearsed_without_a_trace():
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.calls = mlp(), 0
+
+        def forward(self, a, b):
+            self.calls += 1
+            return self.net((a + b + torch.rand(())).mean(1))
+
+    def run(length):
+        torch.manual_seed(0)
+        model, x = compiled(Pooled(), "sgd", "cross_entropy"), torch.randn(6, 5, 4)
+        held_out = [[x[:, :length], x[:, :length]], torch.arange(6) % 3]  # As Keras users write it.
+        assert "val_loss" in model.fit([x, x], held_out[1], 2, 1, 0, None, 0, held_out).history
+        return model.module
+
+    same, shorter = run(5), run(2)
+    assert same.calls == shorter.calls == 6
+    assert_untouched(shorter, weights(same))

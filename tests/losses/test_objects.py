@@ -198,3 +198,13 @@ def test_torchs_loss_after_a_softmax_warns_and_does_as_in_a_plain_loop():
 def test_an_option_that_cannot_reach_torchs_loss_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         compiled(mlp(), "sgd", nn.CrossEntropyLoss(), **options)
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda y, y_hat: 0, lambda real, fake: 0, lambda yTrue, yPred: 0, lambda a, preds: 0]
+)
+def test_parameters_that_look_swapped_get_a_warning_and_others_none(loss):
+    with pytest.warns(UserWarning, match="given the prediction first"):
+        compiled(Echo(), "sgd", loss)
+    for plain in (lambda y, t: 0, lambda x, y: 0, lambda logits, outputs: 0):
+        compiled(Echo(), "sgd", plain)

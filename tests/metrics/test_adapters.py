@@ -139,3 +139,13 @@ def test_a_function_may_return_a_python_number():
 def test_a_function_that_cannot_be_weighted_is_an_error():
     with pytest.raises(ValueError, match="Move it to metrics"):
         score([0.0] * 2, [0, 3], "mse", None, 2, [1, 2], weighted_metrics=[lambda p, y: p.mean()])
+
+
+def test_two_partials_of_one_function_are_told_apart_by_their_names():
+    output, y = torch.randn(20, 3), torch.arange(20) % 3
+    macro, micro = (partial(sk.f1_score, average=average) for average in ("macro", "micro"))
+    with pytest.raises(ValueError, match="__name__"):
+        score(output, y, "cross_entropy", [macro, micro])
+    micro.__name__ = "micro"
+    expected = [function(y, output.argmax(1)) for function in (macro, micro)]
+    assert score(output, y, "cross_entropy", [macro, micro])[1:] == pytest.approx(expected)

@@ -264,3 +264,32 @@ def test_a_named_loss_among_the_metrics_reads_the_output_as_the_trained_loss_doe
     assert score([np.log(3)], [6], "poisson", ["huber"])[1] == pytest.approx(2.5)
     with pytest.raises(ValueError, match="from_logits"):
         score([0.25], [1], lambda p, y: p - y, ["bce"])
+
+
+def test_dice_and_cosine_similarity_are_scores_as_metrics_and_not_the_losses_of_those_names():
+    output, y = torch.randn(9, 1, 3, 3), torch.randint(2, (9, 1, 3, 3))
+    loss, dice, as_loss = score(output, y, "dice", ["dice", "dice_loss"], 4)
+    assert dice == pytest.approx(sk.f1_score(y.flatten(), output.flatten() > 0))
+    assert as_loss == pytest.approx(loss)
+    output, y = torch.randn(9, 3), torch.randn(9, 3)
+    expected = sk.pairwise.cosine_similarity(output, y).diagonal().mean()
+    assert score(output, y, "cosine", ["cosine_similarity"], 4) == pytest.approx(
+        [-expected, expected], abs=1e-6
+    )
+
+
+@pytest.mark.parametrize("average", ["macro", "micro", "weighted"])
+def test_an_average_over_the_labels_of_a_sequence_asks_which_axis_holds_them(average):
+    output, y = torch.randn(9, 5, 4), torch.randint(2, (9, 5, 4))
+    with pytest.raises(ValueError, match="class_axis"):
+        score(output, y, "bce", [ours.F1(average)])
+    expected = sk.f1_score(y.flatten(0, 1), output.flatten(0, 1) > 0, average=average)
+    assert score(output, y, "bce", [ours.F1(average)], class_axis=-1)[1] == pytest.approx(expected)
+
+
+def test_a_void_label_that_only_the_users_loss_skips_is_not_counted_as_wrong():
+    loss = lambda p, y: torch.nn.functional.cross_entropy(p, y, ignore_index=255)  # noqa: E731
+    output, y = torch.eye(3), [0, 1, 255]
+    with pytest.raises(ValueError, match="ignore_index=255"):
+        score(output, y, loss, ["accuracy"])
+    assert score(output, y, loss, ["accuracy"], ignore_index=255)[1] == 1

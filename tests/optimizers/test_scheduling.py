@@ -155,3 +155,44 @@ def test_reduce_lr_on_plateau_is_refused_beside_a_scheduler_that_would_undo_its_
 def test_what_is_no_scheduler_of_this_optimizer_is_refused(scheduler, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sloped(scheduler)
+
+
+def rates(model, **options):
+    return model.fit([1.0], verbose=0, **options).history["learning_rate"]
+
+
+def test_a_rate_set_before_a_longer_second_stage_is_its_peak():
+    model = sloped(WarmupLinear(0, final_factor=1e-6))
+    rates(model, epochs=2)
+    model.learning_rate = 0.1
+    assert rates(model, initial_epoch=2, epochs=4) == pytest.approx([0.05, 0.025], rel=1e-4)
+
+
+def test_a_rate_set_in_a_pause_of_one_schedule_scales_the_rest_of_it():
+    model = sloped(WarmupLinear(0, total_steps=4))
+    rates(model, epochs=2)
+    model.learning_rate /= 10
+    assert rates(model, initial_epoch=2, epochs=4) == pytest.approx([0.05, 0.025])
+
+
+@pytest.mark.parametrize(("scheduler", "expected"), [(WarmupLinear(0), [1, 0.5]), (None, [1, 1])])
+def test_an_optimizer_that_a_schedule_left_at_zero_is_compiled_at_its_peak(scheduler, expected):
+    model = sloped(WarmupLinear(0))
+    rates(model, epochs=2)
+    assert model.learning_rate == 0
+    model.compile(model.optimizer, scheduler=scheduler)
+    assert rates(model, epochs=2) == expected
+
+
+def test_a_rate_that_a_torch_scheduler_would_undo_gets_a_warning():
+    model = sloped(lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.9**epoch))
+    with pytest.warns(UserWarning, match="LambdaLR will undo this rate"):
+        model.learning_rate = 0.05
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_one_cycle_that_forgets_the_short_last_batch_is_noticed_before_training():
+    model = sloped(lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1, total_steps=3 * 4))
+    with pytest.raises(UserWarning, match="total_steps=15"):
+        model.fit([1.0] * 9, batch_size=2, epochs=3, verbose=0)
+    assert model.module.inner.weight == 1

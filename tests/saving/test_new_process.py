@@ -60,6 +60,12 @@ def hugging_face(family):
     return getattr(transformers, f"{family}ForSequenceClassification")(config)
 
 
+def hugging_face_schedule(optimizer):
+    import transformers
+
+    return transformers.get_cosine_schedule_with_warmup(optimizer, 0, 4)
+
+
 IMAGES, SEQUENCES, TOKENS = (3, 32, 32), (6, 4), None
 PLAIN = {"num_classes": 3, "aux_logits": False, "init_weights": False}
 NETWORKS = {
@@ -123,10 +129,11 @@ def verdicts(tmp_path_factory):
         x = torch.randint(1, 9, (2, 5)) if shape is TOKENS else torch.randn(2, *shape)
         y = torch.tensor([0, 2])
         model = Model(make(), device="cpu")
+        scheduler = functools.partial(torch.optim.lr_scheduler.StepLR, step_size=1, gamma=0.5)
         model.compile(
             lambda parameters: torch.optim.SGD(parameters, lr=1e-3, momentum=0.9),
             "cross_entropy",
-            scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5),
+            scheduler=hugging_face_schedule if shape is TOKENS else scheduler,
         )
         model.fit(x, y, verbose=0)
         model.save(folder / f"{name}.h5")

@@ -183,3 +183,28 @@ def test_a_part_that_no_optimizer_holds_gets_a_warning():
         compiled(module, {"a": "sgd"})
     with pytest.raises(ValueError, match=r"submodules.*\['a', 'b'\]"):
         compiled(module, {"c": "sgd"})
+
+
+class Stepping(kt.Model):
+    def train_step(self, batch):
+        self.optimizer.zero_grad()
+        loss = F.cross_entropy(self.module(batch[0]), batch[1])
+        loss.backward()
+        self.optimizer.step()
+        return {"loss": loss}
+
+
+def test_a_step_that_bypasses_update_is_told_once_which_settings_it_loses():
+    compiled(mlp(), cls=Stepping).fit(*table(), verbose=0)
+    model = compiled(mlp(), cls=Stepping, scheduler=WarmupCosine(), global_clipnorm=1)
+    with pytest.warns(UserWarning, match="self.update.*the schedule, clipping") as caught:
+        model.fit(*table(), epochs=2, verbose=0)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("make", [mlp, lambda: nn.ModuleDict({"part": mlp()})])
+def test_validation_that_needs_a_test_step_says_so_before_training(make):
+    model = compiled(make(), cls=Stepping)
+    with pytest.raises((TypeError, ValueError), match="validation runs test_step"):
+        model.fit(*table(), validation_data=table(), verbose=0)
+    assert not model.optimizer.state

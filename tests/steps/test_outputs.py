@@ -184,3 +184,26 @@ def test_a_target_that_the_modules_own_loss_cannot_take_is_still_read_by_metrics
     logits = module.net(x).detach()
     expected = [logits.square().mean().item(), (logits.argmax(1) == y).float().mean().item()]
     assert compiled(module, "sgd", None, ["acc"]).evaluate(x, y, 8, 0) == pytest.approx(expected)
+
+
+class SlotsAndIntent(Echo):
+    def forward(self, slots, intent):
+        return {"slots": slots * self.weight, "intent": intent * self.weight}
+
+
+def test_each_output_may_have_its_own_padding_label_axis_and_scale():
+    x = (torch.randn(6, 3, 3), torch.randn(6, 3).softmax(1))
+    y = {"slots": torch.randint(3, (6, 3)), "intent": torch.arange(6) % 3}
+    losses = dict.fromkeys(y, "cross_entropy")
+    options = {"class_axis": {"slots": -1}, "from_logits": {"intent": False}}
+    model = compiled(SlotsAndIntent(), "sgd", losses, ignore_index={"slots": 0}, **options)
+    logs = model.evaluate(x, y, 4, verbose=0, return_dict=True)
+    slots = nn.functional.cross_entropy(x[0].transpose(1, 2), y["slots"], ignore_index=0)
+    assert logs["slots_loss"] == pytest.approx(slots.item())
+    assert logs["intent_loss"] == pytest.approx(-x[1][range(6), y["intent"]].log().mean().item())
+
+    model.compile("sgd", losses, ignore_index=0, **options)
+    with pytest.raises(ValueError, match=r"class 0 of 'intent'.*ignore_index=\{"):
+        model.fit(x, y, verbose=0)
+    with pytest.raises(ValueError, match="ignore_index names the output 'slot'"):
+        model.compile("sgd", losses, ignore_index={"slot": 0})

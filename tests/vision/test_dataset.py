@@ -95,3 +95,22 @@ def test_a_dataset_survives_pickling_and_a_loader_worker(load):
 def test_an_impossible_split_is_an_error(load, options, message):
     with pytest.raises(ValueError, match=message):
         load(**options)
+
+
+def test_batch_size_gives_loaders_as_in_keras_and_only_training_is_shuffled(load):
+    def labels(loader):
+        return [label for _, batch in loader for label in batch.tolist()]
+
+    plain = load(validation_split=0.25, subset="both")
+    training, validation = load(validation_split=0.25, subset="both", batch_size=8)
+    assert next(iter(training))[0].shape == (8, 3, 4, 6)
+    assert (training.class_names, training.file_paths) == (
+        plain[0].class_names,
+        plain[0].file_paths,
+    )
+    assert labels(training) != plain[0].targets == sorted(labels(training))
+    assert labels(validation) == plain[1].targets
+    assert (
+        labels(load(validation_split=0.25, subset="validation", batch_size=8)) == plain[1].targets
+    )
+    assert labels(load(batch_size=8, shuffle=False)) == load().targets

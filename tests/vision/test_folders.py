@@ -75,8 +75,7 @@ def test_a_relative_folder_is_still_read_after_a_change_of_folder(write, monkeyp
         (["cat/1.png"], {"color_mode": "grey"}, "grayscale"),
         (["cat/1.png"], {"image_size": (8, 8, 3)}, r"\(height, width\)"),
         (["cat/1.png"], {"crop_to_aspect_ratio": True, "pad_to_aspect_ratio": True}, "Pick one"),
-        (["cat/1.png"], {"batch_size": 64}, r"fit\(dataset, batch_size=64\)"),
-        (["cat/1.png"], {"shuffle": True}, r"fit\(dataset, shuffle=True\)"),
+        (["cat/1.png"], {"batch_size": 0}, "batch_size must be"),
     ],
 )
 def test_a_wrong_folder_or_argument_is_an_error_with_the_fix(write, files, options, message):
