@@ -77,6 +77,19 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
             os.close(folder)
 
 
+def mirror(source: Path, path: Path) -> None:
+    """Make `path` hold what `source` does now. Our writes replace files, so a link will do."""
+    old, new = (one.stat() if one.exists() else None for one in (path, source))
+    if new is None or (old and (old.st_size, old.st_mtime_ns) == (new.st_size, new.st_mtime_ns)):
+        return
+    with atomic_write(path) as temporary:
+        temporary.unlink()
+        try:
+            os.link(_target(source), temporary)
+        except OSError:  # Another file system, or one with no links.
+            shutil.copy2(source, temporary)
+
+
 def check_writable(path: PathLike) -> None:
     """Raise now the `OSError` that writing to `path` would raise later."""
     with _temporary_beside(_target(path)):

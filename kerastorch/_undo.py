@@ -24,7 +24,7 @@ def keeping_layers(module: nn.Module) -> Iterator[None]:
             undo.callback(object.__setattr__, layer, "__class__", type(layer))
             for held in (vars(layer), *vars(layer).values()):
                 if type(held) in (dict, OrderedDict, list, set):
-                    undo.callback(_refill, held, copy.copy(held))
+                    undo.callback(refill, held, copy.copy(held))
             for name, buffer in list(layer.named_buffers(recurse=False)):
                 if is_lazy(buffer):  # Unlike a lazy parameter, it cannot be copied.
                     like: dict[str, Any] = {"device": buffer.device, "dtype": buffer.dtype}
@@ -40,7 +40,7 @@ def _put_back(buffer: torch.Tensor, value: torch.Tensor) -> None:
         buffer.data.copy_(value)
 
 
-def _refill(container: Any, contents: Any) -> None:
+def refill(container: Any, contents: Any) -> None:
     container.clear()
     (container.extend if isinstance(container, list) else container.update)(contents)
 

@@ -14,6 +14,7 @@ from kerastorch._data.columns import (
     StoredColumn,
     TensorColumn,
     as_columns,
+    blocks_of,
 )
 from kerastorch._data.order import Order, own_generators, share_rows
 from kerastorch._device import fits_on
@@ -113,10 +114,19 @@ class Arrays(Source):
         columns, rows = leaves(self.table.y), self.order.rows
         if not columns:
             return
-        step = max(1, BLOCK_BYTES // sum(column.row_bytes for column in columns))
-        for start in rows[::step]:
-            block = slice(start, min(start + step, rows.stop))
+        for block in blocks_of(rows, sum(column.row_bytes for column in columns)):
             yield with_leaves(self.table.y, [column.take(block) for column in columns])
+
+    def mark(self) -> torch.Tensor:
+        # Not a checksum, since another CPU may round the same preprocessing otherwise.
+        rows = self.order.rows
+        chosen = torch.tensor(rows[:: max(1, len(rows) // 16)])
+        sums = [torch.tensor([len(rows)], dtype=torch.float64)]
+        for column in self.table.columns:
+            values = column.take(chosen).cpu().reshape(len(chosen), -1).real.double()
+            values = values.nan_to_num(0, 0, 0) * torch.linspace(1, 2, values.shape[1])
+            sums += [values.relu().sum(1), (-values).relu().sum(1)]
+        return torch.cat(sums)
 
     def _slice(self, rows: range | torch.Tensor, sizes: list[int], skip: int) -> Iterator[Batch]:
         """Gather a block of many small batches with one call, and hand it out in pieces."""

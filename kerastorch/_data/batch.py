@@ -115,6 +115,10 @@ class Source(ABC):
         Whatever starting and skipping draw from random generators is drawn before this returns.
         """
 
+    def mark(self) -> torch.Tensor | None:
+        """Return a few numbers by which to recognise the data, if they are cheap to read."""
+        return None
+
     @abstractmethod
     def targets(self) -> Iterator[Any]:
         """Yield all targets, in blocks."""

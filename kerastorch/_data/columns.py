@@ -57,6 +57,11 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
 
 
+def blocks_of(rows: range, row_bytes: int) -> Iterator[slice]:
+    step = max(1, BLOCK_BYTES // row_bytes)
+    return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
+
+
 class Column:
     """An array that is read when its rows are asked for: NumPy, a memmap, an h5py dataset."""
 
@@ -77,9 +82,7 @@ class Column:
         return self.blocks(rows)
 
     def blocks(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
-        step = max(1, BLOCK_BYTES // self.row_bytes)
-        for start in rows[::step]:
-            yield start, self.take(slice(start, min(start + step, rows.stop)))
+        return ((block.start, self.take(block)) for block in blocks_of(rows, self.row_bytes))
 
 
 class StoredColumn(Column):

@@ -20,6 +20,7 @@ class Feed:
         self.steps = steps or source.steps
         self._passes_done = passes_done
         self._position = 0  # Batches taken from the open pass.
+        self._mark: torch.Tensor | None = None
         self._open: Iterator[Batch] | None = None
         self._at_start: dict[str, Any] | None = None  # The random states that the pass began with.
 
@@ -60,10 +61,22 @@ class Feed:
         own = [generator.get_state() for generator in self.source.generators]
         return {"global": get_random_state(self._device), "own": own}
 
+    def take_mark(self) -> None:
+        """Call it before training, in which a callback may rewrite the data."""
+        self._mark = self.source.mark()
+
+    def has_data_of(self, state: dict[str, Any]) -> bool:
+        """Say whether `state` may be from this data."""
+        saved, own = state["mark"], self._mark
+        if saved is None or own is None:
+            return True
+        return saved.shape == own.shape and torch.allclose(saved, own, rtol=1e-3, atol=1e-6)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "passes_done": self._passes_done,
             "position": self._position,
+            "mark": self._mark,
             "random": self._at_start or self._random_states(),
         }
 

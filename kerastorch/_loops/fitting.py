@@ -1,6 +1,5 @@
 """Checking `fit`'s arguments, assembling a run, and cleaning up after it."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -79,10 +78,11 @@ def fit(model: "Model", arguments: FitArguments) -> History:
         stack.callback(run.callbacks.release)
         stack.callback(run.display.close)
         stack.callback(updater.discard)
+        stack.callback(setattr, updater, "rate_asked", None)
         stack.callback(setattr, state, "run", None)
         updater.flush()  # What train_on_batch has left half done.
         updater.discard()
-        _begin_schedules(run)
+        run.begin_schedules()
         for scheduling in updater.schedulings.values():
             stack.callback(scheduling.end)
         state.copy_from_chief(workers)
@@ -178,17 +178,6 @@ def _open_sources(model: "Model", arguments: FitArguments) -> tuple[Source, Sour
     if not testing.key_required:
         testing = replace(testing, target_key=delivery.target_key)
     return open_source(request, delivery), open_source(held_out, testing)
-
-
-def _begin_schedules(run: Run) -> None:
-    updater = run.step.updater
-    updates = None if run.feed.steps is None else math.ceil(run.feed.steps / updater.length)
-    for scheduling in updater.schedulings.values():
-        per_epoch = updates if scheduling.per_update else 1
-        if per_epoch is None:
-            scheduling.begin(None if run.epoch else 0, None)
-        else:
-            scheduling.begin(run.epoch * per_epoch, run.epochs * per_epoch)
 
 
 @contextmanager

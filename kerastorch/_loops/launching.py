@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import socket
 import sys
@@ -10,11 +11,12 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing import get_context
 from multiprocessing.connection import wait
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,6 +25,7 @@ from kerastorch import _workers
 from kerastorch._loops import parcels
 from kerastorch._loops.fitting import FitArguments, fit
 from kerastorch._random import get_random_state, set_random_state
+from kerastorch.callbacks._base import Callback
 from kerastorch.callbacks._history import History
 from kerastorch.callbacks._list import as_callbacks
 
@@ -60,21 +63,46 @@ def fit_on_workers(model: "Model", arguments: FitArguments) -> History:
         finally:
             # Also after Ctrl-C or an error: the epochs that were trained are not lost.
             if (folder / "results").exists():
-                parcels.take_results(model, callbacks, parcels.unpack(folder / "results"))
+                _take_results(model, callbacks, folder / "results")
     own = next((one for one in callbacks if isinstance(one, History)), None)
     state.history = own or state.history
     assert state.history is not None
     return state.history
 
 
+def _take_results(model: "Model", callbacks: list[Callback], path: Path) -> None:
+    try:
+        parcels.take_results(model, callbacks, parcels.unpack(path))
+    except Exception as error:
+        kept = shutil.move(path, Path(mkdtemp(prefix="kerastorch-results-"), "results.pt"))
+        raise RuntimeError(
+            "The workers' results do not fit this model, as happens when training adds parameter "
+            "groups or changes layers. Do that between two fits, or use torchrun. The trained "
+            f"weights are torch.load({str(kept)!r}, weights_only=False)['weights']."
+        ) from error
+
+
+@contextmanager
+def _standard_start_method() -> Iterator[None]:
+    """A child takes its parent's start method, and would not know that of joblib's processes."""
+    method = multiprocessing.get_start_method(allow_none=True)
+    if method not in (None, *multiprocessing.get_all_start_methods()):
+        multiprocessing.set_start_method("spawn", force=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(method, force=True)
+
+
 def _run_workers(folder: Path, devices: list[torch.device]) -> None:
-    context = multiprocessing.get_context("spawn")
+    context = get_context("spawn")
     settings = _torch_settings(len(devices))
     processes = []
     try:
         for rank in range(len(devices)):
             process = context.Process(target=_work, args=(folder, rank, devices, settings))
-            process.start()
+            with _standard_start_method():
+                process.start()
             processes.append(process)
         while not any(codes := [process.exitcode for process in processes]) and None in codes:
             wait([p.sentinel for p, code in zip(processes, codes, strict=True) if code is None])
@@ -149,14 +177,15 @@ def _work(folder: Path, rank: int, devices: list[torch.device], settings: dict[s
     model, earlier, code = None, None, 0
     try:
         model, arguments = _set_up(folder, rank, devices)
-        earlier = model.history
+        callbacks = as_callbacks(arguments.callbacks)
+        earlier, held = model.history, parcels.held_now(model, callbacks)
         fit(model, arguments)
     except BaseException as error:
         _report(folder, rank, error)
         code = 1
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if rank == 0 and model is not None and model.history is not earlier:
-        results = parcels.gather_results(model, as_callbacks(arguments.callbacks))
+        results = parcels.gather_results(model, callbacks, held)
         parcels.pack(results, folder / "unfinished")
         (folder / "unfinished").replace(folder / "results")
     if code:

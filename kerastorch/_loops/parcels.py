@@ -4,9 +4,11 @@ These files are pickles, but they never leave a private temporary folder.
 """
 
 import copy
+import io
 import mmap
 import pickle
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -16,6 +18,7 @@ import torch
 
 from kerastorch._messages import warn
 from kerastorch._random import get_random_state, set_random_state
+from kerastorch._undo import refill
 from kerastorch.callbacks._base import Callback
 
 if TYPE_CHECKING:
@@ -67,50 +70,75 @@ def unpack(path: Path, moves: dict[str, str] | None = None) -> Any:
     return torch.load(path, map_location=moves, weights_only=False)
 
 
-def _attributes(holder: Any, model: "Model") -> dict[str, bytes | None]:
-    """Pickle what an object holds, one attribute at a time, so that one failure loses no other."""
-    module = model.module
-    ours = [
-        model,
-        model._state,
-        *module.modules(),
-        *module.parameters(),
-        *model.optimizers.values(),
-    ]
-    known = set(map(id, ours))
-    found: dict[str, bytes | None] = {}
-    for name, value in vars(holder).items():
-        if id(value) not in known and not (callable(value) and hasattr(value, "__name__")):
-            try:
-                found[name] = pickle.dumps(value)
-            except UNPICKLABLE:
-                found[name] = None
-    return found
+def _shared(model: "Model", callbacks: list[Callback]) -> dict[str, Any]:
+    """Name the objects that the caller has too. A copy of one would be cut off from training."""
+    shared: dict[str, Any] = {"model": model, "state": model._state}
+    shared |= {f"callback {index}": one for index, one in enumerate(callbacks)}
+    shared |= {f"optimizer {name}": one for name, one in model.optimizers.items()}
+    for key, module in model._state.modules().items():
+        named = (*module.named_modules(), *module.named_parameters(), *module.named_buffers())
+        shared |= {f"{key}:{name}": value for name, value in named}
+    return shared
 
 
-def gather_results(model: "Model", callbacks: list[Callback]) -> dict[str, Any]:
+def held_now(model: "Model", callbacks: list[Callback]) -> list[dict[str, Any]]:
+    return [dict(vars(holder)) for holder in (model, *callbacks)]
+
+
+def gather_results(
+    model: "Model", callbacks: list[Callback], held_before: list[dict[str, Any]]
+) -> dict[str, Any]:
     state = model._state
+    names = {id(value): name for name, value in _shared(model, callbacks).items()}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> str | None:
+            return names.get(id(value))
+
+    def pickled(value: Any) -> bytes | None:
+        """One attribute at a time, so that one failure loses no other."""
+        with suppress(*UNPICKLABLE):
+            Pickler(file := io.BytesIO()).dump(value)
+            return file.getvalue()
+        return None
+
+    attributes = [
+        {
+            name: (pickled(value), value is before.get(name))
+            for name, value in held.items()
+            if not (callable(value) and hasattr(value, "__name__"))
+        }
+        for held, before in zip(held_now(model, callbacks), held_before, strict=True)
+    ]
     return {
         "weights": state.module.state_dict(),
-        "trainable": [parameter.requires_grad for parameter in state.module.parameters()],
+        "variables": model._store.variables(),
         "state": state.state_dict(),
         "random": get_random_state(state.device),
-        "attributes": [_attributes(holder, model) for holder in (model, *callbacks)],
+        "attributes": attributes,
     }
 
 
 def take_results(model: "Model", callbacks: list[Callback], results: dict[str, Any]) -> None:
-    state = model._state
+    state, shared = model._state, _shared(model, callbacks)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: str) -> Any:
+            return shared[name]
+
     state.module.load_state_dict(results["weights"])
-    for parameter, trainable in zip(state.module.parameters(), results["trainable"], strict=True):
-        parameter.requires_grad = trainable
+    model._store.set_variables(results["variables"])
     if results["state"]["history"] is not None:
         state.history = copy.copy(state.history)  # The last fit's record stays as it is.
     state.load_state_dict(results["state"])
     set_random_state(results["random"], state.device)
     for holder, attributes in zip((model, *callbacks), results["attributes"], strict=True):
-        for name, pickled in attributes.items():
+        for name, (pickled, in_place) in attributes.items():
             if pickled is None:
                 warn(f"{type(holder).__name__}.{name} cannot be pickled, so it stays in worker 0.")
+                continue
+            old, new = vars(holder).get(name), Unpickler(io.BytesIO(pickled)).load()
+            if in_place and isinstance(old, list | dict | set):
+                refill(old, new)  # The script may hold it too.
             else:
-                vars(holder)[name] = pickle.loads(pickled)
+                vars(holder)[name] = new

@@ -1,5 +1,6 @@
 """The state of one `fit`, from which it can be taken up again."""
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from kerastorch._data.batch import Source
 from kerastorch._data.feed import Feed
 from kerastorch._loops.display import Display
 from kerastorch._modes import set_mode
+from kerastorch._optimizers.scheduling import Scheduling
 from kerastorch._random import get_random_state, set_random_state
 from kerastorch._steps.eager import Step
 from kerastorch._steps.scoreboard import Logs
@@ -64,6 +66,25 @@ class Run:
                 break
         return True
 
+    def _steps_an_epoch(self, scheduling: Scheduling) -> int | None:
+        if not scheduling.per_update:
+            return 1
+        batches = self.feed.steps
+        return None if batches is None else math.ceil(batches / self.step.updater.length)
+
+    def begin_schedules(self) -> None:
+        """Call it while the model still has the history of the fit before."""
+        updater, last = self.step.updater, self.model.history
+        goes_on = updater.progress.epochs_done and last and last.epoch[-1:] == [self.epoch - 1]
+        for scheduling in updater.schedulings.values():
+            each = self._steps_an_epoch(scheduling)
+            if each is None:
+                scheduling.begin(None if self.epoch else 0, None)
+            else:
+                # Earlier epochs may have had other lengths, as with partial_fit.
+                done = scheduling.steps_done if goes_on else self.epoch * each
+                scheduling.begin(done, done + (self.epochs - self.epoch) * each)
+
     def can_pause(self) -> bool:
         """Say whether `state_dict` is complete now. Half-accumulated gradients are not in it."""
         return self.step.updater.is_between_updates()
@@ -74,6 +95,7 @@ class Run:
         return {
             "epoch": self.epoch,
             "batches_done": self.batches_done,
+            "epochs": self.epochs,
             "steps": self.feed.steps,
             "stopped": self.model.stop_training,
             "logs": self.logs,
@@ -97,6 +119,9 @@ class Run:
         self.epoch, self.batches_done = state["epoch"], state["batches_done"]
         self.logs, model.stop_training = dict(state["logs"]), state["stopped"]
         step.load_state_dict(state["step"])
+        for scheduling in step.updater.schedulings.values():
+            if more := (self.epochs - state["epochs"]) * (self._steps_an_epoch(scheduling) or 0):
+                scheduling.lengthen(more)
         if state["scoreboard"] is not None:
             step.scoreboard.load_state_dict(state["scoreboard"], model.device)
         saved = list(state["callbacks"])

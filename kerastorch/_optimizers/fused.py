@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from kerastorch import _torch_private
+from kerastorch._strides import is_dense
 
 Group = dict[str, Any]
 
@@ -183,7 +184,7 @@ def _kernel_accepts(parameters: list[Tensor], columns: dict[str, list[Tensor]]) 
     if len({(parameter.device, parameter.dtype) for parameter in parameters}) > 1:
         return False
     for row, parameter in enumerate(parameters):
-        if not (_is_fusable(parameter) and _is_dense(parameter)):
+        if not (_is_fusable(parameter) and is_dense(parameter.shape, parameter.stride())):
             return False
         for key, column in columns.items():
             value = column[row]
@@ -205,7 +206,8 @@ def _is_fusable(parameter: Tensor) -> bool:
 
 def _is_safe_to_fuse(parameter: Tensor) -> bool:
     assert parameter.grad is not None
-    return parameter.grad.layout == torch.strided and _is_dense(parameter)
+    strided = parameter.grad.layout == parameter.layout == torch.strided
+    return strided and is_dense(parameter.shape, parameter.stride())
 
 
 def _check_shapes(state: dict[str, Any], parameter: Tensor) -> None:
@@ -221,14 +223,6 @@ def _check_shapes(state: dict[str, Any], parameter: Tensor) -> None:
 def _momentum_is_partly_missing(optimizer: Optimizer, parameters: list[Tensor]) -> bool:
     states = (optimizer.state.get(parameter, {}) for parameter in parameters)
     return len({state.get("momentum_buffer") is None for state in states}) > 1
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Say whether the elements fill one block of memory, in whatever order."""
-    if tensor.layout != torch.strided:
-        return False
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
 
 
 def _matches(value: Tensor, parameter: Tensor) -> bool:

@@ -32,6 +32,8 @@ class StepTracker(lr_scheduler.LRScheduler):
 
 
 class TorchScheduling:
+    steps_done = 0  # It keeps its own count.
+
     def __init__(self, scheduler: Any, per_update: bool) -> None:
         self.scheduler, self.per_update = scheduler, per_update
         self.needs_validation = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
@@ -48,6 +50,9 @@ class TorchScheduling:
             )
         if not self.needs_validation:
             StepTracker(self.scheduler.optimizer)  # A copied optimizer has lost the patch.
+
+    def lengthen(self, steps: int) -> None:
+        pass
 
     def end(self) -> None:
         pass
@@ -73,7 +78,7 @@ class OwnScheduling:
 
     def __init__(self, schedule: Schedule, optimizer: Optimizer, per_update: bool) -> None:
         self.scheduler, self.per_update, self._optimizer = schedule, per_update, optimizer
-        self._step, self._total = 0, getattr(schedule, "total_steps", None)
+        self.steps_done, self._total = 0, getattr(schedule, "total_steps", None)
         self._peaks: list[float] = []
         self._set: list[float] = []  # What we last wrote, to notice a change by someone else.
 
@@ -83,16 +88,25 @@ class OwnScheduling:
         self.scheduler.factor(0, total)  # Fails before anything changes if it needs the length.
         # Against the factor of another place, such as the last run's end, a rate that was set in
         # between could become a peak thousands of times as high.
-        self._absorb(as_peak=step == 0 or total != self._total or step not in (None, self._step))
-        self._step, self._total = self._step if step is None else step, total
+        self._absorb(
+            as_peak=step == 0 or total != self._total or step not in (None, self.steps_done)
+        )
+        self.steps_done, self._total = self.steps_done if step is None else step, total
         self._apply()
+
+    def lengthen(self, steps: int) -> None:
+        """Follow a resumed run whose end has moved, or its further epochs could get a rate of 0."""
+        if self._total is not None and not getattr(self.scheduler, "total_steps", None):
+            self._absorb()
+            self._total += steps
+            self._apply()
 
     def end(self) -> None:
         self._absorb()
 
     def step(self, logs: Mapping[str, Any] | None = None) -> None:
         self._absorb()
-        self._step += 1
+        self.steps_done += 1
         self._apply()
 
     def _absorb(self, as_peak: bool = False) -> None:
@@ -110,7 +124,7 @@ class OwnScheduling:
                 self._set[index] = rate
 
     def _apply(self) -> None:
-        factor = self.scheduler.factor(self._step, self._total)
+        factor = self.scheduler.factor(self.steps_done, self._total)
         if not factor:
             remember_rates(self._optimizer.param_groups)
         for index, group in enumerate(self._optimizer.param_groups):
@@ -120,14 +134,14 @@ class OwnScheduling:
 
     def state_dict(self) -> Any:
         return {
-            "step": self._step,
+            "step": self.steps_done,
             "total": self._total,
             "peaks": self._peaks[:],
             "set": self._set[:],
         }
 
     def load_state_dict(self, state: Any) -> None:
-        self._step, self._total = state["step"], state["total"]
+        self.steps_done, self._total = state["step"], state["total"]
         self._peaks, self._set = list(state["peaks"]), list(state["set"])
 
 

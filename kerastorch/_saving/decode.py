@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from kerastorch._files import LoadError
-from kerastorch._saving import container, names, objects
+from kerastorch._saving import container, generators, names, objects
 from kerastorch._saving.encode import FACTORIES, MAPPINGS, MAX_DEPTH, TORCH_CONSTANTS
 from kerastorch._saving.names import MissingObjectError
 from kerastorch._saving.tensors import from_sparse_parts
@@ -124,6 +124,12 @@ class Decoder:
         match kind:
             case "tensor":
                 return self._tensor(node, depth)
+            case "view":
+                base, shape, strides, offset = self._each(value, depth)
+                with torch.enable_grad():
+                    return Tensor.as_strided(base, shape, strides, base.storage_offset() + offset)
+            case "random":
+                return generators.rebuild(value, self._decode(node["state"], depth))
             case "list" | "deque":
                 built = [] if kind == "list" else deque(maxlen=node["maxlen"])
                 self._built[position] = built

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerastorch._saving import container, names, objects
+from kerastorch._saving import container, generators, names, objects
 from kerastorch._saving.objects import Unstorable
-from kerastorch._saving.tensors import sparse_parts, why_unstorable
+from kerastorch._saving.tensors import sparse_parts, viewed_parameter, why_unstorable
 
 MAX_DEPTH = 128  # A level of modules takes two: the module, and its table of children.
 MAPPINGS = {cls.__name__: cls for cls in (dict, OrderedDict, Counter, defaultdict)}
@@ -165,6 +165,8 @@ class Encoder:
         if cls is torch.Generator:
             state = self._encode(value.get_state(), where, depth)
             return {"generator": value.device.type, "state": state}
+        if cls in generators.KINDS and (drawn := generators.state_of(value)) is not None:
+            return {"random": cls.__name__, "state": self._encode(drawn, where, depth)}
         if names.holds_code(cls) or not (names.is_allowed(cls) or _is_plain_class(cls)):
             return self._give_up(f"a {cls.__module__}.{cls.__qualname__}", where)
         cls, attributes = objects.take_apart(value)
@@ -192,6 +194,9 @@ class Encoder:
     def _tensor(self, value: Tensor, where: str, depth: int) -> dict[str, Any]:
         if what := why_unstorable(value):
             return self._give_up(what, where)
+        if (base := viewed_parameter(value)) is not None:
+            place = (value.shape, value.stride(), value.storage_offset() - base.storage_offset())
+            return {"view": self._each((base, *place), where, depth)}
         node: dict[str, Any] = {"tensor": "parameter" if type(value) is nn.Parameter else "plain"}
         if value.layout == torch.strided:
             node["dataset"] = self._dataset(value, where)

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from kerastorch._device import DeviceLike
 from kerastorch._files import LoadError, PathLike, as_path
 from kerastorch._messages import warn
-from kerastorch._saving import container, objects, snapshot
+from kerastorch._saving import container, objects, snapshot, variables
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.names import CustomObjects, MissingObjectError, by_name, imported
 from kerastorch._saving.weights import assign, plain_names, undone_on_error, weights_to_save
@@ -103,10 +103,10 @@ def restore(model: Model, decoder: Decoder, then: Callable[[], None] = lambda: N
                 )
             _set_training_state(model, decoder)
             _set_helpers(model, decoder)
-            variables = decoder.get("variables")
+            loose = decoder.get("variables")
         then()
         with container.reading(path):
-            snapshot.set_variables(model, variables)
+            variables.put_back(model, loose, losses=state.run is not None)
     if state.missing:
         warn(state.missing)
     elif misfit and compiled:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kerastorch._files import LoadError
-from kerastorch._saving import loading, snapshot
+from kerastorch._messages import warn
+from kerastorch._saving import loading, snapshot, variables
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.weights import save_weights
 from kerastorch._saving.writing import save_model
@@ -34,7 +35,14 @@ class Store:
             return None
 
     def signature(self) -> Any:
-        return snapshot.signature(self.model)
+        rate = self.model._state.compiled().updater.rate_asked
+        return snapshot.signature(self.model) | {"rate": {} if rate is None else {"": repr(rate)}}
+
+    def variables(self) -> Any:
+        return variables.gather(self.model)
+
+    def set_variables(self, saved: Any) -> None:
+        variables.put_back(self.model, saved, losses=True)
 
     def back_up(self, path: Path, first_signature: Any, place: dict[str, Any]) -> None:
         """`first_signature` is from when the fit began, and `place` is the run's state."""
@@ -49,9 +57,20 @@ class Store:
             raise ValueError(f"{path} is a saved model, not a backup. {fix}")
         place = decoder.get("run")
         # Training may change the signature, and this model may be fresh or the interrupted one.
-        differences = [snapshot.difference(decoder.get(s), own) for s in ("note", "signature")]
+        kinds = [kind for kind in own if kind != "rate"]
+        saved = map(decoder.get, ("note", "signature"))
+        differences = [snapshot.difference(one, own, *kinds) for one in saved]
         if all(differences):
             raise ValueError(f"The backup {path} is of a different model ({differences[0]}). {fix}")
         if place["epoch"] + bool(place["batches_done"]) > run.epochs:
             raise ValueError(f"The backup {path} has gone past epochs={run.epochs}. {fix}")
+        if not run.feed.has_data_of(place["workers"][0]["feed"]):
+            raise ValueError(
+                f"The backup {path} is of a run on other data, or on another split of it. Seed "
+                f"what shuffles or splits it. {fix} To train that model on this data, use "
+                "Model.load."
+            )
+        # No refusal, since a script may set it from a search that comes out otherwise each time.
+        if own["rate"] and (change := snapshot.difference(decoder.get("note"), own, "rate")):
+            warn(f"The run goes on at the rate in the backup {path} ({change}). {fix}")
         loading.restore(self.model, decoder, then=lambda: run.load_state_dict(place))

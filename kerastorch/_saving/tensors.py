@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from kerastorch._strides import is_dense
 
 DTYPES = {
     str(value).removeprefix("torch."): value
@@ -25,6 +27,13 @@ def why_unstorable(tensor: Tensor) -> str | None:
     if tensor.is_meta or tensor.is_nested or tensor.is_mkldnn or tensor.is_quantized:
         return "a meta, nested, MKL-DNN or quantized tensor"
     return None
+
+
+def viewed_parameter(tensor: Tensor) -> Tensor | None:
+    """Return the parameter to which a view such as `weight.t()` passes its gradient."""
+    base = tensor._base
+    is_view = type(base) is torch.nn.Parameter and base.dtype == tensor.dtype
+    return base if is_view and tensor.requires_grad else None
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -74,7 +83,7 @@ def describe(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
                 entry.update(strides=tensor.stride(), view_of=base, offset=offset)
                 break
         else:
-            if _is_dense(tensor.shape, tensor.stride()):
+            if is_dense(tensor.shape, tensor.stride()):
                 entry.update(strides=tensor.stride())
                 siblings.append(name)
     return {name: index[name] for name in tensors}
@@ -99,7 +108,7 @@ def restore_layout(stored: Tensor, entry: Mapping[str, Any]) -> Tensor:
     strides = tuple(entry.get("strides", stored.stride()))
     if strides == stored.stride() or "view_of" in entry:
         return stored
-    if not _is_dense(stored.shape, strides):
+    if not is_dense(stored.shape, strides):
         raise ValueError(f"the strides {strides} do not fit the shape {tuple(stored.shape)}")
     return torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device="cpu").copy_(
         stored
@@ -108,12 +117,3 @@ def restore_layout(stored: Tensor, entry: Mapping[str, Any]) -> Tensor:
 
 def _span(tensor: Tensor) -> int:
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-
-
-def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    expected = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from kerastorch._files import PathLike, model_path
 from kerastorch._messages import warn
-from kerastorch._saving import snapshot
+from kerastorch._saving import snapshot, variables
 from kerastorch._saving.encode import Encoder
 from kerastorch._saving.objects import without_shadows
 from kerastorch._saving.weights import plain_names, weights_to_save
@@ -51,7 +51,7 @@ def save_model(model: Model, path: PathLike, note: Any = None, run: Any = None) 
         in_settings += encoder.add("compile", arguments)
     encoder.add("missing", state.missing)
     encoder.add("parts", snapshot.parts(model))
-    encoder.add("variables", snapshot.variables(model))
+    encoder.add("variables", variables.gather(model))
     encoder.add("signature", snapshot.signature(model))
     encoder.add("note", note)
     if run is not None and (problems := in_state + in_helpers + in_history + in_run):

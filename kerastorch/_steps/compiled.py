@@ -56,7 +56,8 @@ class CompiledStep(Step):
         return dataclasses.asdict(self._course)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._course = Course(**state)
+        # A backup may be from a release that kept other facts.
+        self._course = Course(**{key: state[key] for key in vars(Course()).keys() & state.keys()})
         self._course.resumed = True
 
     def __call__(self, batch: Batch) -> None:

@@ -71,6 +71,7 @@ class Updater:
         self.steppers = {name: Stepper(optimizer) for name, optimizer in optimizers.items()}
         self.progress = Progress()
         self.rate_used: float | None = None
+        self.rate_asked: float | None = None  # Set by hand since the last fit ended.
         self.needs_closure = any(isinstance(one, LBFGS) for one in optimizers.values())
         self.set_precision(precision)
         scaled = any(self.scalers.values())
@@ -102,6 +103,7 @@ class Updater:
 
     def set_rate(self, rate: float) -> None:
         set_rate(list(self.optimizers.values()), rate)
+        self.rate_asked = float(rate)
         for scheduling in self.schedulings.values():
             if not scheduling.keeps_changes:
                 warn(

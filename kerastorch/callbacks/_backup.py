@@ -5,10 +5,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from kerastorch._files import LoadError, PathLike, as_path, check_writable, remove_unfinished
+from torch.nn.parameter import is_lazy
+
+from kerastorch._files import (
+    LoadError,
+    PathLike,
+    as_path,
+    check_writable,
+    mirror,
+    remove_unfinished,
+)
 from kerastorch._messages import warn
 from kerastorch.callbacks._base import Callback
-from kerastorch.callbacks._checkpoint import check_save_freq
+from kerastorch.callbacks._checkpoint import ModelCheckpoint, check_save_freq
 
 
 class BackupAndRestore(Callback):
@@ -41,13 +50,32 @@ class BackupAndRestore(Callback):
         folder = as_path(self.backup_dir)
         return [folder / "kerastorch-backup.h5", folder / "kerastorch-backup-previous.h5"]
 
+    def _spares(self) -> list[tuple[ModelCheckpoint, Path]]:
+        """Say where each best checkpoint is kept too: in a rerun, an earlier fit may replace it."""
+        run, folder = self.model._state.run, as_path(self.backup_dir)
+        assert run is not None
+        found = [one for one in run.callbacks.callbacks if isinstance(one, ModelCheckpoint)]
+        return [(one, folder / f"kerastorch-best-{index}") for index, one in enumerate(found)]
+
+    def _structure(self) -> dict[str, Any]:
+        """Describe what a rerun builds, and a backup has to fit."""
+        tensors = self.model.module.state_dict(keep_vars=True).items()
+        shapes = {k: None if is_lazy(v) else getattr(v, "shape", None) for k, v in tensors}
+        groups = [one.param_groups for one in self.model.optimizers.values()]
+        return {
+            **shapes,
+            "the optimizer's groups": [len(g["params"]) for one in groups for g in one],
+        }
+
     def _is_idle(self, hook: str) -> bool:
         return hook == "on_train_batch_end" and self.save_freq == "epoch"
 
     def on_train_begin(self, logs: Any = None) -> None:
         state, latest = self.model._state, self._files()[0]
+        assert state.run is not None
+        state.run.feed.take_mark()
         self._due, self._resumed_from = False, None
-        self._signature = self.model._store.signature()
+        self._signature, self._built = self.model._store.signature(), self._structure()
         self._made_folder = not latest.parent.exists()
         if self.model.worker_rank == 0:
             check_writable(latest)
@@ -57,12 +85,17 @@ class BackupAndRestore(Callback):
                 self.model._store.resume(path, self._signature)
             except LoadError as error:
                 if path is found[-1]:
-                    raise LoadError(f"{error} To start again, delete the file.") from error
+                    raise LoadError(
+                        f"{error} If training changed the model's structure, go on from "
+                        f"Model.load({str(path)!r}). To start again, delete the file."
+                    ) from error
                 warn(f"{error} Resuming from the backup before it.")
                 if self.model.worker_rank == 0:
                     path.unlink()  # Or the next backup would keep it in place of the sound one.
                 continue
-            assert state.run is not None
+            for checkpoint, spare in self._spares() if self.model.worker_rank == 0 else ():
+                if checkpoint._best_path and checkpoint._lost_best_file():
+                    mirror(spare, checkpoint._best_path)
             self._resumed_from = path if state.run.batches_done else None
             if self.params.get("verbose"):
                 place = f"epoch {state.run.epoch + 1}, batch {state.run.batches_done + 1}"
@@ -93,7 +126,7 @@ class BackupAndRestore(Callback):
     def on_train_end(self, logs: Any = None) -> None:
         if not self.delete_checkpoint or self.model.worker_rank > 0:
             return
-        for path in reversed(self._files()):
+        for path in [*reversed(self._files()), *(spare for _, spare in self._spares())]:
             path.unlink(missing_ok=True)
             remove_unfinished(path)
         if self._made_folder:
@@ -105,6 +138,20 @@ class BackupAndRestore(Callback):
         assert run is not None
         place, self._due = run.state_dict(), False
         if self.model.worker_rank == 0:
+            self._warn_of_new_structure(latest)
+            for checkpoint, spare in self._spares():
+                if checkpoint._best_path is not None:
+                    mirror(checkpoint._best_path, spare)
             if self.double_checkpoint and latest.exists():
                 os.replace(latest, previous)
             self.model._store.back_up(latest, self._signature, place)
+
+    def _warn_of_new_structure(self, path: Path) -> None:
+        built, now = self._built, self._structure()
+        changed = [k for k in now if k not in built or built[k] not in (None, now[k])]
+        self._built = now
+        if changed:
+            warn(
+                f"Training has changed {changed[0]}, so this backup will not fit the model that "
+                f"the script builds. To resume, fit Model.load({str(path)!r}) in its place."
+            )

@@ -45,6 +45,7 @@ class ModelCheckpoint(Callback):
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
         self.save_freq, self.initial_value_threshold = save_freq, initial_value_threshold
         self.best: float | None = None
+        self._best_path: Path | None = None
         self._check()
 
     def _check(self) -> None:
@@ -67,7 +68,7 @@ class ModelCheckpoint(Callback):
 
     def set_model(self, model: "Model") -> None:
         if getattr(self, "model", model) is not model:
-            self.best = None
+            self.best = self._best_path = None
         super().set_model(model)
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -102,7 +103,7 @@ class ModelCheckpoint(Callback):
         if self.save_best_only:
             if (value := self._monitor.read(logs)) is None:
                 return
-            owner = [self.model._state.lineage, self.monitor]
+            owner = self._owner()
             self._consider_file(path, owner)
             rivals = (self.best, self.initial_value_threshold)
             if not all(self._monitor.beats(value, rival) for rival in rivals):
@@ -114,7 +115,7 @@ class ModelCheckpoint(Callback):
             self._say(f"Epoch {epoch + 1}: {news} to {path}.")
         if self.model.worker_rank == 0:
             self.model._store.save_checkpoint(path, self.save_weights_only, note)
-        self.best = value
+        self.best, self._best_path = value, path if self.save_best_only else None
 
     def _consider_file(self, path: Path, owner: list[str]) -> None:
         """Take up the score of a file that this model wrote before it was saved and loaded."""
@@ -122,7 +123,7 @@ class ModelCheckpoint(Callback):
             self._has_read_file, note = True, self.model._store.read_note(path)
             ours = isinstance(note, dict) and note.get("owner") == owner
             if ours and self._monitor.beats(note["best"], self.best):
-                self.best = note["best"]
+                self.best, self._best_path = note["best"], path
 
     def _path(self, logs: Mapping[str, Any]) -> Path:
         # In an epoch with no validation, a validation value is "nan".
@@ -136,10 +137,18 @@ class ModelCheckpoint(Callback):
         return Path(str(as_path(self.filepath)).format_map(values))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best}
+        return {"best": self.best, "path": self._best_path}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best = state["best"]
+        self.best, self._best_path = state["best"], state["path"]
+
+    def _lost_best_file(self) -> bool:
+        """Say whether a resumed run's best file may have been replaced since the backup."""
+        note = self._best_path and self.model._store.read_note(self._best_path)
+        return not isinstance(note, dict) or note.get("owner") != self._owner()
+
+    def _owner(self) -> list[str]:
+        return [self.model._state.lineage, self.monitor]
 
 
 class _Anything:

@@ -9,12 +9,24 @@ import torch
 from torch import Tensor
 
 from kerastorch._reading import Reading, differ_by_a_column, spread, takes_target_first
-from kerastorch._tree import describe
+from kerastorch._tree import describe, leaves
 from kerastorch.metrics._sums import Floats, Sums
 
 
 def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def is_torchmetric(value: Any) -> bool:
+    return all(hasattr(value, method) for method in ("update", "compute", "reset", "modules"))
+
+
+def _metrics_in(value: Any) -> list["Metric"]:
+    """Return the metrics that an attribute is or holds. A copy of one would lack its totals."""
+    from kerastorch.metrics._adapters import TorchMetric  # It subclasses Metric.
+
+    found = [TorchMetric(leaf) if is_torchmetric(leaf) else leaf for leaf in leaves(value)]
+    return [leaf for leaf in found if isinstance(leaf, Metric)]
 
 
 class Metric:
@@ -58,10 +70,21 @@ class Metric:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a backup in mid-epoch must keep. By default, every attribute."""
-        return {k: copy.deepcopy(v) for k, v in vars(self).items() if not callable(v)}
+        state = {}
+        for name, value in vars(self).items():
+            if inner := _metrics_in(value):
+                state[name] = [metric.state_dict() for metric in inner]
+            elif not callable(value):
+                state[name] = copy.deepcopy(value)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(copy.deepcopy(state))
+        for name, value in state.items():
+            if inner := _metrics_in(vars(self).get(name)):
+                for metric, saved in zip(inner, value, strict=True):
+                    metric.load_state_dict(saved)
+            else:
+                vars(self)[name] = copy.deepcopy(value)
 
     def _update(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading) -> None:
         if differ_by_a_column(y_pred, y_true):

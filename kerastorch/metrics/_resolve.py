@@ -8,7 +8,7 @@ from typing import Any
 from kerastorch._messages import find_name, look_up, plain_name
 from kerastorch._tree import describe
 from kerastorch.metrics._adapters import FunctionMetric, SklearnMetric, TorchMetric
-from kerastorch.metrics._base import Metric, snake_case
+from kerastorch.metrics._base import Metric, is_torchmetric, snake_case
 from kerastorch.metrics._classification import F1, Accuracy, IoU, Precision, Recall, TopKAccuracy
 from kerastorch.metrics._ranking import AUC, AveragePrecision
 from kerastorch.metrics._regression import MAE, MAPE, MSE, R2, RMSE, CosineSimilarity
@@ -59,7 +59,7 @@ def resolve_metric(metric: Any) -> Metric:
         return metric
     if isinstance(metric, type):
         raise TypeError(f"The metric {metric.__name__} is a class. Pass {metric.__name__}().")
-    if all(hasattr(metric, method) for method in ("update", "compute", "reset", "modules")):
+    if is_torchmetric(metric):
         return TorchMetric(metric)
     if not callable(metric):
         raise TypeError(

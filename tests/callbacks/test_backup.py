@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, StepLR
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -19,6 +20,7 @@ from kerastorch.callbacks import (
     EarlyStopping,
     LambdaCallback,
     LearningRateScheduler,
+    ModelCheckpoint,
     ReduceLROnPlateau,
 )
 
@@ -217,6 +219,8 @@ def test_a_crash_after_early_stopping_has_decided_trains_no_further(tmp_path):
         (lambda: build(optimizer="sgd"), {}, "different model.*Adam.*SGD"),
         (lambda: build(learning_rate=0.1), {}, "different model.*lr.*0.05 in the file, 0.1 here"),
         (lambda: build(loss=kt.losses.Focal()), {}, "different model.*cross_entropy.*Focal"),
+        (build, {"x": X.flip(0)}, "other data"),
+        (build, {"y": Y.roll(1)}, "other data"),
         (build, {"batch_size": 2}, "same data and batch size"),
         (build, {"epochs": 1}, "past epochs=1"),
     ],
@@ -240,6 +244,7 @@ def test_a_backup_of_another_model_or_run_is_refused_and_kept(tmp_path, other, o
             "optimizer": lambda parameters: torch.optim.Adam(parameters),
             "learning_rate": value,
         },
+        lambda value: {"loss": nn.CrossEntropyLoss(label_smoothing=value)},
         lambda value: {"scheduler": lambda optimizer: StepLR(optimizer, 1, value)},
     ],
 )
@@ -294,6 +299,138 @@ def test_state_that_could_not_be_restored_is_an_error_now_rather_than_after_a_cr
 def test_a_bad_save_freq_is_refused(save_freq):
     with pytest.raises(ValueError, match="save_freq"):
         BackupAndRestore("backup", save_freq)
+
+
+def test_data_that_differs_by_rounding_or_that_a_callback_rewrites_is_the_same_data(tmp_path):
+    x = X.clone()
+    rewrite = LambdaCallback(on_epoch_begin=lambda *_: x.add_(1))
+    crash(build(), 5, rewrite, BackupAndRestore(tmp_path, 1), x=x)
+    counter = Crash()
+    fit(build(), counter, BackupAndRestore(tmp_path, 1), x=X * (1 + 1e-6))
+    assert counter.batches == 4
+
+
+def test_a_rate_that_was_set_by_hand_and_differs_from_the_backups_gets_a_warning(tmp_path):
+    def at(rate):
+        model = build()
+        model.learning_rate = rate
+        return model
+
+    crash(at(0.1), 5, BackupAndRestore(tmp_path, 1))
+    crash(at(0.1), 1, BackupAndRestore(tmp_path, 1))
+    with pytest.warns(UserWarning, match="rate in the backup.*0.1 in the file, 0.01 here"):
+        assert fit(at(0.01), BackupAndRestore(tmp_path, 1)).learning_rate == 0.1
+
+
+def test_a_schedule_stretches_over_epochs_that_are_added_on_resuming(tmp_path):
+    def rates(*callbacks, epochs):
+        model = build(scheduler=kt.schedules.WarmupLinear(0))
+        return fit(model, *callbacks, epochs=epochs).history.history["learning_rate"]
+
+    rates(BackupAndRestore(tmp_path, delete_checkpoint=False), epochs=2)
+    assert rates(BackupAndRestore(tmp_path), epochs=5)[2:] == rates(epochs=5)[2:]
+
+
+class Annealed(nn.Module):
+    beta = 0.0
+
+    def forward(self, y_pred, y_true):
+        return nn.functional.cross_entropy(y_pred, y_true) + self.beta * y_pred.square().mean()
+
+
+class Errors(kt.metrics.Metric):
+    def __init__(self):
+        super().__init__()
+        self.ours = kt.metrics.Accuracy()
+        self.theirs = {"f1": torchmetrics.F1Score("multiclass", num_classes=3)}
+
+    def reset_state(self):
+        self.ours.reset_state(), self.theirs["f1"].reset()
+
+    def update_state(self, y_pred, y_true, sample_weight=None):
+        self.ours.update_state(y_pred, y_true), self.theirs["f1"].update(y_pred, y_true)
+
+    def result(self):
+        return {"errors": 1 - self.ours.result(), "f1": self.theirs["f1"].compute()}
+
+
+class Mixing(kt.Model):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.scale, self.shifts = np.float64(1), {"all": [0.0], "each": np.zeros(4, "float32")}
+        self.noise = [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
+
+    def train_step(self, batch):
+        self.scale = np.sqrt(self.scale + sum(one.random() for one in self.noise))
+        self.shifts["all"][0] += 0.1
+        self.shifts["each"] += 0.1
+        shift = self.shifts["all"][0] + torch.from_numpy(self.shifts["each"])
+        return super().train_step((batch[0] * self.scale + shift, batch[1]))
+
+
+def test_numbers_on_a_loss_numpys_values_own_generators_and_nested_metrics_resume(tmp_path):
+    def script(*callbacks):
+        kt.set_random_seed(0)
+        model, loss = Mixing(Restless(), "cpu"), Annealed()
+        model.compile("adam", loss, [Errors()])
+        anneal = LambdaCallback(on_epoch_end=lambda *_: setattr(loss, "beta", loss.beta + 0.5))
+        return fit(model, anneal, *callbacks)
+
+    with pytest.raises(KeyboardInterrupt):
+        script(Crash(5), BackupAndRestore(tmp_path, 1))
+    assert_same_run(script(BackupAndRestore(tmp_path, 1)), script())
+
+
+@pytest.mark.parametrize("name", ["best.h5", "best.pt"])
+@pytest.mark.parametrize("links", [True, False])
+def test_a_rerun_of_an_earlier_stage_does_not_cost_the_best_checkpoint(
+    tmp_path, monkeypatch, name, links
+):
+    def script(folder, after=None):
+        model, best = build(), ModelCheckpoint(folder / name, "score", 0, True, True, "max")
+        for stage, scores in enumerate([[1, 2, 3], [9, 4, 5]]):
+            score = LambdaCallback(on_epoch_end=lambda e, logs, s=scores: logs.update(score=s[e]))
+            backup = BackupAndRestore(folder / str(stage))
+            model.compile("adam", "cross_entropy")
+            fit(model, score, best, Crash(after if stage else None), backup)
+        assert [path.name for path in folder.iterdir() if path.is_file()] == [name]
+        assert not list(folder.glob("*/*"))
+        model.load_weights(folder / name)
+        return model.module.state_dict()
+
+    def refuse(*_):
+        raise OSError("Invalid cross-device link")
+
+    if not links:
+        monkeypatch.setattr(os, "link", refuse)
+    with pytest.raises(KeyboardInterrupt):
+        script(tmp_path / "killed", after=7)
+    torch.testing.assert_close(
+        script(tmp_path / "killed"), script(tmp_path / "whole"), rtol=0, atol=0
+    )
+
+
+def test_a_structure_that_training_changes_is_warned_of_and_resumes_from_the_loaded_backup(
+    tmp_path,
+):
+    def start():
+        return build(optimizer=lambda parameters: torch.optim.Adam(parameters[2:]))
+
+    def grow(model):
+        def hook(epoch, logs):
+            if epoch == 0:
+                model.optimizer.add_param_group({"params": model.module.layers[0].parameters()})
+
+        return LambdaCallback(on_epoch_end=hook)
+
+    model = start()
+    with pytest.warns(UserWarning, match="changed the optimizer's groups.*Model.load"):
+        crash(model, 7, grow(model), BackupAndRestore(tmp_path))
+    with pytest.raises(kt.LoadError, match="go on from Model.load"):
+        fit(start(), BackupAndRestore(tmp_path))
+    resumed = fit(kt.load_model(tmp_path / BACKUP, "cpu"), BackupAndRestore(tmp_path))
+    unbroken = start()
+    assert_same_run(resumed, fit(unbroken, grow(unbroken)))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and stops processes")

@@ -196,3 +196,10 @@ def test_a_one_cycle_that_forgets_the_short_last_batch_is_noticed_before_trainin
     with pytest.raises(UserWarning, match="total_steps=15"):
         model.fit([1.0] * 9, batch_size=2, epochs=3, verbose=0)
     assert model.module.inner.weight == 1
+
+
+def test_a_schedule_counts_real_updates_through_fits_whose_epochs_differ_in_length():
+    model, used = sloped(WarmupLinear(0, total_steps=10)), []
+    for epoch, batches in enumerate([1, 1, 4, 1]):
+        used += moves(model, batches, initial_epoch=epoch, epochs=epoch + 1).expected
+    assert used == pytest.approx([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4])

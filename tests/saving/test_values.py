@@ -3,6 +3,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import random
 import types
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.optim import lr_scheduler
 
-from kerastorch._saving import LoadError
+from kerastorch._saving import LoadError, generators
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.encode import Encoder
 from kerastorch._saving.tensors import DTYPES
@@ -270,3 +271,19 @@ def test_what_is_not_data_is_reported_on_saving_and_refused_on_loading(tmp_path,
     encoder.write(tmp_path / "value.h5")
     with pytest.raises(LoadError, match=problem):
         Decoder(tmp_path / "value.h5", {"scale": double}).get("value")
+
+
+def test_numpys_and_pythons_generators_go_on_where_they_were(through_a_file):
+    twister = np.random.Generator(np.random.MT19937(1))
+    drawn = [np.random.default_rng(1), twister, np.random.RandomState(1), random.Random(1)]
+    for generator in drawn:
+        generator.random()
+    assert [one.random() for one in through_a_file(drawn)] == [one.random() for one in drawn]
+
+
+@pytest.mark.parametrize("change", [{"bit_generator": "seed"}, {"state": {"pos": 10**6}}])
+def test_a_generator_in_an_impossible_state_is_refused(through_a_file, monkeypatch, change):
+    state = np.random.RandomState(1).get_state(legacy=False) | change
+    monkeypatch.setattr(generators, "state_of", lambda _: state)
+    with pytest.raises(LoadError, match="impossible state"):
+        through_a_file(np.random.RandomState(1))

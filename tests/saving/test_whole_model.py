@@ -137,11 +137,36 @@ def test_a_channels_last_network_with_a_fused_optimizer_resumes_in_another_layou
     def convolutional():
         return nn.Sequential(nn.Unflatten(1, (2, 2, 1)), nn.Conv2d(2, 3, (2, 1)), nn.Flatten())
 
-    original = fitted(convolutional().to(memory_format=torch.channels_last), learning_rate=0.1)
-    original.save(path)
+    net = convolutional()
+    unfused = fitted(copy.deepcopy(net), learning_rate=0.1, optimizer_options={"fused": False})
+    fitted(net.to(memory_format=torch.channels_last), learning_rate=0.1).save(path)
     loaded = Model(convolutional(), device="cpu").load(path)
-    train(loaded), train(original)
-    torch.testing.assert_close(loaded.module.state_dict(), original.module.state_dict())
+    assert loaded.optimizer.param_groups[0]["fused"]
+    train(loaded), train(unfused)
+    torch.testing.assert_close(loaded.module.state_dict(), unfused.module.state_dict())
+
+
+class TiedByView(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Linear(4, 5)
+        self.decoder = self.encoder.weight.t()[1:]
+
+    def forward(self, x):
+        return F.linear(self.encoder(x).tanh(), self.decoder)
+
+
+@pytest.mark.parametrize("target", [lambda: Model, lambda: Model(TiedByView(), "cpu")])
+def test_a_view_of_a_parameter_still_passes_its_gradient_on(path, target):
+    original = fitted(TiedByView())
+    original.save(path)
+    assert_goes_on_alike(target().load(path, device="cpu"), original)
+
+
+def test_saving_where_no_folder_can_be_made_is_an_error_that_names_the_place(path):
+    path.touch()
+    with pytest.raises(OSError, match="Cannot write .*model.h5/inner.h5"):
+        fitted().save(path / "inner.h5")
 
 
 def test_a_model_that_was_never_compiled_loads_and_asks_for_compile(path):
@@ -164,6 +189,8 @@ def test_a_compiled_child_loads_as_the_plain_module_and_back(path):
     wrapped = Model(torch.compile(network(), backend="eager"), device="cpu").load(path)
     assert_same(list(wrapped.module.parameters()), list(plain.module.parameters()))
     assert wrapped.optimizer.param_groups[0]["params"][0] is next(wrapped.module.parameters())
+    wrapped.save(path)
+    assert type(Model.load(path, device="cpu").module) is nn.Sequential
 
 
 def test_a_child_wrapped_by_ddp_loads_as_the_plain_module_and_back(path):
@@ -182,6 +209,13 @@ def test_a_child_wrapped_by_ddp_loads_as_the_plain_module_and_back(path):
         assert list(plain.module.state_dict()) == list(network().state_dict())
         plain.save(path)
         assert_same(wrapped().load(path).module.state_dict(), original.module.state_dict())
+        whole = nn.parallel.DistributedDataParallel(network())
+        torch.save(whole.state_dict(), path.with_suffix(".pt"))
+        plain.load_weights(path.with_suffix(".pt"))
+        assert_same(plain.module.state_dict(), whole.module.state_dict())
+        with pytest.warns(UserWarning, match="inside this DistributedDataParallel"):
+            Model(whole, device="cpu").load(path)
+        assert_same(list(whole.parameters()), list(original.module.parameters()))
     finally:
         torch.distributed.destroy_process_group()
 

@@ -1,7 +1,8 @@
 """Runs that must end the same on any number of workers.
 
 `python -m tests.workers.scenarios FOLDER NAME...` runs them under torchrun, and each worker writes
-what it got. All are in float64, so that "to rounding" can be strict.
+what it got. All are in float64, so that "to rounding" can be strict,
+but for the convolutional net, since only float32 runs channels-last.
 """
 
 import os
@@ -255,6 +256,33 @@ def stops_on_the_chief():
     hook = callbacks.LambdaCallback(on_train_batch_end=stop)
     model.fit(*data()[:2], batch_size=5, epochs=9, verbose=0, callbacks=[hook])
     return outcome(model, logged=logged)
+
+
+class Restless(nn.Module):
+    """Flattens with view, counts its calls, branches on a tensor, and has a hook."""
+
+    def __init__(self):
+        super().__init__()
+        kt.set_random_seed(0)
+        self.conv, self.head, self.calls = nn.Conv2d(1, 4, 2), nn.Linear(36, 3), 0
+        self.head.register_forward_hook(self.doubled)
+        self.register_buffer("heat", torch.ones(()), persistent=False)
+
+    def doubled(self, layer, inputs, output):
+        return 2 * output
+
+    def forward(self, x):
+        self.calls += 1
+        self.heat *= 0.9
+        x = self.conv(x).relu() if self.heat > 0.7 else self.conv(x).tanh()
+        return self.head(x.view(-1, 36)) * self.heat * (1 + self.calls % 2)
+
+
+def restless(device="cpu"):
+    model = kt.Model(Restless(), device)
+    model.compile("sgd", "cross_entropy", learning_rate=0.01)
+    model.fit(data(48)[0].reshape(12, 1, 4, 4), data(12)[1], batch_size=6, epochs=3, verbose=0)
+    return outcome(model, calls=model.module.calls, heat=model.module.heat)
 
 
 ALIKE = [

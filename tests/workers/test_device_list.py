@@ -5,13 +5,14 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import h5py
 import numpy as np
 import pytest
 import torch
+from joblib.externals.loky import get_reusable_executor
 from torch import nn
+from torch.nn.utils import prune
 
 import kerastorch as kt
 from kerastorch._loops import launching, parcels
@@ -27,9 +28,7 @@ def _quick_start(monkeypatch):
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "tests.workers.scenarios"])
-    monkeypatch.setattr(
-        launching, "multiprocessing", SimpleNamespace(get_context=lambda _: context)
-    )
+    monkeypatch.setattr(launching, "get_context", lambda _: context)
 
 
 def assert_no_worker_is_left(folder):
@@ -145,3 +144,54 @@ def test_arrays_on_disk_reach_workers_by_name_not_by_value(tmp_path):
 def test_a_device_that_is_not_there_is_an_error(device):
     with pytest.raises(ValueError, match="device"):
         kt.Model(nn.Linear(1, 1), device)
+
+
+def test_a_forward_with_state_of_its_own_ends_as_in_one_process():
+    torch.testing.assert_close(
+        scenarios.restless(["cpu", "cpu"]), scenarios.restless(), rtol=1e-4, atol=1e-6
+    )
+
+
+class Holds(kt.callbacks.Callback):
+    def __init__(self, model, losses):
+        self.held, self.losses = [model.optimizer, model.module[0].weight], losses
+
+    def on_train_begin(self, logs=None):
+        self.epochs = []
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.losses.append(logs["loss"])
+        self.epochs.append(epoch)
+
+
+def test_what_a_callback_holds_is_still_the_callers_own_afterwards():
+    model, losses = scenarios.fitted().to(["cpu", "cpu"]), []
+    callback = Holds(model, losses)
+    callback.epochs = earlier = ["replaced, so left alone"]
+    history = model.fit(*scenarios.data()[:2], epochs=2, verbose=0, callbacks=[callback])
+    assert callback.held[0] is model.optimizer
+    assert callback.held[1] is model.module[0].weight
+    assert losses == history.history["loss"]
+    assert (callback.epochs, len(earlier)) == ([0, 1], 1)
+
+
+class Prunes(kt.callbacks.Callback):
+    def on_train_end(self, logs=None):
+        prune.l1_unstructured(self.model.module[0], "weight", 0.5)
+
+
+def test_results_that_no_longer_fit_the_model_are_kept_in_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(launching, "mkdtemp", lambda prefix: tmp_path)
+    alone, several = scenarios.fitted(), scenarios.fitted().to(["cpu", "cpu"])
+    options = {"verbose": 0, "callbacks": [Prunes()], "shuffle": False}
+    alone.fit(*scenarios.data()[:2], **options)
+    with pytest.raises(RuntimeError, match=r"do not fit this model.*results\.pt"):
+        several.fit(*scenarios.data()[:2], **options)
+    kept = torch.load(tmp_path / "results.pt", weights_only=False)
+    assert_same(kept["weights"], alone.module.state_dict())
+
+
+def test_workers_start_inside_one_of_joblibs_processes():
+    result = get_reusable_executor(1).submit(scenarios.restless, ["cpu", "cpu"]).result(300)
+    get_reusable_executor(1).shutdown()
+    assert result["calls"] == 6

@@ -1,0 +1,118 @@
+"""What training may change that is in no `state_dict`: modes, counters, caches, generators."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kerastorch._saving import generators, snapshot
+from kerastorch._saving.objects import shadows_method
+from kerastorch._saving.tensors import viewed_parameter, why_unstorable
+
+if TYPE_CHECKING:
+    from kerastorch._model import Model
+
+_SELF = "."  # The Model itself among its submodules, none of whose names can start with this.
+
+
+def _owners(model: Model, losses: bool) -> dict[str, Any]:
+    owners: dict[str, Any] = {**snapshot.parts(model), _SELF: model}
+    for key, loss in model._state.modules().items() if losses else ():
+        if key:
+            owners |= dict(loss.named_modules(prefix=_SELF + key))
+    return owners
+
+
+def gather(model: Model) -> dict[str, Any]:
+    found = {}
+    for name, owner in _owners(model, losses=True).items():
+        values = snapshot.attributes(model) if owner is model else vars(owner)
+        kept = {key: value for key, value in values.items() if _is_variable(key, value, owner)}
+        trainable = {}
+        if isinstance(owner, nn.Module):
+            buffers = {key: owner._buffers.get(key) for key in owner._non_persistent_buffers_set}
+            kept |= {key: one for key, one in buffers.items() if one is None or _is_data(one)}
+            trainable = {k: p.requires_grad for k, p in owner.named_parameters(recurse=False)}
+        found[name] = (type(owner).__name__, kept, trainable)
+    return found
+
+
+def put_back(model: Model, saved: Mapping[str, Any], losses: bool) -> None:
+    """`losses` is for the very same run. Otherwise a model keeps the loss that it was given."""
+    busy = model._state.step is not None  # A pass that is under way has set the modes it needs.
+    for name, owner in _owners(model, losses).items():
+        kind, values, trainable = saved.get(name, (None, {}, {}))
+        if kind != type(owner).__name__:
+            continue
+        for key, value in values.items():
+            is_buffer = isinstance(owner, nn.Module) and key in owner._buffers
+            holder = vars(owner)["_buffers"] if is_buffer else vars(owner)
+            allowed = isinstance(value, Tensor) if is_buffer else _is_variable(key, value, owner)
+            if allowed and not (busy and key == "training"):
+                holder[key] = _updated(holder.get(key), value, model.device)
+        if isinstance(owner, nn.Module):
+            for key, parameter in owner.named_parameters(recurse=False):
+                parameter.requires_grad = trainable.get(key, parameter.requires_grad)
+
+
+def _is_variable(key: str, value: Any, owner: object) -> bool:
+    # A module's private flags and tables, such as "hooks are installed", describe that very object.
+    private = isinstance(owner, nn.Module) and key.startswith("_")
+    if private and type(value) in (bool, list, dict):
+        return False
+    return _is_data(value) and not shadows_method(type(owner), key)
+
+
+def _is_data(value: Any, depth: int = 0) -> bool:
+    kind = type(value)
+    if kind in (list, dict):
+        plain_keys = kind is list or all(type(key) in (str, int) for key in value)
+        items = value if kind is list else value.values()
+        # An empty one may be for the module to fill with what is not data.
+        return (
+            bool(value) and plain_keys and depth < 4 and all(_is_data(v, depth + 1) for v in items)
+        )
+    if kind is Tensor:
+        return why_unstorable(value) is None and viewed_parameter(value) is None
+    if kind is np.ndarray or isinstance(value, np.generic):
+        return bool(value.dtype.kind in "biufc")
+    if kind in generators.KINDS:
+        return generators.state_of(value) is not None
+    return kind in (bool, int, float, torch.Generator)
+
+
+def _updated(old: Any, new: Any, device: torch.device) -> Any:
+    """Return `new`, in `old`'s own memory where it fits, since others may refer to that."""
+    if isinstance(new, Tensor):
+        return _updated_tensor(old, new) if isinstance(old, Tensor) else new.to(device)
+    if type(old) is not type(new):
+        return new
+    if isinstance(new, torch.Generator):
+        return old.set_state(new.get_state()) if old.device.type == new.device.type else old
+    if type(new) in generators.KINDS:
+        return generators.set_state(old, generators.state_of(new))
+    if isinstance(new, list):
+        earlier = dict(enumerate(old))
+        old[:] = [_updated(earlier.get(index), item, device) for index, item in enumerate(new)]
+    elif isinstance(new, dict):
+        items = {key: _updated(old.get(key), item, device) for key, item in new.items()}
+        old.clear()
+        old.update(items)
+    elif isinstance(new, np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
+        if old.flags.writeable:
+            old[...] = new
+    else:
+        return new
+    return old
+
+
+def _updated_tensor(old: Tensor, new: Tensor) -> Tensor:
+    dense = old.layout == new.layout == torch.strided and old.is_contiguous()
+    if dense and old.shape == new.shape and old.is_leaf and not old.is_inference():
+        old.detach().copy_(new.detach())
+        return old
+    return new.to(old.device, old.dtype)
