@@ -33,17 +33,19 @@ parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("folder", nargs="?", help="holds cat/1.jpg, dog/2.jpg and so on")
 parser.add_argument("--size", type=int, help="side in pixels: 224 for a folder, 128 for digits")
 parser.add_argument("--scratch", action="store_true", help="start from random weights")
+parser.add_argument("--seed", type=int, default=0, help="of the split, the weights and the order")
 parser.add_argument("--quick", action="store_true", help="few images and epochs")
 args = parser.parse_args()
 size = args.size or (224 if args.folder else 128)
 head_epochs, epochs = (1, 2) if args.quick else (2, 5)
 
-kt.set_random_seed(0)
+kt.set_random_seed(args.seed)
 training, validation = image_dataset_from_directory(
     args.folder or write_digits(Path("data/digits"), 50 if args.quick else 250),
     image_size=(size, size),
     validation_split=0.2 if args.folder else 0.5,
     subset="both",
+    seed=args.seed,
     augmentation=v2.RandomAffine(degrees=10, translate=(0.05, 0.05)),
     transform=v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),  # As on ImageNet.
 )

@@ -13,7 +13,7 @@ from kerastorch._messages import plain_name, warn
 from kerastorch._reading import differ_by_a_column, parameter_names, takes_target_first
 
 _TARGET = re.compile(r"y?(target|label|true|truth|actual|real|gt|groundtruth|observed)s?")
-_PREDICTION = re.compile(r"y?(pred|predicted|prediction|hat|logit|output)s?")
+_PREDICTION = re.compile(r"y?(pred|predicted|prediction|hat)s?")
 
 
 class _Squares(TorchFunctionMode):

@@ -117,6 +117,11 @@ class Arrays(Source):
         for block in blocks_of(rows, sum(column.row_bytes for column in columns)):
             yield with_leaves(self.table.y, [column.take(block) for column in columns])
 
+    def first_rows(self, count: int) -> Batch:
+        """Return them as a batch, without drawing an order."""
+        rows = self.order.rows[:count]
+        return self._assemble(self._take(slice(rows.start, rows.stop)), len(rows))
+
     def mark(self) -> torch.Tensor:
         # Not a checksum, since another CPU may round the same preprocessing otherwise.
         rows = self.order.rows

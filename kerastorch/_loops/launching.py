@@ -174,19 +174,18 @@ def _work(folder: Path, rank: int, devices: list[torch.device], settings: dict[s
     _follow_parent()
     for setter, value in settings.items():
         getattr(torch, setter)(value)
-    model, earlier, code = None, None, 0
+    model, earlier, results, code = None, None, None, 0
     try:
         model, arguments = _set_up(folder, rank, devices)
-        callbacks = as_callbacks(arguments.callbacks)
-        earlier, held = model.history, parcels.held_now(model, callbacks)
+        earlier = model.history
+        results = None if rank else parcels.Results(model, as_callbacks(arguments.callbacks))
         fit(model, arguments)
     except BaseException as error:
         _report(folder, rank, error)
         code = 1
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if rank == 0 and model is not None and model.history is not earlier:
-        results = parcels.gather_results(model, callbacks, held)
-        parcels.pack(results, folder / "unfinished")
+    if results is not None and model is not None and model.history is not earlier:
+        parcels.pack(results.gather(), folder / "unfinished")
         (folder / "unfinished").replace(folder / "results")
     if code:
         sys.stdout.flush()

@@ -81,42 +81,52 @@ def _shared(model: "Model", callbacks: list[Callback]) -> dict[str, Any]:
     return shared
 
 
-def held_now(model: "Model", callbacks: list[Callback]) -> list[dict[str, Any]]:
-    return [dict(vars(holder)) for holder in (model, *callbacks)]
+class Results:
+    """Made before worker 0 trains, so that only what training changes is handed back."""
 
+    def __init__(self, model: "Model", callbacks: list[Callback]) -> None:
+        self._model, self._callbacks = model, callbacks
+        self._digests, self._before = model._store.digests(), self._attributes()
 
-def gather_results(
-    model: "Model", callbacks: list[Callback], held_before: list[dict[str, Any]]
-) -> dict[str, Any]:
-    state = model._state
-    names = {id(value): name for name, value in _shared(model, callbacks).items()}
+    def _attributes(self) -> list[dict[str, tuple[Any, bytes | None]]]:
+        """Pickle the attributes one at a time, so that one failure loses no other."""
+        names = {id(value): name for name, value in _shared(self._model, self._callbacks).items()}
 
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> str | None:
-            return names.get(id(value))
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, value: Any) -> str | None:
+                return names.get(id(value))
 
-    def pickled(value: Any) -> bytes | None:
-        """One attribute at a time, so that one failure loses no other."""
-        with suppress(*UNPICKLABLE):
-            Pickler(file := io.BytesIO()).dump(value)
-            return file.getvalue()
-        return None
+        def pickled(value: Any) -> bytes | None:
+            with suppress(*UNPICKLABLE):
+                Pickler(file := io.BytesIO()).dump(value)
+                return file.getvalue()
+            return None
 
-    attributes = [
-        {
-            name: (pickled(value), value is before.get(name))
-            for name, value in held.items()
-            if not (callable(value) and hasattr(value, "__name__"))
+        return [
+            {
+                name: (value, pickled(value))
+                for name, value in vars(holder).items()
+                if not (callable(value) and hasattr(value, "__name__"))
+            }
+            for holder in (self._model, *self._callbacks)
+        ]
+
+    def gather(self) -> dict[str, Any]:
+        state, attributes = self._model._state, []
+        for before, now in zip(self._before, self._attributes(), strict=True):
+            changes = {}
+            for name, (value, pickled) in now.items():
+                in_place = name in before and before[name][0] is value
+                if not in_place or before[name][1] != pickled:
+                    changes[name] = (pickled, in_place)
+            attributes.append(changes)
+        return {
+            "weights": state.module.state_dict(),
+            "variables": self._model._store.variables(self._digests),
+            "state": state.state_dict(),
+            "random": get_random_state(state.device),
+            "attributes": attributes,
         }
-        for held, before in zip(held_now(model, callbacks), held_before, strict=True)
-    ]
-    return {
-        "weights": state.module.state_dict(),
-        "variables": model._store.variables(),
-        "state": state.state_dict(),
-        "random": get_random_state(state.device),
-        "attributes": attributes,
-    }
 
 
 def take_results(model: "Model", callbacks: list[Callback], results: dict[str, Any]) -> None:

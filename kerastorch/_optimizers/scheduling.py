@@ -1,5 +1,6 @@
 """Stepping a torch scheduler, or one of our schedules, at the right moments."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -85,13 +86,14 @@ class OwnScheduling:
     def begin(self, step: int | None, total: int | None) -> None:
         """Start a run at `step`, or go on where it is `None`."""
         total = getattr(self.scheduler, "total_steps", None) or total
-        self.scheduler.factor(0, total)  # Fails before anything changes if it needs the length.
+        place = self.steps_done if step is None else step
+        factor = self.scheduler.factor(place, total)  # Before any change: it may need the length.
         # Against the factor of another place, such as the last run's end, a rate that was set in
         # between could become a peak thousands of times as high.
-        self._absorb(
-            as_peak=step == 0 or total != self._total or step not in (None, self.steps_done)
-        )
-        self.steps_done, self._total = self.steps_done if step is None else step, total
+        pairs = zip(self._peaks, self._set, strict=True)
+        goes_on = all(math.isclose(peak * factor, rate, rel_tol=1e-6) for peak, rate in pairs)
+        self._absorb(as_peak=step == 0 or not goes_on)
+        self.steps_done, self._total = place, total
         self._apply()
 
     def lengthen(self, steps: int) -> None:

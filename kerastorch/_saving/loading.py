@@ -106,7 +106,7 @@ def restore(model: Model, decoder: Decoder, then: Callable[[], None] = lambda: N
             loose = decoder.get("variables")
         then()
         with container.reading(path):
-            variables.put_back(model, loose, losses=state.run is not None)
+            variables.put_back(model, loose, same_run=state.run is not None)
     if state.missing:
         warn(state.missing)
     elif misfit and compiled:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -61,7 +62,8 @@ def signature(model: Model) -> dict[str, dict[str, str]]:
         described["scheduler"][name] = type(scheduling.scheduler).__name__
     described["options"] |= setup.updater.first_options
     for key, loss in setup.objective.modules().items():
-        numbers = {k: v for k, v in vars(loss).items() if type(v) in (int, float)}
+        options = inspect.signature(type(loss)).parameters
+        numbers = {k: v for k, v in vars(loss).items() if k in options and type(v) in (int, float)}
         described["options"] |= {f"{key}.{name}": repr(value) for name, value in numbers.items()}
     described["loss"] = describe_loss(model)
     described["metrics"][""] = str([tracked.key for tracked in setup.objective.metrics])

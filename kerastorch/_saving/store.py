@@ -10,6 +10,7 @@ from kerastorch._files import LoadError
 from kerastorch._messages import warn
 from kerastorch._saving import loading, snapshot, variables
 from kerastorch._saving.decode import Decoder
+from kerastorch._saving.variables import Digests
 from kerastorch._saving.weights import save_weights
 from kerastorch._saving.writing import save_model
 
@@ -38,17 +39,20 @@ class Store:
         rate = self.model._state.compiled().updater.rate_asked
         return snapshot.signature(self.model) | {"rate": {} if rate is None else {"": repr(rate)}}
 
-    def variables(self) -> Any:
-        return variables.gather(self.model)
+    def digests(self) -> Digests:
+        return variables.digests(self.model)
+
+    def variables(self, at_start: Digests) -> Any:
+        return variables.gather(self.model, at_start)
 
     def set_variables(self, saved: Any) -> None:
-        variables.put_back(self.model, saved, losses=True)
+        variables.put_back(self.model, saved, same_run=True)
 
-    def back_up(self, path: Path, first_signature: Any, place: dict[str, Any]) -> None:
-        """`first_signature` is from when the fit began, and `place` is the run's state."""
-        save_model(self.model, path, first_signature, place)
+    def back_up(self, path: Path, signature: Any, digests: Digests, place: dict[str, Any]) -> None:
+        """`signature` and `digests` are from when the fit began, and `place` is the run's state."""
+        save_model(self.model, path, signature, place, digests)
 
-    def resume(self, path: Path, own: Any) -> None:
+    def resume(self, path: Path, own: Any, digests: Digests) -> None:
         """Put a backup into the model and into its `fit`, which began with the signature `own`."""
         run, decoder = self.model._state.run, Decoder(path)
         assert run is not None
@@ -74,3 +78,6 @@ class Store:
         if own["rate"] and (change := snapshot.difference(decoder.get("note"), own, "rate")):
             warn(f"The run goes on at the rate in the backup {path} ({change}). {fix}")
         loading.restore(self.model, decoder, then=lambda: run.load_state_dict(place))
+        for name, (_, values, _) in decoder.get("variables").items():
+            for key in values:  # Training has changed it, whatever this process began with.
+                digests.pop((name, key), None)

@@ -33,7 +33,7 @@ def viewed_parameter(tensor: Tensor) -> Tensor | None:
     """Return the parameter to which a view such as `weight.t()` passes its gradient."""
     base = tensor._base
     is_view = type(base) is torch.nn.Parameter and base.dtype == tensor.dtype
-    return base if is_view and tensor.requires_grad else None
+    return base if is_view and not tensor.is_leaf else None
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:

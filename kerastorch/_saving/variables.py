@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import pickle
+import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,15 +13,18 @@ from torch import Tensor, nn
 
 from kerastorch._saving import generators, snapshot
 from kerastorch._saving.objects import shadows_method
-from kerastorch._saving.tensors import viewed_parameter, why_unstorable
+from kerastorch._saving.tensors import to_bytes, viewed_parameter, why_unstorable
 
 if TYPE_CHECKING:
     from kerastorch._model import Model
 
 _SELF = "."  # The Model itself among its submodules, none of whose names can start with this.
+# These are as often a configuration or data that the script shares, which a load must leave alone.
+_SHARED = (list, dict, np.ndarray, *generators.KINDS)
+Digests = dict[tuple[str, str], Any]
 
 
-def _owners(model: Model, losses: bool) -> dict[str, Any]:
+def _owners(model: Model, losses: bool = True) -> dict[str, Any]:
     owners: dict[str, Any] = {**snapshot.parts(model), _SELF: model}
     for key, loss in model._state.modules().items() if losses else ():
         if key:
@@ -27,11 +32,33 @@ def _owners(model: Model, losses: bool) -> dict[str, Any]:
     return owners
 
 
-def gather(model: Model) -> dict[str, Any]:
+def _variables(owner: Any) -> dict[str, Any]:
+    values = vars(owner) if isinstance(owner, nn.Module) else snapshot.attributes(owner)
+    return {key: value for key, value in values.items() if _is_variable(key, value, owner)}
+
+
+def digests(model: Model) -> Digests:
+    return {
+        (name, key): _digest(value)
+        for name, owner in _owners(model).items()
+        for key, value in _variables(owner).items()
+        if type(value) in _SHARED
+    }
+
+
+def gather(model: Model, at_start: Digests | None = None) -> dict[str, Any]:
+    """With the digests from the start of a fit, also the shared values that it has changed."""
+
+    def has_changed(name: str, key: str, value: Any) -> bool:
+        return at_start is not None and at_start.get((name, key)) != _digest(value)
+
     found = {}
-    for name, owner in _owners(model, losses=True).items():
-        values = snapshot.attributes(model) if owner is model else vars(owner)
-        kept = {key: value for key, value in values.items() if _is_variable(key, value, owner)}
+    for name, owner in _owners(model).items():
+        kept = {
+            key: value
+            for key, value in _variables(owner).items()
+            if type(value) not in _SHARED or has_changed(name, key, value)
+        }
         trainable = {}
         if isinstance(owner, nn.Module):
             buffers = {key: owner._buffers.get(key) for key in owner._non_persistent_buffers_set}
@@ -41,10 +68,10 @@ def gather(model: Model) -> dict[str, Any]:
     return found
 
 
-def put_back(model: Model, saved: Mapping[str, Any], losses: bool) -> None:
-    """`losses` is for the very same run. Otherwise a model keeps the loss that it was given."""
+def put_back(model: Model, saved: Mapping[str, Any], same_run: bool) -> None:
+    """Except in the very same run, a model keeps the loss and the shared values that it has."""
     busy = model._state.step is not None  # A pass that is under way has set the modes it needs.
-    for name, owner in _owners(model, losses).items():
+    for name, owner in _owners(model, losses=same_run).items():
         kind, values, trainable = saved.get(name, (None, {}, {}))
         if kind != type(owner).__name__:
             continue
@@ -52,11 +79,25 @@ def put_back(model: Model, saved: Mapping[str, Any], losses: bool) -> None:
             is_buffer = isinstance(owner, nn.Module) and key in owner._buffers
             holder = vars(owner)["_buffers"] if is_buffer else vars(owner)
             allowed = isinstance(value, Tensor) if is_buffer else _is_variable(key, value, owner)
-            if allowed and not (busy and key == "training"):
+            is_wanted = (same_run or type(value) not in _SHARED) and not (
+                busy and key == "training"
+            )
+            if allowed and is_wanted:
                 holder[key] = _updated(holder.get(key), value, model.device)
         if isinstance(owner, nn.Module):
             for key, parameter in owner.named_parameters(recurse=False):
                 parameter.requires_grad = trainable.get(key, parameter.requires_grad)
+
+
+def _digest(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        items = enumerate(value) if isinstance(value, list) else value.items()
+        return [(key, _digest(item)) for key, item in items]
+    if isinstance(value, torch.Generator):
+        value = value.get_state()
+    if isinstance(value, Tensor):
+        return zlib.crc32(to_bytes(value.to_dense()))
+    return zlib.crc32(pickle.dumps(value))
 
 
 def _is_variable(key: str, value: Any, owner: object) -> bool:

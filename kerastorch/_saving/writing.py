@@ -18,8 +18,12 @@ if TYPE_CHECKING:
 OBJECT_ARGUMENTS = ("optimizer", "scheduler", "loss", "metrics", "weighted_metrics")
 
 
-def save_model(model: Model, path: PathLike, note: Any = None, run: Any = None) -> None:
-    """Write `model`. A checkpoint adds a `note` of its own; a backup adds its `run` too."""
+def save_model(
+    model: Model, path: PathLike, note: Any = None, run: Any = None, at_start: Any = None
+) -> None:
+    """Write `model`. A checkpoint adds a `note` of its own; a backup adds its `run` too,
+    and the variables that differ from their digests `at_start`.
+    """
     path, state = model_path(path), model._state
     setup, training = state.setup, state.state_dict()
     names = plain_names(model.module)
@@ -51,7 +55,7 @@ def save_model(model: Model, path: PathLike, note: Any = None, run: Any = None) 
         in_settings += encoder.add("compile", arguments)
     encoder.add("missing", state.missing)
     encoder.add("parts", snapshot.parts(model))
-    encoder.add("variables", variables.gather(model))
+    encoder.add("variables", variables.gather(model, at_start))
     encoder.add("signature", snapshot.signature(model))
     encoder.add("note", note)
     if run is not None and (problems := in_state + in_helpers + in_history + in_run):

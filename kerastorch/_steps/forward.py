@@ -71,7 +71,8 @@ class Forward:
         named = [
             p for p in self._signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
         ]
-        if is_labels and isinstance(x, torch.Tensor) and len(named) > 1:
+        takes_more = len(named) > 1 and named[1].default is None
+        if is_labels and isinstance(x, torch.Tensor) and takes_more:
             warn(
                 "A batch's third entry is its sample_weight, but here it holds integers, and "
                 f"forward could take a second input, {named[1].name}. If it holds the labels, nest "

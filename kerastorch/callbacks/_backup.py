@@ -76,13 +76,14 @@ class BackupAndRestore(Callback):
         state.run.feed.take_mark()
         self._due, self._resumed_from = False, None
         self._signature, self._built = self.model._store.signature(), self._structure()
+        self._digests = self.model._store.digests()
         self._made_folder = not latest.parent.exists()
         if self.model.worker_rank == 0:
             check_writable(latest)
         found = state.workers.from_chief([path for path in self._files() if path.exists()])
         for path in found:
             try:
-                self.model._store.resume(path, self._signature)
+                self.model._store.resume(path, self._signature, self._digests)
             except LoadError as error:
                 if path is found[-1]:
                     raise LoadError(
@@ -106,7 +107,7 @@ class BackupAndRestore(Callback):
         # The other callbacks have just begun this epoch for the second time. Undo that, or one
         # that cuts the rate each epoch would have cut it twice.
         if self._resumed_from is not None:
-            self.model._store.resume(self._resumed_from, self._signature)
+            self.model._store.resume(self._resumed_from, self._signature, self._digests)
             self._resumed_from = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -144,7 +145,7 @@ class BackupAndRestore(Callback):
                     mirror(checkpoint._best_path, spare)
             if self.double_checkpoint and latest.exists():
                 os.replace(latest, previous)
-            self.model._store.back_up(latest, self._signature, place)
+            self.model._store.back_up(latest, self._signature, self._digests, place)
 
     def _warn_of_new_structure(self, path: Path) -> None:
         built, now = self._built, self._structure()

@@ -137,10 +137,15 @@ class ModelCheckpoint(Callback):
         return Path(str(as_path(self.filepath)).format_map(values))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "path": self._best_path}
+        return {"best": self.best, "path": self._best_path, "filepath": str(self.filepath)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self._best_path = state["best"], state["path"]
+        if self._best_path is not None and state["filepath"] != str(self.filepath):
+            # The old file is no longer ours to write. The best model goes under the new name.
+            path = as_path(self.filepath)
+            fits = not self._keys() and path.suffix == self._best_path.suffix
+            self._best_path = path if fits else None
 
     def _lost_best_file(self) -> bool:
         """Say whether a resumed run's best file may have been replaced since the backup."""

@@ -83,6 +83,10 @@ def own_loss_of(y_pred: Any) -> Any:
     return y_pred.get("loss") if isinstance(y_pred, Mapping) else getattr(y_pred, "loss", y_pred)
 
 
+class NoLossError(ValueError):
+    """Neither `compile` nor the module gives a loss."""
+
+
 class OwnLoss(Loss):
     """The loss that the module computes itself."""
 
@@ -92,7 +96,7 @@ class OwnLoss(Loss):
     def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
         loss = own_loss_of(y_pred)
         if not isinstance(loss, Tensor) or loss.shape not in ((), (1,)):
-            raise ValueError(
+            raise NoLossError(
                 "compile() was given no loss, so the module must return a scalar or an output "
                 f"with a 'loss' entry, but it returned {describe(y_pred)}. Pass one, such as "
                 "loss='cross_entropy' or loss='mse', or give the module its labels."

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from kerastorch._reading import Reading, differ_by_a_column, spread, takes_target_first
-from kerastorch._tree import describe, leaves
+from kerastorch._tree import describe, named_leaves
 from kerastorch.metrics._sums import Floats, Sums
+
+_INNER = "inner metrics"  # A key that no attribute can have.
 
 
 def snake_case(name: str) -> str:
@@ -21,12 +23,12 @@ def is_torchmetric(value: Any) -> bool:
     return all(hasattr(value, method) for method in ("update", "compute", "reset", "modules"))
 
 
-def _metrics_in(value: Any) -> list["Metric"]:
-    """Return the metrics that an attribute is or holds. A copy of one would lack its totals."""
+def _metrics_in(outer: "Metric") -> dict[str, "Metric"]:
+    """Return the metrics that another holds. In a file, they would lack their totals."""
     from kerastorch.metrics._adapters import TorchMetric  # It subclasses Metric.
 
-    found = [TorchMetric(leaf) if is_torchmetric(leaf) else leaf for leaf in leaves(value)]
-    return [leaf for leaf in found if isinstance(leaf, Metric)]
+    found = {k: TorchMetric(v) if is_torchmetric(v) else v for k, v in named_leaves(vars(outer))}
+    return {place: value for place, value in found.items() if isinstance(value, Metric)}
 
 
 class Metric:
@@ -70,21 +72,15 @@ class Metric:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a backup in mid-epoch must keep. By default, every attribute."""
-        state = {}
-        for name, value in vars(self).items():
-            if inner := _metrics_in(value):
-                state[name] = [metric.state_dict() for metric in inner]
-            elif not callable(value):
-                state[name] = copy.deepcopy(value)
-        return state
+        state = {k: copy.deepcopy(v) for k, v in vars(self).items() if not callable(v)}
+        inner = {place: metric.state_dict() for place, metric in _metrics_in(self).items()}
+        return {**state, _INNER: inner} if inner else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, value in state.items():
-            if inner := _metrics_in(vars(self).get(name)):
-                for metric, saved in zip(inner, value, strict=True):
-                    metric.load_state_dict(saved)
-            else:
-                vars(self)[name] = copy.deepcopy(value)
+        vars(self).update({k: copy.deepcopy(v) for k, v in state.items() if k != _INNER})
+        for place, metric in _metrics_in(self).items():
+            if place in state.get(_INNER, ()):
+                metric.load_state_dict(state[_INNER][place])
 
     def _update(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading) -> None:
         if differ_by_a_column(y_pred, y_true):

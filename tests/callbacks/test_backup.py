@@ -341,17 +341,22 @@ class Annealed(nn.Module):
 class Errors(kt.metrics.Metric):
     def __init__(self):
         super().__init__()
-        self.ours = kt.metrics.Accuracy()
-        self.theirs = {"f1": torchmetrics.F1Score("multiclass", num_classes=3)}
+        self.theirs = torchmetrics.F1Score("multiclass", num_classes=3)
 
     def reset_state(self):
-        self.ours.reset_state(), self.theirs["f1"].reset()
+        self.parts = {"rows": 0}
+        self.theirs.reset()
 
     def update_state(self, y_pred, y_true, sample_weight=None):
-        self.ours.update_state(y_pred, y_true), self.theirs["f1"].update(y_pred, y_true)
+        self.parts["rows"] += len(y_true)
+        self.parts.setdefault("ours", kt.metrics.Accuracy()).update_state(y_pred, y_true)
+        self.theirs.update(y_pred, y_true)
 
     def result(self):
-        return {"errors": 1 - self.ours.result(), "f1": self.theirs["f1"].compute()}
+        return {
+            "right": self.parts["ours"].result() * self.parts["rows"],
+            "f1": self.theirs.compute(),
+        }
 
 
 class Mixing(kt.Model):
@@ -379,6 +384,31 @@ def test_numbers_on_a_loss_numpys_values_own_generators_and_nested_metrics_resum
     with pytest.raises(KeyboardInterrupt):
         script(Crash(5), BackupAndRestore(tmp_path, 1))
     assert_same_run(script(BackupAndRestore(tmp_path, 1)), script())
+
+
+def test_neither_a_resume_nor_a_load_writes_into_settings_that_training_left_alone(tmp_path):
+    def configured(epochs):
+        model = build()
+        model.module.settings, model.module.mean = {"epochs": epochs}, np.full(2, epochs)
+        return model
+
+    crash(configured(3), 5, BackupAndRestore(tmp_path, 1))
+    for model in (
+        configured(4).load(tmp_path / BACKUP),
+        fit(configured(4), BackupAndRestore(tmp_path)),
+    ):
+        assert (model.module.settings, model.module.mean.tolist()) == ({"epochs": 4}, [4, 4])
+
+
+def test_a_best_file_that_the_script_no_longer_names_is_left_alone(tmp_path):
+    def best(name):
+        return ModelCheckpoint(tmp_path / name, "learning_rate", save_best_only=True, mode="min")
+
+    crash(build(), 7, best("old.h5"), BackupAndRestore(tmp_path))
+    (tmp_path / "old.h5").unlink()
+    fit(build(), best("new.h5"), BackupAndRestore(tmp_path))
+    assert [path.name for path in tmp_path.iterdir()] == ["new.h5"]
+    assert kt.load_model(tmp_path / "new.h5", "cpu").history.epoch == [0]  # No later one is better.
 
 
 @pytest.mark.parametrize("name", ["best.h5", "best.pt"])

@@ -311,8 +311,8 @@ def test_a_keras_sequence_gives_whole_batches_and_is_told_when_an_epoch_ends():
 
 def test_labels_in_the_place_of_the_weights_get_a_warning():
     class Masked(Echo):
-        def forward(self, ids, mask=1):
-            return super().forward(ids * mask)
+        def forward(self, ids, mask=None):
+            return super().forward(ids if mask is None else ids * mask)
 
     ids, mask, labels = torch.ones(4, 2), torch.ones(4, 2), torch.arange(4)
     model = compiled(Masked(), "sgd", "mse")

@@ -206,5 +206,5 @@ def test_an_option_that_cannot_reach_torchs_loss_is_refused(options, message):
 def test_parameters_that_look_swapped_get_a_warning_and_others_none(loss):
     with pytest.warns(UserWarning, match="given the prediction first"):
         compiled(Echo(), "sgd", loss)
-    for plain in (lambda y, t: 0, lambda x, y: 0, lambda logits, outputs: 0):
+    for plain in (lambda y, t: 0, lambda x, y: 0, lambda recon, output: 0):
         compiled(Echo(), "sgd", plain)

@@ -7,7 +7,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from kerastorch.callbacks import LambdaCallback, ReduceLROnPlateau
-from kerastorch.schedules import ExponentialDecay, WarmupLinear
+from kerastorch.schedules import ExponentialDecay, StepDecay, WarmupLinear
 from tests.plain import Echo, Then, compiled
 
 
@@ -168,11 +168,15 @@ def test_a_rate_set_before_a_longer_second_stage_is_its_peak():
     assert rates(model, initial_epoch=2, epochs=4) == pytest.approx([0.05, 0.025], rel=1e-4)
 
 
-def test_a_rate_set_in_a_pause_of_one_schedule_scales_the_rest_of_it():
-    model = sloped(WarmupLinear(0, total_steps=4))
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [(WarmupLinear(0, total_steps=4), [0.05, 0.025]), (StepDecay(2, 0.1), [0.01, 0.01])],
+)
+def test_a_rate_set_in_a_pause_of_one_schedule_scales_the_rest_of_it(schedule, expected):
+    model = sloped(schedule)
     rates(model, epochs=2)
     model.learning_rate /= 10
-    assert rates(model, initial_epoch=2, epochs=4) == pytest.approx([0.05, 0.025])
+    assert rates(model, initial_epoch=2, epochs=4) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("scheduler", "expected"), [(WarmupLinear(0), [1, 0.5]), (None, [1, 1])])

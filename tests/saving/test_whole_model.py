@@ -163,6 +163,14 @@ def test_a_view_of_a_parameter_still_passes_its_gradient_on(path, target):
     assert_goes_on_alike(target().load(path, device="cpu"), original)
 
 
+def test_a_view_that_was_taken_without_gradients_stays_plain_data(path):
+    original = Model(TiedByView(), "cpu")
+    with torch.no_grad():
+        original.module.decoder = original.module.encoder.weight[:1]
+    original.save(path)
+    assert copy.deepcopy(Model.load(path, device="cpu")).module.decoder.is_leaf
+
+
 def test_saving_where_no_folder_can_be_made_is_an_error_that_names_the_place(path):
     path.touch()
     with pytest.raises(OSError, match="Cannot write .*model.h5/inner.h5"):

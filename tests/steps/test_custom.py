@@ -208,3 +208,29 @@ def test_validation_that_needs_a_test_step_says_so_before_training(make):
     with pytest.raises((TypeError, ValueError), match="validation runs test_step"):
         model.fit(*table(), validation_data=table(), verbose=0)
     assert not model.optimizer.state
+
+
+class Calibrated(nn.Module):
+    """Takes its scale from the first batch that it sees."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.zeros(()))
+
+    def forward(self, y_pred, y_true):
+        self.scale += y_true.abs().mean() * (self.scale == 0)
+        return (y_pred - y_true).square().mean() / self.scale
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_the_rehearsal_of_validation_neither_marks_the_loss_nor_refuses_a_model_that_waits(waits):
+    class Annealed(kt.Model):
+        def compute_loss(self, x, y, y_pred, sample_weight):
+            return super().compute_loss(x, y, y_pred) * (self.beta if waits else 1)
+
+    loss = Calibrated()
+    model = compiled(Echo(), "sgd", loss, cls=Annealed)
+    begin = kt.callbacks.LambdaCallback(on_epoch_begin=lambda *_: setattr(model, "beta", 1))
+    longer = (torch.ones(2, 9), torch.full((2, 9), 100.0))
+    model.fit(torch.ones(2, 5), torch.full((2, 5), 2.0), 2, 1, 0, [begin], validation_data=longer)
+    assert loss.scale == 2

@@ -162,13 +162,16 @@ class Holds(kt.callbacks.Callback):
     def on_epoch_end(self, epoch, logs=None):
         self.losses.append(logs["loss"])
         self.epochs.append(epoch)
+        self.held.append(epoch)
 
 
 def test_what_a_callback_holds_is_still_the_callers_own_afterwards():
     model, losses = scenarios.fitted().to(["cpu", "cpu"]), []
     callback = Holds(model, losses)
     callback.epochs = earlier = ["replaced, so left alone"]
+    callback.nets = {"teacher": (teacher := nn.Linear(1, 1))}
     history = model.fit(*scenarios.data()[:2], epochs=2, verbose=0, callbacks=[callback])
+    assert callback.nets["teacher"] is teacher
     assert callback.held[0] is model.optimizer
     assert callback.held[1] is model.module[0].weight
     assert losses == history.history["loss"]
