@@ -3,6 +3,8 @@
 python examples/fine_tune_resnet.py photos/
 python examples/fine_tune_resnet.py            # On 250 MNIST digits, written to ./data/digits
 python examples/fine_tune_resnet.py --scratch  # The same epochs from random weights, to compare
+
+The digits only show that it runs. ImageNet's weights pay on photos: see docs/images.md.
 """
 
 import argparse
@@ -37,7 +39,7 @@ parser.add_argument("--seed", type=int, default=0, help="of the split, the weigh
 parser.add_argument("--quick", action="store_true", help="few images and epochs")
 args = parser.parse_args()
 size = args.size or (224 if args.folder else 128)
-head_epochs, epochs = (1, 2) if args.quick else (2, 5)
+epochs = 2 if args.quick else 5
 
 kt.set_random_seed(args.seed)
 training, validation = image_dataset_from_directory(
@@ -57,16 +59,19 @@ net.fc = nn.Linear(net.fc.in_features, len(training.class_names))
 
 model = kt.Model(net)
 rates = 1e-3 if args.scratch else {"fc": 1e-2, "*": 5e-4}
-model.compile("adamw", "cross_entropy", ["accuracy"], learning_rate=rates)
+schedule = kt.schedules.WarmupCosine(warmup=0.1)  # It starts again with each fit.
+model.compile("adamw", "cross_entropy", ["accuracy"], learning_rate=rates, scheduler=schedule)
 
-# The new head learns first, so that its random gradients do not spoil the backbone.
-if not args.scratch:
+if args.scratch:
+    model.fit(training, batch_size=16, epochs=epochs)
+else:
+    # The new head learns first, so that its random gradients do not spoil the backbone.
     model.freeze("conv1", "bn1", "layer*")
-model.fit(training, batch_size=16, epochs=head_epochs)
+    model.fit(training, batch_size=16, epochs=1)
 
-# BatchNorm stays frozen: new statistics would undo what the head has just learnt.
-model.unfreeze("*conv*", "*downsample.0")
-model.fit(training, batch_size=16, initial_epoch=head_epochs, epochs=epochs)
+    # BatchNorm stays frozen: new statistics would undo what the head has just learnt.
+    model.unfreeze("*conv*", "*downsample.0")
+    model.fit(training, batch_size=16, epochs=epochs - 1)
 
 model.save("resnet.h5")
 loss, accuracy = model.evaluate(validation)
