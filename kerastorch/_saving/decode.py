@@ -38,6 +38,7 @@ class Decoder:
         document, self._tensors = container.read(path)
         with container.reading(path):
             self._sections, self._table = dict(document["sections"]), list(document["objects"])
+            self.versions = dict(document.get("versions", {}))
         self._built: dict[int, Any] = {}
         self._module_counts: dict[int, int] = {}
 

@@ -67,10 +67,8 @@ class Encoder:
                     self._links[f"weights/{key}"] = entry["dataset"]
 
     def write(self, path: Path) -> None:
-        packages = ("kerastorch", "torch", "torchvision", "transformers")
-        versions = {name: names.imported(f"{name}:__version__") for name in packages}
         document = {
-            "versions": {name: str(version) for name, version in versions.items() if version},
+            "versions": names.versions(),
             "sections": self._sections,
             "objects": self._table,
         }

@@ -91,6 +91,12 @@ def imported(name: str) -> Any:
     return found.__func__ if isinstance(found, staticmethod) else found
 
 
+def versions() -> dict[str, str]:
+    """Return the release of each library that is imported."""
+    found = {name: imported(f"{name}:__version__") for name in _LIBRARIES}
+    return {name: str(version) for name, version in found.items() if version}
+
+
 def derives_from(cls: type, *bases: str) -> bool:
     """Tell whether `cls` is a subclass of a class given by name."""
     return any(imported(base) in cls.__mro__ for base in bases)

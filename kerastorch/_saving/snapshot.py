@@ -75,6 +75,15 @@ def describe_loss(model: Model) -> dict[str, str]:
     return {} if setup is None else {"": _name(setup.settings.loss)}
 
 
+def without_settings(described: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep only each layer's class and shapes. Releases of torch word the rest differently."""
+    layers = {
+        name: re.sub(r"(?s)\(.*?\)(?= with \{|$)", "", text, count=1)
+        for name, text in described["layer"].items()
+    }
+    return {**described, "layer": layers}
+
+
 def difference(saved: Mapping[str, Any], own: Mapping[str, Any], *kinds: str) -> str | None:
     """Return the first way in which two signatures differ, in these kinds of fact."""
     for kind in kinds:

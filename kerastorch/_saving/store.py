@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kerastorch._files import LoadError
 from kerastorch._messages import warn
-from kerastorch._saving import loading, snapshot, variables
+from kerastorch._saving import loading, names, snapshot, variables
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.variables import Digests
 from kerastorch._saving.weights import save_weights
@@ -62,7 +62,9 @@ class Store:
         place = decoder.get("run")
         # Training may change the signature, and this model may be fresh or the interrupted one.
         kinds = [kind for kind in own if kind != "rate"]
-        saved = map(decoder.get, ("note", "signature"))
+        saved = [decoder.get("note"), decoder.get("signature")]
+        if any(decoder.versions.get(name, v) != v for name, v in names.versions().items()):
+            own, *saved = map(snapshot.without_settings, (own, *saved))
         differences = [snapshot.difference(one, own, *kinds) for one in saved]
         if all(differences):
             raise ValueError(f"The backup {path} is of a different model ({differences[0]}). {fix}")

@@ -256,6 +256,19 @@ def test_a_setting_that_the_backup_would_overwrite_is_refused_if_it_has_changed(
     assert_same_run(resumed, fit(build(**options(0.5))))
 
 
+def test_a_release_of_torch_that_words_its_layers_otherwise_resumes_the_same_shapes(
+    tmp_path, monkeypatch
+):
+    crash(build(), 5, BackupAndRestore(tmp_path, 1))
+    monkeypatch.setattr(nn.Linear, "extra_repr", lambda self: "worded=(anew)")
+    with pytest.raises(ValueError, match="different model.*anew"):
+        fit(build(), BackupAndRestore(tmp_path, 1))
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("99.0"))
+    with pytest.raises(ValueError, match=r"different model.*\(5, 4.*\(6, 4"):
+        fit(build(lambda: Restless(6)), BackupAndRestore(tmp_path, 1))
+    assert_same_run(fit(build(), BackupAndRestore(tmp_path, 1)), fit(build()))
+
+
 def test_a_damaged_backup_is_an_error_unless_there_is_a_second(tmp_path):
     crash(build(), 7, BackupAndRestore(tmp_path / "one"))
     crash(build(), 7, BackupAndRestore(tmp_path / "two", double_checkpoint=True))

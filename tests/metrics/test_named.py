@@ -269,7 +269,7 @@ def test_a_named_loss_among_the_metrics_reads_the_output_as_the_trained_loss_doe
 def test_dice_and_cosine_similarity_are_scores_as_metrics_and_not_the_losses_of_those_names():
     output, y = torch.randn(9, 1, 3, 3), torch.randint(2, (9, 1, 3, 3))
     loss, dice, as_loss = score(output, y, "dice", ["dice", "dice_loss"], 4)
-    assert dice == pytest.approx(sk.f1_score(y.flatten(), output.flatten() > 0))
+    assert dice == pytest.approx(sk.f1_score(y.numpy().ravel(), output.numpy().ravel() > 0))
     assert as_loss == pytest.approx(loss)
     output, y = torch.randn(9, 3), torch.randn(9, 3)
     expected = sk.pairwise.cosine_similarity(output, y).diagonal().mean()
