@@ -1,6 +1,8 @@
 """The processes that train one model together, and what they tell each other."""
 
 import atexit
+import gc
+import importlib
 import os
 import sys
 from dataclasses import dataclass
@@ -87,6 +89,9 @@ def join(device: torch.device, **meeting: Any) -> Workers:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
+        # Imported later, as DDP would, it keeps the group in default arguments, and `leave` could
+        # not end the group's threads.
+        importlib.import_module("torch.distributed.nn.functional")
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **meeting)
         atexit.register(leave)
     return Workers(dist.get_rank(), dist.get_world_size())
@@ -95,4 +100,7 @@ def join(device: torch.device, **meeting: Any) -> Workers:
 def leave() -> None:
     # After an uncaught exception, an orderly exit could wait for the other workers for ever.
     if dist.is_initialized() and not hasattr(sys, "last_value"):
+        # A thread of gloo's that frees a tensor while Python shuts down aborts the process. The
+        # threads end with the last reference to the group, which a dead DDP wrapper may hold.
+        gc.collect()
         dist.destroy_process_group()

@@ -1,5 +1,7 @@
 """Averaging gradients over workers, with `DistributedDataParallel`."""
 
+import warnings
+
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -42,6 +44,9 @@ class Averager:
                 _Relay(parameters), find_unused_parameters=True, init_sync=False
             )
             self._wrapped = list(map(id, parameters))
+            # Autograd has laid gradients out as their parameters, but for axes of length 1, which
+            # channels-last gives other strides at no cost. DDP would warn of those.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
         # DDP prints a warning when it looks for unused parameters and finds none, so one is kept
         # out of the graph. With a gradient of its own, it costs no wait for the device.
         self._ddp.module.spare.backward()

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 import kerastorch as kt
-from kerastorch import callbacks
+from kerastorch import _workers, callbacks
 
 
 def data(rows=23):
@@ -334,6 +334,12 @@ def files():
     model.fit(*data()[:2], batch_size=5, epochs=2, callbacks=writers)
     model.save(folder / "last.h5")
     return outcome(model, loaded=kt.load_model(folder / "last.h5", "cpu").module.state_dict())
+
+
+def threads_after_leaving():
+    restless()
+    _workers.leave()
+    return [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
 
 
 def raises():

@@ -133,3 +133,13 @@ def test_an_exception_in_one_worker_ends_every_launcher_with_the_cause(run):
     *_, output, codes = run
     assert all(codes)
     assert "a fault of the user's" in output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads from /proc")
+def test_a_finished_run_warns_of_nothing_and_leaves_no_thread_that_could_abort_its_exit(tmp_path):
+    codes, output = launch(tmp_path, 2, ["threads_after_leaving"])
+    assert codes == [0], output
+    for results in results_of(tmp_path, 2):
+        names = results["threads_after_leaving"]
+        assert names
+        assert not [name for name in names if "gloo" in name]
