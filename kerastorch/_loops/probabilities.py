@@ -11,7 +11,6 @@ from kerastorch._reading import Reading
 from kerastorch._state import State
 from kerastorch._steps.heads import Head, with_batch_axis
 from kerastorch._steps.inspection import Activations, check_activation, classifies
-from kerastorch._steps.settings import Settings
 from kerastorch._tree import describe
 
 _ELEMENTWISE: dict[str, Any] = {"sigmoid": torch.sigmoid, "exp": torch.exp, "linear": torch.clone}
@@ -25,10 +24,7 @@ class Probabilities:
         heads = setup.objective.losses if setup else [Head(None, None, Reading())]
         known = [head for head in heads if head.reading.kind != "regression"]
         self._heads = known if activation is None or (known and len(heads) > 1) else heads
-        asked = (setup.settings if setup else Settings()).of
-        guessed = [
-            h for h in self._heads if activation is None and asked(h.name).from_logits is None
-        ]
+        guessed = [head for head in self._heads if activation is None and head.guessing]
         # A module with its own loss may call a regression's output "logits" too.
         if not self._heads or (guessed and setup is not None and setup.objective.own_loss):
             raise self._unknown()

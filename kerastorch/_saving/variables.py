@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from kerastorch._saving import generators, snapshot
 from kerastorch._saving.objects import shadows_method
 from kerastorch._saving.tensors import to_bytes, viewed_parameter, why_unstorable
+from kerastorch._undo import refill
 
 if TYPE_CHECKING:
     from kerastorch._model import Model
@@ -140,9 +141,7 @@ def _updated(old: Any, new: Any, device: torch.device) -> Any:
         earlier = dict(enumerate(old))
         old[:] = [_updated(earlier.get(index), item, device) for index, item in enumerate(new)]
     elif isinstance(new, dict):
-        items = {key: _updated(old.get(key), item, device) for key, item in new.items()}
-        old.clear()
-        old.update(items)
+        refill(old, {key: _updated(old.get(key), item, device) for key, item in new.items()})
     elif isinstance(new, np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
         if old.flags.writeable:
             old[...] = new

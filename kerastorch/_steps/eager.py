@@ -57,12 +57,10 @@ class Step:
             reading = self.objective.losses[0].reading
             self.class_weights = ClassWeights(class_weight, source.targets(), reading)
         self._uniform = source is not None and source.in_memory
-        known = all(
-            head.loss is not None and head.loss.per_sample for head in self.objective.losses
-        )
+        known = self.objective.losses_are_per_sample()
         self._extents_follow_rows = known and not self.custom and self.updater.length == 1
         self._batch: Batch | None = None
-        self._bypasses_update: bool | None = None  # Unknown until a batch has run.
+        self._bypasses_update = self.own_step  # Until it calls update.
         self._computed: list[tuple[Tensor, list[Term]]] = []  # By compute_loss, for this batch.
 
     @contextmanager
@@ -95,8 +93,6 @@ class Step:
         if self.own_step and self.class_weights is not None:
             batch.weight = self.class_weights.apply(batch.y, None, batch.weight)
         self._batch = batch
-        if self._bypasses_update is None:
-            self._bypasses_update = self.own_step
         try:
             with self.precision.autocast():
                 result = self._function(batch.packed())
@@ -220,6 +216,8 @@ class Step:
         """Apply what has accumulated, and warn if the settings of `update` have had no effect."""
         updater = self.updater
         updater.flush()
+        if not self._bypasses_update or self.first.casts is None:  # A resumed epoch may be empty.
+            return
         settings = {
             "the schedule": any(one.per_update for one in updater.schedulings.values()),
             "clipping": updater.clipnorm or updater.clipvalue,
@@ -227,7 +225,7 @@ class Step:
             "loss scaling": any(updater.scalers.values()),
             "averaging over workers": self.workers.count > 1,
         }
-        if self._bypasses_update and (unused := [name for name, on in settings.items() if on]):
+        if unused := [name for name, on in settings.items() if on]:
             self._bypasses_update = False
             warn(
                 f"train_step never calls self.update(loss), so it goes without "

@@ -106,8 +106,7 @@ class FirstBatch:
             output, target, _ = head.pick(y_pred, y, None, size)
             if not isinstance(output, Tensor) or not isinstance(target, Tensor):
                 continue  # The loss explains that.
-            guessing = settings.of(head.name).from_logits is None
-            if guessing and not head.checked and (output.requires_grad or self._activations):
+            if head.guessing and not head.checked and (output.requires_grad or self._activations):
                 inspection.check_activation(head, head.output(y_pred), self._activations)
             inspection.learn_bounds(head, output, target)
             if self._step.objective.several and "ignore_index" not in settings.by_output():

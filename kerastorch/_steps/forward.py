@@ -68,11 +68,12 @@ class Forward:
     def check_weights(self, x: Any, weight: Any) -> None:
         """Warn of a batch that looks like `(input, second input, labels)`."""
         is_labels = isinstance(weight, torch.Tensor) and weight.dtype is torch.int64
+        if not (is_labels and isinstance(x, torch.Tensor)):
+            return
         named = [
             p for p in self._signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
         ]
-        takes_more = len(named) > 1 and named[1].default is None
-        if is_labels and isinstance(x, torch.Tensor) and takes_more:
+        if len(named) > 1 and named[1].default is None:
             warn(
                 "A batch's third entry is its sample_weight, but here it holds integers, and "
                 f"forward could take a second input, {named[1].name}. If it holds the labels, nest "

@@ -59,6 +59,7 @@ class Head:
     loss: Loss | None
     reading: Reading
     weight: float = 1.0
+    guessing: bool = True  # from_logits was left unset for this output.
     checked: bool = False  # The output has been seen not to come from a softmax.
     bounds: tuple[float, float, bool] | None = None  # Least and greatest target; whole numbers.
     next_token: bool | None = None  # The module's own loss shifts the labels, as a GPT's does.
@@ -116,6 +117,11 @@ class Head:
         if not loss.takes_trees:
             loss.check_tensors(output, y)
         return loss.term(output, y, weight, self.reading, size)
+
+
+def head_for(name: str | None, loss: Loss | None, settings: Settings) -> Head:
+    own = settings.of(name)
+    return Head(name, loss, reading_for(loss, own), guessing=own.from_logits is None)
 
 
 def reading_for(loss: Loss | None, settings: Settings) -> Reading:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from kerastorch._messages import check_number
-from kerastorch._steps.heads import Head, reading_for
+from kerastorch._steps.heads import Head, head_for
 from kerastorch._steps.loss_metric import resolve_metric_or_loss
 from kerastorch._steps.settings import Settings
 from kerastorch._tree import describe
@@ -49,10 +49,7 @@ class Objective:
             losses = {k: None if loss is None else resolve_loss(loss) for k, loss in given.items()}
         else:
             losses = {None: resolve_loss(given)}
-        self._heads = {
-            name: Head(name, loss, reading_for(loss, settings.of(name)))
-            for name, loss in losses.items()
-        }
+        self._heads = {name: head_for(name, loss, settings) for name, loss in losses.items()}
         self.losses = [head for head in self._heads.values() if head.loss is not None]
         if not self.losses:
             raise ValueError(f"loss={settings.loss!r} holds no loss. Give at least one output one.")
@@ -110,10 +107,12 @@ class Objective:
         named = {key: getattr(head.loss, "module", None) for key, head in found}
         return {key: module for key, module in named.items() if isinstance(module, nn.Module)}
 
+    def losses_are_per_sample(self) -> bool:
+        return all(head.loss is not None and head.loss.per_sample for head in self.losses)
+
     def per_sample(self) -> bool:
         """Say whether no reported value can depend on the batch size."""
-        losses = (head.loss is not None and head.loss.per_sample for head in self.losses)
-        return all(losses) and all(tracked.metric._per_sample for tracked in self.metrics)
+        return self.losses_are_per_sample() and all(one.metric._per_sample for one in self.metrics)
 
     def _check_names(self, argument: str, names: Iterable[str | None]) -> None:
         for name in names:
@@ -140,7 +139,7 @@ class Objective:
                 given = {head.name: given for head in self.losses}
         for name, entries in _by_output(argument, given, names).items():
             if name not in self._heads:
-                self._heads[name] = Head(name, None, reading_for(None, settings.of(name)))
+                self._heads[name] = head_for(name, None, settings)
             for entry in entries if isinstance(entries, list | tuple) else [entries]:
                 if entry is not None:
                     metric = resolve_metric_or_loss(entry)

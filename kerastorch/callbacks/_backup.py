@@ -95,7 +95,7 @@ class BackupAndRestore(Callback):
                     path.unlink()  # Or the next backup would keep it in place of the sound one.
                 continue
             for checkpoint, spare in self._spares() if self.model.worker_rank == 0 else ():
-                if checkpoint._best_path and checkpoint._lost_best_file():
+                if checkpoint._best_path and not checkpoint._own_note(checkpoint._best_path):
                     mirror(spare, checkpoint._best_path)
             self._resumed_from = path if state.run.batches_done else None
             if self.params.get("verbose"):

@@ -103,26 +103,25 @@ class ModelCheckpoint(Callback):
         if self.save_best_only:
             if (value := self._monitor.read(logs)) is None:
                 return
-            owner = self._owner()
-            self._consider_file(path, owner)
+            self._consider_file(path)
             rivals = (self.best, self.initial_value_threshold)
             if not all(self._monitor.beats(value, rival) for rival in rivals):
                 if self.verbose:
                     self._say(f"Epoch {epoch + 1}: {self.monitor} did not improve.")
                 return
-            note, news = {"owner": owner, "best": value}, f"{self.monitor} is {value:.5g}; saving"
+            note = {"owner": self._owner(), "best": value}
+            news = f"{self.monitor} is {value:.5g}; saving"
         if self.verbose:
             self._say(f"Epoch {epoch + 1}: {news} to {path}.")
         if self.model.worker_rank == 0:
             self.model._store.save_checkpoint(path, self.save_weights_only, note)
         self.best, self._best_path = value, path if self.save_best_only else None
 
-    def _consider_file(self, path: Path, owner: list[str]) -> None:
+    def _consider_file(self, path: Path) -> None:
         """Take up the score of a file that this model wrote before it was saved and loaded."""
         if not self._has_read_file:
-            self._has_read_file, note = True, self.model._store.read_note(path)
-            ours = isinstance(note, dict) and note.get("owner") == owner
-            if ours and self._monitor.beats(note["best"], self.best):
+            self._has_read_file, note = True, self._own_note(path)
+            if note and self._monitor.beats(note["best"], self.best):
                 self.best, self._best_path = note["best"], path
 
     def _path(self, logs: Mapping[str, Any]) -> Path:
@@ -147,10 +146,10 @@ class ModelCheckpoint(Callback):
             fits = not self._keys() and path.suffix == self._best_path.suffix
             self._best_path = path if fits else None
 
-    def _lost_best_file(self) -> bool:
-        """Say whether a resumed run's best file may have been replaced since the backup."""
-        note = self._best_path and self.model._store.read_note(self._best_path)
-        return not isinstance(note, dict) or note.get("owner") != self._owner()
+    def _own_note(self, path: Path) -> dict[str, Any] | None:
+        """Return a file's note, if it shows that this training wrote the file as its best."""
+        note = self.model._store.read_note(path)
+        return note if isinstance(note, dict) and note.get("owner") == self._owner() else None
 
     def _owner(self) -> list[str]:
         return [self.model._state.lineage, self.monitor]

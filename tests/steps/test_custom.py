@@ -100,15 +100,16 @@ def test_a_step_may_change_the_batch_and_hand_it_to_the_default():
     assert model.predict([1.0, 4.0], verbose=0).tolist() == [2, 8]
 
 
-def test_a_step_may_drive_the_optimizer_itself():
-    class Raw(kt.Model):
-        def train_step(self, batch):
-            self.optimizer.zero_grad()
-            loss = F.cross_entropy(self.module(batch[0]), batch[1])
-            loss.backward()
-            self.optimizer.step()
-            return {"loss": loss.item()}
+class Raw(kt.Model):
+    def train_step(self, batch):
+        self.optimizer.zero_grad()
+        loss = F.cross_entropy(self.module(batch[0]), batch[1])
+        loss.backward()
+        self.optimizer.step()
+        return {"loss": loss.item()}
 
+
+def test_a_step_may_drive_the_optimizer_itself():
     module, data = mlp(), table()
     default = compiled(copy.deepcopy(module), "adam", "cross_entropy")
     for model in (default, compiled(module, "adam", cls=Raw)):
@@ -185,18 +186,9 @@ def test_a_part_that_no_optimizer_holds_gets_a_warning():
         compiled(module, {"c": "sgd"})
 
 
-class Stepping(kt.Model):
-    def train_step(self, batch):
-        self.optimizer.zero_grad()
-        loss = F.cross_entropy(self.module(batch[0]), batch[1])
-        loss.backward()
-        self.optimizer.step()
-        return {"loss": loss}
-
-
 def test_a_step_that_bypasses_update_is_told_once_which_settings_it_loses():
-    compiled(mlp(), cls=Stepping).fit(*table(), verbose=0)
-    model = compiled(mlp(), cls=Stepping, scheduler=WarmupCosine(), global_clipnorm=1)
+    compiled(mlp(), cls=Raw).fit(*table(), verbose=0)
+    model = compiled(mlp(), cls=Raw, scheduler=WarmupCosine(), global_clipnorm=1)
     with pytest.warns(UserWarning, match="self.update.*the schedule, clipping") as caught:
         model.fit(*table(), epochs=2, verbose=0)
     assert len(caught) == 1
@@ -204,7 +196,7 @@ def test_a_step_that_bypasses_update_is_told_once_which_settings_it_loses():
 
 @pytest.mark.parametrize("make", [mlp, lambda: nn.ModuleDict({"part": mlp()})])
 def test_validation_that_needs_a_test_step_says_so_before_training(make):
-    model = compiled(make(), cls=Stepping)
+    model = compiled(make(), cls=Raw)
     with pytest.raises((TypeError, ValueError), match="validation runs test_step"):
         model.fit(*table(), validation_data=table(), verbose=0)
     assert not model.optimizer.state
