@@ -1,0 +1,16 @@
+import warnings
+
+import pytest
+from sklearn.exceptions import InconsistentVersionWarning
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _with_any_scikit_learn():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", InconsistentVersionWarning)
+        yield

@@ -1,0 +1,124 @@
+"""The estimators that were pickled, and what is asked of each once it is open again."""
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import nn
+from torch.optim import lr_scheduler
+
+import kerastorch as kt
+from kerastorch import callbacks, schedules
+from kerastorch.sklearn import TorchClassifier, TorchRegressor
+from tests.released import data, users
+from tests.released.models import weights
+
+X = data.X.double().numpy()
+NAMES = (X, np.array(["cat", "dog", "eel"])[data.LABELS])
+YES_NO = (X, X[:, 0] > 0)
+FLAGS = (X, (X[:, :3] > 0).astype(int))
+PRICES = (X, 150 + 20 * X.sum(1))
+SMALL = (X, X[:, :2] / 2)
+COUNTS = (X, data.LABELS.double().numpy())
+FRAME = (pd.DataFrame(X, columns=list("abcd")), NAMES[1])
+
+
+def small(cls, module=None, **options):
+    width = {"module__width": 3} if module is None else {}
+    usual = {"epochs": 3, "batch_size": 4, "learning_rate": 0.02, "random_state": 0}
+    return cls(module, **{**usual, **width, "device": "cpu", **options})
+
+
+def stopping():
+    return [
+        callbacks.EarlyStopping(patience=2, min_delta=9, restore_best_weights=True),
+        callbacks.ReduceLROnPlateau(patience=1, min_delta=9, factor=0.5),
+        users.Counter(),
+    ]
+
+
+def pipeline():
+    return Pipeline([("scale", StandardScaler()), ("net", small(TorchClassifier))])
+
+
+ESTIMATORS = {
+    "default classifier": (NAMES, lambda: TorchClassifier(random_state=0, device="cpu")),
+    "default regressor": (PRICES, lambda: TorchRegressor(random_state=0, device="cpu")),
+    "unfitted classifier": (NAMES, lambda: small(TorchClassifier, module__depth=2)),
+    "unfitted regressor": (PRICES, lambda: small(TorchRegressor, callbacks=[users.Counter()])),
+    "unseeded": (NAMES, lambda: small(TorchClassifier, random_state=None, module__dropout=0.2)),
+    "module class": (NAMES, lambda: small(TorchClassifier, users.Net, module__width=3)),
+    "module function": (SMALL, lambda: small(TorchRegressor, users.mlp, metrics=["mae"])),
+    "built module": (NAMES, lambda: small(TorchClassifier, users.normed())),
+    "one logit": (YES_NO, lambda: small(TorchClassifier, users.mlp(1), metrics=["auc"])),
+    "multi-label": (FLAGS, lambda: small(TorchClassifier, class_weight={0: 1, 1: 2})),
+    "balanced": (NAMES, lambda: small(TorchClassifier, class_weight="balanced")),
+    "hinge": (NAMES, lambda: small(TorchClassifier, loss="categorical_hinge")),
+    "poisson": (COUNTS, lambda: small(TorchRegressor, loss="poisson")),
+    "named loss": (SMALL, lambda: small(TorchRegressor, loss="huber")),
+    "frame": (FRAME, lambda: small(TorchClassifier)),
+    "class weights": (
+        NAMES,
+        lambda: small(TorchClassifier, class_weight={"cat": 3, "dog": 1, "eel": 0.5}),
+    ),
+    "early stopping": (
+        NAMES,
+        lambda: small(TorchClassifier, epochs=9, validation_split=0.3, callbacks=stopping()),
+    ),
+    "early stopping regressor": (
+        PRICES,
+        lambda: small(TorchRegressor, epochs=9, validation_split=0.3, callbacks=stopping()),
+    ),
+    "options of parts": (
+        NAMES,
+        lambda: small(
+            TorchClassifier,
+            optimizer="adamw",
+            optimizer__weight_decay=0.1,
+            loss=nn.CrossEntropyLoss,
+            loss__label_smoothing=0.1,
+            scheduler=schedules.StepDecay(5),
+            scheduler__decay_rate=0.5,
+            gradient_accumulation_steps=2,
+            global_clipnorm=0.5,
+        ),
+    ),
+    "torch scheduler": (
+        PRICES,
+        lambda: small(TorchRegressor, scheduler=lr_scheduler.StepLR, scheduler__step_size=2),
+    ),
+    "warm start": (PRICES, lambda: small(TorchRegressor, warm_start=True)),
+    "pipeline": (NAMES, pipeline),
+    "search": (NAMES, lambda: GridSearchCV(pipeline(), {"net__module__width": [2, 3]}, cv=2)),
+}
+
+
+def trained(name):
+    kt.set_random_seed(0)
+    rows, make = ESTIMATORS[name]
+    return make() if name.startswith("unfitted") else make().fit(*rows)
+
+
+def observe(name, whole):
+    kt.set_random_seed(1)
+    (x, y), _ = ESTIMATORS[name]
+    if name.startswith("unfitted"):
+        whole.fit(x, y)
+    methods = ("predict", "predict_proba", "decision_function")
+    seen = {method: getattr(whole, method)(x) for method in methods if hasattr(whole, method)}
+    seen["score"] = whole.score(x, y)
+    last = getattr(whole, "best_estimator_", whole)
+    if isinstance(last, Pipeline):
+        x, last = last[:-1].transform(x), last[-1]
+    seen["n_iter"] = last.n_iter_
+    seen["callbacks"] = [type(callback).__name__ for callback in last.callbacks_]
+    if getattr(last, "class_weight", None) != "balanced":  # partial_fit refuses that.
+        last.partial_fit(x, y)
+    seen["history"] = {key: values[-4:] for key, values in last.history_.items()}
+    seen["weights"] = [array[:24] for array in weights(last.model_)]
+    last.set_params(warm_start=True, epochs=1, learning_rate=0.01).fit(x, y)
+    seen["loss after a change of rate"] = last.history_["loss"][-1]
+    seen["loss of a clone"] = clone(last).fit(x, y).history_["loss"]
+    return seen
