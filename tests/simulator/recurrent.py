@@ -1,0 +1,29 @@
+"""The fused LSTM and GRU cells, which torch expects of an accelerator and lacks on the CPU."""
+
+import torch
+
+
+def register(library: torch.library.Library) -> None:
+    # At the autograd key they are differentiated through, and so need no backward kernels.
+    for key in ("AutogradPrivateUse1", "PrivateUse1"):
+        library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
+        library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+
+
+def _biased(gates, bias):
+    return gates if bias is None else gates + bias.to(gates.dtype)
+
+
+def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
+    gates = _biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)
+    admit, keep, candidate, emit = gates.chunk(4, 1)
+    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
+
+
+def _gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=None):
+    from_input = _biased(input_gates, input_bias).chunk(3, 1)
+    from_hidden = _biased(hidden_gates, hidden_bias).chunk(3, 1)
+    reset, keep = ((from_input[gate] + from_hidden[gate]).sigmoid() for gate in (0, 1))
+    candidate = (from_input[2] + reset * from_hidden[2]).tanh()
+    return candidate + keep * (hidden - candidate), hidden.new_empty(0)
