@@ -1,4 +1,4 @@
-"""Autocast, with the policy that torch.amp documents for CUDA."""
+"""Autocast, with CUDA's policy for the common operators."""
 
 from functools import partial
 
@@ -21,9 +21,10 @@ _TO_FLOAT32 = """
     layer_norm linalg_vector_norm log log10 log1p log2 log_softmax logsumexp margin_ranking_loss
     mse_loss multi_margin_loss multilabel_margin_loss nll_loss nll_loss2d norm pdist
     poisson_nll_loss pow prod reciprocal renorm rsqrt sinh smooth_l1_loss soft_margin_loss softmax
-    softplus sum tan triplet_margin_loss
+    softplus sum tan triplet_margin_loss upsample_bicubic2d upsample_bilinear2d upsample_linear1d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """
-_TO_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler scatter_add tensordot"
+_TO_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot"
 
 
 def register(library: torch.library.Library, fallbacks: torch.library.Library) -> None:

@@ -23,6 +23,9 @@ def install(profile: Profile) -> torch.device:
     autocast.register(library, fallbacks)
     if not profile.float64:
         memory.refuse_float64()
+        # These use float64 on every device but one that is named "mps".
+        for owner, name in ((torch.GradScaler, "unscale_"), (torch.jit._trace, "_check_trace")):
+            setattr(owner, name, memory.allowing_float64()(getattr(owner, name)))
 
     # A C++ backend provides these through hooks that Python cannot fill.
     torch.Generator = generators.Generator
@@ -30,6 +33,4 @@ def install(profile: Profile) -> torch.device:
     torch.accelerator.empty_cache = module.empty_cache
     if profile.reports_memory:
         torch.accelerator.get_memory_info = lambda device=None: module.mem_get_info(device)
-    # In evaluation, a padded batch would otherwise become a nested tensor.
-    torch.backends.mha.set_fastpath_enabled(False)
     return memory.device()

@@ -13,8 +13,14 @@ from tests.simulator.waits import wait
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _HALVES = (torch.float16, torch.bfloat16)
 
-# Registered elsewhere.
-_COPIES = {"copy_", "_to_copy", "is_pinned", "_pin_memory", "record_stream"}
+_REGISTERED_APART = {
+    "copy_",
+    "_to_copy",
+    "is_pinned",
+    "_pin_memory",
+    "record_stream",
+    "_nested_tensor_from_mask_left_aligned",
+}
 # Their generic kernels know only torch's own devices, or would call us back many times.
 _RUN_WHOLE = {
     *("convolution", "_convolution", "convolution_backward", "clone", "embedding"),
@@ -50,13 +56,15 @@ def register(library: torch.library.Library, profile: Profile) -> None:
             continue
         op = getattr(getattr(aten, name), overload or "default")
         kernel = (ListKernel if name.startswith("_foreach_") else Kernel)(op, profile)
-        if dense and name not in _COPIES:
+        if dense and name not in _REGISTERED_APART:
             direct = partial(op._handle.redispatch_boxed, memory.CPU_KERNEL)
             library.impl(op, direct if op.is_view or name in _METADATA else kernel, "PrivateUse1")
         if sparse:
             direct = partial(op._handle.redispatch_boxed, memory.SPARSE_CPU_KERNEL)
             as_it_is = name in _SPARSE_METADATA or name == "copy_"
             library.impl(op, direct if as_it_is else kernel, "SparsePrivateUse1")
+    # In evaluation, TransformerEncoder would otherwise turn a padded batch into a nested tensor.
+    library.impl("_nested_tensor_from_mask_left_aligned", lambda x, mask: False, "PrivateUse1")
     if profile.streams:
         library.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
     # Module.to() keeps each Parameter's identity only between the backends that c10 lists.
@@ -84,6 +92,15 @@ class Kernel:
         return {argument.name for argument in self.op._schema.arguments if argument.is_write}
 
     @cached_property
+    def needs_wrapping(self) -> list[int]:
+        """Where the dispatcher hands us a plain number that it will not take back as a tensor."""
+        if Tag.pointwise not in self.tags or torch._C._should_allow_numbers_as_tensors(self.name):
+            return []
+        positional = [argument for argument in self.op._schema.arguments if not argument.kwarg_only]
+        places = [place for place, one in enumerate(positional) if str(one.type) == "Tensor"]
+        return places if len(places) > 1 else []
+
+    @cached_property
     def tags(self) -> set[Tag]:
         functional = getattr(aten, self.name.rstrip("_"), self.op.overloadpacket)
         overloads = [getattr(functional, overload) for overload in functional.overloads()]
@@ -109,6 +126,9 @@ class Kernel:
     def __call__(self, *arguments, **options):
         if self.checked:
             cuda_checks.check(self.op, arguments, options)
+        for place in self.needs_wrapping:
+            if not isinstance(arguments[place], Tensor):
+                arguments = _wrap_number(arguments, place)
         written: list[tuple[Tensor, Tensor]] = []
         lower = self._lower
         result = self.run(
@@ -199,6 +219,13 @@ class ListKernel(Kernel):
         if self.checked:
             cuda_checks.check(self.op, arguments, options)
         return self.op.redispatch(memory.CPU_KERNEL, *arguments, **options)  # One at a time.
+
+
+def _wrap_number(arguments: tuple, place: int) -> tuple:
+    other = next(value for value in arguments if isinstance(value, Tensor))
+    dtype = torch.result_type(other, arguments[place])
+    number = torch.tensor(arguments[place], dtype=dtype, device=CPU)
+    return (*arguments[:place], number, *arguments[place + 1 :])
 
 
 def _lift(result, written: list[tuple[Tensor, Tensor]]):

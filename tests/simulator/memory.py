@@ -5,6 +5,9 @@ storage, which it keeps alive as an attribute: torch keeps a storage's Python ob
 as any tensor uses it.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -29,6 +32,16 @@ def is_on_device(tensor: Tensor) -> bool:
 
 def refuse_float64() -> None:
     _refused_dtypes.update((torch.float64, torch.complex128))
+
+
+@contextmanager
+def allowing_float64() -> Iterator[None]:
+    refused = set(_refused_dtypes)
+    _refused_dtypes.clear()
+    try:
+        yield
+    finally:
+        _refused_dtypes.update(refused)
 
 
 def host_storage(storage: UntypedStorage) -> UntypedStorage:

@@ -123,6 +123,14 @@ def test_mps_has_no_float64(widen, device):
         widen(x)
 
 
+def test_a_scaler_unscales_with_or_without_float64(device):
+    weight = torch.ones((), device=device, requires_grad=True)
+    scaler = torch.GradScaler(device.type)
+    scaler.scale(weight * 3).backward()
+    scaler.unscale_(SGD([weight]))
+    assert weight.grad.item() == 3
+
+
 @like_mps
 def test_mps_has_no_pinning_streams_or_memory_report(device):
     assert not {"Stream", "mem_get_info"} & set(dir(torch.get_device_module(device)))

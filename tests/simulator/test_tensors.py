@@ -41,6 +41,11 @@ def test_a_cpu_number_or_index_may_meet_the_device(device):
     assert (there * torch.tensor(2.0))[torch.tensor([2, 0])].tolist() == [4, 0]
 
 
+def test_a_python_number_keeps_the_tensors_dtype(device):
+    there = torch.arange(1, 4, device=device, dtype=torch.int32)
+    torch.testing.assert_close((there % 2 + 7 % there).cpu(), torch.tensor([1, 1, 2]).int())
+
+
 def test_numpy_cannot_see_it(device):
     with pytest.raises(TypeError, match="to numpy"):
         torch.ones(1, device=device).numpy()
