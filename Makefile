@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SIDE_BY_SIDE := -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync)
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-cpu test-sim-cuda test-sim-mps lint bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
 
-test: .venv/installed-dev
+test: test-cpu
+	$(MAKE) $(SIDE_BY_SIDE) test-sim-cuda test-sim-mps
+
+test-cpu: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# A simulated device takes over its process, so each profile has a run of its own.
+test-sim-cuda test-sim-mps: test-%: .venv/installed-dev
+	$(BIN)/python -m pytest --device $* -o cache_dir=.pytest_cache/$*
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -19,7 +27,7 @@ bench: .venv/installed-bench
 	$(BIN)/python benchmarks/peers.py
 
 gpu-check: .venv/installed-dev
-	$(BIN)/python -m pytest -m cuda
+	$(BIN)/python -m pytest --device accelerator
 	$(BIN)/python benchmarks/gpu.py
 
 $(BIN)/python:

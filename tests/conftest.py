@@ -69,11 +69,12 @@ def _belongs(item, asked):
     has = {
         "cpu_only": kind == "cpu",
         "accelerator": kind != "cpu",
-        "cuda": kind == "cuda",
         "float64": kind != "mps" and asked != "sim-mps",
         "simulator": asked.startswith("sim-"),
         "sweep": not asked.startswith("sim-"),
     }
+    if item.get_closest_marker("cuda"):  # Even in a file whose other tests are for the CPU.
+        return kind == "cuda"
     if isinstance(item, pytest.DoctestItem):
         return kind == "cpu"
     profiles = [name for marker in item.iter_markers("simulator") for name in marker.args]

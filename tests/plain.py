@@ -39,7 +39,7 @@ def table(rows=20, classes=3):
 
 
 def compiled(module, *arguments, cls=kt.Model, **options):
-    model = cls(module, device="cpu")
+    model = cls(module)
     model.compile(*arguments, **options)
     return model
 
@@ -51,13 +51,19 @@ def score(output, y, loss, metrics=None, batch_size=None, sample_weight=None, **
     return model.evaluate(x, y, batch_size, 0, sample_weight)
 
 
+def output_of(module, *inputs):
+    """Call a module wherever it lives, on inputs from the CPU, and bring its output back."""
+    device = next(module.parameters()).device
+    return module(*(part.to(device) for part in inputs)).detach().cpu()
+
+
 def weights(module):
     return copy.deepcopy(module.state_dict())
 
 
 def assert_same_weights(module, other, **tolerances):
     expected = other.state_dict() if isinstance(other, nn.Module) else other
-    torch.testing.assert_close(module.state_dict(), expected, **tolerances)
+    torch.testing.assert_close(module.state_dict(), expected, check_device=False, **tolerances)
 
 
 def assert_untouched(module, before):

@@ -18,7 +18,6 @@ class Greedy(nn.Linear):
         return super().forward(x) + torch.empty(2**55, device=x.device)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_running_out_of_memory_suggests_accumulation_and_mixed_precision(device):
     model = kt.Model(Greedy(1, 1), device)
     model.compile("sgd", "mse")
@@ -35,7 +34,7 @@ def test_float64_data_never_reaches_a_float32_module_or_its_loss():
             seen.extend(part.dtype for part in batch)
             return super().train_step(batch)
 
-    model = Watching(nn.Linear(1, 1), "cpu")
+    model = Watching(nn.Linear(1, 1))
     model.compile("sgd", "mse")
     x, y = np.ones((4, 1)), np.ones(4)
     model.fit(x, y, sample_weight=y, verbose=0)
@@ -51,23 +50,25 @@ def trained(net, device, *data, **options):
     return model
 
 
-@pytest.mark.cuda
+@pytest.mark.accelerator
+@pytest.mark.float64
 @pytest.mark.parametrize("route", ["resident", "pinned", "loader"])
 def test_every_route_to_the_gpu_trains_as_the_cpu_does(route, monkeypatch):
     (x, y, _), net = scenarios.data(500), scenarios.network()
     if route == "pinned":
         monkeypatch.setattr(arrays, "fits_on", lambda device, size: False)
     data = (DataLoader(TensorDataset(x, y), 32),) if route == "loader" else (x, y)
-    on_cpu, on_gpu = (trained(net, device, *data) for device in ("cpu", "cuda"))
+    on_cpu, on_gpu = (trained(net, device, *data) for device in ("cpu", "auto"))
     torch.testing.assert_close(on_gpu.get_weights(), on_cpu.get_weights())
     torch.testing.assert_close(on_gpu.history.history, on_cpu.history.history)
 
 
-@pytest.mark.cuda
+@pytest.mark.accelerator
+@pytest.mark.float64
 def test_a_model_moved_between_devices_trains_on_with_its_optimizer_state():
     (x, y, _), net = scenarios.data(100), scenarios.network()
     stays, moves = (trained(net, "cpu", x, y) for _ in range(2))
-    for device in ("cuda", "cpu"):
+    for device in ("auto", "cpu"):
         stays.fit(x, y, shuffle=False, verbose=0)
         moves.to(device).fit(x, y, shuffle=False, verbose=0)
     torch.testing.assert_close(moves.get_weights(), stays.get_weights())
@@ -89,12 +90,12 @@ def test_training_on_a_gpu_does_not_wait_for_it_at_each_batch():
     assert len(waits) == 26
 
 
-@pytest.mark.cuda
+@pytest.mark.accelerator
 def test_a_label_outside_the_classes_is_caught_before_it_reaches_the_gpu():
     x, y, _ = scenarios.data(100)
     y[-1] = 3
     with pytest.raises(ValueError, match="label 3"):
-        trained(scenarios.network(), "cuda", DataLoader(TensorDataset(x, y), 32))
+        trained(scenarios.network().float(), "auto", DataLoader(TensorDataset(x, y), 32))
 
 
 @pytest.mark.cuda
@@ -110,6 +111,7 @@ def test_two_gpus_with_shared_batch_norm_train_as_one_does():
     torch.testing.assert_close(model.get_weights(), alone.get_weights(), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.cpu_only
 def test_data_that_is_moved_to_the_device_whole_trains_as_data_that_is_not(monkeypatch):
     (x, y, _), net = scenarios.data(500), scenarios.network()
     in_pieces = trained(net, "cpu", x.float().numpy(), y.tolist())

@@ -8,6 +8,8 @@ import kerastorch as kt
 import kerastorch.sklearn
 import kerastorch.vision
 
+pytestmark = pytest.mark.cpu_only
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -16,6 +16,8 @@ from PIL import Image
 
 import kerastorch as kt
 
+pytestmark = pytest.mark.sweep
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

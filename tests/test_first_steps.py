@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader, TensorDataset
 import kerastorch as kt
 
 
-def test_fit_replaces_a_textbook_loop_down_to_its_shuffling_and_dropout():
+@pytest.mark.float64
+def test_fit_replaces_a_textbook_loop_down_to_its_shuffling_and_dropout(device):
     net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3))
     net.double()  # BatchNorm on the last two rows magnifies float32's rounding.
-    reference, criterion = copy.deepcopy(net), nn.CrossEntropyLoss(label_smoothing=0.1)
+    reference, criterion = copy.deepcopy(net).to(device), nn.CrossEntropyLoss(label_smoothing=0.1)
     data = TensorDataset(torch.randn(50, 4).double(), torch.randint(3, (50,)))
     loader = DataLoader(data, 8, shuffle=True)
     torch.manual_seed(1)
@@ -23,11 +24,11 @@ def test_fit_replaces_a_textbook_loop_down_to_its_shuffling_and_dropout():
     for _ in range(3):
         for inputs, labels in loader:
             optimizer.zero_grad()
-            criterion(reference(inputs), labels).backward()
+            criterion(reference(inputs.to(device)), labels.to(device)).backward()
             optimizer.step()
 
     torch.manual_seed(1)
-    model = kt.Model(net, "cpu")
+    model = kt.Model(net)
     model.compile(torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9), criterion)
     model.fit(loader, epochs=3, verbose=0)
 
@@ -95,11 +96,11 @@ def test_a_beginners_mistake_is_told_its_fix_and_changes_no_weight(mistake):
     before = copy.deepcopy(net.state_dict())
 
     def run():
-        model = kt.Model(net, "cpu")
+        model = kt.Model(net)
         if loss is not ...:
             model.compile("adam", loss, ["accuracy"])
         model.fit(**script, batch_size=4, verbose=0)
 
     with pytest.raises((ValueError, TypeError, RuntimeError), match=fix):
         run()
-    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0, check_device=False)

@@ -35,18 +35,18 @@ print(random.getstate() == before)
 """
 
 
+@pytest.mark.cpu_only
 def test_heavy_packages_load_only_when_needed_and_then_draw_no_random_numbers():
     printed = subprocess.check_output([sys.executable, "-c", FRESH_PROCESS], text=True)
     assert printed.split() == ["[]", "True"]
 
 
-def test_a_model_holds_the_very_module_and_is_not_one():
+def test_a_model_holds_the_very_module_and_is_not_one(device):
     module = mlp()
     model = kt.Model(module)
     assert model.module is module
     assert not isinstance(model, nn.Module)
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
-    assert model.device.type == module[0].weight.device.type == best
+    assert model.device == module[0].weight.device == device
 
 
 @pytest.mark.parametrize(("given", "message"), [(Echo, r"Model\(Echo\(\)\)"), (len, "nn.Module")])
@@ -67,7 +67,6 @@ def test_data_parallel_is_unwrapped_with_a_note():
         assert kt.Model(nn.DataParallel(module)).module is module
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_to_takes_the_optimizers_state_and_the_loss_along(device):
     module, data = mlp(), table()
     stays, moves = (
@@ -75,7 +74,7 @@ def test_to_takes_the_optimizers_state_and_the_loss_along(device):
         for one in (copy.deepcopy(module), module)
     )
     stays.fit(*data, 6, 3, 0, shuffle=False)
-    for place in ("cpu", torch.device(device), "cpu"):
+    for place in ("cpu", device, "cpu"):
         moves.to(place).fit(*data, 6, 1, 0, shuffle=False)
     assert_same_weights(module, stays.module)
 
@@ -135,7 +134,7 @@ def test_get_weights_gives_copies_that_set_weights_puts_back():
 
 
 def test_set_weights_changes_nothing_if_any_shape_is_wrong():
-    model = kt.Model(nn.Linear(2, 3), "cpu")
+    model = kt.Model(nn.Linear(2, 3))
     before = weights(model.module)
     with pytest.raises(ValueError, match="'bias'"):
         model.set_weights([np.zeros((3, 2)), np.zeros(1)])
@@ -172,7 +171,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(pattern, before_comp
     torch.manual_seed(1)
     plain_loop(head, optimizer, lambda r: F.cross_entropy(head(backbone(x[r])), y[r]), 20, 10, 2)
 
-    model = kt.Model(module, "cpu")
+    model = kt.Model(module)
     if before_compile:
         model.freeze(pattern)
     model.compile("adamw", "cross_entropy", learning_rate=0.1)
@@ -189,7 +188,7 @@ def changed(module, before):
 
 
 def test_unfreeze_needs_no_new_compile_and_works_in_the_middle_of_a_fit():
-    model, seen = kt.Model(pretrained(), "cpu"), []
+    model, seen = kt.Model(pretrained()), []
     model.freeze()
     model.unfreeze("head")
     model.compile("adam", "cross_entropy")
@@ -247,6 +246,7 @@ def test_a_module_with_something_to_train_inside_it_keeps_its_own_dropout(frozen
     model.fit(x, y, shuffle=False, verbose=0)
     torch.manual_seed(1)
     optimizer = torch.optim.SGD(reference.parameters(), 0.1)
+    x, y = x.to(model.device), y.to(model.device)
     plain_loop(reference, optimizer, lambda rows: F.cross_entropy(reference(x), y), 20, 32)
     assert_same_weights(model.module, reference)
 

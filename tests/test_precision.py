@@ -13,7 +13,6 @@ import kerastorch as kt
 from kerastorch import _precision
 
 MODES = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 pytestmark = pytest.mark.filterwarnings("ignore:precision='mixed_bfloat16' is emulated")
 
@@ -32,7 +31,6 @@ def mean_output(y_pred, y_true):
     return y_pred.mean()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize("mode", MODES)
 def test_mixed_precision_equals_a_hand_written_loop_through_an_overflow(mode, accumulation, device):
@@ -43,11 +41,11 @@ def test_mixed_precision_equals_a_hand_written_loop_through_an_overflow(mode, ac
     reference = copy.deepcopy(net)
     optimizer = torch.optim.Adam(reference.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    scaler = torch.amp.GradScaler(device, enabled=mode == "mixed_float16")
+    scaler = torch.amp.GradScaler(device.type, enabled=mode == "mixed_float16")
     skipped = 0
     for index, (inputs, labels) in enumerate(zip(x.split(8), y.split(8), strict=True)):
-        with torch.autocast(device, MODES[mode]):
-            loss = F.cross_entropy(reference(inputs), labels)
+        with torch.autocast(device.type, MODES[mode]):
+            loss = F.cross_entropy(reference(inputs).float(), labels)
         scaler.scale(loss / accumulation).backward()
         if (index + 1) % accumulation == 0:
             scaler.unscale_(optimizer)
@@ -79,14 +77,14 @@ def test_mixed_precision_equals_a_hand_written_loop_through_an_overflow(mode, ac
 
 
 def test_clipping_sees_the_true_gradient_not_the_scaled_one():
-    model = kt.Model(one_weight(), "cpu")
+    model = kt.Model(one_weight())
     model.compile("sgd", mean_output, learning_rate=1, global_clipnorm=1, precision="mixed_float16")
     model.train_on_batch(np.full((4, 1), 0.5), np.zeros((4, 1)))
     assert model.module.weight.item() == -0.5
 
 
 def test_an_update_skipped_for_overflow_does_not_advance_the_schedule():
-    model = kt.Model(one_weight(), "cpu")
+    model = kt.Model(one_weight())
     schedule = kt.schedules.StepDecay(1, 0.5)
     model.compile(
         "sgd", mean_output, learning_rate=1, scheduler=schedule, precision="mixed_float16"
@@ -110,7 +108,7 @@ def test_the_module_runs_in_half_precision_and_all_else_in_float32(mode):
 
     net, x = mlp(), torch.randn(8, 4)
     net.register_forward_hook(lambda *call: seen.update(module=call[2].dtype))
-    model = kt.Model(net, "cpu")
+    model = kt.Model(net)
     model.compile("sgd", loss, [metric], precision=mode)
     model.fit(x, torch.randint(3, (8,)), verbose=0)
 
@@ -121,7 +119,7 @@ def test_the_module_runs_in_half_precision_and_all_else_in_float32(mode):
 
 
 def test_metrics_are_not_summed_in_bfloat16():
-    model = kt.Model(one_weight(), "cpu")
+    model = kt.Model(one_weight())
     model.compile("sgd", "mse", ["mae"], precision="mixed_bfloat16")
     y = np.linspace(1, 2, 3001)
     assert model.evaluate(np.ones((3001, 1)), y, 1000, 0) == pytest.approx([np.mean(y**2), 1.5])
@@ -138,21 +136,21 @@ def test_a_second_update_in_a_custom_step_sees_the_weights_of_the_first(mode):
                 self.update(loss)
             return {"loss": loss}
 
-    model = Twice(one_weight(), "cpu")
+    model = Twice(one_weight())
     model.compile("sgd", learning_rate=0.25, precision=mode)
     model.fit(np.ones((4, 1)), verbose=0)
     assert model.module.weight.item() == 0.125 + 0.0625
 
 
 def test_the_loss_scale_survives_a_file(tmp_path):
-    model = kt.Model(mlp(), "cpu")
+    model = kt.Model(mlp())
     model.compile("adam", "cross_entropy", precision="mixed_float16")
     x, y = torch.randn(32, 4) * 30, torch.randint(3, (32,))
     model.fit(x, y, batch_size=2, shuffle=False, verbose=0)
     steps = int(model.optimizer.state[model.module[0].weight]["step"])
     assert 0 < steps < 16  # The scale has come down.
     model.save(tmp_path / "model.h5")
-    loaded = kt.load_model(tmp_path / "model.h5", "cpu")
+    loaded = kt.load_model(tmp_path / "model.h5")
     for one in (model, loaded):
         one.fit(x, y, batch_size=2, shuffle=False, verbose=0)
 
@@ -163,20 +161,21 @@ def test_the_loss_scale_survives_a_file(tmp_path):
 
 def test_float16_weights_are_refused_with_the_fix():
     with pytest.raises(ValueError, match=r"module\.float\(\)"):
-        kt.Model(mlp().half(), "cpu").compile("sgd", "mse", precision="mixed_float16")
+        kt.Model(mlp().half()).compile("sgd", "mse", precision="mixed_float16")
 
 
 def test_an_unknown_precision_lists_the_known():
     with pytest.raises(ValueError, match="mixed_bfloat16"):
-        kt.Model(mlp(), "cpu").compile("sgd", "mse", precision="bf16")
+        kt.Model(mlp()).compile("sgd", "mse", precision="bf16")
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(("is_fast", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_mixed_picks_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, is_fast, dtype):
     monkeypatch.setattr(_precision, "_has_fast_bfloat16", lambda device: is_fast)
     net, seen = mlp(), []
     net.register_forward_hook(lambda *call: seen.append(call[2].dtype))
-    model = kt.Model(net, "cpu")
+    model = kt.Model(net)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model.compile("sgd", "mse", precision="mixed")
@@ -188,7 +187,7 @@ def test_mixed_picks_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, is_fast, dt
     assert ["emulated" in str(one.message) for one in caught] == ([] if is_fast else [True])
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.sweep
 def test_both_mixed_modes_learn_digits_to_within_a_point_of_float32(device):
     x, y = load_digits(return_X_y=True)
     x, x_test, y, y_test = train_test_split(x / 16, y, stratify=y, random_state=0)

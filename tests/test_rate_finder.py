@@ -19,7 +19,7 @@ def digits():
 def classifier(**options):
     torch.manual_seed(1)
     net = nn.Sequential(nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1))
-    model = kt.Model(net.append(nn.Linear(32, 10)), device="cpu")
+    model = kt.Model(net.append(nn.Linear(32, 10)))
     model.compile(**{"loss": "cross_entropy", **options})
     return model
 
@@ -35,7 +35,7 @@ def test_the_curve_is_that_of_a_plain_loop_and_stops_when_it_blows_up(accumulati
         torch.optim.SGD(reference.parameters(), rate).step()
         raw.append(loss.item())
 
-    model = kt.Model(net, device="cpu")
+    model = kt.Model(net)
     model.compile(
         "sgd", "mse", gradient_accumulation_steps=accumulation, scheduler=lambda o: StepLR(o, 1)
     )
@@ -48,6 +48,7 @@ def test_the_curve_is_that_of_a_plain_loop_and_stops_when_it_blows_up(accumulati
     assert sweep.suggestion == pytest.approx(sweep.rates[np.argmin(sweep.losses)] / 10, rel=0.05)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_the_suggestion_trains_better_than_rates_far_from_it(optimizer):
     x, y = digits()
@@ -89,7 +90,7 @@ def test_training_goes_on_exactly_as_if_there_had_been_no_sweep(interrupted):
 
 
 def test_a_lazy_module_is_left_with_untrained_weights():
-    model = kt.Model(nn.LazyLinear(10), device="cpu")
+    model = kt.Model(nn.LazyLinear(10))
     model.compile("adam", "cross_entropy")
     model.find_learning_rate(*digits())
     assert model.module.weight.abs().max() <= 1 / 8  # The bound of its initialisation.
@@ -107,7 +108,7 @@ def test_a_range_that_ends_too_soon_gets_a_warning():
     x, y = digits()
     with pytest.warns(UserWarning, match="no more than its noise"):
         classifier().find_learning_rate(x, y, end=1e-6, steps=20)
-    model = kt.Model(nn.Linear(64, 10), device="cpu")
+    model = kt.Model(nn.Linear(64, 10))
     model.compile("sgd", "cross_entropy")
     with pytest.warns(UserWarning, match="still falling at end=0.1"):
         model.find_learning_rate(x[:32], y[:32], end=0.1, steps=30)

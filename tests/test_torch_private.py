@@ -10,6 +10,8 @@ from torch import nn
 from kerastorch import Model, _torch_private
 from tests.steps.compiling import Net, assert_agrees_with_eager, data, plain_loop
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.mark.parametrize("private", [True, False])
 def test_the_layout_check_notices_every_kind_of_difference(monkeypatch, private):

@@ -24,7 +24,7 @@ def data():
 def build(net=None, **options):
     torch.manual_seed(1)
     net = net or nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1))
-    model = kt.Model(net, device="cpu")
+    model = kt.Model(net)
     model.compile("sgd", "mse", learning_rate=0.1, **options)
     return model
 
@@ -38,7 +38,7 @@ def floats(module):
 def test_weights_and_validation_match_torchs_averaged_model(data, mode, validate):
     x, y = data
     model = build()
-    net = copy.deepcopy(model.module)
+    net = copy.deepcopy(model.module).cpu()
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     rule = get_ema_multi_avg_fn(0.6) if mode == "ema" else None
     average, val_losses = AveragedModel(net, multi_avg_fn=rule, use_buffers=True).eval(), []
@@ -57,7 +57,7 @@ def test_weights_and_validation_match_torchs_averaged_model(data, mode, validate
     history = model.fit(
         x, y, 4, 4, 0, [callback], shuffle=False, validation_data=data if validate else None
     )
-    torch.testing.assert_close(floats(model.module), floats(average.module))
+    torch.testing.assert_close(floats(model.module), floats(average.module), check_device=False)
     if validate:
         assert history.history["val_loss"][1:] == pytest.approx(val_losses[1:], rel=1e-5)
 
@@ -76,7 +76,7 @@ def test_accumulation_averages_once_an_update_including_the_short_last_one(data)
 def test_a_checkpoint_listed_earlier_holds_the_average(data, validate, tmp_path):
     model, callbacks = build(), [ModelCheckpoint(tmp_path / "last.h5"), WeightAveraging("swa")]
     model.fit(*data, 4, 3, 0, callbacks, validation_data=data if validate else None)
-    saved = kt.load_model(tmp_path / "last.h5", "cpu").module
+    saved = kt.load_model(tmp_path / "last.h5").module
     torch.testing.assert_close(floats(saved), floats(model.module), rtol=0, atol=0)
 
 
@@ -143,7 +143,7 @@ def test_a_part_unfrozen_on_the_way_is_averaged_over_the_whole_run(data):
 def test_bfloat16_weights_are_averaged_without_rounding_small_steps_away():
     net = nn.Linear(1, 1, bias=False).bfloat16()
     nn.init.ones_(net.weight)
-    model = kt.Model(net, device="cpu")
+    model = kt.Model(net)
     model.compile("sgd", "mse", learning_rate=0.5)  # Each update lands on the batch's target.
     y = torch.tensor([1.0] + [1.25] * 299)
     model.fit(torch.ones(300, 1), y, 1, 1, 0, [WeightAveraging(decay=0.99)], shuffle=False)

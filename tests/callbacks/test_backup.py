@@ -71,7 +71,7 @@ def stream():
 
 def build(make=Restless, optimizer="adam", loss="cross_entropy", **options):
     kt.set_random_seed(0)
-    model = kt.Model(make(), device="cpu")
+    model = kt.Model(make())
     model.compile(optimizer, loss, ["accuracy", "auc"], **{"learning_rate": 0.05, **options})
     return model
 
@@ -163,6 +163,7 @@ def test_a_loader_with_worker_processes_resumes_exactly(tmp_path):
     assert_same_run(resumed, fit(build(), **loader(num_workers=1)))
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("own_loader", [True, False])
 def test_a_loader_with_persistent_workers_resumes_in_the_same_order(tmp_path, own_loader):
     def data():
@@ -252,7 +253,7 @@ def test_a_setting_that_the_backup_would_overwrite_is_refused_if_it_has_changed(
     crash(build(**options(0.5)), 5, BackupAndRestore(tmp_path, 1))
     with pytest.raises(ValueError, match="0.5 in the file, 0.25 here"):
         fit(build(**options(0.25)), BackupAndRestore(tmp_path, 1))
-    resumed = fit(kt.load_model(tmp_path / BACKUP, "cpu"), BackupAndRestore(tmp_path, 1))
+    resumed = fit(kt.load_model(tmp_path / BACKUP), BackupAndRestore(tmp_path, 1))
     assert_same_run(resumed, fit(build(**options(0.5))))
 
 
@@ -363,7 +364,7 @@ class Errors(kt.metrics.Metric):
     def update_state(self, y_pred, y_true, sample_weight=None):
         self.parts["rows"] += len(y_true)
         self.parts.setdefault("ours", kt.metrics.Accuracy()).update_state(y_pred, y_true)
-        self.theirs.update(y_pred, y_true)
+        self.theirs.update(y_pred.cpu(), y_true.cpu())
 
     def result(self):
         return {
@@ -382,14 +383,14 @@ class Mixing(kt.Model):
         self.scale = np.sqrt(self.scale + sum(one.random() for one in self.noise))
         self.shifts["all"][0] += 0.1
         self.shifts["each"] += 0.1
-        shift = self.shifts["all"][0] + torch.from_numpy(self.shifts["each"])
+        shift = self.shifts["all"][0] + torch.from_numpy(self.shifts["each"]).to(self.device)
         return super().train_step((batch[0] * self.scale + shift, batch[1]))
 
 
 def test_numbers_on_a_loss_numpys_values_own_generators_and_nested_metrics_resume(tmp_path):
     def script(*callbacks):
         kt.set_random_seed(0)
-        model, loss = Mixing(Restless(), "cpu"), Annealed()
+        model, loss = Mixing(Restless()), Annealed()
         model.compile("adam", loss, [Errors()])
         anneal = LambdaCallback(on_epoch_end=lambda *_: setattr(loss, "beta", loss.beta + 0.5))
         return fit(model, anneal, *callbacks)
@@ -421,7 +422,7 @@ def test_a_best_file_that_the_script_no_longer_names_is_left_alone(tmp_path):
     (tmp_path / "old.h5").unlink()
     fit(build(), best("new.h5"), BackupAndRestore(tmp_path))
     assert [path.name for path in tmp_path.iterdir()] == ["new.h5"]
-    assert kt.load_model(tmp_path / "new.h5", "cpu").history.epoch == [0]  # No later one is better.
+    assert kt.load_model(tmp_path / "new.h5").history.epoch == [0]  # No later one is better.
 
 
 @pytest.mark.parametrize("name", ["best.h5", "best.pt"])
@@ -471,11 +472,12 @@ def test_a_structure_that_training_changes_is_warned_of_and_resumes_from_the_loa
         crash(model, 7, grow(model), BackupAndRestore(tmp_path))
     with pytest.raises(kt.LoadError, match="go on from Model.load"):
         fit(start(), BackupAndRestore(tmp_path))
-    resumed = fit(kt.load_model(tmp_path / BACKUP, "cpu"), BackupAndRestore(tmp_path))
+    resumed = fit(kt.load_model(tmp_path / BACKUP), BackupAndRestore(tmp_path))
     unbroken = start()
     assert_same_run(resumed, fit(unbroken, grow(unbroken)))
 
 
+@pytest.mark.cpu_only
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and stops processes")
 def test_twenty_kills_always_leave_files_that_load_and_change_nothing_in_the_end(tmp_path):
     command = [sys.executable, "-m", "tests.saving.killed_run", tmp_path]
@@ -488,6 +490,6 @@ def test_twenty_kills_always_leave_files_that_load_and_change_nothing_in_the_end
     assert report["batches_in_last_run"] < 12
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
     for name in ("final.h5", "best.h5"):
-        assert_same_run(kt.load_model(killed / name, "cpu"), kt.load_model(unbroken / name, "cpu"))
+        assert_same_run(kt.load_model(killed / name), kt.load_model(unbroken / name))
     assert (killed / "log.csv").read_text() == (unbroken / "log.csv").read_text()
     assert list((killed / "backup").iterdir()) == []

@@ -11,7 +11,7 @@ X, Y = torch.linspace(0, 1, 6).reshape(6, 1), torch.zeros(6, 1)
 
 
 def build():
-    model = Model(nn.Linear(1, 1), device="cpu")
+    model = Model(nn.Linear(1, 1))
     model.compile("sgd", "mse")
     return model
 
@@ -115,7 +115,7 @@ def test_the_best_survives_a_run_resumed_by_loading_a_checkpoint(tmp_path, sourc
         return last, ModelCheckpoint(tmp_path / "best.h5", save_best_only=True)
 
     fit(build(), [0.3, 0.1], *callbacks())
-    resumed = fit(Model.load(tmp_path / source, "cpu"), [0, 0, 0.2], *callbacks(), initial_epoch=2)
+    resumed = fit(Model.load(tmp_path / source), [0, 0, 0.2], *callbacks(), initial_epoch=2)
     assert score_in(tmp_path / "best.h5") == 0.1
     fit(resumed, [0.05], *callbacks())
     assert score_in(tmp_path / "best.h5") == 0.05

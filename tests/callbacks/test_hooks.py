@@ -107,7 +107,7 @@ def test_hooks_that_nobody_overrides_are_not_called():
 
     def profile(frame, event, _):
         if event == "call" and frame.f_code.co_name.startswith("on_"):
-            called.add((type(frame.f_locals["self"]), frame.f_code.co_name))
+            called.add((type(frame.f_locals.get("self")), frame.f_code.co_name))
 
     before = sys.getprofile()
     sys.setprofile(profile)

@@ -28,7 +28,7 @@ def data():
 def build(net=None):
     torch.manual_seed(1)
     net = net or nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
-    model = kt.Model(net, device="cpu")
+    model = kt.Model(net)
     model.compile("sgd", "cross_entropy", ["accuracy"], learning_rate=0.1)
     return model
 
@@ -157,7 +157,7 @@ def test_write_images_draws_each_weight_from_black_to_white(tmp_path, data):
     model.fit(*data, verbose=0, callbacks=[TensorBoard(tmp_path, 1, False, True)])
     [event] = read(tmp_path / "train").Images("0/weight/image")
     drawn = np.array(Image.open(io.BytesIO(event.encoded_image_string)).convert("L"))
-    weight = model.module[0].weight.detach().numpy()
+    weight = model.module[0].weight.numpy(force=True)
     np.testing.assert_allclose(drawn, 255 * (weight - weight.min()) / np.ptp(weight), atol=1)
 
 

@@ -25,6 +25,7 @@ from tests.plain import (
     assert_untouched,
     compiled,
     mlp,
+    output_of,
     plain_loop,
     table,
     weights,
@@ -82,9 +83,9 @@ def test_every_container_gives_the_result_of_clean_arrays(container):
 def test_reported_values_depend_on_neither_batch_size_nor_container(rows, batch_size, container):
     torch.manual_seed(rows)
     module, x, y, weight = mlp(), torch.randn(rows, 4), torch.randint(3, (rows,)), torch.rand(rows)
+    loss = (F.cross_entropy(module(x), y, reduction="none") * weight).mean().item()
     model = compiled(module, "sgd", "cross_entropy", ["f1", "auc"], weighted_metrics=["accuracy"])
     expected = model.test_on_batch(x, y, weight)
-    loss = (F.cross_entropy(module(x), y, reduction="none") * weight).mean().item()
 
     samples = torch.utils.data.Subset(TensorDataset(x, y, weight), range(rows))
     if container == "dataset":
@@ -100,6 +101,7 @@ def test_reported_values_depend_on_neither_batch_size_nor_container(rows, batch_
     assert found == pytest.approx([loss, *expected[1:]], rel=1e-5, nan_ok=True)
 
 
+@pytest.mark.float64
 def test_a_double_module_stays_double_and_sees_every_digit():
     x = 1 + np.array([1e-12, 2e-12])
     model = compiled(Echo().double(), "sgd", "mae", learning_rate=0)
@@ -116,7 +118,7 @@ def test_a_frame_of_mixed_columns_is_its_values_by_position(library):
         frame = pd.DataFrame(values, index=[9, 2]).astype({"n": "Int64", "m": "boolean"})
     else:
         frame = pl.DataFrame(values)
-    found = kt.Model(Echo(), "cpu").predict(frame, verbose=0)
+    found = kt.Model(Echo()).predict(frame, verbose=0)
     assert found.tolist() == [[0.5, 3, 1, 7, 0], [1.5, 4, 0, 8, 1]]
 
 
@@ -132,7 +134,7 @@ def test_a_frame_of_mixed_columns_is_its_values_by_position(library):
 )
 def test_a_column_that_is_not_numbers_is_an_error_that_names_it(frame):
     with pytest.raises((TypeError, ValueError), match="'city'"):
-        kt.Model(Echo(), "cpu").predict(frame)
+        kt.Model(Echo()).predict(frame)
 
 
 def with_value(value, wrap=np.asarray):
@@ -221,7 +223,9 @@ def test_an_in_place_first_layer_never_writes_to_the_users_data(wrap, batch_size
 
 def seen_by(module):
     batches = []
-    module.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0].clone()))
+    module.register_forward_pre_hook(
+        lambda _, inputs: batches.append(inputs[0].to("cpu", copy=True))
+    )
     return batches
 
 
@@ -326,8 +330,9 @@ def test_several_inputs_reach_forward_by_position_or_by_name(pack):
     model = compiled(module, "sgd", "mse")
     history = model.fit(pack(a, b), y, 3, 1, 0, validation_data=(pack(a, b), y), shuffle=False)
     assert_same_weights(module, reference)
-    assert history.history["val_loss"] == [pytest.approx(F.mse_loss(module(a, b), y).item())]
-    torch.testing.assert_close(model.predict(pack(a, b), 3, 0), module(a, b).detach().numpy())
+    expected = output_of(module, a, b)
+    assert history.history["val_loss"] == [pytest.approx(F.mse_loss(expected, y).item())]
+    torch.testing.assert_close(model.predict(pack(a, b), 3, 0), expected.numpy())
 
 
 def test_a_forward_with_one_parameter_gets_the_whole_mapping():
@@ -335,7 +340,7 @@ def test_a_forward_with_one_parameter_gets_the_whole_mapping():
         def forward(self, batch):
             return super().forward(batch["a"] - batch["b"])
 
-    found = kt.Model(Whole(), "cpu").predict({"a": [5.0, 7.0], "b": [1.0, 2.0]}, verbose=0)
+    found = kt.Model(Whole()).predict({"a": [5.0, 7.0], "b": [1.0, 2.0]}, verbose=0)
     assert found.tolist() == [4, 5]
 
 
@@ -349,7 +354,7 @@ def test_a_forward_with_one_parameter_gets_the_whole_mapping():
 )
 def test_inputs_that_do_not_fit_forward_name_the_alternatives(x, message):
     with pytest.raises(TypeError, match=message):
-        kt.Model(TwoInputs(), "cpu").predict(x)
+        kt.Model(TwoInputs()).predict(x)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64", "uint16", "bool"])
@@ -365,7 +370,7 @@ def test_integers_become_floats_for_a_linear_layer_and_stay_ids_for_an_embedding
     module, ids, counts = Both(), torch.arange(6) % 3, torch.randint(2, (6, 4))
     model, x = compiled(module, "sgd", "mse"), (ids.int(), counts.numpy().astype(dtype))
     model.fit(x, torch.ones(6), 4, verbose=0)
-    expected = module(ids, counts.float()).detach().numpy()
+    expected = output_of(module, ids, counts.float()).numpy()
     torch.testing.assert_close(model.predict(x, 4, 0), expected)
     assert not module.linear._forward_pre_hooks
 
@@ -373,13 +378,13 @@ def test_integers_become_floats_for_a_linear_layer_and_stay_ids_for_an_embedding
 def test_uint8_images_are_not_rescaled_but_get_a_warning():
     module, x = nn.Conv2d(1, 1, 2), torch.randint(256, (3, 1, 2, 2), dtype=torch.uint8)
     with pytest.warns(UserWarning, match="/ 255"):
-        found = kt.Model(module, "cpu").predict(x, verbose=0)
-    torch.testing.assert_close(found, module(x.float()).detach().numpy())
+        found = kt.Model(module).predict(x, verbose=0)
+    torch.testing.assert_close(found, output_of(module, x.float()).numpy())
 
 
 def test_channels_last_images_are_not_transposed_but_explained():
     with pytest.raises(RuntimeError, match="channels first"):
-        kt.Model(nn.Conv2d(3, 1, 2), "cpu").predict(np.ones((2, 8, 8, 3)))
+        kt.Model(nn.Conv2d(3, 1, 2)).predict(np.ones((2, 8, 8, 3)))
 
 
 def test_a_sampler_and_drop_last_work_for_arrays():
@@ -392,11 +397,11 @@ def test_a_sampler_and_drop_last_work_for_arrays():
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_a_compressed_sparse_tensor_is_made_dense_batch_by_batch():
     x = torch.eye(5)
-    assert np.array_equal(kt.Model(Echo(), "cpu").predict(x.to_sparse_csr(), 2, 0), x)
+    assert np.array_equal(kt.Model(Echo()).predict(x.to_sparse_csr(), 2, 0), x)
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm3d(2), nn.LazyBatchNorm3d()])
 def test_integers_become_floats_for_every_kind_of_batch_norm(norm):
     x = torch.randint(9, (3, 2, 1, 1, 1))
-    found = kt.Model(norm, "cpu").predict(x, verbose=0)
-    torch.testing.assert_close(found, norm.eval()(x.float()).detach().numpy())
+    found = kt.Model(norm).predict(x, verbose=0)
+    torch.testing.assert_close(found, output_of(norm.eval(), x.float()).numpy())

@@ -157,7 +157,7 @@ def test_a_target_key_that_is_not_there_lists_the_keys():
 def test_predict_gives_every_row_in_order_whatever_the_loader_does(options):
     x = torch.arange(10.0)
     loader = DataLoader(TensorDataset(x, x), 4, **options)
-    assert kt.Model(Echo(), "cpu").predict(loader, verbose=0).tolist() == x.tolist()
+    assert kt.Model(Echo()).predict(loader, verbose=0).tolist() == x.tolist()
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_predict_gives_every_row_in_order_whatever_the_loader_does(options):
 )
 def test_predict_warns_where_it_cannot_put_a_loaders_rows_in_order(options):
     with pytest.warns(UserWarning, match="order"):
-        kt.Model(Echo(), "cpu").predict(DataLoader(torch.arange(10.0), **options), verbose=0)
+        kt.Model(Echo()).predict(DataLoader(torch.arange(10.0), **options), verbose=0)
 
 
 def test_a_collate_fn_serves_training_and_validation_and_a_sampler_only_training():
@@ -186,7 +186,7 @@ def test_a_collate_fn_serves_training_and_validation_and_a_sampler_only_training
 
 def test_samples_of_different_shapes_name_collate_fn():
     with pytest.raises(RuntimeError, match="collate_fn"):
-        kt.Model(Echo(), "cpu").predict(Samples([torch.ones(1), torch.ones(2)]))
+        kt.Model(Echo()).predict(Samples([torch.ones(1), torch.ones(2)]))
 
 
 def test_a_packed_sequence_is_one_input():
@@ -199,8 +199,8 @@ def test_a_packed_sequence_is_one_input():
             return self.gru(packed)[1][0]
 
     module, packed, y = Last(), pack_sequence([torch.ones(3, 1), torch.ones(1, 1)]), torch.ones(2)
-    model = compiled(module, "sgd", "mse")
     expected = F.mse_loss(module(packed)[:, 0], y).item()
+    model = compiled(module, "sgd", "mse")
     assert model.evaluate([(packed, y)], verbose=0) == pytest.approx(expected)
     assert model.predict([(packed, y)], verbose=0).shape == (2, 1)
 
@@ -215,7 +215,7 @@ class Noise(Dataset):
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 def test_the_seed_reaches_loader_workers_and_each_draws_its_own_numbers():
-    model, drawn = kt.Model(Echo(), "cpu"), []
+    model, drawn = kt.Model(Echo()), []
     for _ in range(2):
         kt.set_random_seed(3)
         options = {"num_workers": 2, "multiprocessing_context": "fork"}

@@ -81,6 +81,7 @@ def screen(text):
 LINE = r"Epoch \d/\d - \d+/\d+ - [\d.]+s - loss: [\d.]+ - accuracy: [\d.]+ - learning_rate: 0.001"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("verbose", ["auto", 1, 2])
 def test_a_pipe_gets_one_line_an_epoch_and_no_control_characters(model, ticking, verbose):
     batches = 1000 if verbose == "auto" else 10

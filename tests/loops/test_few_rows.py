@@ -33,10 +33,13 @@ INPUTS = {
 
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("kind", INPUTS)
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.float64] * (name == "float64")) for name in MODULES],
+)
 def test_a_few_rows_come_out_as_with_a_batch_size_and_nothing_changes(name, kind, rows):
     values = np.random.randn(rows, 3)
-    x, model = INPUTS[kind](values.copy()), Model(MODULES[name](), device="cpu")
+    x, model = INPUTS[kind](values.copy()), Model(MODULES[name]())
     expected = model.predict(x, batch_size=32, verbose=0)
     np.testing.assert_equal(model.predict(x, verbose=0), expected)
     np.testing.assert_equal(model.predict_on_batch(x), expected)
@@ -45,7 +48,7 @@ def test_a_few_rows_come_out_as_with_a_batch_size_and_nothing_changes(name, kind
 
 
 def test_a_prediction_shares_no_memory_with_the_module():
-    model = Model(nn.Linear(3, 2), device="cpu")
+    model = Model(nn.Linear(3, 2))
     model.module.forward = lambda x: model.module.bias[None]
     model.predict(np.zeros((1, 3)), verbose=0)[:] = 7
     assert (model.module.bias != 7).all()
@@ -59,5 +62,5 @@ def test_a_modules_own_train_method_is_called():
             calls.append(mode)
             return super().train(mode)
 
-    Model(nn.Sequential(Watching(3, 2)), device="cpu").predict(np.zeros((1, 3)), verbose=0)
+    Model(nn.Sequential(Watching(3, 2))).predict(np.zeros((1, 3)), verbose=0)
     assert calls == [False, True]

@@ -15,7 +15,7 @@ LN3 = math.log(3)
 
 
 def predict(function, x, batch_size=None):
-    return kt.Model(Then(Echo(), function), "cpu").predict(x, batch_size, 0)
+    return kt.Model(Then(Echo(), function)).predict(x, batch_size, 0)
 
 
 @pytest.mark.parametrize("rows", [1, 33])
@@ -52,12 +52,12 @@ def test_a_scalar_loss_entry_is_left_out():
 
 @pytest.mark.parametrize(("rows", "layers"), [(5, 1), (4, 2)])
 def test_an_lstms_state_is_an_error_that_names_the_ways_out(rows, layers):
-    model = kt.Model(nn.LSTM(3, 4, layers, batch_first=True), "cpu")
+    model = kt.Model(nn.LSTM(3, 4, layers, batch_first=True))
     x = torch.randn(rows, 6, 3)
     with pytest.raises(ValueError, match="iter_predict.*predict_step"):
         model.predict(x, 2, 0)
     outputs = np.concatenate([output for output, _ in model.iter_predict(x, 2)])
-    torch.testing.assert_close(outputs, model.module(x)[0].detach().numpy())
+    torch.testing.assert_close(outputs, model.module(x.to(model.device))[0].numpy(force=True))
 
 
 def test_lengths_that_vary_by_batch_are_an_error_that_names_the_ways_out():
@@ -71,7 +71,7 @@ def test_a_later_batch_of_a_wider_dtype_is_not_cut_to_the_first_ones():
 
 
 def test_iter_predict_streams_and_leaves_the_callers_modes_alone():
-    model = kt.Model(nn.Sequential(Echo(), nn.Dropout()), "cpu")
+    model = kt.Model(nn.Sequential(Echo(), nn.Dropout()))
     stream = (torch.full((2,), float(n)) for n in range(9))
     batches = model.iter_predict(stream)
     assert [next(batches).tolist() for _ in range(2)] == [[0, 0], [1, 1]]
@@ -87,14 +87,14 @@ def test_predictions_share_no_memory_with_the_input_or_the_weights():
 
     x = np.zeros(2, "float32")
     for module in (nn.Identity(), Constant()):
-        model = kt.Model(module, "cpu")
+        model = kt.Model(module)
         for found in (model.predict(x, verbose=0), model.predict_on_batch(x)):
             found += 5
     assert (x.tolist(), module.weight.item()) == ([0, 0], 1)
 
 
 def test_predict_needs_the_memory_of_its_result_and_a_batch():
-    model, x = kt.Model(nn.Linear(1, 256), "cpu"), torch.ones(4000, 1)
+    model, x = kt.Model(nn.Linear(1, 256)), torch.ones(4000, 1)
     model.predict(x[:1], verbose=0)
     tracemalloc.start()  # It sees NumPy's arrays.
     try:
@@ -160,7 +160,7 @@ def test_predict_proba_of_sequences_uses_the_class_axis_that_training_found():
 
 @pytest.mark.parametrize("loss", ["not compiled", None, "mse", "hinge", lambda p, y: p - y])
 def test_predict_proba_needs_activation_where_the_loss_does_not_tell(loss):
-    model = kt.Model(Echo(), "cpu") if loss == "not compiled" else compiled(Echo(), "sgd", loss)
+    model = kt.Model(Echo()) if loss == "not compiled" else compiled(Echo(), "sgd", loss)
     with pytest.raises(ValueError, match="activation="):
         model.predict_proba([[0, LN3]], verbose=0)
     found = model.predict_proba([[0, LN3]], verbose=0, activation="softmax")

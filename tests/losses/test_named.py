@@ -9,7 +9,17 @@ from torch import nn
 
 import kerastorch as kt
 from kerastorch.losses import Dice, Focal
-from tests.plain import Echo, Then, assert_untouched, compiled, mlp, score, table, weights
+from tests.plain import (
+    Echo,
+    Then,
+    assert_untouched,
+    compiled,
+    mlp,
+    output_of,
+    score,
+    table,
+    weights,
+)
 
 
 def focal(p, y, gamma=2):
@@ -139,7 +149,7 @@ def test_log_cosh_survives_errors_at_which_cosh_overflows():
 @pytest.mark.parametrize("name", ["cross_entropy", "categorical_focal_crossentropy", "kld"])
 @pytest.mark.parametrize("y", [[0, 1], [[1, 0, 0], [0, 1, 0]]])
 def test_a_class_masked_to_minus_infinity_gives_no_nan(name, y):
-    module = Then(nn.Linear(2, 3), lambda p: p + torch.tensor([0, 0, -math.inf]))
+    module = Then(nn.Linear(2, 3), lambda p: p + p.new_tensor([0, 0, -math.inf]))
     history = compiled(module, "sgd", name).fit(torch.randn(2, 2), y, epochs=2, verbose=0)
     assert np.isfinite(history.history["loss"]).all()
 
@@ -200,7 +210,7 @@ def test_nll_refuses_logits(bias):
 
 def test_a_softmax_inside_the_network_is_no_error():
     model, (x, y) = compiled(mlp(3, nn.Softmax(1)), "adam", "cross_entropy"), table()
-    expected = F.cross_entropy(model.module(x), y).item()
+    expected = F.cross_entropy(output_of(model.module, x), y).item()
     assert model.evaluate(x, y, verbose=0) == pytest.approx(expected)
 
 

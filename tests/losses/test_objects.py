@@ -8,7 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.plain import Echo, Then, assert_same_weights, compiled, mlp, plain_loop, score, table
+from tests.plain import (
+    Echo,
+    Then,
+    assert_same_weights,
+    compiled,
+    mlp,
+    output_of,
+    plain_loop,
+    score,
+    table,
+)
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0])
 LABELS = torch.tensor([0, 0, 0, 2, 1, 2, 1])
@@ -74,7 +84,7 @@ def test_losses_of_several_outputs_take_them_as_a_tuple():
 
     triple = Then(Echo(), lambda p: (p, p.flip(1), 2 * p))
     found = compiled(triple, "sgd", F.triplet_margin_loss).evaluate(output, None, 2, 0)
-    assert found == pytest.approx(F.triplet_margin_loss(*triple(output)).item())
+    assert found == pytest.approx(F.triplet_margin_loss(*triple.cpu()(output)).item())
 
 
 def test_reduction_sum_gives_summed_gradients_and_logs_the_total_over_n():
@@ -184,7 +194,7 @@ def test_torchs_loss_after_a_softmax_warns_and_does_as_in_a_plain_loop():
     module, (x, y) = nn.Sequential(mlp(), nn.Softmax(1)), table()
     with pytest.warns(UserWarning, match="softmax"):
         found = compiled(module, "sgd", nn.CrossEntropyLoss()).evaluate(x, y, verbose=0)
-    assert found == pytest.approx(F.cross_entropy(module(x), y).item())
+    assert found == pytest.approx(F.cross_entropy(output_of(module, x), y).item())
 
 
 @pytest.mark.parametrize(

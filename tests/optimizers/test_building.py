@@ -33,6 +33,7 @@ def test_a_name_is_torchs_class_with_torchs_defaults(name):
     assert_same_weights(module, reference, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.float64
 def test_lbfgs_gives_the_weights_of_a_plain_closure_and_logs_the_first_loss():
     module, (x, y) = mlp().double(), table()
     reference = copy.deepcopy(module)
@@ -155,7 +156,7 @@ def test_compile_checks_its_arguments_at_once_and_keeps_the_old_optimizer(argume
 
 
 def test_adagrad_asks_for_lazy_layers_to_be_built_first():
-    model = kt.Model(nn.LazyLinear(3), "cpu")
+    model = kt.Model(nn.LazyLinear(3))
     with pytest.raises(ValueError, match=r"predict\(\)"):
         model.compile("adagrad", "cross_entropy")
     model.predict(torch.ones(1, 4), verbose=0)

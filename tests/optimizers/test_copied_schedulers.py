@@ -6,7 +6,7 @@ import kerastorch as kt
 
 
 def test_a_pickled_models_scheduler_steps_with_no_warning():
-    model = kt.Model(torch.nn.Linear(1, 1), "cpu")
+    model = kt.Model(torch.nn.Linear(1, 1))
     model.compile(
         "sgd",
         "mse",

@@ -9,6 +9,8 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 
 from kerastorch._optimizers.fused import Stepper, align_state, fused_options
 
+pytestmark = pytest.mark.cpu_only
+
 SETTINGS = [
     (Adam, {}),
     (Adam, {"fused": True}),

@@ -10,6 +10,8 @@ from kerastorch.callbacks import LambdaCallback, ReduceLROnPlateau
 from kerastorch.schedules import ExponentialDecay, StepDecay, WarmupLinear
 from tests.plain import Echo, Then, compiled
 
+pytestmark = pytest.mark.float64
+
 
 def sloped(scheduler, **options):
     """A model whose gradient is always 1, so that each update moves it by just the rate."""

@@ -7,6 +7,8 @@ import pytest
 
 from kerastorch._files import atomic_write, check_writable
 
+pytestmark = pytest.mark.cpu_only
+
 
 def write(path, text):
     with atomic_write(path) as temporary:

@@ -1,12 +1,15 @@
 import io
 
 import h5py
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kerastorch._saving import container
 from kerastorch._saving.draft import Draft
+
+pytestmark = pytest.mark.cpu_only
 
 
 @given(st.lists(st.tuples(st.integers(0, 20_000), st.integers(1, 9_000)), min_size=1))

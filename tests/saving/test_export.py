@@ -40,8 +40,9 @@ torch.save(results, "results.pt")
 """
 
 
+@pytest.mark.sweep
 def test_exported_files_predict_any_batch_size_without_the_class_or_kerastorch(tmp_path):
-    model = Model(TwoInputs(), device="cpu")
+    model = Model(TwoInputs())
     for name in ("m.pt2", "m.onnx"):
         model.export(tmp_path / name, inputs(1))
     assert all(part.training for part in model.module.modules())
@@ -49,19 +50,19 @@ def test_exported_files_predict_any_batch_size_without_the_class_or_kerastorch(t
     torch.save(batches, tmp_path / "inputs.pt")
     subprocess.run([sys.executable, "-c", CHILD], cwd=tmp_path, check=True)
     for x, (pt2, onnx) in zip(batches, torch.load(tmp_path / "results.pt"), strict=True):
-        expected = tuple(model.module.eval()(**x))
+        expected = tuple(model.module.cpu().eval()(**x))
         torch.testing.assert_close(pt2, expected, rtol=0, atol=0)
         torch.testing.assert_close(onnx, expected)
 
 
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # torch 2.9's own loader.
 def test_the_example_may_be_float64_numpy_and_is_not_written_to_the_file(tmp_path):
-    model = Model(nn.Linear(3, 2), device="cpu")
+    model = Model(nn.Linear(3, 2))
     x = torch.randn(4, 3)
     model.export(tmp_path / "m.pt2", x.double().numpy())
     assert x[0].numpy().tobytes() not in (tmp_path / "m.pt2").read_bytes()
     with (tmp_path / "m.pt2").open("rb") as file:
-        assert torch.equal(torch.export.load(file).module()(x), model.module(x))
+        assert torch.equal(torch.export.load(file).module()(x), model.module.cpu()(x))
 
 
 class Branches(nn.Module):
@@ -71,12 +72,12 @@ class Branches(nn.Module):
 
 def test_a_forward_that_depends_on_the_batch_size_is_refused(tmp_path):
     with pytest.raises(RuntimeError, match="cannot be exported for any batch size"):
-        Model(Branches(), device="cpu").export(tmp_path / "m.pt2", torch.zeros(2, 3))
+        Model(Branches()).export(tmp_path / "m.pt2", torch.zeros(2, 3))
     assert list(tmp_path.iterdir()) == []
 
 
 def test_an_unknown_extension_or_a_missing_package_is_an_error_with_the_fix(tmp_path, monkeypatch):
-    model = Model(nn.Linear(3, 2), device="cpu")
+    model = Model(nn.Linear(3, 2))
     with pytest.raises(ValueError, match=r"\.pt2 or \.onnx"):
         model.export(tmp_path / "m.h5", torch.zeros(2, 3))
     monkeypatch.setitem(sys.modules, "onnxscript", None)

@@ -15,6 +15,8 @@ from torchvision import models
 from kerastorch import Model
 from tests.saving.networks import OwnNet, Recurrent, predict_and_train_on
 
+pytestmark = pytest.mark.cpu_only
+
 
 def with_small_head(make, channels):
     """Build AlexNet or VGG without their tens of millions of classifier weights."""

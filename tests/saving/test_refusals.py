@@ -25,7 +25,7 @@ X, Y = torch.linspace(-1, 1, 24).reshape(8, 3), torch.arange(8) % 2
 def original(tmp_path_factory):
     """A fitted model, and the bytes of its file."""
     layers = [nn.Linear(3, 24), nn.BatchNorm1d(24), nn.Linear(24, 24), nn.ReLU(), nn.Linear(24, 2)]
-    model = Model(nn.Sequential(*layers), device="cpu")
+    model = Model(nn.Sequential(*layers))
     model.compile("adam", nn.CrossEntropyLoss(), ["accuracy"])
     model.fit(X, Y, verbose=0)
     path = tmp_path_factory.mktemp("original") / "model.h5"
@@ -302,6 +302,7 @@ def test_one_changed_bit_of_a_weight_is_caught(path, original):
         Model.load(path)
 
 
+@pytest.mark.sweep
 @settings(max_examples=300)
 @given(random=st.randoms(use_true_random=True), length=st.sampled_from([1, 1, 4, 64]))
 def test_a_corrupted_file_loads_identically_or_raises(original, tmp_path_factory, random, length):
@@ -312,7 +313,7 @@ def test_a_corrupted_file_loads_identically_or_raises(original, tmp_path_factory
     path = tmp_path_factory.getbasetemp() / "corrupted.h5"
     path.write_bytes(data)
     try:
-        loaded = Model.load(path, device="cpu")
+        loaded = Model.load(path)
     except LoadError:
         return
     same = {"rtol": 0, "atol": 0}

@@ -57,7 +57,7 @@ class ThreeOutputs(nn.Sequential):
 
 def build():
     net = ThreeOutputs(nn.Linear(4, 3), nn.BatchNorm1d(3), *(nn.Linear(3, 3) for _ in range(4)))
-    model = kt.Model(net, "cpu")
+    model = kt.Model(net)
     of_classes = ["Accuracy", "Precision", "Recall", "F1", "IoU", "AUC", "AveragePrecision"]
     model.compile(
         dict.fromkeys(SCHEDULES, "sgd"),
@@ -86,7 +86,7 @@ def fit(model, *more):
     return model.fit(X, TARGETS, 4, 4, 0, [*listed, *more], 0, (X, TARGETS), shuffle=False)
 
 
-@pytest.mark.parametrize("make", [build, lambda: kt.load_model(FILE, "cpu")])
+@pytest.mark.parametrize("make", [build, lambda: kt.load_model(FILE)])
 def test_the_version_1_backup_still_resumes_and_opens(make, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(FILE, "kerastorch-backup.h5")

@@ -36,7 +36,7 @@ def train(model, seed=1, **options):
 
 
 def fitted(net=None, optimizer="adam", loss="cross_entropy", cls=Model, **options):
-    model = cls(network() if net is None else net, device="cpu")
+    model = cls(network() if net is None else net)
     model.compile(optimizer, loss, **options)
     train(model, seed=0)
     return model
@@ -93,9 +93,9 @@ def test_a_loaded_model_trains_on_as_the_original(path, name, way):
     original = fitted(**SETTINGS[name]())
     original.save(path)
     if way == "new":
-        loaded = Model.load(path, device="cpu")
+        loaded = Model.load(path)
     else:
-        loaded = Model(network(), device="cpu")
+        loaded = Model(network())
         if way == "into a compiled model":
             loaded.compile(**{"loss": "cross_entropy", **SETTINGS[name]()})
         net = loaded.module
@@ -113,8 +113,8 @@ def test_ties_frozen_parts_modes_and_unlisted_tensors_come_back(path, into):
     original.freeze("first")
     original.module.head.eval()
     original.save(path)
-    fresh = Model(OwnNet(5, activation=F.gelu), device="cpu")
-    loaded = fresh.load(path) if into else kt.load_model(path, "cpu")
+    fresh = Model(OwnNet(5, activation=F.gelu))
+    loaded = fresh.load(path) if into else kt.load_model(path)
     net = loaded.module
     assert net.tied.weight is net.mix.weight
     assert "shift" not in net.state_dict()
@@ -126,11 +126,13 @@ def test_ties_frozen_parts_modes_and_unlisted_tensors_come_back(path, into):
     assert_goes_on_alike(loaded, original)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float64, marks=pytest.mark.float64)]
+)
 def test_the_weights_keep_their_dtype(path, dtype):
     original = fitted(network().to(dtype))
     original.save(path)
-    assert_goes_on_alike(Model.load(path, device="cpu"), original)
+    assert_goes_on_alike(Model.load(path), original)
 
 
 def test_a_channels_last_network_with_a_fused_optimizer_resumes_in_another_layout(path):
@@ -140,35 +142,35 @@ def test_a_channels_last_network_with_a_fused_optimizer_resumes_in_another_layou
     net = convolutional()
     unfused = fitted(copy.deepcopy(net), learning_rate=0.1, optimizer_options={"fused": False})
     fitted(net.to(memory_format=torch.channels_last), learning_rate=0.1).save(path)
-    loaded = Model(convolutional(), device="cpu").load(path)
+    loaded = Model(convolutional()).load(path)
     assert loaded.optimizer.param_groups[0]["fused"]
     train(loaded), train(unfused)
     torch.testing.assert_close(loaded.module.state_dict(), unfused.module.state_dict())
 
 
 class TiedByView(nn.Module):
-    def __init__(self):
+    def __init__(self, device):
         super().__init__()
-        self.encoder = nn.Linear(4, 5)
+        self.encoder = nn.Linear(4, 5, device=device)
         self.decoder = self.encoder.weight.t()[1:]
 
     def forward(self, x):
         return F.linear(self.encoder(x).tanh(), self.decoder)
 
 
-@pytest.mark.parametrize("target", [lambda: Model, lambda: Model(TiedByView(), "cpu")])
-def test_a_view_of_a_parameter_still_passes_its_gradient_on(path, target):
-    original = fitted(TiedByView())
+@pytest.mark.parametrize("target", [lambda _: Model, lambda device: Model(TiedByView(device))])
+def test_a_view_of_a_parameter_still_passes_its_gradient_on(path, target, device):
+    original = fitted(TiedByView(device))
     original.save(path)
-    assert_goes_on_alike(target().load(path, device="cpu"), original)
+    assert_goes_on_alike(target(device).load(path), original)
 
 
-def test_a_view_that_was_taken_without_gradients_stays_plain_data(path):
-    original = Model(TiedByView(), "cpu")
+def test_a_view_that_was_taken_without_gradients_stays_plain_data(path, device):
+    original = Model(TiedByView(device))
     with torch.no_grad():
         original.module.decoder = original.module.encoder.weight[:1]
     original.save(path)
-    assert copy.deepcopy(Model.load(path, device="cpu")).module.decoder.is_leaf
+    assert copy.deepcopy(Model.load(path)).module.decoder.is_leaf
 
 
 def test_saving_where_no_folder_can_be_made_is_an_error_that_names_the_place(path):
@@ -178,9 +180,9 @@ def test_saving_where_no_folder_can_be_made_is_an_error_that_names_the_place(pat
 
 
 def test_a_model_that_was_never_compiled_loads_and_asks_for_compile(path):
-    Model(network(), device="cpu").save(path)
+    Model(network()).save(path)
     with pytest.raises(RuntimeError, match=r"Call compile\(\) first"):
-        train(Model.load(path, device="cpu"))
+        train(Model.load(path))
 
 
 def test_a_compiled_child_loads_as_the_plain_module_and_back(path):
@@ -190,22 +192,23 @@ def test_a_compiled_child_loads_as_the_plain_module_and_back(path):
     original.freeze("1")
     plain.freeze("1")
     original.save(path)
-    loaded = Model.load(path, device="cpu")
+    loaded = Model.load(path)
     assert type(loaded.module[1]) is nn.BatchNorm1d
     assert_goes_on_alike(loaded, plain)
     loaded.save(path)
-    wrapped = Model(torch.compile(network(), backend="eager"), device="cpu").load(path)
+    wrapped = Model(torch.compile(network(), backend="eager")).load(path)
     assert_same(list(wrapped.module.parameters()), list(plain.module.parameters()))
     assert wrapped.optimizer.param_groups[0]["params"][0] is next(wrapped.module.parameters())
     wrapped.save(path)
-    assert type(Model.load(path, device="cpu").module) is nn.Sequential
+    assert type(Model.load(path).module) is nn.Sequential
 
 
+@pytest.mark.cpu_only
 def test_a_child_wrapped_by_ddp_loads_as_the_plain_module_and_back(path):
     def wrapped():
         net = network()
         net[0] = nn.parallel.DistributedDataParallel(net[0])
-        return Model(net, device="cpu")
+        return Model(net)
 
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
@@ -213,7 +216,7 @@ def test_a_child_wrapped_by_ddp_loads_as_the_plain_module_and_back(path):
     try:
         original = wrapped()
         original.save(path)
-        plain = Model.load(path, device="cpu")
+        plain = Model.load(path)
         assert list(plain.module.state_dict()) == list(network().state_dict())
         plain.save(path)
         assert_same(wrapped().load(path).module.state_dict(), original.module.state_dict())
@@ -222,7 +225,7 @@ def test_a_child_wrapped_by_ddp_loads_as_the_plain_module_and_back(path):
         plain.load_weights(path.with_suffix(".pt"))
         assert_same(plain.module.state_dict(), whole.module.state_dict())
         with pytest.warns(UserWarning, match="inside this DistributedDataParallel"):
-            Model(whole, device="cpu").load(path)
+            Model(whole).load(path)
         assert_same(list(whole.parameters()), list(original.module.parameters()))
     finally:
         torch.distributed.destroy_process_group()
@@ -231,14 +234,15 @@ def test_a_child_wrapped_by_ddp_loads_as_the_plain_module_and_back(path):
 class Gan(Model):
     def __init__(self, noise):
         parts = {"generator": nn.Linear(noise, 4), "critic": nn.Linear(4, 1)}
-        super().__init__(nn.ModuleDict(parts), device="cpu")
+        super().__init__(nn.ModuleDict(parts))
         self.noise, self.steps = noise, 0
         self.critic = self.module.critic
-        self.teacher = nn.Linear(4, 1).requires_grad_(False)
+        self.teacher = nn.Linear(4, 1, device=self.device).requires_grad_(False)
 
     def train_step(self, batch):
         self.steps += 1
-        fake = self.module.generator(torch.randn(len(batch), self.noise)) / self.steps
+        noise = torch.randn(len(batch), self.noise, device=self.device)
+        fake = self.module.generator(noise) / self.steps
         critic_loss = (self.critic(fake.detach()) - self.critic(batch)).mean()
         self.update(critic_loss, "critic")
         loss = (self.teacher(fake) - self.critic(fake)).mean()
@@ -246,13 +250,13 @@ class Gan(Model):
         return {"loss": loss, "critic_loss": critic_loss}
 
 
-@pytest.mark.parametrize("load", [Model.load, Gan.load, lambda path, _: Gan(2).load(path)])
+@pytest.mark.parametrize("load", [Model.load, Gan.load, lambda path: Gan(2).load(path)])
 def test_a_subclass_with_several_modules_and_optimizers_is_saved_whole(path, load):
     original = Gan(2)
     original.compile({"generator": "adam", "critic": "rmsprop"})
     original.fit(X, batch_size=4, verbose=0)
     original.save(path)
-    loaded = load(path, "cpu")
+    loaded = load(path)
     assert type(loaded) is Gan
     assert loaded.critic is loaded.module.critic
     for model in (loaded, original):
@@ -278,8 +282,8 @@ def test_a_class_from_another_scripts_main_is_named_with_both_ways_in(path, monk
     with pytest.raises(LoadError, match=r"__main__.Net.*custom_objects.*Model\(net\).load\(path\)"):
         Model.load(path)
     for loaded in (
-        Model.load(path, "cpu", custom_objects={"Net": script.Net}),
-        Model(script.Net(4, 3), device="cpu").load(path),
+        Model.load(path, custom_objects={"Net": script.Net}),
+        Model(script.Net(4, 3)).load(path),
     ):
         assert_goes_on_alike(loaded, copy.deepcopy(original))
 
@@ -290,7 +294,7 @@ def test_a_lambda_in_the_network_never_costs_the_weights(path):
         original.save(path)
     with pytest.raises(LoadError, match=r"activation is a lambda.*Model\(net\).load\(path\)"):
         Model.load(path)
-    fresh = Model(OwnNet(5, activation=lambda x: x * 2), device="cpu")
+    fresh = Model(OwnNet(5, activation=lambda x: x * 2))
     assert_goes_on_alike(fresh.load(path), original)
 
 
@@ -302,7 +306,7 @@ def test_a_module_that_holds_code_loads_only_into_one_like_it(path, convert):
         original.save(path)
     with pytest.raises(LoadError, match=r"Model\(net\).load\(path\)"):
         Model.load(path)
-    assert_goes_on_alike(Model(convert(network()), device="cpu").load(path), original)
+    assert_goes_on_alike(Model(convert(network())).load(path), original)
 
 
 def test_a_log_value_that_is_not_data_costs_only_the_history(path):
@@ -312,7 +316,7 @@ def test_a_log_value_that_is_not_data_costs_only_the_history(path):
     with pytest.warns(UserWarning, match="odd is a builtins.list_iterator"):
         original.save(path)
     with pytest.warns(UserWarning, match="has no history"):
-        loaded = Model.load(path, device="cpu")
+        loaded = Model.load(path)
     assert train(loaded) == train(original)
 
 
@@ -326,15 +330,15 @@ def test_a_missing_loss_or_metric_still_predicts_and_says_what_fit_needs(path, o
     original.save(path)
     needs = "custom_objects={'own_function': own_function}"
     with pytest.warns(UserWarning, match=needs):
-        loaded = Model.load(path, device="cpu")
+        loaded = Model.load(path)
     assert_same(loaded.predict(X, verbose=0), original.predict(X, verbose=0))
     with pytest.raises(RuntimeError, match=needs):
         train(loaded)
-    assert_goes_on_alike(Model.load(path, "cpu", [own_function]), copy.deepcopy(original))
+    assert_goes_on_alike(Model.load(path, custom_objects=[own_function]), copy.deepcopy(original))
 
     loaded.save(path)  # Even so, the optimizer's state is not lost, nor is the lack forgotten.
     with pytest.warns(UserWarning, match=needs):
-        loaded = Model.load(path, device="cpu")
+        loaded = Model.load(path)
     loaded.compile(**{"loss": "cross_entropy", **options}, precision="mixed_float16")
     assert_goes_on_alike(loaded.load(path), original)
 
@@ -345,7 +349,7 @@ def test_a_scheduler_that_holds_a_lambda_goes_on_in_a_model_compiled_alike(path)
     with pytest.warns(UserWarning, match="is a lambda.*compile it as now"):
         original.save(path)
     with pytest.warns(UserWarning, match="can predict"):
-        loaded = Model.load(path, device="cpu")
+        loaded = Model.load(path)
     loaded.compile("adam", "cross_entropy", **options)
     assert_goes_on_alike(loaded.load(path), original)
 
@@ -389,7 +393,7 @@ def test_a_second_save_that_fails_halfway_leaves_the_first_file(path):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(path.parent.iterdir()) == [path]
-    assert_goes_on_alike(Model.load(path, device="cpu"), original)
+    assert_goes_on_alike(Model.load(path), original)
 
 
 LAST_WORDS = """
@@ -413,6 +417,7 @@ threading.Thread(target=lambda: (threading.main_thread().join(), save("thread"))
 """
 
 
+@pytest.mark.cpu_only
 def test_a_process_saves_after_a_full_disk_and_while_it_exits_and_ends_cleanly(tmp_path):
     pytest.importorskip("resource")
     child = subprocess.run([sys.executable, "-c", LAST_WORDS, tmp_path], capture_output=True)
@@ -436,7 +441,7 @@ def test_a_keras_name_gets_the_same_hdf5_file(tmp_path):
     original = fitted()
     original.save(tmp_path / "m.keras")
     assert h5py.is_hdf5(tmp_path / "m.keras")
-    assert_goes_on_alike(Model.load(tmp_path / "m.keras", device="cpu"), original)
+    assert_goes_on_alike(Model.load(tmp_path / "m.keras"), original)
 
 
 def test_save_to_a_torch_name_suggests_h5_or_save_weights(tmp_path):
@@ -448,7 +453,7 @@ def test_load_weights_takes_a_whole_models_file_and_needs_none_of_its_classes(pa
     class Local(nn.Linear):
         pass
 
-    original, fresh = fitted(Local(4, 3), loss=own_function), Model(nn.Linear(4, 3), device="cpu")
+    original, fresh = fitted(Local(4, 3), loss=own_function), Model(nn.Linear(4, 3))
     original.save(str(path))
     assert fresh.load_weights(str(path)) == []
     assert_same(fresh.module.state_dict(), original.module.state_dict())
@@ -462,7 +467,7 @@ def test_a_file_holds_none_of_the_rows_that_a_metric_gathered(path):
 
 def test_the_version_1_file_still_opens_and_trains_on():
     # Never regenerate this file: it stands for the files that users already have.
-    model = Model.load(Path(__file__).with_name("version_1.h5"), device="cpu")
+    model = Model.load(Path(__file__).with_name("version_1.h5"))
     assert model.history.history["loss"] == pytest.approx([1.21449, 1.198059])
     output = model.predict(X[:1], verbose=0)[0].tolist()
     assert output == pytest.approx([-0.025842, -0.080759, -0.202149], abs=1e-5)
@@ -472,22 +477,22 @@ def test_the_version_1_file_still_opens_and_trains_on():
     assert logs["loss"] == pytest.approx([1.184713, 1.176439], rel=1e-4)
 
 
-@pytest.mark.cuda
-def test_a_model_moves_between_devices_with_its_optimizer_and_loose_tensors(path):
-    original = Model(OwnNet(5, activation=F.gelu), device="cuda")
-    original.module.scale = original.module.scale.cuda()
+@pytest.mark.accelerator
+def test_a_model_moves_between_devices_with_its_optimizer_and_loose_tensors(path, device):
+    original = Model(OwnNet(5, activation=F.gelu), device=device)
+    original.module.scale = original.module.scale.to(device)
     original.compile("adam", "cross_entropy", precision="mixed_float16")
     train(original)
     original.save(path)
-    assert_goes_on_alike(Model.load(path, device="cuda"), original)
+    assert_goes_on_alike(Model.load(path, device=device), original)
     on_cpu = Model.load(path, device="cpu")
     train(on_cpu)
     assert all(t.is_cpu for state in on_cpu.optimizer.state.values() for t in state.values())
 
 
-@pytest.mark.cuda
-def test_a_model_saved_on_the_cpu_trains_on_a_gpu(path):
-    fitted().save(path)
-    loaded = Model.load(path, device="cuda")
+@pytest.mark.accelerator
+def test_a_model_saved_on_the_cpu_trains_on_a_gpu(path, device):
+    fitted(cls=lambda net: Model(net, "cpu")).save(path)
+    loaded = Model.load(path, device=device)
     train(loaded)
-    assert all(state["exp_avg"].is_cuda for state in loaded.optimizer.state.values())
+    assert all(state["exp_avg"].device == device for state in loaded.optimizer.state.values())

@@ -26,7 +26,7 @@ class Constant(nn.Module):
         return self.value.expand(len(x), -1)
 
 
-QUICK = {"epochs": 15, "learning_rate": 0.03, "random_state": 0, "device": "cpu"}
+QUICK = {"epochs": 15, "learning_rate": 0.03, "random_state": 0}
 
 
 def blobs(classes=3, rows=90):

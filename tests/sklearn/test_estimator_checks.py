@@ -4,6 +4,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
 
+pytestmark = pytest.mark.sweep
+
 CHECKS = parametrize_with_checks([TorchClassifier(), TorchRegressor()])
 
 

@@ -80,6 +80,7 @@ def test_token_ids_reach_an_embedding(dtype):
     assert TorchClassifier(text_net, **QUICK).fit(X, y).score(X, y) == 1
 
 
+@pytest.mark.float64
 @pytest.mark.parametrize(
     ("module", "given", "expected"),
     [
@@ -92,7 +93,7 @@ def test_token_ids_reach_an_embedding(dtype):
 )
 def test_only_the_default_network_follows_the_inputs_dtype(module, given, expected):
     X, y = blobs()
-    classifier = TorchClassifier(module, epochs=1, device="cpu").fit(abs(X).astype(given), y)
+    classifier = TorchClassifier(module, epochs=1).fit(abs(X).astype(given), y)
     assert {parameter.dtype for parameter in classifier.model_.module.parameters()} == {expected}
     assert_allclose(classifier.predict_proba(X).sum(1), 1, atol=1e-6)
 

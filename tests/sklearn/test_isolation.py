@@ -28,7 +28,7 @@ class Noisy(Net):
 
 def noisy(seed):
     classifier = TorchClassifier(Noisy, module__dropout=0.3, validation_split=0.2)
-    return classifier.set_params(batch_size=16, epochs=3, random_state=seed, device="cpu")
+    return classifier.set_params(batch_size=16, epochs=3, random_state=seed)
 
 
 def random_state():
@@ -116,8 +116,8 @@ def test_a_pretrained_module_keeps_its_weights_and_its_frozen_layers():
     net = Net(4, 3)
     net.hidden.requires_grad_(False)
     trained = TorchClassifier(net, **QUICK).fit(*blobs()).model_.module
-    assert torch.equal(trained.hidden.weight, net.hidden.weight)
-    assert not torch.equal(trained.last.weight, net.last.weight)
+    assert torch.equal(trained.hidden.weight.cpu(), net.hidden.weight)
+    assert not torch.equal(trained.last.weight.cpu(), net.last.weight)
 
 
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
@@ -125,10 +125,10 @@ def test_a_pretrained_module_keeps_its_weights_and_its_frozen_layers():
     "duplicate", [lambda value: pickle.loads(pickle.dumps(value)), through_joblib, copy.deepcopy]
 )
 def test_a_copy_predicts_and_trains_like_the_original_and_apart_from_it(
-    duplicate, as_on_a_gpu, monkeypatch
+    duplicate, as_on_a_gpu, monkeypatch, device
 ):
     X, y = blobs()
-    original = busy_estimator("cpu")
+    original = busy_estimator(device.type)
     before = weights(original)
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_initialized", lambda: as_on_a_gpu)
@@ -162,12 +162,12 @@ def test_a_pickle_predicts_without_its_device_but_training_asks_for_one(monkeypa
     assert opened.set_params(device="cpu").partial_fit(X, y).n_iter_ == classifier.n_iter_ + 1
 
 
-@pytest.mark.cuda
-def test_an_estimator_from_a_gpu_opens_where_there_is_none(tmp_path):
+@pytest.mark.accelerator
+def test_an_estimator_from_a_gpu_opens_where_there_is_none(tmp_path, device):
     X, _ = blobs()
-    classifier = busy_estimator("cuda")
+    classifier = busy_estimator(device.type)
     assert devices_in(classifier) == {"cpu"}
-    assert classifier.model_.module.last.weight.is_cuda
+    assert classifier.model_.module.last.weight.device == device
     joblib.dump((classifier, X), tmp_path / "in")
     script = "import joblib, sys; c, X = joblib.load(sys.argv[1]); print(c.predict_proba(X)[0, 0])"
     printed = subprocess.check_output(
@@ -181,5 +181,5 @@ def test_the_default_network_saves_as_an_ordinary_model(tmp_path):
     X, y = blobs()
     classifier = TorchClassifier(**QUICK).fit(X, y)
     classifier.model_.save(tmp_path / "net.h5")
-    loaded = Model.load(tmp_path / "net.h5", device="cpu")
+    loaded = Model.load(tmp_path / "net.h5")
     assert_array_equal(loaded.predict_proba(X, verbose=0), classifier.predict_proba(X))

@@ -63,6 +63,7 @@ print(json.dumps({"untouched": state() == before, **scores}))
 """
 
 
+@pytest.mark.sweep
 def test_the_default_classifier_is_good_on_wine():
     pipeline = make_pipeline(StandardScaler(), TorchClassifier(random_state=0))
     folds = KFold(5, shuffle=True, random_state=0)
@@ -108,6 +109,7 @@ def test_a_grid_over_a_misspelt_name_stops_at_once():
         GridSearchCV(TorchClassifier(Net), {"module__widht": [2, 4]}).fit(*blobs())
 
 
+@pytest.mark.cpu_only
 def test_searches_in_two_processes_with_the_class_in_main_give_the_same_scores(tmp_path):
     (tmp_path / "search.py").write_text(SEARCH_SCRIPT)
     result = json.loads(subprocess.check_output([sys.executable, tmp_path / "search.py"]))

@@ -10,6 +10,7 @@ from kerastorch.sklearn import TorchRegressor
 from tests.sklearn.networks import QUICK, Constant, Net, blobs
 
 
+@pytest.mark.sweep
 def test_the_default_regressor_is_good_on_diabetes():
     pipeline = make_pipeline(StandardScaler(), TorchRegressor(random_state=0))
     folds = KFold(5, shuffle=True, random_state=0)

@@ -62,6 +62,7 @@ def test_the_targets_scaling_does_not_see_the_validation_rows():
     assert regressor.target_mean_ == pytest.approx(y[trained].mean())
 
 
+@pytest.mark.float64
 @pytest.mark.parametrize("transform_input", [["X_val"], None])
 def test_a_pipeline_scales_x_val_only_with_transform_input(transform_input):
     X, y = blobs()

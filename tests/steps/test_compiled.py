@@ -17,6 +17,8 @@ from kerastorch import Model, schedules
 from kerastorch.callbacks import LambdaCallback
 from tests.steps.compiling import Compilations, Net, assert_agrees_with_eager, data, plain_loop
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.fixture
 def compilations(monkeypatch):

@@ -12,6 +12,8 @@ from kerastorch import Model, schedules
 from kerastorch.callbacks import BackupAndRestore, LambdaCallback
 from tests.steps.compiling import Compilations, Net, assert_agrees_with_eager, data
 
+pytestmark = pytest.mark.cpu_only
+
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 
 

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from kerastorch._steps.layout import with_channels_last
 
+pytestmark = pytest.mark.cpu_only
+
 
 class Net(nn.Module):
     """Two convolutions with `middle` between them, then the classic `.view`."""

@@ -25,6 +25,7 @@ def one_cycle(optimizer):
     return lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=9)
 
 
+@pytest.mark.float64
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("schedule", [None, "ours", "one cycle"])
 @pytest.mark.parametrize("clip", [None, "global_clipnorm", "clipvalue"])
@@ -74,6 +75,7 @@ class Tagger(nn.Module):
         return {"tag": self.tag(hidden), "value": self.value(hidden.mean(1))}
 
 
+@pytest.mark.float64
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("accumulation", [1, 3])
 @pytest.mark.parametrize("streamed", [False, True])
@@ -212,7 +214,7 @@ def test_a_layout_that_changes_between_fits_gives_the_weights_of_the_unfused_opt
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop"])
-def test_lazy_modules_train_as_if_they_had_been_built_in_full(name):
+def test_lazy_modules_train_as_if_they_had_been_built_in_full(name, device):
     x, y = table()
     module = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(3))
     model = compiled(module, name, "cross_entropy", learning_rate=0.1)
@@ -220,7 +222,9 @@ def test_lazy_modules_train_as_if_they_had_been_built_in_full(name):
     model.fit(x, y, 6, verbose=0, shuffle=False)
 
     torch.manual_seed(1)
-    reference = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+    with device:  # Lazy weights are drawn from the device's own random numbers.
+        reference = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+    x, y = x.to(device), y.to(device)
     optimizer = getattr(torch.optim, name)(reference.parameters(), lr=0.1)
     plain_loop(reference, optimizer, lambda r: F.cross_entropy(reference(x[r]), y[r]), 20, 6)
     # The bias before a BatchNorm has a gradient of pure rounding noise, so it is left out.

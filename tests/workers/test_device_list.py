@@ -19,6 +19,8 @@ from kerastorch._loops import launching, parcels
 from tests.workers import scenarios
 from tests.workers.test_torchrun import ROOT, assert_same
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.fixture(autouse=True)
 def _quick_start(monkeypatch):

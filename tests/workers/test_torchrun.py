@@ -12,6 +12,8 @@ import torch.nn.functional as F
 import kerastorch as kt
 from tests.workers import scenarios
 
+pytestmark = pytest.mark.cpu_only
+
 ROOT = Path(__file__).parents[2]
 ALIKE = [scenario.__name__ for scenario in scenarios.ALIKE]
 OTHERS = ["row_ids", "batch_norm_and_dropout", "files"]
