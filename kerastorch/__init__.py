@@ -1,20 +1,28 @@
 """Keras's compile, fit, evaluate, predict, save and load, on any PyTorch module."""
 
-from kerastorch import callbacks, losses, metrics, schedules
+from kerastorch import _legacy, callbacks, losses, metrics, schedules, typing
+from kerastorch._base.random import set_random_seed
+from kerastorch._devices.device import capabilities as device_capabilities
 from kerastorch._model import Model
-from kerastorch._random import set_random_seed
 from kerastorch._saving import LoadError
+from kerastorch._tools.rate_finder import RateSweep
 
 load_model = Model.load
+_legacy.install(
+    {"_random": {"set_random_seed": set_random_seed}, "_rate_finder": {"RateSweep": RateSweep}}
+)
 
 __version__ = "0.1.0"
 __all__ = [
     "LoadError",
     "Model",
+    "RateSweep",
     "callbacks",
+    "device_capabilities",
     "load_model",
     "losses",
     "metrics",
     "schedules",
     "set_random_seed",
+    "typing",
 ]

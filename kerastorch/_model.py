@@ -1,6 +1,6 @@
-"""`Model`: it checks arguments, assembles the parts and delegates."""
+"""`Model`: the public arguments, and the methods that a subclass may override."""
 
-import os
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -9,31 +9,78 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kerastorch import _saving, _weights, _workers
+from kerastorch import _fast, _legacy, _pickling, _saving
+from kerastorch._assembly import Assembly, FitArguments
+from kerastorch._base.messages import check_number, warn
+from kerastorch._base.tree import describe
 from kerastorch._data.batch import unpack
-from kerastorch._data.sources import Request, one_batch
-from kerastorch._device import DeviceLike, resolve_devices
-from kerastorch._loops import evaluation, fitting, prediction
-from kerastorch._loops.launching import fit_on_workers
-from kerastorch._loops.prediction import Prediction
-from kerastorch._loops.probabilities import Probabilities
-from kerastorch._messages import check_number, warn
-from kerastorch._modes import set_frozen, set_mode
-from kerastorch._optimizers.building import get_rate
-from kerastorch._rate_finder import RateSweep, find_learning_rate
-from kerastorch._saving.export import export_module
-from kerastorch._state import State
-from kerastorch._steps.eager import Step
-from kerastorch._steps.settings import Settings
-from kerastorch._summary import summarize
-from kerastorch._tree import describe
+from kerastorch._data.sources import DataArguments, one_batch
+from kerastorch._devices.device import resolve_devices
+from kerastorch._devices.workers import join, local_rank
+from kerastorch._engine.learner import Learner
+from kerastorch._engine.settings import Settings
+from kerastorch._engine.step import Step
+from kerastorch._saving import Subject
+from kerastorch._spawning import fit_on_workers
+from kerastorch._tools import weights as weight_lists
+from kerastorch._tools.rate_finder import RateSweep, find_learning_rate
+from kerastorch._tools.summary import summarize
 from kerastorch.callbacks import Callback, History
+from kerastorch.callbacks._history import with_model
+from kerastorch.losses._probabilities import Probabilities
+from kerastorch.optimizers._rates import get_rate
+from kerastorch.typing import (
+    Data,
+    Device,
+    LossLike,
+    MetricsLike,
+    OptimizerLike,
+    Outputs,
+    PathLike,
+    SchedulerLike,
+    Scores,
+    Verbose,
+)
 
-PathLike = str | os.PathLike[str]
-Verbose = Literal["auto", 0, 1, 2]
-Callbacks = Sequence[Callback] | None
+Callbacks = Sequence[Callback] | Callback | None
 Options = Mapping[str, Any] | None
 AnyModel = TypeVar("AnyModel", bound="Model")
+_LEARNER = "_Model__learner"  # Mangled, so that a subclass may use any name.
+_UNPICKLING = threading.Lock()
+
+
+def _learner(model: "Model") -> Learner:
+    held = model.__dict__.get(_LEARNER)
+    if type(held) is Learner:
+        return held
+    with _UNPICKLING:
+        own = vars(model)
+        if _LEARNER not in own and isinstance(own.get("_state"), _legacy.Record):
+            own[_LEARNER] = _legacy.as_plain(own.pop("_state"))
+        if _LEARNER not in own:
+            raise AttributeError(
+                f"{type(model).__name__}.__init__ must call super().__init__(module)."
+            )
+        if isinstance(own[_LEARNER], dict):
+            own[_LEARNER] = _pickling.from_plain(own[_LEARNER])
+        return own[_LEARNER]  # type: ignore[no-any-return]
+
+
+def _assembly(model: "Model") -> Assembly:
+    return Assembly(model, _learner(model), Model)
+
+
+def _step(model: "Model") -> Step:
+    """Return the step that is under way, or a bare one for a call from outside any loop."""
+    learner = _learner(model)
+    step: Step | None = getattr(learner.this_thread, "step", None)
+    return step or _assembly(model).step(None, learner.strategy.alone(), training=True)
+
+
+def _scores(logs: dict[str, Any], return_dict: bool) -> Scores:
+    if return_dict:
+        return logs
+    return next(iter(logs.values())) if len(logs) == 1 else list(logs.values())
 
 
 class _Load:
@@ -43,10 +90,15 @@ class _Load:
     """
 
     def __get__(self, model: AnyModel | None, cls: type[AnyModel]) -> Callable[..., AnyModel]:
-        def load(path: PathLike, device: Any = "auto", custom_objects: Options = None) -> Any:
+        def load(path: PathLike, device: Device = "auto", custom_objects: Any = None) -> Any:
+            def start(blank: Model, module: nn.Module) -> Learner:
+                Model.__init__(blank, module, device)
+                return _learner(blank)
+
             if model is None:
-                return _saving.load_model(cls, path, device, custom_objects)
-            _saving.load_into(model, path, custom_objects)
+                place = resolve_devices(device, local_rank())[0]
+                return _saving.load_model(cls, path, place, custom_objects, start)
+            _saving.load_into(Subject(model, _learner(model)), path, custom_objects)
             return model if device == "auto" else model.to(device)
 
         load.__doc__ = _Load.__doc__
@@ -56,8 +108,8 @@ class _Load:
 class Model:
     """Keras's workflow round an `nn.Module`, which stays the very object that you pass in.
 
-    `device` is "auto" (CUDA, then MPS, then the CPU), a name, a GPU's number, a `torch.device`,
-    or a list of these, for which `fit` starts one worker process each. On GPUs,
+    `device` is "auto" (torch's accelerator, else the CPU), a name, a GPU's number, a
+    `torch.device`, or a list of these, for which `fit` starts one worker process each. On GPUs,
     `sync_batch_norm` replaces the module's BatchNorm layers by ones that see all workers' rows.
 
     Example:
@@ -73,7 +125,7 @@ class Model:
     def __init__(
         self,
         module: nn.Module,
-        device: DeviceLike | Sequence[DeviceLike] = "auto",
+        device: Device = "auto",
         *,
         sync_batch_norm: bool = False,
     ) -> None:
@@ -91,53 +143,48 @@ class Model:
                 "work itself: pass device=[0, 1], or start the script with torchrun."
             )
             module = module.module
-        devices = self._devices(device)
+        devices = resolve_devices(device, local_rank())
         # On a CPU torch has no such layer, and the script should run there all the same.
-        if sync_batch_norm and devices[0].type == "cuda":
+        if sync_batch_norm and devices[0].type not in ("cpu", "mps"):
             module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
-        self._state = State(module, devices, _workers.join(devices[0]))
-
-    @staticmethod
-    def _devices(device: DeviceLike | Sequence[DeviceLike]) -> list[torch.device]:
-        rank = _workers.local_rank()
-        devices = resolve_devices(device, rank)
-        if rank is not None and len(devices) > 1:  # The launcher has started the workers already.
-            return [devices[rank % len(devices)]]
-        return devices
+        workers = join(devices[0])
+        learner = vars(self)[_LEARNER] = Learner(module, devices, workers, History)
+        learner.move(devices, workers, self)
 
     @property
     def module(self) -> nn.Module:
-        return self._state.module
+        return _learner(self).module
 
     @property
     def device(self) -> torch.device:
         """Where the module lives in this process."""
-        return self._state.device
+        return _learner(self).device
 
     @property
     def worker_rank(self) -> int:
         """This process's number among the workers. Worker 0 prints and writes files."""
-        return self._state.workers.rank
+        return _learner(self).strategy.workers.rank
 
     @property
     def worker_count(self) -> int:
-        return self._state.workers.count
+        return _learner(self).strategy.workers.count
 
     @property
     def history(self) -> History | None:
         """The record of the latest `fit`, as far as it got."""
-        return self._state.history
+        kept = _learner(self).history
+        return with_model(kept, self) if isinstance(kept, History) else None
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
         """The torch optimizers, under the names that `compile` gave them."""
-        return dict(self._state.compiled().updater.optimizers)
+        return dict(_learner(self).compiled().updater.optimizers)
 
     @property
     def optimizer(self) -> Optimizer:
         """The torch optimizer, or the first of several."""
         if not self.optimizers:
-            self._state.check_parameters()
+            _learner(self).check_trainable()
         return next(iter(self.optimizers.values()))
 
     @property
@@ -148,26 +195,27 @@ class Model:
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         check_number("learning_rate", rate)
-        self._state.compiled().updater.set_rate(rate)
+        _learner(self).compiled().updater.set_rate(rate)
 
-    def to(self: AnyModel, device: DeviceLike | Sequence[DeviceLike]) -> AnyModel:
-        """Move the module, the loss and the optimizer's state, and return this model."""
-        self._state.move(self._devices(device))
+    def to(self: AnyModel, device: Device) -> AnyModel:
+        """Move the module, the loss, the optimizer's state and a subclass's own tensors."""
+        learner, devices = _learner(self), resolve_devices(device, local_rank())
+        learner.turns.alone(learner.move, devices, learner.strategy.workers, self)
         return self
 
     def compile(
         self,
-        optimizer: Any = "adam",
-        loss: Any = None,
-        metrics: Any = None,
+        optimizer: OptimizerLike = "adam",
+        loss: LossLike = None,
+        metrics: MetricsLike = None,
         *,
         learning_rate: float | Mapping[str, float] | None = None,
         weight_decay: float | None = None,
         optimizer_options: Options = None,
-        scheduler: Any = None,
+        scheduler: SchedulerLike = None,
         scheduler_interval: Literal["epoch", "update", "step"] | None = None,
         loss_weights: Sequence[float] | Mapping[str, float] | None = None,
-        weighted_metrics: Any = None,
+        weighted_metrics: MetricsLike = None,
         from_logits: bool | Mapping[str, bool] | None = None,
         class_axis: int | Mapping[str, int] | None = None,
         ignore_index: int | Mapping[str, int] = -100,
@@ -185,26 +233,26 @@ class Model:
         `from_logits`, `class_axis` and `ignore_index` may each map outputs' names to values.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        if self._state.run is not None:
+        if _learner(self).run is not None:
             raise RuntimeError(
                 "compile() was called during fit(), which would go on with the old optimizer. Set "
                 "model.learning_rate, call freeze() or unfreeze(), or compile between two fits."
             )
-        self._state.compile(Settings(**arguments))
+        _learner(self).compile(Settings(**arguments), _fast.new_optimizer)
 
     def fit(
         self,
-        x: Any,
-        y: Any = None,
+        x: Data,
+        y: Data | None = None,
         batch_size: int | None = None,
         epochs: int = 1,
         verbose: Verbose = "auto",
         callbacks: Callbacks = None,
         validation_split: float = 0.0,
-        validation_data: Any = None,
+        validation_data: Data | None = None,
         shuffle: bool = True,
         class_weight: Mapping[int, float] | Literal["balanced"] | None = None,
-        sample_weight: Any = None,
+        sample_weight: Data | None = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
         validation_steps: int | None = None,
@@ -220,54 +268,48 @@ class Model:
         is the target's key. `validation_split` holds out the last rows, before any shuffling.
         `check_finite=False` lets NaN and infinity in the data through.
         """
-        arguments = fitting.FitArguments(
-            Request(x, y, sample_weight, batch_size, shuffle, loader_options, training=True),
-            epochs=epochs,
-            verbose=verbose,
-            callbacks=callbacks,
-            validation_split=validation_split,
-            validation_data=validation_data,
-            class_weight=class_weight,
-            initial_epoch=initial_epoch,
-            steps_per_epoch=steps_per_epoch,
-            validation_steps=validation_steps,
-            validation_batch_size=validation_batch_size,
-            validation_freq=validation_freq,
-            check_finite=check_finite,
+        data = DataArguments(
+            x, y, sample_weight, batch_size, shuffle, loader_options, True, check_finite
         )
-        if len(self._state.devices) > 1:
-            return fit_on_workers(self, arguments)
-        return fitting.fit(self, arguments)
+        arguments = FitArguments(
+            *(data, epochs, verbose, callbacks, validation_split, validation_data, class_weight),
+            *(initial_epoch, steps_per_epoch, validation_steps, validation_batch_size),
+            validation_freq,
+        )
+        if len(_learner(self).devices) > 1:
+            return fit_on_workers(_assembly, self, arguments)
+        return _assembly(self).fit(arguments)
 
     def evaluate(
         self,
-        x: Any,
-        y: Any = None,
+        x: Data,
+        y: Data | None = None,
         batch_size: int | None = None,
         verbose: Verbose = "auto",
-        sample_weight: Any = None,
+        sample_weight: Data | None = None,
         steps: int | None = None,
         callbacks: Callbacks = None,
         return_dict: bool = False,
         *,
         loader_options: Options = None,
         check_finite: bool = True,
-    ) -> Any:
+    ) -> Scores:
         """Return the whole data's loss, or a list of it and the metrics, or a dict of them."""
-        request = Request(x, y, sample_weight, batch_size, loader_options=loader_options)
-        logs = evaluation.evaluate(self, request, verbose, steps, callbacks, check_finite)
-        return evaluation.as_result(logs, return_dict)
+        data = DataArguments(
+            x, y, sample_weight, batch_size, False, loader_options, False, check_finite
+        )
+        return _scores(_assembly(self).evaluate(data, verbose, steps, callbacks), return_dict)
 
     def predict(
         self,
-        x: Any,
+        x: Data,
         batch_size: int | None = None,
         verbose: Verbose = "auto",
         steps: int | None = None,
         callbacks: Callbacks = None,
         *,
         loader_options: Options = None,
-    ) -> Any:
+    ) -> Outputs:
         """Return the module's output for each sample of `x`, in order, as NumPy.
 
         No activation is added: a module that ends in a linear layer gives logits.
@@ -276,16 +318,12 @@ class Model:
             >>> Model(torch.nn.Linear(3, 2)).predict(torch.zeros(5, 3), verbose=0).shape
             (5, 2)
         """
-        if verbose == 0 and (batch_size, steps, callbacks, loader_options) == (None,) * 4:
-            output = prediction.predict_few(self, x, joins=True)
-            if output is not None:
-                return output
-        request = Request(x, None, None, batch_size, False, loader_options, large_batches=True)
-        return prediction.predict(self, Prediction(self, request, steps), verbose, callbacks)
+        data = DataArguments(x, None, None, batch_size, False, loader_options)
+        return _assembly(self).predict(data, verbose, steps, callbacks)
 
     def predict_proba(
         self,
-        x: Any,
+        x: Data,
         batch_size: int | None = None,
         verbose: Verbose = "auto",
         steps: int | None = None,
@@ -293,78 +331,91 @@ class Model:
         *,
         activation: str | Callable[[Tensor], Tensor] | None = None,
         loader_options: Options = None,
-    ) -> Any:
+    ) -> Outputs:
         """Return probabilities. A single logit gives two columns, for no and yes.
 
         Where the loss does not tell what the output means, `activation` does: "softmax",
         "sigmoid", "exp", "linear" or a function.
         """
-        request = Request(x, None, None, batch_size, False, loader_options, large_batches=True)
-        batches = Prediction(self, request, steps, Probabilities(self._state, activation))
-        return prediction.predict(self, batches, verbose, callbacks)
+        data, setup = (
+            DataArguments(x, None, None, batch_size, False, loader_options),
+            _learner(self).setup,
+        )
+        probabilities = Probabilities(setup.objective.losses if setup else None, activation)
+        return _assembly(self).predict(data, verbose, steps, callbacks, probabilities)
 
     def iter_predict(
         self,
-        x: Any,
+        x: Data,
         batch_size: int | None = None,
         steps: int | None = None,
         *,
         loader_options: Options = None,
-    ) -> Iterator[Any]:
+    ) -> Iterator[Outputs]:
         """Yield each batch's output as NumPy, for results that are too large or ragged to join."""
-        request = Request(x, batch_size=batch_size, loader_options=loader_options)
-        return prediction.iterate(Prediction(self, request, steps))
+        data = DataArguments(x, None, None, batch_size, False, loader_options)
+        return _assembly(self).iterate(data, steps)
 
     def train_on_batch(
         self,
-        x: Any,
-        y: Any = None,
-        sample_weight: Any = None,
+        x: Data,
+        y: Data | None = None,
+        sample_weight: Data | None = None,
         class_weight: Mapping[int, float] | None = None,
         return_dict: bool = False,
-    ) -> Any:
+    ) -> Scores:
         """Train on all of `x` as one batch, and return its values as `evaluate` does."""
-        request = one_batch(x, y, sample_weight, training=True)
-        return evaluation.as_result(
-            fitting.train_on_batch(self, request, class_weight), return_dict
-        )
+        data = one_batch(x, y, sample_weight, training=True, check_finite=True)
+        return _scores(_assembly(self).train_on_batch(data, class_weight), return_dict)
 
     def test_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
-    ) -> Any:
+        self,
+        x: Data,
+        y: Data | None = None,
+        sample_weight: Data | None = None,
+        return_dict: bool = False,
+    ) -> Scores:
         """Evaluate all of `x` as one batch."""
-        logs = evaluation.evaluate(self, one_batch(x, y, sample_weight), 0, None, None, True)
-        return evaluation.as_result(logs, return_dict)
+        data = one_batch(x, y, sample_weight, check_finite=True)
+        return _scores(_assembly(self).evaluate(data, 0, None, None), return_dict)
 
-    def predict_on_batch(self, x: Any) -> Any:
+    def predict_on_batch(self, x: Data) -> Outputs:
         """Return the module's output for all of `x` as one batch."""
-        if (output := prediction.predict_few(self, x, joins=False)) is not None:
-            return output
-        batch = Prediction(self, one_batch(x), None)
         if self.worker_count > 1:
-            return prediction.predict(self, batch, 0, None)
-        return next(prediction.iterate(batch))
+            return _assembly(self).predict(one_batch(x), 0, None, None)
+        return next(_assembly(self).iterate(one_batch(x), None))
 
     def train_step(self, batch: Any) -> Mapping[str, Any]:
         """Train on `x`, `(x, y)` or `(x, y, sample_weight)`, and return a dict of batch means.
 
         Override it for full control. The batch is on the device, and autocast is on.
         """
-        return self._step().default(*unpack(batch), training=True)
+        step = _step(self)
+        x, y, y_pred, sample_weight = step.forward(batch)
+        loss = self.compute_loss(x, y, y_pred, sample_weight)
+        # Before the update, which would change an output that is a view of a parameter.
+        extra = self.compute_metrics(x, y, y_pred, sample_weight)
+        if step.updater.needs_closure:  # LBFGS asks for the loss again and again.
+            ready = [loss]
+            self.update(lambda: ready.pop() if ready else self.compute_loss(*step.forward(batch)))
+        else:
+            self.update(loss)
+        return {"loss": loss, **extra}
 
     def test_step(self, batch: Any) -> Mapping[str, Any]:
         """Evaluate a batch, and return a dict of its means."""
-        return self._step().default(*unpack(batch), training=False)
+        arguments = _step(self).forward(batch)
+        return {"loss": self.compute_loss(*arguments), **self.compute_metrics(*arguments)}
 
     def predict_step(self, batch: Any) -> Any:
         """Return the output for a batch of inputs."""
-        return self._state.forward(unpack(batch)[0])
+        return _learner(self).forward(unpack(batch)[0])
 
     def compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
     ) -> Tensor:
         """Return the batch's loss. Override it to add a penalty, or to replace it."""
-        return self._step().loss(y_pred, y, sample_weight)
+        return _step(self).loss(x, y, y_pred, sample_weight)
 
     def compute_metrics(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
@@ -373,7 +424,7 @@ class Model:
 
         Returns further batch means to log: none, unless you override it.
         """
-        self._step().measure(y_pred, y, sample_weight)
+        _step(self).measure(x, y, y_pred, sample_weight)
         return {}
 
     def update(
@@ -388,40 +439,44 @@ class Model:
         It scales the loss, runs backward into that optimizer's parameters, accumulates, averages
         over workers, clips, steps, and moves the schedule. LBFGS needs `loss` as a function.
         """
-        self._step().update(loss, optimizer, retain_graph)
+        _step(self).update(loss, optimizer, retain_graph)
 
     def get_weights(self) -> list[NDArray[Any]]:
         """Return copies of the parameters and buffers, in `state_dict` order."""
-        return _weights.get_weights(self.module)
+        return weight_lists.get_weights(self.module)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Take what `get_weights` gave. If any shape is wrong, nothing changes."""
-        _weights.set_weights(self.module, weights)
+        _learner(self).turns.alone(weight_lists.set_weights, self.module, weights)
 
     def freeze(self, *patterns: str) -> None:
         """Stop training what the globs match (everything, with none), and keep it in eval mode."""
-        self._set_frozen(patterns, True)
+        _learner(self).turns.alone(_learner(self).set_frozen, patterns, True)
 
     def unfreeze(self, *patterns: str) -> None:
         """Train what the glob patterns match (everything, with none). It needs no new `compile`."""
-        self._set_frozen(patterns, False)
+        _learner(self).turns.alone(_learner(self).set_frozen, patterns, False)
 
     def summary(
         self,
-        example: Any = None,
+        example: Data | None = None,
         *,
         depth: int | None = None,
         print_fn: Callable[[str], object] = print,
     ) -> None:
         """Print the layers and their sizes. With an `example` batch, also their output shapes."""
-        run = None if example is None else lambda: self._predict_here(example)
+
+        def run() -> None:
+            next(_assembly(self).iterate(one_batch(example), None, alone=True))
+
         if self.worker_rank == 0:
-            print_fn(summarize(self.module, run, depth))
+            turns = _learner(self).turns
+            print_fn(turns.alone(summarize, self.module, None if example is None else run, depth))
 
     def find_learning_rate(
         self,
-        x: Any,
-        y: Any = None,
+        x: Data,
+        y: Data | None = None,
         batch_size: int | None = None,
         *,
         start: float = 1e-7,
@@ -433,44 +488,29 @@ class Model:
 
         `fit_options`, such as `class_weight`, go to `fit`.
         """
-        return find_learning_rate(self, x, y, batch_size, start, end, steps, fit_options)
+        return find_learning_rate(
+            self, _learner(self), (x, y, batch_size), start, end, steps, fit_options
+        )
 
     def save(self, path: PathLike) -> None:
         """Write the whole model, with its optimizer and history, to one HDF5 file."""
-        self._state.write(lambda: _saving.save_model(self, path))
+        _learner(self).write(_saving.save_model, Subject(self, _learner(self)), path)
 
     load = _Load()
 
     def save_weights(self, path: PathLike) -> None:
         """Write the module's weights as HDF5, safetensors or a torch file, by the extension."""
-        self._state.write(lambda: _saving.save_weights(self.module, path))
+        _learner(self).write(_saving.save_weights, self.module, path)
 
     def load_weights(self, path: PathLike, strict: bool = True) -> list[str]:
         """Read weights of any of those kinds. `strict=False` skips misfits, and returns them."""
-        return _saving.load_weights(self.module, path, strict)
+        return _learner(self).turns.alone(_saving.load_weights, self.module, path, strict)
 
-    def export(self, path: PathLike, example: Any) -> None:
+    def export(self, path: PathLike, example: Data) -> None:
         """Write a `.pt2` or `.onnx` program for any batch size, which needs no class of yours."""
-        batch = next(Prediction(self, one_batch(example), None, alone=True).batches)
-        inputs, keywords = self._state.forward.bind(batch.x)
-        self._state.write(lambda: export_module(self.module, path, inputs, keywords))
-
-    @property
-    def _store(self) -> _saving.Store:
-        return _saving.Store(self)
-
-    def _predict_here(self, x: Any) -> Any:
-        return next(prediction.iterate(Prediction(self, one_batch(x), None, alone=True)))
-
-    def _set_frozen(self, patterns: Sequence[str], freeze: bool) -> None:
-        state = self._state
-        set_frozen(state.module, patterns, state.frozen, freeze)
-        if state.step is not None and state.step.training:
-            set_mode(state.module, True, state.frozen)
-
-    def _overrides(self, method: str) -> bool:
-        return method in vars(self) or getattr(type(self), method) is not getattr(Model, method)
-
-    def _step(self) -> Step:
-        """Return the step that is under way, or a bare one for a call from outside any loop."""
-        return self._state.step or Step(self, None, _workers.ALONE, training=True)
+        learner = _learner(self)
+        _, source = _assembly(self).predictor(one_batch(example), None, learner.strategy.alone())
+        inputs, keywords = learner.forward.bind(next(source.batches()).x)
+        learner.write(
+            learner.turns.alone, _saving.export_module, self.module, path, inputs, keywords
+        )

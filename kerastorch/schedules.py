@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from kerastorch._messages import check_count, check_number
+from kerastorch._base.messages import check_count, check_number
 
 __all__ = [
     "ExponentialDecay",

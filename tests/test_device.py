@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import kerastorch as kt
-from kerastorch._data import arrays, columns
+from kerastorch._data import columns
+from kerastorch._devices.device import Capabilities
 from tests.workers import scenarios
 
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
@@ -56,7 +57,7 @@ def trained(net, device, *data, **options):
 def test_every_route_to_the_gpu_trains_as_the_cpu_does(route, monkeypatch):
     (x, y, _), net = scenarios.data(500), scenarios.network()
     if route == "pinned":
-        monkeypatch.setattr(arrays, "fits_on", lambda device, size: False)
+        monkeypatch.setattr(Capabilities, "has_room_for", lambda self, size: False)
     data = (DataLoader(TensorDataset(x, y), 32),) if route == "loader" else (x, y)
     on_cpu, on_gpu = (trained(net, device, *data) for device in ("cpu", "auto"))
     torch.testing.assert_close(on_gpu.get_weights(), on_cpu.get_weights())
@@ -115,7 +116,7 @@ def test_two_gpus_with_shared_batch_norm_train_as_one_does():
 def test_data_that_is_moved_to_the_device_whole_trains_as_data_that_is_not(monkeypatch):
     (x, y, _), net = scenarios.data(500), scenarios.network()
     in_pieces = trained(net, "cpu", x.float().numpy(), y.tolist())
-    monkeypatch.setattr(arrays, "fits_on", lambda device, size: True)
+    monkeypatch.setattr(Capabilities, "has_room_for", lambda self, size: True)
     monkeypatch.setattr(columns, "BLOCK_BYTES", 1000)
     whole = trained(net, "cpu", x.float().numpy(), y.tolist())
     torch.testing.assert_close(whole.get_weights(), in_pieces.get_weights(), rtol=0, atol=0)

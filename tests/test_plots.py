@@ -4,7 +4,7 @@ import sys
 import pytest
 from PIL import Image
 
-from kerastorch._plots import plot_history, plot_rate_sweep
+from kerastorch.callbacks._plots import plot_history, plot_rate_sweep
 
 ROWS = [
     {"accuracy": 0.5, "loss": 3.0, "learning_rate": 0.1, "note": "text"},

@@ -10,7 +10,8 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 import kerastorch as kt
-from kerastorch import _precision
+from kerastorch._devices import precision as _precision
+from kerastorch._devices.device import Capabilities
 
 MODES = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
 
@@ -172,7 +173,9 @@ def test_an_unknown_precision_lists_the_known():
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(("is_fast", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_mixed_picks_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, is_fast, dtype):
-    monkeypatch.setattr(_precision, "_has_fast_bfloat16", lambda device: is_fast)
+    able = Capabilities(torch.device("cpu"))
+    vars(able)["fast_bfloat16"] = is_fast
+    monkeypatch.setattr(_precision, "capabilities", lambda device: able)
     net, seen = mlp(), []
     net.register_forward_hook(lambda *call: seen.append(call[2].dtype))
     model = kt.Model(net)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from kerastorch._summary import summarize
+from kerastorch._tools.summary import summarize
 
 
 def row(text, start):

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from kerastorch import Model, _torch_private
+from kerastorch import Model
+from kerastorch._fast import torch_private
 from tests.steps.compiling import Net, assert_agrees_with_eager, data, plain_loop
 
 pytestmark = pytest.mark.cpu_only
@@ -18,7 +19,7 @@ def test_the_layout_check_notices_every_kind_of_difference(monkeypatch, private)
     if not private:
         monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
     tensor = torch.zeros(2, 2)
-    check = _torch_private.layout_check([tensor, tensor])
+    check = torch_private.layout_check([tensor, tensor])
     assert check(tensor, torch.ones(2, 2))
     assert not check(tensor)
     others = [tensor.T, tensor[:1], tensor.double(), tensor.to("meta"), tensor.to_sparse(), None]
@@ -32,7 +33,7 @@ def test_the_layout_check_notices_every_kind_of_difference(monkeypatch, private)
         (torch, "_fused_adam_"),
         (torch, "_foreach_add_"),
         (torch._C._dynamo.guards, "TensorGuards"),
-        (torch.autograd.graph, "_engine_run_backward"),
+        (torch._C._autograd, "_top_saved_tensors_default_hooks"),
         (torch._C, "_is_fwd_grad_enabled"),
         (torch.optim.Optimizer.add_param_group, "__wrapped__"),
     ],
@@ -62,18 +63,6 @@ def test_a_change_inside_the_compiler_leaves_training_eager_with_a_warning(monke
     assert "make_fx" in complaint
 
 
-@pytest.mark.parametrize("private", [True, False])
-def test_a_tensor_is_in_use_if_python_holds_it_whether_or_not_autograd_does(monkeypatch, private):
-    weight = torch.ones(2, requires_grad=True)
-    tensors = {index: weight + index for index in range(4)}
-    saved = tensors[1] * tensors[3]
-    held = [tensors[2], tensors[3]]
-    if not private:
-        monkeypatch.setattr(torch.Tensor, "_use_count", None)
-    assert list(_torch_private.still_in_use(tensors)) == ([2, 3] if private else [0, 1, 2, 3])
-    del saved, held
-
-
 def test_a_default_fit_does_not_import_the_compiler():
     script = """
 import sys, torch, kerastorch
@@ -83,16 +72,3 @@ model.fit(torch.ones(64, 2), torch.ones(64, 2), verbose=0)
 sys.exit("torch._dynamo" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_the_quick_walks_find_what_torchs_own_do():
-    shared = nn.Linear(2, 2)
-    looped = nn.Sequential(nn.Sequential(nn.ReLU(), shared), shared)
-    looped[0][0].parent = looped
-    empty_slots = nn.Sequential(nn.LayerNorm(2, elementwise_affine=False), shared)
-    empty_slots.register_module("nothing", None)
-    for module in (shared, nn.Sequential(shared), looped, empty_slots, nn.ReLU()):
-        assert sorted(map(id, _torch_private.submodules(module))) == sorted(
-            map(id, module.modules())
-        )
-        assert _torch_private.first_parameter(module) is next(module.parameters(), None)

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 
-from kerastorch._data.batch import Batch, Source, check_finite
+from kerastorch._base.tree import leaves, named_leaves, with_leaves
+from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite
 from kerastorch._data.columns import (
     BLOCK_BYTES,
     Column,
@@ -17,8 +19,9 @@ from kerastorch._data.columns import (
     blocks_of,
 )
 from kerastorch._data.order import Order, own_generators, share_rows
-from kerastorch._device import fits_on
-from kerastorch._tree import leaves, named_leaves, with_leaves
+from kerastorch._devices.device import capabilities
+
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 class Table:
@@ -74,34 +77,35 @@ class Arrays(Source):
     in_memory = True
 
     def __init__(self, table: Table, order: Order) -> None:
-        self.table, self.order, self.delivery = table, order, order.delivery
+        self.table, self.order, self.form = table, order, order.form
         self.steps, self.rows = order.steps(), order.count()
         self.generators = own_generators(order.sampler)
         self._columns = table.columns
         self._row_bytes = sum(column.row_bytes for column in table.columns)
-        if self.delivery.check_finite:
-            table.check_finite(order.rows, self.delivery.dtype)
-        counts = self.delivery.workers.gather(table.rows)
+        if self.form.check_finite:
+            table.check_finite(order.rows, self.form.dtype)
+        counts = self.form.workers.gather(table.rows)
         if len(set(counts)) > 1:
             raise ValueError(
                 f"The workers were given {counts} rows. Give every worker the whole data: "
                 "each takes its own part of every batch."
             )
         in_ram = all(column.in_ram for column in table.columns)
-        many_batches = self.steps != 1
-        if in_ram and many_batches and fits_on(self.delivery.device, table.rows * self._row_bytes):
+        if not (in_ram and self.form.unchanging and self.steps != 1):
+            return
+        if capabilities(self.form.device).has_room_for(table.rows * self._row_bytes):
             self._columns = [self._moved(index) for index in range(len(table.columns))]
 
     def _moved(self, index: int) -> Column:
         """Move a column block by block, or the host would need a pinned copy of all of it."""
         column, is_input = self.table.columns[index], index < self.table.inputs
         blocks = column.blocks(range(self.table.rows))
-        placed = [self.delivery.place(block, is_input) for _, block in blocks]
+        placed = [self.form.place(block, is_input) for _, block in blocks]
         return TensorColumn(column.name, torch.cat(placed))
 
     def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
         order = self.order
-        if self.delivery.workers.count > 1:
+        if self.form.workers.count > 1:
             rows = order.draw(number)
             sizes = order.sizes(len(rows))
             return map(self._share, rows[: sum(sizes)].split(sizes)[skip:])
@@ -122,7 +126,7 @@ class Arrays(Source):
         rows = self.order.rows[:count]
         return self._assemble(self._take(slice(rows.start, rows.stop)), len(rows))
 
-    def mark(self) -> torch.Tensor:
+    def fingerprint(self) -> torch.Tensor:
         # Not a checksum, since another CPU may round the same preprocessing otherwise.
         rows = self.order.rows
         chosen = torch.tensor(rows[:: max(1, len(rows) // 16)])
@@ -152,18 +156,18 @@ class Arrays(Source):
                 yield self._assemble(pieces[index], block[index])
 
     def _share(self, rows: torch.Tensor) -> Batch:
-        own, stand_in = share_rows(rows, self.delivery)
+        own, is_filler = share_rows(rows, self.form)
         batch = self._assemble(self._take(own), len(own))
-        batch.stand_in, batch.share = stand_in, len(own) / len(rows)
+        batch.is_filler, batch.share = is_filler, len(own) / len(rows)
         return batch
 
     def _take(self, rows: Rows) -> list[torch.Tensor]:
         taken = []
         for index, column in enumerate(self._columns):
             values = column.take(rows)
-            if self.delivery.check_finite and isinstance(column, StoredColumn):
+            if self.form.check_finite and isinstance(column, StoredColumn):
                 check_finite(column.name, values)
-            taken.append(self.delivery.place(values, is_input=index < self.table.inputs))
+            taken.append(self.form.place(values, is_input=index < self.table.inputs))
         return taken
 
     def _assemble(self, values: Sequence[torch.Tensor], size: int) -> Batch:
@@ -173,3 +177,29 @@ class Arrays(Source):
             return Batch(values[0], y, None if table.weight is None else values[-1], size)
         x, y, weight = with_leaves((table.x, table.y, table.weight), values)
         return Batch(x, y, weight, size)
+
+
+class FewRows(Source):
+    """One batch of plain floats to predict on. A `Table` would take longer than a small module."""
+
+    steps, in_memory = 1, True
+
+    def __init__(self, x: Any, form: BatchFormat) -> None:
+        self._x, self._form, self.rows = x, form, len(x)
+
+    @staticmethod
+    def takes(x: Any, most: int) -> bool:
+        is_array = type(x) is np.ndarray and x.dtype in _FLOATS
+        is_tensor = type(x) is torch.Tensor and x.is_floating_point() and x.layout == torch.strided
+        return (is_array or is_tensor) and x.ndim > 0 and 0 < len(x) <= most
+
+    def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
+        # A copy, or an in-place first layer would write into the user's data.
+        if type(x := self._x) is np.ndarray:
+            copy = torch.from_numpy(x.copy())
+        else:
+            copy = x.detach().clone(memory_format=torch.contiguous_format)
+        return iter([Batch(self._form.place(copy, is_input=True), None, None, len(x))])
+
+    def targets(self) -> Iterator[Any]:
+        return iter(())

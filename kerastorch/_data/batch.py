@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from kerastorch._device import CPU, send
-from kerastorch._tree import describe
-from kerastorch._workers import ALONE, Workers
+from kerastorch._base.tree import describe
+from kerastorch._devices.device import CPU
+from kerastorch._devices.transfer import send
+from kerastorch._devices.workers import ALONE, Workers
 
 
 @dataclass(slots=True)
@@ -18,8 +19,8 @@ class Batch:
     y: Any
     weight: Any
     size: int
-    # A worker with no rows of its own still has to join each update. It runs on borrowed rows.
-    stand_in: bool = False
+    # A worker with no rows still has to join each update. It runs a filler with a count of 0.
+    is_filler: bool = False
     # This worker's share of the whole batch's rows, where every worker knows its own.
     share: float | None = None
     # The targets before they left the CPU, where they could not be checked ahead of the run.
@@ -50,8 +51,8 @@ def unpack(batch: Any) -> tuple[Any, Any, Any]:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Delivery:
+@dataclass(slots=True)
+class BatchFormat:
     """How a model wants its batches."""
 
     device: torch.device = CPU
@@ -62,6 +63,7 @@ class Delivery:
     check_finite: bool = False
     least_rows: int = 1  # 2 for BatchNorm, which cannot train on a single row.
     workers: Workers = ALONE
+    unchanging: bool = False  # No callback writes to the data, so a copy of it stays right.
 
     def take_target(self, x: Any, y: Any) -> tuple[Any, Any]:
         """Move the entry named by `target_key` from `x` to `y`."""
@@ -115,7 +117,7 @@ class Source(ABC):
         Whatever starting and skipping draw from random generators is drawn before this returns.
         """
 
-    def mark(self) -> torch.Tensor | None:
+    def fingerprint(self) -> torch.Tensor | None:
         """Return a few numbers by which to recognise the data, if they are cheap to read."""
         return None
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kerastorch._tree import describe
+from kerastorch._base.tree import describe
+from kerastorch._devices.transfer import send
 
 Rows = slice | torch.Tensor
 BLOCK_BYTES = 2**20  # How much is read at a time, unless one batch is more.
@@ -120,7 +121,7 @@ class TensorColumn(Column):
             return values[rows].clone(memory_format=torch.contiguous_format)
         if isinstance(rows, slice):
             rows = torch.arange(rows.start, rows.stop)
-        return values.index_select(0, rows.to(values.device, non_blocking=True)).to_dense()
+        return values.index_select(0, send(rows, values.device)).to_dense()
 
 
 def _not_numbers(name: str, dtype: Any) -> TypeError:

@@ -15,10 +15,10 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from kerastorch._data.batch import Batch, Delivery, Source
+from kerastorch._base.messages import warn
+from kerastorch._data.batch import Batch, BatchFormat, Source
 from kerastorch._data.order import Order, own_generators, set_epoch, share_rows
 from kerastorch._data.streams import Stream
-from kerastorch._messages import warn
 
 _CARRIED_OVER = (
     "num_workers",
@@ -46,14 +46,25 @@ class _Indices:
         return self.start()
 
 
+def _draw(order: Order | Any, form: BatchFormat, number: int) -> list[Any]:
+    """Return the rows of each batch of pass `number`."""
+    if isinstance(order, Order):
+        rows = order.draw(number)
+        sizes = order.sizes(len(rows))
+        return [part.tolist() for part in rows[: sum(sizes)].split(sizes)] if sizes else []
+    set_epoch(order, number)
+    set_epoch(getattr(order, "sampler", None), number)
+    return form.workers.from_rank_zero(list(order))
+
+
 class Indexed(Stream):
     """A dataset read through a `DataLoader`, in batches that `order` or a batch sampler picks."""
 
     def __init__(
-        self, dataset: Any, order: Order | Any, delivery: Delivery, options: Mapping[str, Any]
+        self, dataset: Any, order: Order | Any, form: BatchFormat, options: Mapping[str, Any]
     ) -> None:
         self._indices = _Indices()
-        super().__init__(DataLoader(dataset, batch_sampler=self._indices, **options), delivery)
+        super().__init__(DataLoader(dataset, batch_sampler=self._indices, **options), form)
         self._order, self._has_processes = order, bool(options.get("num_workers"))
         if isinstance(order, Order):
             self.steps, self.rows = order.steps(), order.count()
@@ -61,71 +72,64 @@ class Indexed(Stream):
             self.steps = len(order) if hasattr(order, "__len__") else None
         self.generators = own_generators(self.data, order, getattr(order, "sampler", None))
 
-    def _draw(self, number: int) -> list[Any]:
-        order = self._order
-        if isinstance(order, Order):
-            rows = order.draw(number)
-            sizes = order.sizes(len(rows))
-            return [part.tolist() for part in rows[: sum(sizes)].split(sizes)] if sizes else []
-        set_epoch(order, number)
-        set_epoch(getattr(order, "sampler", None), number)
-        return self.delivery.workers.from_chief(list(order))
-
     def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
         # Loader processes have random states of their own, which only a replay restores. Without
         # them, one batch is enough to make the loader draw its order.
         replayed = skip if self._has_processes else min(skip, 1)
-        stand_ins: deque[bool] = deque()
+        fillers: deque[bool] = deque()
+        order, form = self._order, self.form  # Not `self`, or a cycle would hold the dataset.
 
         def indices() -> Iterator[Any]:
-            for rows in self._draw(number)[skip - replayed :]:
-                share, stand_in = share_rows(rows, self.delivery)
-                stand_ins.append(stand_in)
+            for rows in _draw(order, form, number)[skip - replayed :]:
+                share, is_filler = share_rows(rows, form)
+                fillers.append(is_filler)
                 yield share
 
         self._indices.start = indices
         self._draw_as_if_new()
-        items = ((item, stand_ins.popleft()) for item in self.data)
+        items = ((item, fillers.popleft()) for item in self.data)
         deque(islice(items, replayed), maxlen=0)
-        return (self.deliver(replace(self.read(item), stand_in=idle)) for item, idle in items)
+        return (self.deliver(replace(self.read(item), is_filler=idle)) for item, idle in items)
 
     def targets(self) -> Iterator[Any]:
+        order, form = self._order, self.form
+
         def indices() -> Iterator[Any]:
-            yield from self._draw(0)
+            yield from _draw(order, form, 0)
 
         self._indices.start = indices
         return super().targets()
 
 
-def from_loader(loader: DataLoader[Any], delivery: Delivery, training: bool) -> Source:
+def from_loader(loader: DataLoader[Any], form: BatchFormat, training: bool) -> Source:
     """Use the user's loader as it is, unless rows would be lost, repeated or out of order."""
     batch_sampler = loader.batch_sampler
     if isinstance(loader.dataset, IterableDataset) or batch_sampler is None:
-        if delivery.inputs_only and loader.drop_last:
+        if form.inputs_only and loader.drop_last:
             warn("This loader has drop_last=True, so its last rows get no prediction.")
-        return Stream(loader, delivery)
+        return Stream(loader, form)
     sampler = getattr(batch_sampler, "sampler", None)
     options = {name: getattr(loader, name) for name in _CARRIED_OVER}
-    several = delivery.workers.count > 1
+    several = form.workers.count > 1
     sharded = isinstance(sampler, DistributedSampler) or hasattr(batch_sampler, "num_replicas")
     if training and sharded:
-        return Stream(loader, delivery, sharded)
+        return Stream(loader, form, sharded)
     rearrange = type(batch_sampler) is BatchSampler and type(loader) is DataLoader
-    if rearrange and (delivery.inputs_only or (sharded and several)):
+    if rearrange and (form.inputs_only or (sharded and several)):
         assert isinstance(batch_sampler, BatchSampler)
         in_order = isinstance(sampler, SequentialSampler | list | tuple | range)
         if in_order or type(sampler) is RandomSampler or sharded:
             # A DistributedSampler pads with repeats, so it cannot count each row once.
-            size = batch_sampler.batch_size * (delivery.workers.count if sharded else 1)
+            size = batch_sampler.batch_size * (form.workers.count if sharded else 1)
             rows = range(len(loader.dataset))  # type: ignore[arg-type]
-            order = Order(rows, size, delivery, sampler=sampler if in_order else None)
-            return Indexed(loader.dataset, order, delivery, options)
-    if delivery.inputs_only and (loader.drop_last or not isinstance(sampler, SequentialSampler)):
+            order = Order(rows, size, form, sampler=sampler if in_order else None)
+            return Indexed(loader.dataset, order, form, options)
+    if form.inputs_only and (loader.drop_last or not isinstance(sampler, SequentialSampler)):
         warn(
             f"This loader picks its rows with {type(sampler or batch_sampler).__name__}, so the "
             "predictions follow its order, not the dataset's, and may leave rows out. "
             "Pass loader.dataset to get every row in order."
         )
     if several and type(loader) is DataLoader and not sharded:
-        return Indexed(loader.dataset, batch_sampler, delivery, options)
-    return Stream(loader, delivery, sharded)
+        return Indexed(loader.dataset, batch_sampler, form, options)
+    return Stream(loader, form, sharded)

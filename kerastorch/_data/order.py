@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from kerastorch._data.batch import Delivery
-from kerastorch._random import draw_seed
+from kerastorch._base.random import draw_seed
+from kerastorch._data.batch import BatchFormat
 
 
 def set_epoch(sampler: Any, number: int) -> None:
@@ -20,17 +20,17 @@ def own_generators(*holders: Any) -> tuple[torch.Generator, ...]:
     return tuple(generator for generator in found if isinstance(generator, torch.Generator))
 
 
-def share_rows(rows: Any, delivery: Delivery) -> tuple[Any, bool]:
-    """Return this worker's rows of one batch, and whether they only stand in."""
-    part = delivery.workers.share(len(rows), delivery.least_rows)
-    return (rows[: delivery.least_rows], True) if part is None else (rows[part], False)
+def share_rows(rows: Any, form: BatchFormat) -> tuple[Any, bool]:
+    """Return this worker's rows of one batch, and whether they are only a filler."""
+    part = form.workers.share(len(rows), form.least_rows)
+    return (rows[: form.least_rows], True) if part is None else (rows[part], False)
 
 
 @dataclass(frozen=True, slots=True)
 class Order:
     rows: range
     batch_size: int
-    delivery: Delivery
+    form: BatchFormat
     shuffle: bool = False
     sampler: Iterable[int] | None = None
     drop_last: bool = False
@@ -49,7 +49,7 @@ class Order:
         full, rest = divmod(count, self.batch_size)
         sizes = [self.batch_size] * full
         if rest and not self.drop_last:
-            if full and rest < self.delivery.least_rows:
+            if full and rest < self.form.least_rows:
                 sizes[-1] += rest
             else:
                 sizes.append(rest)
@@ -57,12 +57,12 @@ class Order:
 
     def draw(self, number: int) -> torch.Tensor:
         """Return the rows of pass `number`, in the same order on every worker."""
-        workers = self.delivery.workers
+        workers = self.form.workers
         if self.sampler is not None:
             set_epoch(self.sampler, number)
-            drawn = workers.from_chief([int(row) for row in self.sampler])
+            drawn = workers.from_rank_zero([int(row) for row in self.sampler])
             return torch.tensor(drawn, dtype=torch.int64)
         if not self.shuffle:
             return torch.arange(self.rows.start, self.rows.stop)
-        generator = torch.Generator().manual_seed(workers.from_chief(draw_seed()))
+        generator = torch.Generator().manual_seed(workers.from_rank_zero(draw_seed()))
         return torch.randperm(len(self.rows), generator=generator).add_(self.rows.start)

@@ -7,23 +7,23 @@ from typing import Any
 
 import torch
 
-from kerastorch._data.batch import Batch, Delivery
-from kerastorch._data.order import share_rows
-from kerastorch._device import CPU
-from kerastorch._messages import warn
-from kerastorch._random import (
+from kerastorch._base.messages import warn
+from kerastorch._base.random import (
     draw_seed,
     get_random_state,
     keeping_random_state,
     seed_host,
     set_random_state,
 )
-from kerastorch._tree import leaves, map_tensors
+from kerastorch._base.tree import leaves, map_tensors
+from kerastorch._data.batch import Batch, BatchFormat
+from kerastorch._data.order import share_rows
+from kerastorch._devices.device import CPU
 
 
-def drawing_alike(start: Callable[[], Iterator[Batch]], delivery: Delivery) -> Iterator[Batch]:
+def drawing_alike(start: Callable[[], Iterator[Batch]], form: BatchFormat) -> Iterator[Batch]:
     """Read a stream with the same random numbers on every worker, so that they shuffle alike."""
-    seed = delivery.workers.from_chief(draw_seed())
+    seed = form.workers.from_rank_zero(draw_seed())
     with keeping_random_state(CPU):
         seed_host(seed)
         batches, state = start(), get_random_state(CPU)
@@ -44,23 +44,23 @@ def _fingerprint(batch: Batch) -> list[int]:
     return [zlib.crc32(tensor.view(torch.uint8).numpy().data) for tensor in flat]
 
 
-def _split(batch: Batch, delivery: Delivery) -> Batch:
+def _split(batch: Batch, form: BatchFormat) -> Batch:
     parts = (batch.x, batch.y, batch.weight)
     if not all(torch.is_tensor(leaf) and leaf.shape[:1] == (batch.size,) for leaf in leaves(parts)):
         # No way to cut it by rows, so one worker takes it all.
-        return replace(batch, stand_in=delivery.workers.rank > 0)
-    rows, stand_in = share_rows(range(batch.size), delivery)
+        return replace(batch, is_filler=form.workers.rank > 0)
+    rows, is_filler = share_rows(range(batch.size), form)
     x, y, weight = map_tensors(lambda tensor: tensor[rows.start : rows.stop], parts)
-    return Batch(x, y, weight, len(rows), stand_in)
+    return Batch(x, y, weight, len(rows), is_filler)
 
 
-def share_stream(batches: Iterator[Batch], delivery: Delivery, sharded: bool) -> Iterator[Batch]:
+def share_stream(batches: Iterator[Batch], form: BatchFormat, sharded: bool) -> Iterator[Batch]:
     """Yield this worker's batches, as many on each worker.
 
     A batch that every worker holds is cut by rows. Once the workers' batches differ, the stream
     is one that shards itself, and its batches are kept whole.
     """
-    workers = delivery.workers
+    workers = form.workers
     while True:
         batch = next(batches, None)
         mark: Any = batch and (sharded or _fingerprint(batch))
@@ -69,11 +69,11 @@ def share_stream(batches: Iterator[Batch], delivery: Delivery, sharded: bool) ->
             return
         if not sharded and marks.count(mark) < len(marks):
             sharded = True
-            if delivery.inputs_only:
+            if form.inputs_only:
                 warn("The workers' streams differ, so predictions come batch by batch from each.")
         if None in marks:
             lender = next(rank for rank, one in enumerate(marks) if one is not None)
             borrowed: Any = workers.gather(batch if workers.rank == lender else None)[lender]
-            batch = batch or replace(borrowed, stand_in=True)
+            batch = batch or replace(borrowed, is_filler=True)
         assert batch is not None
-        yield batch if sharded else _split(batch, delivery)
+        yield batch if sharded else _split(batch, form)

@@ -1,27 +1,28 @@
 """Recognising what the user passed as data."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from kerastorch._data.arrays import Arrays, Table
-from kerastorch._data.batch import Delivery, Source, unpack
+from kerastorch._base.messages import check_count, check_number, warn
+from kerastorch._base.tree import describe
+from kerastorch._data.arrays import Arrays, FewRows, Table
+from kerastorch._data.batch import BatchFormat, Source, unpack
 from kerastorch._data.columns import is_array, is_numbers
 from kerastorch._data.datasets import Indexed, from_loader
 from kerastorch._data.order import Order
 from kerastorch._data.streams import KerasSequence, Stream, is_keras_sequence
-from kerastorch._messages import check_count, check_number, warn
-from kerastorch._tree import describe
+from kerastorch._devices.workers import ALONE
 
 DEFAULT_BATCH_SIZE = 32
 _ORDER_OPTIONS = ("sampler", "drop_last")
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+@dataclass(slots=True)
+class DataArguments:
     """The data arguments of one call."""
 
     x: Any
@@ -31,7 +32,9 @@ class Request:
     shuffle: bool = False
     loader_options: Mapping[str, Any] | None = None
     training: bool = False
-    large_batches: bool = False  # The result does not depend on the batch size.
+    check_finite: bool = False
+    # Says whether the result is the same at any batch size, and a large one fits in memory.
+    allows_large_batches: Callable[[], bool] = bool
 
 
 def is_in_memory(x: Any) -> bool:
@@ -40,13 +43,13 @@ def is_in_memory(x: Any) -> bool:
     return is_array(x) or isinstance(x, tuple | list | range | Mapping)
 
 
-def one_batch(x: Any, y: Any = None, weight: Any = None, training: bool = False) -> Request:
+def one_batch(x: Any, y: Any = None, weight: Any = None, **flags: bool) -> DataArguments:
     if not is_in_memory(x):
         raise TypeError(
             f"This call takes one batch of arrays, but got {describe(x)}. "
             "Datasets and loaders go to fit, evaluate and predict."
         )
-    return Request(x, y, weight, batch_size=2**40, training=training)
+    return DataArguments(x, y, weight, 2**40, **flags)  # type: ignore[arg-type]
 
 
 def _is_dataset(x: Any) -> bool:
@@ -57,7 +60,9 @@ def _is_dataset(x: Any) -> bool:
     return hasattr(x, "__getitem__") and hasattr(x, "__len__") and not hasattr(x, "__iter__")
 
 
-def validation_request(data: Any, training: Request, batch_size: int | None) -> Request:
+def validation_arguments(
+    data: Any, training: DataArguments, batch_size: int | None
+) -> DataArguments:
     """Read `validation_data`. It is loaded like the training data, but whole and in order."""
     x, y, weight = data, None, None
     if isinstance(data, tuple) or (isinstance(data, list) and any(map(is_array, data))):
@@ -69,28 +74,33 @@ def validation_request(data: Any, training: Request, batch_size: int | None) -> 
             options.pop(name, None)
     if is_in_memory(x) or _is_dataset(x) or isinstance(x, IterableDataset):
         batch_size = batch_size or training.batch_size
-    return Request(x, y, weight, batch_size, loader_options=options)
+    return DataArguments(
+        x, y, weight, batch_size, loader_options=options, check_finite=training.check_finite
+    )
 
 
-def open_source(request: Request, delivery: Delivery) -> Source:
-    check_count("batch_size", request.batch_size, optional=True)
-    rows = _indexable(request, delivery)
+def open_source(asked: DataArguments, form: BatchFormat) -> Source:
+    check_count("batch_size", asked.batch_size, optional=True)
+    is_plain = form.inputs_only and form.workers is ALONE and asked.loader_options is None
+    if is_plain and FewRows.takes(asked.x, asked.batch_size or DEFAULT_BATCH_SIZE):
+        return FewRows(asked.x, form)
+    rows = _indexable(asked, form)
     if rows is None:
-        return _open_stream(request, delivery)
-    return _open_rows(rows, range(_length(rows)), request, delivery)
+        return _open_stream(asked, form)
+    return _open_rows(rows, range(_length(rows)), asked, form)
 
 
 def open_split(
-    request: Request, delivery: Delivery, fraction: float, held_out: Request
+    asked: DataArguments, form: BatchFormat, fraction: float, held_out: DataArguments
 ) -> tuple[Source, Source]:
     """Return sources for the head and the tail of the data, copying neither."""
-    check_count("batch_size", request.batch_size, optional=True)
+    check_count("batch_size", asked.batch_size, optional=True)
     check_number("validation_split", fraction, below=1)
-    rows = _indexable(request, delivery)
-    if rows is None or {"sampler", "batch_sampler"} & set(request.loader_options or ()):
+    rows = _indexable(asked, form)
+    if rows is None or {"sampler", "batch_sampler"} & set(asked.loader_options or ()):
         raise ValueError(
             "validation_split needs arrays or a map-style Dataset, with no sampler, but got "
-            f"{describe(request.x)}. Split the data yourself and pass validation_data."
+            f"{describe(asked.x)}. Split the data yourself and pass validation_data."
         )
     count = _length(rows)
     # The nudge keeps 150 * (1 - 1/3) and its like from rounding down a row too far.
@@ -101,8 +111,8 @@ def open_split(
             f"{count - cut} for validation. Each needs at least one: change it, or add data."
         )
     return (
-        _open_rows(rows, range(cut), request, delivery),
-        _open_rows(rows, range(cut, count), held_out, replace(delivery, least_rows=1)),
+        _open_rows(rows, range(cut), asked, form),
+        _open_rows(rows, range(cut, count), held_out, replace(form, least_rows=1)),
     )
 
 
@@ -110,9 +120,9 @@ def _length(rows: Any) -> int:
     return rows.rows if isinstance(rows, Table) else len(rows)
 
 
-def _indexable(request: Request, delivery: Delivery) -> Any:
+def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
     """Return a `Table` or a map-style dataset, or `None` for a stream."""
-    x, options = request.x, request.loader_options or {}
+    x, options = asked.x, asked.loader_options or {}
     if not isinstance(options, Mapping) or {"batch_size", "shuffle"} & set(options):
         raise ValueError(
             f"loader_options={options!r} must be a dict of DataLoader arguments other than "
@@ -124,7 +134,7 @@ def _indexable(request: Request, delivery: Delivery) -> Any:
                 f"loader_options {sorted(unused)} do nothing for arrays, which are sliced without "
                 "a DataLoader. Remove them, or pass a Dataset."
             )
-        return Table(*delivery.take_target(x, request.y), request.sample_weight)
+        return Table(*form.take_target(x, asked.y), asked.sample_weight)
     is_stream = isinstance(x, Iterable) or is_keras_sequence(x)
     if not (_is_dataset(x) or is_stream) or isinstance(x, str | bytes):
         raise TypeError(
@@ -132,7 +142,7 @@ def _indexable(request: Request, delivery: Delivery) -> Any:
             f"but got {describe(x)}."
         )
     for name in ("y", "sample_weight"):
-        if getattr(request, name) is not None:
+        if getattr(asked, name) is not None:
             raise ValueError(
                 f"x is {describe(x)}, which supplies its own targets and weights, but {name} was "
                 f"passed too. Leave {name} out, and yield (x, y) or (x, y, sample_weight)."
@@ -141,50 +151,50 @@ def _indexable(request: Request, delivery: Delivery) -> Any:
         return None
     if type(x) is TensorDataset and set(options) <= set(_ORDER_OPTIONS):
         inputs, y, weight = unpack(x.tensors)
-        return Table(*delivery.take_target(inputs, y), None if delivery.inputs_only else weight)
+        return Table(*form.take_target(inputs, y), None if form.inputs_only else weight)
     if len(x) == 0:
         raise ValueError("The dataset has no rows. Pass at least one sample.")
     return x
 
 
-def _batch_size(data: Any, request: Request) -> int:
-    if request.batch_size is not None:
-        return int(request.batch_size)
-    width = data.width() if request.large_batches and isinstance(data, Table) else None
+def _batch_size(data: Any, asked: DataArguments) -> int:
+    if asked.batch_size is not None:
+        return int(asked.batch_size)
+    width = data.width() if isinstance(data, Table) and asked.allows_large_batches() else None
     return max(DEFAULT_BATCH_SIZE, min(4096, 2**19 // width)) if width else DEFAULT_BATCH_SIZE
 
 
-def _open_rows(data: Any, rows: range, request: Request, delivery: Delivery) -> Source:
-    options = dict(request.loader_options or {})
+def _open_rows(data: Any, rows: range, asked: DataArguments, form: BatchFormat) -> Source:
+    options = dict(asked.loader_options or {})
     if "batch_sampler" in options:
-        if request.batch_size is not None:
+        if asked.batch_size is not None:
             raise ValueError("A batch_sampler makes the batches, so leave batch_size out.")
-        return from_loader(DataLoader(data, **options), delivery, request.training)
+        return from_loader(DataLoader(data, **options), form, asked.training)
     sampler, drop_last = options.pop("sampler", None), options.pop("drop_last", False)
     if isinstance(sampler, torch.utils.data.DistributedSampler):
         raise ValueError(
             "loader_options has a DistributedSampler, but arrays and datasets are divided "
             "between the workers already. Remove it, or pass your own DataLoader."
         )
-    if delivery.inputs_only and (sampler is not None or drop_last):
+    if form.inputs_only and (sampler is not None or drop_last):
         warn("With a sampler or drop_last, the predictions are not every row in order.")
-    order = Order(rows, _batch_size(data, request), delivery, request.shuffle, sampler, drop_last)
+    order = Order(rows, _batch_size(data, asked), form, asked.shuffle, sampler, drop_last)
     if isinstance(data, Table):
         return Arrays(data, order)
-    return Indexed(data, order, delivery, options)
+    return Indexed(data, order, form, options)
 
 
-def _open_stream(request: Request, delivery: Delivery) -> Source:
-    x, options = request.x, request.loader_options or {}
+def _open_stream(asked: DataArguments, form: BatchFormat) -> Source:
+    x, options = asked.x, asked.loader_options or {}
     if isinstance(x, IterableDataset):
-        loader = DataLoader(x, request.batch_size or DEFAULT_BATCH_SIZE, **options)
-        return from_loader(loader, delivery, request.training)
-    if options or request.batch_size not in (None, getattr(x, "batch_size", None)):
+        loader = DataLoader(x, asked.batch_size or DEFAULT_BATCH_SIZE, **options)
+        return from_loader(loader, form, asked.training)
+    if options or asked.batch_size not in (None, getattr(x, "batch_size", None)):
         raise ValueError(
             f"x is {describe(x)}, which makes its own batches, so "
-            f"{'loader_options' if options else f'batch_size={request.batch_size}'} would do "
+            f"{'loader_options' if options else f'batch_size={asked.batch_size}'} would do "
             "nothing. Leave it out, or pass the Dataset itself."
         )
     if isinstance(x, DataLoader):
-        return from_loader(x, delivery, request.training)
-    return Stream(KerasSequence(x, request.shuffle) if is_keras_sequence(x) else x, delivery)
+        return from_loader(x, form, asked.training)
+    return Stream(KerasSequence(x, asked.shuffle) if is_keras_sequence(x) else x, form)

@@ -11,14 +11,13 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
-from kerastorch._data.batch import Batch, Delivery, Source, check_finite, unpack
+from kerastorch._base.random import keeping_random_state
+from kerastorch._base.tree import describe, leaves, map_leaves, named_leaves
+from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite, unpack
 from kerastorch._data.columns import as_column, is_array
 from kerastorch._data.order import own_generators, set_epoch
 from kerastorch._data.sharding import drawing_alike, share_stream
-from kerastorch._device import CPU
-from kerastorch._random import keeping_random_state
-from kerastorch._torch_private import has_live_workers
-from kerastorch._tree import describe, leaves, map_leaves, named_leaves
+from kerastorch._devices.device import CPU
 
 
 def _as_tensors(name: str, part: Any) -> Any:
@@ -81,8 +80,8 @@ class KerasSequence:
 
 
 class Stream(Source):
-    def __init__(self, data: Iterable[Any], delivery: Delivery, sharded: bool = False) -> None:
-        self.data, self.delivery, self._sharded = data, delivery, sharded
+    def __init__(self, data: Iterable[Any], form: BatchFormat, sharded: bool = False) -> None:
+        self.data, self.form, self._sharded = data, form, sharded
         try:
             self.steps = len(data)  # type: ignore[arg-type]
         except TypeError:
@@ -103,17 +102,17 @@ class Stream(Source):
             self._draw_as_if_new()
             return map(self.read, self.data)
 
-        if self.delivery.workers.count == 1:
+        if self.form.workers.count == 1:
             batches = start()
         else:
-            batches = start() if self._sharded else drawing_alike(start, self.delivery)
-            batches = share_stream(batches, self.delivery, self._sharded)
+            batches = start() if self._sharded else drawing_alike(start, self.form)
+            batches = share_stream(batches, self.form, self._sharded)
         deque(islice(batches, skip), maxlen=0)
         return map(self.deliver, batches)
 
     def _draw_as_if_new(self) -> None:
         """Persistent workers draw their seed only once, so a resumed run would be a draw ahead."""
-        if isinstance(self.data, DataLoader) and has_live_workers(self.data):
+        if isinstance(self.data, DataLoader) and vars(self.data).get("_iterator") is not None:
             torch.empty((), dtype=torch.int64).random_(generator=self.data.generator)
 
     def targets(self) -> Iterator[Any]:
@@ -132,14 +131,14 @@ class Stream(Source):
     def read(self, item: Any) -> Batch:
         """Take one of the stream's items apart, still on the CPU."""
         x, y, weight = unpack(item)
-        x, y = self.delivery.take_target(x, y)
+        x, y = self.form.take_target(x, y)
         if isinstance(y, numbers.Number) or getattr(y, "ndim", 1) == 0:
             raise ValueError(
                 f"A batch's target is the single value {y!r}, so the data seems to yield samples "
                 "rather than batches. Wrap it: DataLoader(data, batch_size=32)."
             )
         x, y = _as_tensors("x", x), _as_tensors("y", y)
-        weight = None if self.delivery.inputs_only else _as_tensors("sample_weight", weight)
+        weight = None if self.form.inputs_only else _as_tensors("sample_weight", weight)
         return Batch(x, y, weight, _count_rows(x, y))
 
     def deliver(self, batch: Batch) -> Batch:
@@ -150,15 +149,15 @@ class Stream(Source):
         return batch
 
     def _place(self, name: str, part: Any) -> Any:
-        delivery = self.delivery
-        if delivery.check_finite:
+        form = self.form
+        if form.check_finite:
             for path, leaf in named_leaves(part, f"A batch's {name}"):
                 if isinstance(leaf, torch.Tensor) and leaf.is_cpu:
                     check_finite(path, leaf)
 
         def place(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
-                return delivery.place(leaf, is_input=name == "x")
-            return leaf.to(delivery.device) if hasattr(leaf, "to") else leaf
+                return form.place(leaf, is_input=name == "x")
+            return leaf.to(form.device) if hasattr(leaf, "to") else leaf
 
         return map_leaves(place, part)

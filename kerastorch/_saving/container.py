@@ -23,7 +23,8 @@ from typing import Any, BinaryIO, TypeVar
 import torch
 from torch import Tensor
 
-from kerastorch._files import LoadError, atomic_write
+from kerastorch._base.files import LoadError, atomic_write
+from kerastorch._devices.transfer import NoFloat64Error
 from kerastorch._saving import tensors as layout
 from kerastorch._saving.draft import Draft
 
@@ -88,7 +89,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turn whatever a malformed file makes the block raise into a `LoadError`."""
     try:
         yield
-    except (LoadError, MemoryError, ImportError, Warning, torch.OutOfMemoryError):
+    except (LoadError, MemoryError, ImportError, Warning, torch.OutOfMemoryError, NoFloat64Error):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".removeprefix("ValueError: ")

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerastorch._files import LoadError
+from kerastorch._base.files import LoadError
+from kerastorch._devices.device import capabilities
 from kerastorch._saving import container, generators, names, objects
 from kerastorch._saving.encode import FACTORIES, MAPPINGS, MAX_DEPTH, TORCH_CONSTANTS
 from kerastorch._saving.names import MissingObjectError
@@ -171,7 +172,9 @@ class Decoder:
             tensor = from_sparse_parts(*self._each(node["sparse"], depth))
         else:
             tensor = self._tensors[node["dataset"]].detach()
-        if node.get("accelerator"):
+        # What the device cannot hold stays here, until the model narrows it or explains.
+        fits = tensor.dtype is not torch.float64 or capabilities(self._device).float64
+        if node.get("accelerator") and fits:
             tensor = tensor.to(self._device)
         if node["tensor"] == "parameter":
             tensor = nn.Parameter(tensor, requires_grad=False)

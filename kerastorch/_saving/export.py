@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.passes import move_to_device_pass
 
-from kerastorch._files import PathLike, as_path, atomic_write
+from kerastorch._base.files import PathLike, as_path, atomic_write
 from kerastorch._saving.objects import unwrap
 
 _ONNX_LIMIT = 2**31 - 2**24  # Protocol buffers end at 2 GiB; the graph needs some of that.

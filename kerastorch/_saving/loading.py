@@ -1,29 +1,27 @@
 """Loading a whole model: as a new `Model`, or into one that exists."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from kerastorch._device import DeviceLike
-from kerastorch._files import LoadError, PathLike, as_path
-from kerastorch._messages import warn
+from kerastorch._base.files import LoadError, PathLike, as_path
+from kerastorch._base.messages import warn
+from kerastorch._engine.learner import Learner
+from kerastorch._engine.settings import Settings
 from kerastorch._saving import container, objects, snapshot, variables
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.names import CustomObjects, MissingObjectError, by_name, imported
+from kerastorch._saving.snapshot import Subject
 from kerastorch._saving.weights import assign, plain_names, undone_on_error, weights_to_save
 from kerastorch._saving.writing import OBJECT_ARGUMENTS
-from kerastorch._steps.settings import Settings
-from kerastorch._torch_private import note_step
+from kerastorch.optimizers._scheduling import note_step
 from kerastorch.schedules import Schedule
-
-if TYPE_CHECKING:
-    from kerastorch._model import Model
 
 # Arguments of compile that make no sense without another.
 _DEPENDENTS = {
@@ -41,15 +39,18 @@ def _open(path: PathLike, custom_objects: CustomObjects = None, **options: Any) 
 
 
 def load_model(
-    asked: type[Model],
+    asked: type[Any],
     path: PathLike,
-    device: DeviceLike | Sequence[DeviceLike],
+    device: torch.device,
     custom_objects: CustomObjects,
-) -> Model:
-    """Build the model in a file. `asked` is the class that `load` was called on."""
+    start: Callable[[Any, nn.Module], Learner],
+) -> Any:
+    """Build the model in a file. `load` was called on the class `asked`, and `start` is the
+    part of its constructor that is ours.
+    """
     base = imported("kerastorch:Model")
     known = {asked.__name__: asked} if asked is not base else {}
-    decoder = _open(path, known | by_name(custom_objects), device=asked._devices(device)[0])
+    decoder = _open(path, known | by_name(custom_objects), device=device)
     try:
         module, cls, attributes = map(decoder.get, ("module", "class", "attributes"))
     except MissingObjectError as error:
@@ -65,50 +66,58 @@ def load_model(
                     f"or build a {asked.__name__} and call its load(path)."
                 )
             cls = asked
-        model: Model = objects.allocate(cls)
+        model = objects.allocate(cls)
         objects.put_together(model, attributes)
-        base.__init__(model, module, device)
-        _compile(model, decoder)
-        _set_training_state(model, decoder)
-    if model._state.missing:
-        warn(model._state.missing)
+        subject = Subject(model, start(model, module))
+        _compile(subject, decoder)
+        _set_training_state(subject, decoder)
+    if subject.learner.missing:
+        warn(subject.learner.missing)
     return model
 
 
-def load_into(model: Model, path: PathLike, custom_objects: CustomObjects) -> None:
-    restore(model, _open(path, custom_objects))
+def read_note(path: Path) -> Any:
+    try:
+        return Decoder(path).get("note")
+    except (LoadError, OSError):
+        return None
 
 
-def restore(model: Model, decoder: Decoder, then: Callable[[], None] = lambda: None) -> None:
-    """Put a file into `model`, and call `then`. If anything fails, the model is as it was.
+def load_into(subject: Subject, path: PathLike, custom_objects: CustomObjects) -> None:
+    decoder = _open(path, custom_objects, device=subject.learner.device)
+    subject.learner.turns.alone(restore, subject, decoder)
+
+
+def restore(subject: Subject, decoder: Decoder, then: Callable[[], None] = lambda: None) -> None:
+    """Put a file into a model, and call `then`. If anything fails, the model is as it was.
 
     The model keeps its own loss, metrics and optimizer objects if the saved state fits them.
     """
-    state, path = model._state, decoder.path
-    compiled = state.setup is not None and not state.missing
-    with _all_or_nothing(model):
+    learner, path = subject.learner, decoder.path
+    compiled = learner.setup is not None and not learner.missing
+    with _all_or_nothing(subject):
         with container.reading(path):
-            assign(model.module, decoder.get("weights"), path, strict=True)
+            assign(subject.learner.module, decoder.get("weights"), path, strict=True)
             # The file's optimizer is to hold this model's parameters, and not copies of them.
-            decoder.adopt("weights", weights_to_save(model.module))
-            decoder.adopt("parts", snapshot.parts(model))
-            saved, own = decoder.get("signature"), snapshot.signature(model)
+            decoder.adopt("weights", weights_to_save(subject.learner.module))
+            decoder.adopt("parts", snapshot.parts(subject))
+            saved, own = decoder.get("signature"), snapshot.signature(subject)
             misfit = saved["loss"] and snapshot.difference(saved, own, "optimizer", "scheduler")
-            if (misfit or not compiled) and state.run is None:
-                _compile(model, decoder)
-            if misfit and compiled and (state.missing or state.run is not None):
+            if (misfit or not compiled) and learner.run is None:
+                _compile(subject, decoder)
+            if misfit and compiled and (learner.missing or learner.run is not None):
                 raise LoadError(
                     f"The training state in {path} does not fit this model ({misfit}). Compile it "
                     "as the saved one was, or use load_weights(path)."
                 )
-            _set_training_state(model, decoder)
-            _set_helpers(model, decoder)
+            _set_training_state(subject, decoder)
+            _set_helpers(subject, decoder)
             loose = decoder.get("variables")
         then()
         with container.reading(path):
-            variables.put_back(model, loose, same_run=state.run is not None)
-    if state.missing:
-        warn(state.missing)
+            variables.put_back(subject, loose, same_run=learner.run is not None)
+    if learner.missing:
+        warn(learner.missing)
     elif misfit and compiled:
         warn(
             f"The model is now compiled as the saved one was ({misfit}). To keep your own "
@@ -116,9 +125,9 @@ def restore(model: Model, decoder: Decoder, then: Callable[[], None] = lambda: N
         )
 
 
-def _compile(model: Model, decoder: Decoder) -> None:
+def _compile(subject: Subject, decoder: Decoder) -> None:
     """Compile as the file says. If a part is missing, do without it, so that predict still can."""
-    state, needs = model._state, []
+    learner, needs = subject.learner, []
     if "compile" in decoder:
         arguments = decoder.get("compile")
         for name in OBJECT_ARGUMENTS:
@@ -129,13 +138,13 @@ def _compile(model: Model, decoder: Decoder) -> None:
                 arguments |= dict.fromkeys((name, *_DEPENDENTS.get(name, ())))
         _check_built(arguments, decoder)
         try:
-            state.compile(Settings(**arguments))
+            learner.compile(Settings(**arguments))
         except (ValueError, TypeError) as error:
-            state.setup = None
+            learner.setup = None
             needs = needs or [f"Cannot compile as {decoder.path} was: {error}"]
-    state.missing = decoder.get("missing") if "compile" in decoder or not state.setup else None
+    learner.missing = decoder.get("missing") if "compile" in decoder or not learner.setup else None
     if needs:
-        state.missing = (
+        learner.missing = (
             f"The model can predict, but fit and evaluate need more. {' '.join(needs)} Or call "
             "compile() yourself, and then model.load(path) to take up the optimizer's state."
         )
@@ -151,31 +160,31 @@ def _check_built(arguments: dict[str, Any], decoder: Decoder) -> None:
                 raise LoadError(f"{decoder.path} gives {one!r} as its {name}, which is none.")
 
 
-def _set_training_state(model: Model, decoder: Decoder) -> None:
-    state = model._state
+def _set_training_state(subject: Subject, decoder: Decoder) -> None:
+    learner = subject.learner
     try:
         training = dict(decoder.get("training"))
     except MissingObjectError as error:
-        state.missing = f"{error} The model can predict; to train it, call compile() first."
+        learner.missing = f"{error} The model can predict; to train it, call compile() first."
         return
-    frozen, names = set(training["frozen"]), plain_names(model.module)
+    frozen, names = set(training["frozen"]), plain_names(subject.learner.module)
     training |= {"frozen": [real for real in names if names[real] in frozen], "history": None}
-    if decoder.get("signature")["loss"] != snapshot.describe_loss(model):
-        training |= {k: v for k, v in state.state_dict().items() if k in ("outputs", "losses")}
-    if state.run is None:  # A fit that is under way keeps its own history.
-        state.history = None  # Or the one that an earlier fit returned would be overwritten.
+    if decoder.get("signature")["loss"] != snapshot.describe_loss(subject):
+        training |= {k: v for k, v in learner.state_dict().items() if k in ("outputs", "losses")}
+    if learner.run is None:  # A fit that is under way keeps its own history.
+        learner.history = None  # Or the one that an earlier fit returned would be overwritten.
         try:
             training["history"] = decoder.get("history")
         except MissingObjectError as error:
             warn(f"{error} The model has no history.")
-    state.load_state_dict(training)
-    if state.setup is not None and state.setup.updater.progress.updates_done:
-        for optimizer in state.setup.updater.optimizers.values():
+    learner.load_state_dict(training)
+    if learner.setup is not None and learner.setup.updater.counters.updates_done:
+        for optimizer in learner.setup.updater.optimizers.values():
             note_step(optimizer)  # A resumed epoch may end, and step a scheduler, with no batch.
 
 
-def _set_helpers(model: Model, decoder: Decoder) -> None:
-    for name, helper in snapshot.helpers(model).items():
+def _set_helpers(subject: Subject, decoder: Decoder) -> None:
+    for name, helper in snapshot.helpers(subject).items():
         try:
             if f"helper.{name}" in decoder:
                 helper.load_state_dict(decoder.get(f"helper.{name}"))
@@ -184,16 +193,19 @@ def _set_helpers(model: Model, decoder: Decoder) -> None:
 
 
 @contextmanager
-def _all_or_nothing(model: Model) -> Iterator[None]:
-    state = model._state
-    held, training = (state.setup, state.missing, state.history), state.state_dict()
+def _all_or_nothing(subject: Subject) -> Iterator[None]:
+    learner = subject.learner
+    held, training = (
+        (learner.setup, learner.strategy, learner.missing, learner.history),
+        learner.state_dict(),
+    )
     with ExitStack() as stack:
-        for one in (*state.modules().values(), *snapshot.helpers(model).values()):
+        for one in (*learner.modules().values(), *snapshot.helpers(subject).values()):
             if isinstance(one, nn.Module):
                 stack.enter_context(undone_on_error(one))
         try:
             yield
         except BaseException:
-            state.setup, state.missing, state.history = held
-            state.load_state_dict(training | {"history": None})
+            learner.setup, learner.strategy, learner.missing, learner.history = held
+            learner.load_state_dict(training | {"history": None})
             raise

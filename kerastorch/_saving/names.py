@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kerastorch._files import LoadError
+from kerastorch._base.files import LoadError
 
 CustomObjects = Mapping[str, Any] | Iterable[Any] | None
 

@@ -18,10 +18,10 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
-from kerastorch._files import LoadError
-from kerastorch._optimizers.scheduling import StepTracker
+from kerastorch._base.files import LoadError
 from kerastorch._saving.names import derives_from, imported, name_of
 from kerastorch.metrics._base import BuiltIn
+from kerastorch.optimizers._scheduling import StepTracker
 
 _BLANK_MODULE = vars(nn.Module())
 _TORCH_HOOKS = (

@@ -1,53 +1,60 @@
 """What a file holds so that it can be put into a model that already exists."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from kerastorch._engine.learner import Learner
 from kerastorch._saving.objects import unwrap
 from kerastorch._saving.weights import plain_names
-
-if TYPE_CHECKING:
-    from kerastorch._model import Model
 
 _DEVICE_OPTIONS = ("fused", "foreach", "capturable")
 
 
-def parts(model: Model) -> dict[str, nn.Module]:
+class Subject(NamedTuple):
+    """What is saved. Of the `Model` itself, that is only the class and the user's attributes."""
+
+    model: object
+    learner: Learner
+
+
+def parts(subject: Subject) -> dict[str, nn.Module]:
     """Return every submodule under its plain name."""
-    names = plain_names(model.module)
-    modules = model.module.named_modules(remove_duplicate=False)
+    names = plain_names(subject.learner.module)
+    modules = subject.learner.module.named_modules(remove_duplicate=False)
     return {names[name]: unwrap(part) for name, part in modules}
 
 
-def attributes(model: Model) -> dict[str, Any]:
+def attributes(subject: Subject) -> dict[str, Any]:
     """Return what a subclass, or the user, has put on the model."""
-    return {k: value for k, value in vars(model).items() if k not in ("_state", "stop_training")}
+    own = vars(subject.model).items()
+    return {k: value for k, value in own if value is not subject.learner and k != "stop_training"}
 
 
-def helpers(model: Model) -> dict[str, Any]:
+def helpers(subject: Subject) -> dict[str, Any]:
     """Return the attributes that have a `state_dict` of their own, such as a teacher network."""
-    setup = model._state.setup
-    known = [*model.module.modules(), *(setup.updater.optimizers.values() if setup else ())]
+    setup = subject.learner.setup
+    known = [
+        *subject.learner.module.modules(),
+        *(setup.updater.optimizers.values() if setup else ()),
+    ]
     return {
         name: value
-        for name, value in attributes(model).items()
+        for name, value in attributes(subject).items()
         if hasattr(value, "load_state_dict") and not any(value is one for one in known)
     }
 
 
-def signature(model: Model) -> dict[str, dict[str, str]]:
+def signature(subject: Subject) -> dict[str, dict[str, str]]:
     """Describe the model in words that differ if a saved state would not belong to it."""
-    setup = model._state.setup
+    setup = subject.learner.setup
     described: dict[str, dict[str, str]] = {
-        "model": {"": type(model).__name__},
-        "layer": {name: _describe(part) for name, part in parts(model).items()},
+        "model": {"": type(subject.model).__name__},
+        "layer": {name: _describe(part) for name, part in parts(subject).items()},
         **{kind: {} for kind in ("optimizer", "options", "scheduler", "loss", "metrics")},
     }
     if setup is None:
@@ -65,13 +72,13 @@ def signature(model: Model) -> dict[str, dict[str, str]]:
         options = inspect.signature(type(loss)).parameters
         numbers = {k: v for k, v in vars(loss).items() if k in options and type(v) in (int, float)}
         described["options"] |= {f"{key}.{name}": repr(value) for name, value in numbers.items()}
-    described["loss"] = describe_loss(model)
+    described["loss"] = describe_loss(subject)
     described["metrics"][""] = str([tracked.key for tracked in setup.objective.metrics])
     return described
 
 
-def describe_loss(model: Model) -> dict[str, str]:
-    setup = model._state.setup
+def describe_loss(subject: Subject) -> dict[str, str]:
+    setup = subject.learner.setup
     return {} if setup is None else {"": _name(setup.settings.loss)}
 
 

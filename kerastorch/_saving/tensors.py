@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerastorch._strides import is_dense
+from kerastorch._base.strides import is_dense
 
 DTYPES = {
     str(value).removeprefix("torch."): value

@@ -1,23 +1,19 @@
 """What training may change that is in no `state_dict`: modes, counters, caches, generators."""
 
-from __future__ import annotations
-
 import pickle
 import zlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kerastorch._base.undo import refill
 from kerastorch._saving import generators, snapshot
 from kerastorch._saving.objects import shadows_method
+from kerastorch._saving.snapshot import Subject
 from kerastorch._saving.tensors import to_bytes, viewed_parameter, why_unstorable
-from kerastorch._undo import refill
-
-if TYPE_CHECKING:
-    from kerastorch._model import Model
 
 _SELF = "."  # The Model itself among its submodules, none of whose names can start with this.
 # These are as often a configuration or data that the script shares, which a load must leave alone.
@@ -25,36 +21,40 @@ _SHARED = (list, dict, np.ndarray, *generators.KINDS)
 Digests = dict[tuple[str, str], Any]
 
 
-def _owners(model: Model, losses: bool = True) -> dict[str, Any]:
-    owners: dict[str, Any] = {**snapshot.parts(model), _SELF: model}
-    for key, loss in model._state.modules().items() if losses else ():
+def _owners(subject: Subject, losses: bool = True) -> dict[str, Any]:
+    owners: dict[str, Any] = {**snapshot.parts(subject), _SELF: subject.model}
+    for key, loss in subject.learner.modules().items() if losses else ():
         if key:
             owners |= dict(loss.named_modules(prefix=_SELF + key))
     return owners
 
 
 def _variables(owner: Any) -> dict[str, Any]:
-    values = vars(owner) if isinstance(owner, nn.Module) else snapshot.attributes(owner)
-    return {key: value for key, value in values.items() if _is_variable(key, value, owner)}
+    values = vars(owner).items()
+    return {
+        key: value
+        for key, value in values
+        if key != "stop_training" and _is_variable(key, value, owner)
+    }
 
 
-def digests(model: Model) -> Digests:
+def digests(subject: Subject) -> Digests:
     return {
         (name, key): _digest(value)
-        for name, owner in _owners(model).items()
+        for name, owner in _owners(subject).items()
         for key, value in _variables(owner).items()
         if type(value) in _SHARED
     }
 
 
-def gather(model: Model, at_start: Digests | None = None) -> dict[str, Any]:
+def gather(subject: Subject, at_start: Digests | None = None) -> dict[str, Any]:
     """With the digests from the start of a fit, also the shared values that it has changed."""
 
     def has_changed(name: str, key: str, value: Any) -> bool:
         return at_start is not None and at_start.get((name, key)) != _digest(value)
 
     found = {}
-    for name, owner in _owners(model).items():
+    for name, owner in _owners(subject).items():
         kept = {
             key: value
             for key, value in _variables(owner).items()
@@ -69,10 +69,10 @@ def gather(model: Model, at_start: Digests | None = None) -> dict[str, Any]:
     return found
 
 
-def put_back(model: Model, saved: Mapping[str, Any], same_run: bool) -> None:
+def put_back(subject: Subject, saved: Mapping[str, Any], same_run: bool) -> None:
     """Except in the very same run, a model keeps the loss and the shared values that it has."""
-    busy = model._state.step is not None  # A pass that is under way has set the modes it needs.
-    for name, owner in _owners(model, losses=same_run).items():
+    busy = bool(subject.learner.steps)  # A pass that is under way has set the modes it needs.
+    for name, owner in _owners(subject, losses=same_run).items():
         kind, values, trainable = saved.get(name, (None, {}, {}))
         if kind != type(owner).__name__:
             continue
@@ -84,7 +84,7 @@ def put_back(model: Model, saved: Mapping[str, Any], same_run: bool) -> None:
                 busy and key == "training"
             )
             if allowed and is_wanted:
-                holder[key] = _updated(holder.get(key), value, model.device)
+                holder[key] = _updated(holder.get(key), value, subject.learner.device)
         if isinstance(owner, nn.Module):
             for key, parameter in owner.named_parameters(recurse=False):
                 parameter.requires_grad = trainable.get(key, parameter.requires_grad)

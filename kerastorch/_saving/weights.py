@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from kerastorch._files import (
+from kerastorch._base.files import (
     HDF5_SUFFIXES,
     TORCH_SUFFIXES,
     LoadError,
@@ -25,7 +25,7 @@ from kerastorch._files import (
     atomic_write,
     weights_path,
 )
-from kerastorch._messages import warn
+from kerastorch._base.messages import warn
 from kerastorch._saving import container
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.encode import Encoder

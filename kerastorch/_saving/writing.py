@@ -1,62 +1,57 @@
 """Saving a whole model. `docs/file-format.md` lists the sections."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from kerastorch._files import PathLike, model_path
-from kerastorch._messages import warn
+from kerastorch._base.files import PathLike, model_path
+from kerastorch._base.messages import warn
 from kerastorch._saving import snapshot, variables
 from kerastorch._saving.encode import Encoder
 from kerastorch._saving.objects import without_shadows
+from kerastorch._saving.snapshot import Subject
 from kerastorch._saving.weights import plain_names, weights_to_save
-from kerastorch._steps.setup import as_built
-
-if TYPE_CHECKING:
-    from kerastorch._model import Model
 
 OBJECT_ARGUMENTS = ("optimizer", "scheduler", "loss", "metrics", "weighted_metrics")
 
 
 def save_model(
-    model: Model, path: PathLike, note: Any = None, run: Any = None, at_start: Any = None
+    subject: Subject, path: PathLike, note: Any = None, run: Any = None, at_start: Any = None
 ) -> None:
     """Write `model`. A checkpoint adds a `note` of its own; a backup adds its `run` too,
     and the variables that differ from their digests `at_start`.
     """
-    path, state = model_path(path), model._state
-    setup, training = state.setup, state.state_dict()
-    names = plain_names(model.module)
+    path, learner = model_path(path), subject.learner
+    setup, training = learner.setup, learner.state_dict()
+    names = plain_names(subject.learner.module)
     training["frozen"] = sorted({names.get(name, name) for name in training["frozen"]})
     history = training.pop("history")
     if setup is not None:
         training["updater"]["schedulers"] = _without_functions(training["updater"]["schedulers"])
 
     encoder = Encoder()
-    encoder.add_weights(weights_to_save(model.module))
+    encoder.add_weights(weights_to_save(subject.learner.module))
     # These come first, and on their own, as they must load even where the classes cannot.
     in_state = encoder.add("training", training, data_only=True)
     in_helpers = []
-    for name, helper in snapshot.helpers(model).items():
+    for name, helper in snapshot.helpers(subject).items():
         in_helpers += encoder.add(f"helper.{name}", helper.state_dict(), data_only=True)
     in_history = encoder.add("history", history, data_only=True)
     in_run = encoder.add("run", run, data_only=True) if run is not None else []
-    in_network = encoder.add("module", model.module)
-    in_network += encoder.add("class", type(model))
+    in_network = encoder.add("module", subject.learner.module)
+    in_network += encoder.add("class", type(subject.model))
     in_network += encoder.add(
-        "attributes", without_shadows(type(model), snapshot.attributes(model))
+        "attributes", without_shadows(type(subject.model), snapshot.attributes(subject))
     )
     in_settings = []
     if setup is not None:
         # Loading then calls no class or factory, and a lambda that made an optimizer costs nothing.
-        arguments = dict(vars(as_built(setup.settings, setup.updater)))
+        arguments = dict(vars(setup.settings))
         for name in OBJECT_ARGUMENTS:  # Apart, so that each can be missed without the others.
             in_settings += encoder.add(name, arguments.pop(name))
         in_settings += encoder.add("compile", arguments)
-    encoder.add("missing", state.missing)
-    encoder.add("parts", snapshot.parts(model))
-    encoder.add("variables", variables.gather(model, at_start))
-    encoder.add("signature", snapshot.signature(model))
+    encoder.add("missing", learner.missing)
+    encoder.add("parts", snapshot.parts(subject))
+    encoder.add("variables", variables.gather(subject, at_start))
+    encoder.add("signature", snapshot.signature(subject))
     encoder.add("note", note)
     if run is not None and (problems := in_state + in_helpers + in_history + in_run):
         raise TypeError(

@@ -5,6 +5,7 @@ from kerastorch.callbacks._backup import BackupAndRestore
 from kerastorch.callbacks._base import Callback, LambdaCallback
 from kerastorch.callbacks._checkpoint import ModelCheckpoint
 from kerastorch.callbacks._csv_logger import CSVLogger
+from kerastorch.callbacks._fit_state import FitState
 from kerastorch.callbacks._history import History
 from kerastorch.callbacks._rates import LearningRateScheduler, ReduceLROnPlateau
 from kerastorch.callbacks._stopping import EarlyStopping, TerminateOnNaN
@@ -15,6 +16,7 @@ __all__ = [
     "CSVLogger",
     "Callback",
     "EarlyStopping",
+    "FitState",
     "History",
     "LambdaCallback",
     "LearningRateScheduler",

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import swa_utils
 
-from kerastorch._messages import check_choice, check_count, check_number, warn
-from kerastorch._precision import at_least_float32
+from kerastorch._base.messages import check_choice, check_count, check_number, warn
+from kerastorch._devices.precision import at_least_float32
 from kerastorch.callbacks._base import Callback
 
 
@@ -26,7 +26,8 @@ class WeightAveraging(Callback):
         >>> last_five_of_twenty = WeightAveraging("swa", start_epoch=15)
     """
 
-    _runs_first = True
+    changes_logs_or_data = False
+    hook_order = -1  # The others must see the average.
 
     def __init__(self, mode: str = "ema", decay: float = 0.99, start_epoch: int = 0) -> None:
         self.mode, self.decay, self.start_epoch = mode, decay, start_epoch
@@ -42,17 +43,18 @@ class WeightAveraging(Callback):
         self._count = self._updates_seen = 0
         self._active = False
 
-    def _is_idle(self, hook: str) -> bool:
-        return hook == "on_train_batch_end" and self.mode == "swa"
+    def idle_hooks(self) -> list[Any]:
+        return [WeightAveraging.on_train_batch_end] if self.mode == "swa" else []
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._reset()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._active, self._updates_seen = epoch >= self.start_epoch, self._updates_done()
+        self._active, self._updates_seen = epoch >= self.start_epoch, self.fit_state.total_updates
         if self._count:
             self._track()  # Something may have been unfrozen.
-        self._put(self._trained)
+        if self._trained:
+            self.fit_state.change_weights(lambda: self._put(self._trained))
         self._trained = {}
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -79,7 +81,7 @@ class WeightAveraging(Callback):
                 f"up {share:.0%} of the average. Lower decay, or train for longer."
             )
 
-    def _release(self) -> None:
+    def release_resources(self) -> None:
         self._live, self._active = {}, False
 
     def _end_batches(self) -> None:
@@ -88,16 +90,14 @@ class WeightAveraging(Callback):
         self._add_if_updated()  # With accumulation, the last update comes after the last batch.
         self._active = False
         self._trained = {name: self._live[name].detach().clone() for name in self._average}
-        self._put(self._average)
-        # Each worker has averaged the BatchNorm statistics of its own rows.
-        state = self.model._state
-        state.copy_from_chief(state.workers, parameters=False)
+        # Each worker has averaged the BatchNorm statistics of its own rows. Worker 0's are kept.
+        self.fit_state.change_weights(lambda: self._put(self._average))
 
     @torch.no_grad()
     def _add_if_updated(self) -> None:
-        if not self._active or self._updates_done() == self._updates_seen:
+        if not self._active or self.fit_state.total_updates == self._updates_seen:
             return
-        self._updates_seen = self._updates_done()
+        self._updates_seen = self.fit_state.total_updates
         if self._count:
             ema = self.mode == "ema"
             add = (
@@ -111,20 +111,24 @@ class WeightAveraging(Callback):
             self._track()
         self._count += 1
 
-    def _updates_done(self) -> int:
-        return self.model._state.compiled().updater.progress.updates_done
-
     def _track(self) -> None:
         """Start an average for each tensor that training changes and that has none yet."""
-        self._live = {}
-        for name, tensor, changes in self._tensors():
-            self._live[name] = tensor
+        tensors = list(self._tensors())
+        names = {id(tensor): name for name, tensor, _ in tensors}
+        # Pruning gives a parameter another name.
+        now = {name: names.get(id(tensor), name) for name, tensor in self._live.items()}
+        self._live = {name: tensor for name, tensor, _ in tensors}
+        self._average, self._trained = (
+            {now.get(k, k): value for k, value in values.items() if now.get(k, k) in self._live}
+            for values in (self._average, self._trained)
+        )
+        for name, tensor, changes in tensors:
             if changes and name not in self._average:
                 # In bfloat16, a step of (1 - decay) would be rounded away.
                 self._average[name] = at_least_float32(tensor.detach()).clone()
 
     def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
-        for key, module in self.model._state.modules().items():
+        for key, module in self.fit_state.modules.items():
             for name, parameter in module.named_parameters(prefix=key):
                 yield name, parameter, parameter.requires_grad
             # Other buffers are no weights, and averaging a mask of -inf would make it NaN.

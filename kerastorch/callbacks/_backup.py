@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch.nn.parameter import is_lazy
 
-from kerastorch._files import (
+from kerastorch._base.files import (
     LoadError,
     PathLike,
     as_path,
@@ -15,8 +15,8 @@ from kerastorch._files import (
     mirror,
     remove_unfinished,
 )
-from kerastorch._messages import warn
-from kerastorch.callbacks._base import Callback
+from kerastorch._base.messages import warn
+from kerastorch.callbacks._base import Callback, say
 from kerastorch.callbacks._checkpoint import ModelCheckpoint, check_save_freq
 
 
@@ -30,7 +30,8 @@ class BackupAndRestore(Callback):
     case the disk damages that one.
     """
 
-    _runs_last = True
+    changes_logs_or_data = False
+    hook_order = 1  # A backup holds what the others have done.
 
     def __init__(
         self,
@@ -52,9 +53,8 @@ class BackupAndRestore(Callback):
 
     def _spares(self) -> list[tuple[ModelCheckpoint, Path]]:
         """Say where each best checkpoint is kept too: in a rerun, an earlier fit may replace it."""
-        run, folder = self.model._state.run, as_path(self.backup_dir)
-        assert run is not None
-        found = [one for one in run.callbacks.callbacks if isinstance(one, ModelCheckpoint)]
+        folder = as_path(self.backup_dir)
+        found = [one for one in self.fit_state.callbacks if isinstance(one, ModelCheckpoint)]
         return [(one, folder / f"kerastorch-best-{index}") for index, one in enumerate(found)]
 
     def _structure(self) -> dict[str, Any]:
@@ -67,23 +67,20 @@ class BackupAndRestore(Callback):
             "the optimizer's groups": [len(g["params"]) for one in groups for g in one],
         }
 
-    def _is_idle(self, hook: str) -> bool:
-        return hook == "on_train_batch_end" and self.save_freq == "epoch"
+    def idle_hooks(self) -> list[Any]:
+        return [BackupAndRestore.on_train_batch_end] if self.save_freq == "epoch" else []
 
     def on_train_begin(self, logs: Any = None) -> None:
-        state, latest = self.model._state, self._files()[0]
-        assert state.run is not None
-        state.run.feed.take_mark()
+        state, latest = self.fit_state, self._files()[0]
         self._due, self._resumed_from = False, None
-        self._signature, self._built = self.model._store.signature(), self._structure()
-        self._digests = self.model._store.digests()
+        self._backups, self._built = state.open_backups(), self._structure()
         self._made_folder = not latest.parent.exists()
         if self.model.worker_rank == 0:
             check_writable(latest)
-        found = state.workers.from_chief([path for path in self._files() if path.exists()])
+        found = state.gather([path for path in self._files() if path.exists()])[0]
         for path in found:
             try:
-                self.model._store.resume(path, self._signature, self._digests)
+                self._backups.restore(path)
             except LoadError as error:
                 if path is found[-1]:
                     raise LoadError(
@@ -95,29 +92,28 @@ class BackupAndRestore(Callback):
                     path.unlink()  # Or the next backup would keep it in place of the sound one.
                 continue
             for checkpoint, spare in self._spares() if self.model.worker_rank == 0 else ():
-                if checkpoint._best_path and not checkpoint._own_note(checkpoint._best_path):
-                    mirror(spare, checkpoint._best_path)
-            self._resumed_from = path if state.run.batches_done else None
+                if checkpoint.best_path and not checkpoint.wrote(checkpoint.best_path):
+                    mirror(spare, checkpoint.best_path)
+            self._resumed_from = path if state.batch else None
             if self.params.get("verbose"):
-                place = f"epoch {state.run.epoch + 1}, batch {state.run.batches_done + 1}"
-                self._say(f"Resuming at {place}, from {path}.")
+                place = f"epoch {state.epoch + 1}, batch {state.batch + 1}"
+                say(self.model, f"Resuming at {place}, from {path}.")
             return
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # The other callbacks have just begun this epoch for the second time. Undo that, or one
         # that cuts the rate each epoch would have cut it twice.
         if self._resumed_from is not None:
-            self.model._store.resume(self._resumed_from, self._signature, self._digests)
+            self._backups.restore(self._resumed_from)
             self._resumed_from = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self.save_freq == "epoch":
             return
-        state = self.model._state
-        assert state.run is not None
-        self._due |= state.compiled().updater.progress.batches_done % int(self.save_freq) == 0
+        self._due |= self.fit_state.total_batches % int(self.save_freq) == 0
         # A run that is stopping has yet to close its epoch, which a resumed one would not do.
-        if self._due and state.run.can_pause() and not state.workers.any(self.model.stop_training):
+        is_due = self._due and self._backups.can_write()
+        if is_due and not any(self.fit_state.gather(self.model.stop_training)):
             self._back_up()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -134,18 +130,19 @@ class BackupAndRestore(Callback):
             with suppress(OSError):  # Someone else's files are in it.
                 as_path(self.backup_dir).rmdir()
 
+    def release_resources(self) -> None:
+        vars(self).pop("_backups", None)  # It holds the run, and so the data.
+
     def _back_up(self) -> None:
-        run, (latest, previous) = self.model._state.run, self._files()
-        assert run is not None
-        place, self._due = run.state_dict(), False
+        (latest, previous), self._due = self._files(), False
         if self.model.worker_rank == 0:
             self._warn_of_new_structure(latest)
             for checkpoint, spare in self._spares():
-                if checkpoint._best_path is not None:
-                    mirror(checkpoint._best_path, spare)
+                if checkpoint.best_path is not None:
+                    mirror(checkpoint.best_path, spare)
             if self.double_checkpoint and latest.exists():
                 os.replace(latest, previous)
-            self.model._store.back_up(latest, self._signature, self._digests, place)
+        self._backups.write(latest)
 
     def _warn_of_new_structure(self, path: Path) -> None:
         built, now = self._built, self._structure()

@@ -1,19 +1,62 @@
 """The hooks."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from typing import Any, Protocol
 
-from kerastorch._messages import suggest
+import torch
 
-if TYPE_CHECKING:
-    from kerastorch._model import Model
+from kerastorch._base.messages import suggest
+from kerastorch.callbacks._fit_state import FitState
+
+
+class ModelLike(Protocol):
+    """The `Model`, as a callback sees it."""
+
+    stop_training: bool
+    learning_rate: float
+
+    @property
+    def module(self) -> torch.nn.Module: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def optimizer(self) -> torch.optim.Optimizer: ...
+    @property
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]: ...
+    @property
+    def history(self) -> Any: ...
+    @property
+    def worker_rank(self) -> int: ...
+    @property
+    def worker_count(self) -> int: ...
+    def fit(self, *args: Any, **kwargs: Any) -> Any: ...
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any: ...
+    def predict(self, *args: Any, **kwargs: Any) -> Any: ...
+    def predict_proba(self, *args: Any, **kwargs: Any) -> Any: ...
+    def iter_predict(self, *args: Any, **kwargs: Any) -> Any: ...
+    def freeze(self, *patterns: str) -> None: ...
+    def unfreeze(self, *patterns: str) -> None: ...
+    def get_weights(self) -> list[Any]: ...
+    def set_weights(self, weights: Any) -> None: ...
+    def save(self, path: Any) -> None: ...
+    def save_weights(self, path: Any) -> None: ...
+    def load_weights(self, path: Any, strict: bool = True) -> list[str]: ...
+
+
+def say(model: ModelLike, message: str) -> None:
+    """Print on worker 0, above any progress bar."""
+    from tqdm import tqdm
+
+    if model.worker_rank == 0:
+        tqdm.write(message)
 
 
 class Callback:
     """The base class. Override the hooks that you need; the others are never called.
 
     `self.model` is the `Model`, and setting `self.model.stop_training = True` ends a `fit`.
-    `self.params` has `epochs`, `steps` (`None` if unknown) and `verbose`.
+    `self.params` has `epochs`, `steps` (`None` if unknown) and `verbose`. `self.fit_state` has
+    the place in the run.
 
     Example:
         >>> class StopWhenGood(Callback):
@@ -21,12 +64,15 @@ class Callback:
         ...         self.model.stop_training = logs["loss"] < 0.01
     """
 
-    model: "Model"
+    model: ModelLike
     params: dict[str, Any]
-    _runs_first = False  # For averaging, whose weights the other callbacks must see.
-    _runs_last = False  # For a backup, which must see every other callback's final state.
+    fit_state: FitState
+    hook_order = 0  # Callbacks with a lower one are called first. Equal ones keep their places.
+    # A class that sets it to False lets a bad monitor be refused before training, and data stay on
+    # an accelerator. A subclass does not inherit that promise.
+    changes_logs_or_data = True
 
-    def set_model(self, model: "Model") -> None:
+    def set_model(self, model: ModelLike) -> None:
         self.model = model
 
     def set_params(self, params: dict[str, Any]) -> None:
@@ -41,21 +87,18 @@ class Callback:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a callback is for another run, and must not drag this one's model along.
-        return {name: value for name, value in vars(self).items() if name != "model"}
+        own = vars(self).items()
+        return {k: value for k, value in own if k != "model" and not isinstance(value, FitState)}
 
-    def _is_idle(self, hook: str) -> bool:
-        """Say whether our own override of a hook would do nothing with these settings."""
-        return False
+    def idle_hooks(self) -> Collection[Callable[..., Any]]:
+        """Return hooks, as `MyCallback.on_train_batch_end`, that these settings leave no work for.
 
-    def _release(self) -> None:
-        """Close what is open. Called when a run ends, however it ends."""
+        They are not called, since a batch hook slows every step. A subclass's override still is.
+        """
+        return ()
 
-    def _say(self, message: str) -> None:
-        """Print on worker 0, above any progress bar."""
-        from tqdm import tqdm
-
-        if self.model.worker_rank == 0:
-            tqdm.write(message)
+    def release_resources(self) -> None:
+        """Close what is open. Called when a call ends, however it ends."""
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Called before the first epoch."""

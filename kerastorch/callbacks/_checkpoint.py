@@ -5,15 +5,12 @@ import re
 import string
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from kerastorch._files import PathLike, as_path, check_writable, model_path, weights_path
-from kerastorch._messages import check_count, suggest
-from kerastorch.callbacks._base import Callback
+from kerastorch._base.files import PathLike, as_path, check_writable, model_path, weights_path
+from kerastorch._base.messages import check_count, suggest
+from kerastorch.callbacks._base import Callback, ModelLike, say
 from kerastorch.callbacks._monitor import Monitor, check_monitor
-
-if TYPE_CHECKING:
-    from kerastorch._model import Model
 
 
 def check_save_freq(save_freq: Any) -> None:
@@ -29,6 +26,8 @@ class ModelCheckpoint(Callback):
     best so far for this model, over all its fits and restarts, and beats any
     `initial_value_threshold`.
     """
+
+    changes_logs_or_data = False
 
     def __init__(
         self,
@@ -63,22 +62,20 @@ class ModelCheckpoint(Callback):
         fields = string.Formatter().parse(str(as_path(self.filepath)))
         return [key for _, key, _, _ in fields if key is not None]
 
-    def _is_idle(self, hook: str) -> bool:
-        return hook == "on_train_batch_end" and self.save_freq == "epoch"
+    def idle_hooks(self) -> list[Any]:
+        return [ModelCheckpoint.on_train_batch_end] if self.save_freq == "epoch" else []
 
-    def set_model(self, model: "Model") -> None:
+    def set_model(self, model: ModelLike) -> None:
         if getattr(self, "model", model) is not model:
             self.best = self._best_path = None
         super().set_model(model)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._check()
-        run = self.model._state.run
-        assert run is not None
-        self._known, self._has_read_file = list(run.directions()), False
+        self._known, self._has_read_file = list(self.fit_state.log_keys), False
         if self.save_best_only:
-            self._monitor = Monitor(self, self.monitor, self.mode)
-        unknown = [] if run.keys_are_final(self) else self._keys()
+            self._monitor = Monitor(self)
+        unknown = [] if self.fit_state.sees_only_log_keys(self) else self._keys()
         self._path(dict.fromkeys(unknown, _Anything()))
         if self.model.worker_rank == 0:
             # Only as far as the first field, since the folders after it are not known yet.
@@ -86,12 +83,9 @@ class ModelCheckpoint(Callback):
             check_writable(fixed if fixed == str(as_path(self.filepath)) else f"{fixed}_")
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self.save_freq != "epoch":
-            done = self.model._state.compiled().updater.progress.batches_done
-            if done % int(self.save_freq) == 0:
-                run, rate = self.model._state.run, self.model.learning_rate
-                assert run is not None
-                self._save(run.epoch, batch + 1, {**logs, "learning_rate": rate})
+        if self.save_freq != "epoch" and self.fit_state.total_batches % int(self.save_freq) == 0:
+            rate = self.model.learning_rate
+            self._save(self.fit_state.epoch, batch + 1, {**logs, "learning_rate": rate})
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self.save_freq == "epoch":
@@ -107,14 +101,14 @@ class ModelCheckpoint(Callback):
             rivals = (self.best, self.initial_value_threshold)
             if not all(self._monitor.beats(value, rival) for rival in rivals):
                 if self.verbose:
-                    self._say(f"Epoch {epoch + 1}: {self.monitor} did not improve.")
+                    say(self.model, f"Epoch {epoch + 1}: {self.monitor} did not improve.")
                 return
             note = {"owner": self._owner(), "best": value}
             news = f"{self.monitor} is {value:.5g}; saving"
         if self.verbose:
-            self._say(f"Epoch {epoch + 1}: {news} to {path}.")
+            say(self.model, f"Epoch {epoch + 1}: {news} to {path}.")
         if self.model.worker_rank == 0:
-            self.model._store.save_checkpoint(path, self.save_weights_only, note)
+            self.fit_state.save(path, self.save_weights_only, note)
         self.best, self._best_path = value, path if self.save_best_only else None
 
     def _consider_file(self, path: Path) -> None:
@@ -146,13 +140,22 @@ class ModelCheckpoint(Callback):
             fits = not self._keys() and path.suffix == self._best_path.suffix
             self._best_path = path if fits else None
 
+    @property
+    def best_path(self) -> Path | None:
+        """Under `save_best_only`, the file of the best model so far."""
+        return self._best_path
+
+    def wrote(self, path: Path) -> bool:
+        """Say whether this training wrote the file as its best."""
+        return self._own_note(path) is not None
+
     def _own_note(self, path: Path) -> dict[str, Any] | None:
         """Return a file's note, if it shows that this training wrote the file as its best."""
-        note = self.model._store.read_note(path)
+        note = self.fit_state.read_note(path)
         return note if isinstance(note, dict) and note.get("owner") == self._owner() else None
 
     def _owner(self) -> list[str]:
-        return [self.model._state.lineage, self.monitor]
+        return [self.fit_state.training_id, self.monitor]
 
 
 class _Anything:

@@ -4,7 +4,7 @@ import csv
 import os
 from typing import Any, TextIO
 
-from kerastorch._files import as_path, atomic_write, check_writable
+from kerastorch._base.files import as_path, atomic_write, check_writable
 from kerastorch.callbacks._base import Callback
 
 
@@ -13,6 +13,8 @@ class CSVLogger(Callback):
 
     The file is whole and closed after every epoch. A new `fit` replaces it, unless `append`.
     """
+
+    changes_logs_or_data = False
 
     def __init__(
         self, filename: str | os.PathLike[str], separator: str = ",", append: bool = False

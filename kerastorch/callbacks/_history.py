@@ -1,11 +1,12 @@
 """The record of a run."""
 
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from kerastorch._plots import plot_history
-from kerastorch.callbacks._base import Callback
+from kerastorch.callbacks._base import Callback, ModelLike
+from kerastorch.callbacks._plots import plot_history
 from kerastorch.metrics._resolve import direction_of
 
 
@@ -16,6 +17,10 @@ class History(Callback):
     `validation_freq`, a `val_` list is shorter than `epoch`; `rows` has each epoch's own logs.
     """
 
+    __slots__ = ("_shown", "model")  # See `without_model`.
+    _shown: "weakref.ref[History]"
+    changes_logs_or_data = False
+
     def __init__(self) -> None:
         self.history: dict[str, list[Any]] = {}
         self.epoch: list[int] = []
@@ -25,7 +30,10 @@ class History(Callback):
         self.history, self.epoch, self.rows = {}, [], []
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        # The loop calls this before the other callbacks too, so that a checkpoint holds its epoch.
+        self.set_row(epoch, logs)  # With what other callbacks have added.
+
+    def set_row(self, epoch: int, logs: Any) -> None:
+        """Add an epoch's logs, in place of the last row if that is of the same epoch."""
         if self.epoch and self.epoch[-1] == epoch:
             self.epoch.pop()
             for key in self.rows.pop():
@@ -41,7 +49,7 @@ class History(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         History.on_train_begin(self)
         for epoch, row in zip(state["epoch"], state["rows"], strict=True):
-            History.on_epoch_end(self, epoch, row)
+            self.set_row(epoch, row)
 
     def to_frame(self) -> Any:
         """Return a pandas frame with a row for each epoch, and NaN where a key was not logged."""
@@ -68,3 +76,22 @@ class History(Callback):
         if direction not in ("min", "max"):
             raise ValueError(f"Say which is better for {monitor!r}: mode='min' or mode='max'.")
         return plot_history(self.rows, self.epoch, path, keys=keys, monitor=monitor, mode=direction)
+
+
+def without_model(history: History) -> History:
+    """Return the same history with no `model`, for the model to keep.
+
+    If each held the other, only the garbage collector could free the module.
+    """
+    kept = object.__new__(type(history))
+    kept.__dict__, kept._shown = history.__dict__, weakref.ref(history)
+    return kept
+
+
+def with_model(kept: History, model: ModelLike) -> History:
+    """Return the history that `kept` was made from, or its like if nobody holds that any more."""
+    history = kept._shown() if hasattr(kept, "_shown") else None
+    if history is None:
+        history = object.__new__(type(kept))
+        history.__dict__, history.model, kept._shown = kept.__dict__, model, weakref.ref(history)
+    return history

@@ -2,32 +2,34 @@
 
 import weakref
 from collections import UserDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from kerastorch._tree import describe
-from kerastorch.callbacks._base import HOOKS, Callback
-
-if TYPE_CHECKING:
-    from kerastorch._model import Model
-    from kerastorch._steps.scoreboard import Scoreboard
+from kerastorch._base.tree import describe
+from kerastorch._engine.learner import Learner
+from kerastorch._engine.tracker import Tracker
+from kerastorch.callbacks._base import HOOKS, Callback, ModelLike
+from kerastorch.callbacks._fit_state import FitState
+from kerastorch.callbacks._history import History
 
 _OTHER_NAMES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
 
 
-def overrides(callback: Callback, hook: str) -> bool:
-    if hook in vars(callback) or getattr(type(callback), hook) is not getattr(Callback, hook):
-        return True
-    return hook in _OTHER_NAMES and overrides(callback, _OTHER_NAMES[hook])
-
-
 def _has_work(callback: Callback, hook: str) -> bool:
-    """A batch hook slows every step, so one that would do nothing is left out."""
-    is_ours = getattr(getattr(callback, hook), "__module__", None) == callback._is_idle.__module__
-    return overrides(callback, hook) and not (is_ours and callback._is_idle(hook))
+    function = getattr(getattr(callback, hook), "__func__", None)
+    if function is getattr(Callback, hook):
+        return hook in _OTHER_NAMES and _has_work(callback, _OTHER_NAMES[hook])
+    return function not in callback.idle_hooks()
+
+
+def _may_change(callback: Callback, hooks: tuple[str, ...]) -> bool:
+    promised = not vars(type(callback)).get("changes_logs_or_data", True)
+    return any(
+        hook in vars(callback) or (not promised and _has_work(callback, hook)) for hook in hooks
+    )
 
 
 def as_callbacks(given: Any) -> list[Callback]:
@@ -52,17 +54,17 @@ def as_callbacks(given: Any) -> list[Callback]:
 class BatchLogs(UserDict[str, Any]):
     """Running means. Reading them waits for the device, so that happens only if someone does."""
 
-    def __init__(self, scoreboard: "Scoreboard") -> None:
-        self._scoreboard = scoreboard
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
 
     @cached_property
     def data(self) -> dict[str, Any]:  # type: ignore[override]
-        return self._scoreboard.own_results()
+        return self._tracker.own_results()
 
     def __getitem__(self, key: str) -> Any:
         # The loss alone is cheap, while a metric such as AUC is not.
         if key == "loss" and "data" not in vars(self):
-            return self._scoreboard.means()[key]
+            return self._tracker.means()[key]
         return self.data[key]
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -87,30 +89,88 @@ class BatchLogs(UserDict[str, Any]):
 
 
 class CallbackList:
-    def __init__(self, callbacks: Iterable[Callback], model: "Model", params: Any) -> None:
-        self.callbacks = sorted(callbacks, key=lambda one: one._runs_last - one._runs_first)
+    history: History
+
+    def __init__(self, given: Any, with_history: bool = False) -> None:
+        self.callbacks = as_callbacks(given)
+        self._hooks: dict[str, list[Callable[..., Any]]] = {}
+        self._before: list[tuple[Callback, FitState | None]] = []
+        if with_history:  # Last, so that it holds what the other callbacks add to the logs.
+            own = (one for one in self.callbacks if isinstance(one, History))
+            self.history = history = next(own, None) or History()
+            self.callbacks = [*(one for one in self.callbacks if one is not history), history]
+        self.callbacks.sort(key=lambda one: one.hook_order)
+
+    def attach(
+        self, model: ModelLike, learner: Learner, epochs: int, steps: int | None, verbose: int
+    ) -> None:
+        if not self.callbacks:
+            return
+        params, state = (
+            {"epochs": epochs, "steps": steps, "verbose": verbose},
+            FitState(model, learner),
+        )
         for callback in self.callbacks:
+            # A callback from before there was a fit_state may have an attribute of that name.
+            if isinstance(before := getattr(callback, "fit_state", None), FitState) or not hasattr(
+                callback, "fit_state"
+            ):
+                self._before.append((callback, before))
+                callback.fit_state = state
             callback.set_params(params)
             callback.set_model(model)
-        self.hooks: dict[str, list[Callable[..., Any]]] = {
-            hook: [getattr(one, hook) for one in self.callbacks if _has_work(one, hook)]
-            for hook in HOOKS
-        }
+        for hook in HOOKS:
+            self._hooks[hook] = [
+                getattr(one, hook) for one in self.callbacks if _has_work(one, hook)
+            ]
+
+    def release(self) -> None:
+        for callback in self.callbacks:
+            callback.release_resources()
+        for callback, before in reversed(self._before):
+            if before is not None:  # This call was made from within another.
+                callback.fit_state = before
+            elif isinstance(vars(callback).get("fit_state"), FitState):
+                del callback.fit_state
+
+    def may_change_data(self) -> bool:
+        return any(_may_change(one, HOOKS) for one in self.callbacks)
+
+    def may_change_logs(self, reader: object) -> bool:
+        """Say whether a callback up to `reader` may add to an epoch's logs."""
+        last = next(
+            (i for i, one in enumerate(self.callbacks) if one is reader), len(self.callbacks)
+        )
+        return any(
+            _may_change(one, ("on_epoch_end", "on_test_end")) for one in self.callbacks[: last + 1]
+        )
+
+    def listens(self, hook: str) -> bool:
+        return bool(self._hooks.get(hook))
 
     def call(self, hook: str, *arguments: Any) -> None:
-        for function in self.hooks[hook]:
+        for function in self._hooks.get(hook, ()):
             function(*arguments)
 
-    def end_batch(self, hook: str, index: int, scoreboard: "Scoreboard", several: bool) -> None:
+    def end_batch(self, hook: str, index: int, tracker: Tracker) -> None:
+        if not self.listens(hook):
+            return
         # Joining the workers' values needs all of them, so it cannot wait for one to ask.
-        logs = scoreboard.results() if several else BatchLogs(scoreboard)
+        logs = tracker.results() if tracker.workers.count > 1 else BatchLogs(tracker)
         self.call(hook, index, logs)
         if isinstance(logs, BatchLogs):
             reference = weakref.ref(logs)
             del logs
             if (kept := reference()) is not None:
                 len(kept)  # A callback has stored them. Read later, they would show a later batch.
+                del kept._tracker
 
-    def release(self) -> None:
+    def state_dict(self) -> Any:
+        return [[type(one).__name__, one.state_dict()] for one in self.callbacks]
+
+    def load_state_dict(self, state: Any) -> None:
+        saved = list(state)
         for callback in self.callbacks:
-            callback._release()
+            names = [name for name, _ in saved]
+            if type(callback).__name__ in names:
+                callback.load_state_dict(saved.pop(names.index(type(callback).__name__))[1])

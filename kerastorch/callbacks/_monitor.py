@@ -4,28 +4,33 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from kerastorch._messages import check_choice, check_number, suggest
-from kerastorch.callbacks._base import Callback
+from kerastorch._base.messages import check_choice, check_number, suggest
+from kerastorch.callbacks._fit_state import FitState
 from kerastorch.metrics._resolve import direction_of
 
 
 class Monitor:
     """Made anew in `on_train_begin`, from the callback's `monitor` and `mode`."""
 
-    def __init__(self, callback: Callback, key: str, mode: str, min_delta: float = 0.0) -> None:
+    def __init__(self, callback: Any, min_delta: float = 0.0) -> None:
+        key, mode, state = callback.monitor, callback.mode, getattr(callback, "fit_state", None)
         self.owner, self.key, self.min_delta = type(callback).__name__, key, min_delta
         check_monitor(key, mode, min_delta)
-        run = callback.model._state.run if hasattr(callback, "model") else None
-        self._validates = run is not None and run.validation is not None
-        directions = {} if run is None else run.directions()
-        if run is not None and key not in directions and run.keys_are_final(callback):
-            self._refuse(list(directions))
-        if run is not None and run.validation is not None and key.startswith("val_"):
-            ahead = range(run.epoch + 1, run.epochs + 1)
-            if ahead and not any(epoch in run.validation.epochs for epoch in ahead):
+        self._validates, directions = False, {}
+        if isinstance(state, FitState) and state.is_fitting:
+            self._validates, directions = state.has_validation, state.log_keys
+            if key not in directions and state.sees_only_log_keys(callback):
+                self._refuse(list(directions))
+            ahead = range(state.epoch, callback.params["epochs"])
+            if (
+                self._validates
+                and key.startswith("val_")
+                and ahead
+                and not any(map(state.validates, ahead))
+            ):
                 raise ValueError(
                     f"{self.owner} monitors {key!r}, but with this validation_freq no epoch up to "
-                    f"{run.epochs} is validated. Lower it, or monitor 'loss'."
+                    f"{ahead.stop} is validated. Lower it, or monitor 'loss'."
                 )
         direction = (directions.get(key) or direction_of(key)) if mode == "auto" else mode
         if direction is None:
@@ -34,6 +39,9 @@ class Monitor:
                 "better. Pass mode='max' or mode='min'."
             )
         self._sign = 1 if direction == "max" else -1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()  # The next fit makes its own, and a pickle names no private class.
 
     def read(self, logs: Mapping[str, Any] | None) -> float | None:
         """Return the watched value, or `None` in an epoch with no validation."""

@@ -4,18 +4,18 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from kerastorch._messages import check_count, check_number
-from kerastorch._optimizers.building import set_group_rate
-from kerastorch.callbacks._base import Callback
+from kerastorch._base.messages import check_count, check_number
+from kerastorch.callbacks._base import Callback, say
 from kerastorch.callbacks._monitor import Monitor, check_monitor
+from kerastorch.optimizers._rates import set_group_rate
 
 
 def _refuse_scheduler(callback: Callback, unless_it_keeps_changes: bool) -> None:
-    for scheduling in callback.model._state.compiled().updater.schedulings.values():
-        if not (unless_it_keeps_changes and scheduling.keeps_changes):
+    for scheduler, keeps_changes in callback.fit_state.schedulers:
+        if not (unless_it_keeps_changes and keeps_changes):
             raise ValueError(
                 f"{type(callback).__name__} changes the learning rate, but the scheduler "
-                f"{type(scheduling.scheduler).__name__} would set it again. Keep one of the two. "
+                f"{type(scheduler).__name__} would set it again. Keep one of the two. "
                 "(ReduceLROnPlateau does work beside kerastorch.schedules.)"
             )
 
@@ -26,6 +26,8 @@ class ReduceLROnPlateau(Callback):
     No rate is cut below `min_lr`. As in Keras, bad epochs count again from the `cooldown`-th after
     a cut. Beside one of `kerastorch.schedules`, a cut scales the rest of the schedule.
     """
+
+    changes_logs_or_data = False
 
     def __init__(
         self,
@@ -58,7 +60,7 @@ class ReduceLROnPlateau(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._reset()
-        self._monitor = Monitor(self, self.monitor, self.mode, self.min_delta)
+        self._monitor = Monitor(self, self.min_delta)
         _refuse_scheduler(self, unless_it_keeps_changes=True)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -81,8 +83,9 @@ class ReduceLROnPlateau(Callback):
             set_group_rate(group, max(float(group["lr"]) * self.factor, self.min_lr))
         self.wait, self.cooldown_counter = 0, self.cooldown
         if above and self.verbose:
-            self._say(
-                f"Epoch {epoch + 1}: the learning rate is now {self.model.learning_rate:.3g}."
+            say(
+                self.model,
+                f"Epoch {epoch + 1}: the learning rate is now {self.model.learning_rate:.3g}.",
             )
 
     def state_dict(self) -> dict[str, Any]:
@@ -97,6 +100,8 @@ class LearningRateScheduler(Callback):
 
     Epochs count from 0. Several parameter groups keep their proportions.
     """
+
+    changes_logs_or_data = False
 
     def __init__(self, schedule: Callable[..., float], verbose: int = 0) -> None:
         if not callable(schedule):
@@ -120,4 +125,4 @@ class LearningRateScheduler(Callback):
         check_number(f"What the schedule returns for epoch {epoch}", rate)
         self.model.learning_rate = rate
         if self.verbose:
-            self._say(f"Epoch {epoch + 1}: the learning rate is {rate:.3g}.")
+            say(self.model, f"Epoch {epoch + 1}: the learning rate is {rate:.3g}.")

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from kerastorch._messages import check_count
-from kerastorch.callbacks._base import Callback
+from kerastorch._base.messages import check_count
+from kerastorch.callbacks._base import Callback, say
 from kerastorch.callbacks._monitor import Monitor, check_monitor
 
 
@@ -19,6 +19,8 @@ class EarlyStopping(Callback):
     whether or not it stopped early. As in Keras, an epoch that improves but does not beat
     `baseline` uses patience, though it never stops the run itself, and neither does the first.
     """
+
+    changes_logs_or_data = False
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class EarlyStopping(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._reset()
-        self._monitor = Monitor(self, self.monitor, self.mode, self.min_delta)
+        self._monitor = Monitor(self, self.min_delta)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         value = self._monitor.read(logs)
@@ -59,23 +61,40 @@ class EarlyStopping(Callback):
         if self._monitor.beats(value, self.best):
             self.best, self.best_epoch = value, epoch
             if self.restore_best_weights:
-                modules = self.model._state.modules()
+                modules = self.fit_state.modules
                 self._best_weights = {key: _copy_weights(one) for key, one in modules.items()}
             if self._monitor.beats(value, self.baseline):
                 self.wait = 0
         elif self.wait >= self.patience and epoch > 0:
             self.stopped_epoch, self.model.stop_training = epoch, True
             if self.verbose:
-                self._say(f"Epoch {epoch + 1}: stopping early, as {self.monitor} is not improving.")
+                say(
+                    self.model,
+                    f"Epoch {epoch + 1}: stopping early, as {self.monitor} is not improving.",
+                )
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._best_weights is None or self.best_epoch is None:
             return
-        for key, module in self.model._state.modules().items():
-            module.load_state_dict(self._best_weights[key])
+        best, modules = self._best_weights, self.fit_state.modules
+        for key, module in modules.items():
+            then, now = _shapes(best[key]), _shapes(module.state_dict())
+            if changed := [name for name in {**then, **now} if then.get(name) != now.get(name)]:
+                raise RuntimeError(
+                    f"restore_best_weights cannot put epoch {self.best_epoch + 1} back: the module "
+                    f"has changed {', '.join(changed[:3])} since, as pruning does. It keeps the "
+                    "weights of the last epoch. Pass start_from_epoch, so that only the epochs "
+                    "after the change count."
+                )
+
+        def restore() -> None:
+            for key, module in modules.items():
+                module.load_state_dict(best[key])
+
+        self.fit_state.change_weights(restore)
         self._best_weights = None
         if self.verbose:
-            self._say(f"Restored the weights of epoch {self.best_epoch + 1}, the best.")
+            say(self.model, f"Restored the weights of epoch {self.best_epoch + 1}, the best.")
 
     def state_dict(self) -> dict[str, Any]:
         names = ("best", "best_epoch", "wait", "stopped_epoch", "_best_weights")
@@ -83,6 +102,14 @@ class EarlyStopping(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update({name: state[name] for name in self.state_dict()})
+
+
+def _shapes(state: dict[str, Any]) -> dict[str, Any]:
+    # Quantization resizes its buffers, and so does its load_state_dict.
+    return {
+        k: () if "fake_quant" in k or "activation_post_process" in k else getattr(v, "shape", ())
+        for k, v in state.items()
+    }
 
 
 def _copy_weights(module: torch.nn.Module) -> dict[str, Any]:
@@ -96,6 +123,8 @@ def _copy_weights(module: torch.nn.Module) -> dict[str, Any]:
 
 class TerminateOnNaN(Callback):
     """Stop after the first batch whose loss is NaN or infinite, or raise if `raise_error`."""
+
+    changes_logs_or_data = False
 
     def __init__(self, raise_error: bool = False) -> None:
         self.raise_error = raise_error
@@ -111,4 +140,4 @@ class TerminateOnNaN(Callback):
             raise RuntimeError(message)
         self.model.stop_training = True
         if self.params.get("verbose"):
-            self._say(message)
+            say(self.model, message)

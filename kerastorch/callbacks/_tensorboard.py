@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from kerastorch._files import as_path
-from kerastorch._messages import check_count, warn
-from kerastorch._random import keeping_random_state
-from kerastorch._tree import map_tensors
+from kerastorch._base.files import as_path
+from kerastorch._base.messages import check_count, warn
+from kerastorch._base.random import keeping_random_state
+from kerastorch._base.tree import map_tensors
 from kerastorch.callbacks._base import Callback
 from kerastorch.callbacks._tensorboard_module import (
     Labels,
@@ -53,6 +53,8 @@ class TensorBoard(Callback):
         embeddings_metadata: A file with a label for each row, or such files by submodule name.
     """
 
+    changes_logs_or_data = False
+
     def __init__(
         self,
         log_dir: str | os.PathLike[str] = "logs",
@@ -80,9 +82,9 @@ class TensorBoard(Callback):
         self._inputs: Any = None
         self._graph_due = False
 
-    def _is_idle(self, hook: str) -> bool:
-        by_batch = hook == "on_train_batch_end" and self.update_freq != "epoch"
-        return hook.startswith("on_train_batch") and not (by_batch or self.profile_batch)
+    def idle_hooks(self) -> list[Any]:
+        by_epoch = [TensorBoard.on_train_batch_end] if self.update_freq == "epoch" else []
+        return [] if self.profile_batch else [TensorBoard.on_train_batch_begin, *by_epoch]
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._batches_begun = 0
@@ -95,7 +97,7 @@ class TensorBoard(Callback):
             self._graph_due = self.write_graph
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._began, self._seconds = (time.perf_counter(), self._batches_done()), 0.0
+        self._began, self._seconds = (time.perf_counter(), self.fit_state.total_batches), 0.0
         if self._graph_due:
             self._hook = self.model.module.register_forward_pre_hook(self._keep, with_kwargs=True)
 
@@ -109,18 +111,20 @@ class TensorBoard(Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._batches_begun == _span(self.profile_batch)[1]:
             self._stop_profiling()
-        every, done = self.update_freq, self._batches_done()
+        every, done = self.update_freq, self.fit_state.total_batches
         if every == "batch" or (every != "epoch" and done % int(every) == 0):
-            rate = self.model._state.compiled().updater.rate_used
+            rate = self.fit_state.last_learning_rate
             self._write("train", "batch_{}", {**logs, "learning_rate": rate}, done)
 
     def on_test_begin(self, logs: Any = None) -> None:
-        if self.model._state.run is not None:
+        if self.fit_state.is_fitting:
             self._seconds = time.perf_counter() - self._began[0]
 
     def on_test_end(self, logs: Any = None) -> None:
-        if self.model._state.run is None:
-            self._write("validation", "evaluation_{}_vs_iterations", logs, self._batches_done())
+        if not self.fit_state.is_fitting:
+            self._write(
+                "validation", "evaluation_{}_vs_iterations", logs, self.fit_state.total_batches
+            )
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self.model.worker_rank > 0:
@@ -129,7 +133,7 @@ class TensorBoard(Callback):
         validation = {key[4:]: value for key, value in logs.items() if key.startswith("val_")}
         if self.write_steps_per_second:
             seconds = self._seconds or time.perf_counter() - self._began[0]
-            training["steps_per_second"] = (self._batches_done() - self._began[1]) / seconds
+            training["steps_per_second"] = (self.fit_state.total_batches - self._began[1]) / seconds
         self._write("train", "epoch_{}", training, epoch)
         self._write("validation", "epoch_{}", validation, epoch)
         train, module = self._writer("train"), self.model.module
@@ -143,7 +147,7 @@ class TensorBoard(Callback):
         for writer in self._writers.values():
             writer.flush()
 
-    def _release(self) -> None:
+    def release_resources(self) -> None:
         self._forget_inputs()
         self._stop_profiling()
         while self._writers:
@@ -153,10 +157,6 @@ class TensorBoard(Callback):
         profiler, self._profiler = self._profiler, None
         if profiler is not None:
             profiler.stop()
-
-    def _batches_done(self) -> int:
-        """Count from the model, which carries the number through further fits and restarts."""
-        return self.model._state.compiled().updater.progress.batches_done
 
     def _writer(self, run: str) -> Any:
         if run not in self._writers:

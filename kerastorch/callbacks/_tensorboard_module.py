@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from kerastorch._files import PathLike, as_path
-from kerastorch._messages import warn
-from kerastorch._tree import leaves, map_tensors
-from kerastorch._undo import rehearsal
+from kerastorch._base.files import PathLike, as_path
+from kerastorch._base.messages import warn
+from kerastorch._base.tree import leaves, map_tensors
+from kerastorch._base.undo import dry_run
 
 Labels = PathLike | Mapping[str, PathLike] | None
 
@@ -60,7 +60,7 @@ def write_graph(writer: Any, module: nn.Module, inputs: Any) -> None:
     flat = _OnTensors(module, inputs)
     try:
         # The tracer prints its errors, and warns of branches that a picture can do without.
-        with rehearsal(flat), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        with dry_run(flat), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
             warnings.simplefilter("ignore")
             writer.add_graph(flat, tuple(filter(torch.is_tensor, leaves(inputs))))
     except Exception as error:  # No picture is worth a run.

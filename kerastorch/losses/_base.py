@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kerastorch._reading import Kind, Reading, Scale, spread
-from kerastorch._tree import describe
+from kerastorch._base.tree import describe
+from kerastorch.losses._spec import Kind, OutputSpec, Scale, spread
 
 
 class Term(NamedTuple):
-    """A batch's loss. Batches combine as `sum(value * extent) / sum(extent)`."""
+    """A batch's loss. Batches combine as `sum(value * count) / sum(count)`."""
 
     value: Tensor
-    extent: Tensor | int  # What `value` is the mean over: rows, elements, tokens, class weights.
+    # What `value` is the mean over: rows, elements, tokens, class weights.
+    count: Tensor | int  # type: ignore[assignment]
     summed: bool = False  # `value` is a total instead, and gradients add up.
 
 
@@ -27,7 +28,7 @@ class Loss:
     takes_trees = False
     label = "The loss"
 
-    def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
+    def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
         raise NotImplementedError
 
     def check_tensors(self, y_pred: Any, y_true: Any) -> None:
@@ -44,11 +45,11 @@ class Loss:
             )
 
 
-def mean_of(total: Tensor, extent: Tensor | int) -> Term:
+def mean_of(total: Tensor, count: Tensor | int) -> Term:
     """Divide, giving 0 rather than NaN when everything in the batch is ignored."""
-    if isinstance(extent, int):
-        return Term(total / max(extent, 1), extent)
-    return Term(total / torch.where(extent > 0, extent, 1), extent)
+    if isinstance(count, int):
+        return Term(total / max(count, 1), count)
+    return Term(total / torch.where(count > 0, count, 1), count)
 
 
 def weighted_mean(values: Tensor, weight: Tensor | None, kept: Tensor | None = None) -> Term:

@@ -9,17 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kerastorch._reading import Kind, Reading, Scale, align
 from kerastorch.losses._base import Loss, Term, mean_of, weighted_mean
+from kerastorch.losses._spec import Kind, OutputSpec, Scale, align
 
 EPSILON = 1e-7  # Keras's.
-Formula = Callable[[Tensor, Tensor, Reading], Tensor]
+Formula = Callable[[Tensor, Tensor, OutputSpec], Tensor]
 
 
-def log_probabilities(scores: Tensor, reading: Reading) -> Tensor:
-    if reading.scale == "probabilities":
+def log_probabilities(scores: Tensor, spec: OutputSpec) -> Tensor:
+    if spec.scale == "probabilities":
         return scores.clamp(min=EPSILON).log()
-    return scores if reading.scale == "log_probabilities" else scores.log_softmax(1)
+    return scores if spec.scale == "log_probabilities" else scores.log_softmax(1)
 
 
 def as_distribution(target: Tensor, scores: Tensor) -> Tensor:
@@ -36,69 +36,69 @@ def expected(values: Tensor, target: Tensor) -> Tensor:
     return values.gather(1, target.unsqueeze(1)).squeeze(1)
 
 
-def cross_entropy(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
-    return -expected(log_probabilities(scores, reading), target)
+def cross_entropy(scores: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
+    return -expected(log_probabilities(scores, spec), target)
 
 
-def kl_divergence(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
-    loss = cross_entropy(scores, target, reading)
+def kl_divergence(scores: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
+    loss = cross_entropy(scores, target, spec)
     return loss + torch.xlogy(target, target).sum(1) if target.ndim == scores.ndim else loss
 
 
-def categorical_hinge(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
+def categorical_hinge(scores: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
     target = as_distribution(target, scores)
     return F.relu(1 + ((1 - target) * scores).amax(1) - (target * scores).sum(1))
 
 
-def binary_cross_entropy(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
-    if reading.scale == "probabilities":
+def binary_cross_entropy(scores: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
+    if spec.scale == "probabilities":
         return F.binary_cross_entropy(scores, target, reduction="none")
     return F.binary_cross_entropy_with_logits(scores, target, reduction="none")
 
 
-def hinge(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
+def hinge(scores: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
     return F.relu(1 - torch.where(target > 0, scores, -scores))
 
 
-def squared_hinge(scores: Tensor, target: Tensor, reading: Reading) -> Tensor:
-    return hinge(scores, target, reading).square()
+def squared_hinge(scores: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
+    return hinge(scores, target, spec).square()
 
 
-def percentage_error(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
+def percentage_error(y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> Tensor:
     return 100 * (y_pred - y_true).abs() / y_true.abs().clamp(min=EPSILON)
 
 
-def squared_log_error(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
+def squared_log_error(y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> Tensor:
     return (y_pred.clamp(min=EPSILON).log1p() - y_true.clamp(min=EPSILON).log1p()).square()
 
 
-def log_cosh(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
+def log_cosh(y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> Tensor:
     error = y_pred - y_true
     return error + F.softplus(-2 * error) - math.log(2)  # cosh itself overflows at 89.
 
 
-def poisson(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
-    is_log = reading.scale == "log_rates"
+def poisson(y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> Tensor:
+    is_log = spec.scale == "log_rates"
     return F.poisson_nll_loss(y_pred, y_true, log_input=is_log, reduction="none")
 
 
-def cosine(y_pred: Tensor, y_true: Tensor, reading: Reading) -> Tensor:
-    return -reading.cosines(y_pred, y_true)
+def cosine(y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> Tensor:
+    return -spec.cosines(y_pred, y_true)
 
 
-def line_up(y_pred: Tensor, y_true: Tensor, reading: Reading) -> tuple[Tensor, Tensor, Any]:
+def line_up(y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> tuple[Tensor, Tensor, Any]:
     """Return output and target ready for a formula, and which positions count (`None` for all)."""
-    if reading.kind == "regression":
+    if spec.kind == "regression":
         return y_pred, align(y_pred, y_true).to(y_pred.dtype), None
-    if reading.kind == "categorical":
-        scores, target = reading.classes(y_pred, y_true)
+    if spec.kind == "categorical":
+        scores, target = spec.classes(y_pred, y_true)
         if target.ndim == scores.ndim:
             target = target.clamp(min=0)
-            return scores, target, reading.kept_rows(target)
-        kept = reading.kept(target)
+            return scores, target, spec.kept_rows(target)
+        kept = spec.kept(target)
     else:
         scores, target = y_pred, align(y_pred, y_true).to(y_pred.dtype)
-        kept = reading.kept_flags(target)
+        kept = spec.kept_flags(target)
     return scores, target if kept is None else torch.where(kept, target, 0), kept
 
 
@@ -111,20 +111,20 @@ class NamedLoss(Loss):
     native: Callable[..., Tensor] | None = None
     named = True
 
-    def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
-        native = self.native if reading.scale == self.scale or self.formula is None else None
+    def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
+        native = self.native if spec.scale == self.scale or self.formula is None else None
         if native and weight is None and self.kind == "categorical":
-            scores, labels = reading.classes(y_pred, y_true)
+            scores, labels = spec.classes(y_pred, y_true)
             if labels.ndim < scores.ndim:
-                if not reading.may_ignore:
+                if not spec.may_ignore:
                     return Term(native(scores, labels), labels.numel())
-                ignored = reading.ignore_index
+                ignored = spec.ignore_index
                 total = native(scores, labels, ignore_index=ignored, reduction="sum")
                 return mean_of(total, (labels != ignored).sum())
-        y_pred, y_true, kept = line_up(y_pred, y_true, reading)
+        y_pred, y_true, kept = line_up(y_pred, y_true, spec)
         if native and weight is None and kept is None:
             return Term(native(y_pred, y_true), y_pred.numel())
         if self.formula is not None:
-            return weighted_mean(self.formula(y_pred, y_true, reading), weight, kept)
+            return weighted_mean(self.formula(y_pred, y_true, spec), weight, kept)
         assert native is not None
         return weighted_mean(native(y_pred, y_true, reduction="none"), weight, kept)

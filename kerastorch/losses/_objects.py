@@ -5,8 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from kerastorch._messages import check_choice, check_number
-from kerastorch._reading import Kind, Reading
+from kerastorch._base.messages import check_choice, check_number
 from kerastorch.losses._base import Loss, Term, weighted_mean
 from kerastorch.losses._named import (
     as_distribution,
@@ -15,6 +14,7 @@ from kerastorch.losses._named import (
     line_up,
     log_probabilities,
 )
+from kerastorch.losses._spec import Kind, OutputSpec
 
 Task = Literal["auto", "binary", "categorical"]
 
@@ -28,12 +28,14 @@ class TaskLoss(nn.Module):
     def forward(self, y_pred: Tensor, y_true: Tensor) -> Tensor:
         """Return the mean loss of a batch of logits."""
         loss = ObjectLoss(self)
-        return loss.term(y_pred, y_true, None, Reading(loss.kind, "logits"), len(y_pred)).value
+        return loss.term(y_pred, y_true, None, OutputSpec(loss.kind, "logits"), len(y_pred)).value
 
-    def _guess_kind(self, y_pred: Tensor, y_true: Tensor, reading: Reading) -> Kind:
-        return reading.kind_for(y_pred, y_true, type(self).__name__)
+    def _guess_kind(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> Kind:
+        return spec.kind_for(y_pred, y_true, type(self).__name__)
 
-    def _term(self, scores: Tensor, target: Tensor, kept: Any, weight: Any, read: Reading) -> Term:
+    def _term(
+        self, scores: Tensor, target: Tensor, kept: Any, weight: Any, spec: OutputSpec
+    ) -> Term:
         raise NotImplementedError
 
 
@@ -60,15 +62,17 @@ class Focal(TaskLoss):
         # For gamma below 1, the power's gradient is infinite at 0.
         return doubt.clamp(min=torch.finfo(doubt.dtype).tiny).pow(self.gamma)
 
-    def _term(self, scores: Tensor, target: Tensor, kept: Any, weight: Any, read: Reading) -> Term:
-        if read.kind == "categorical":
+    def _term(
+        self, scores: Tensor, target: Tensor, kept: Any, weight: Any, spec: OutputSpec
+    ) -> Term:
+        if spec.kind == "categorical":
             # A class that is masked to -inf would give the product below a NaN gradient.
-            log_p = log_probabilities(scores, read).clamp(min=torch.finfo(scores.dtype).min)
+            log_p = log_probabilities(scores, spec).clamp(min=torch.finfo(scores.dtype).min)
             values = -expected(self._focus(-log_p.expm1()) * log_p, target)
             return weighted_mean(values * (self.alpha or 1), weight, kept)
-        p = read.probabilities(scores, "binary", "Focal")
+        p = spec.probabilities(scores, "binary", "Focal")
         doubt = target * (1 - p) + (1 - target) * p
-        values = self._focus(doubt) * binary_cross_entropy(scores, target, read)
+        values = self._focus(doubt) * binary_cross_entropy(scores, target, spec)
         if self.alpha is not None:
             values = values * (target * self.alpha + (1 - target) * (1 - self.alpha))
         return weighted_mean(values, weight, kept)
@@ -90,14 +94,16 @@ class Dice(TaskLoss):
         check_number("smooth", smooth)
         self.smooth = smooth
 
-    def _guess_kind(self, y_pred: Tensor, y_true: Tensor, reading: Reading) -> Kind:
+    def _guess_kind(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> Kind:
         return "binary" if y_pred.numel() == y_true.numel() else "categorical"
 
-    def _term(self, scores: Tensor, target: Tensor, kept: Any, weight: Any, read: Reading) -> Term:
-        assert read.kind is not None
-        p = read.probabilities(scores, read.kind, "Dice")
+    def _term(
+        self, scores: Tensor, target: Tensor, kept: Any, weight: Any, spec: OutputSpec
+    ) -> Term:
+        assert spec.kind is not None
+        p = spec.probabilities(scores, spec.kind, "Dice")
         groups = 1
-        if read.kind == "categorical":
+        if spec.kind == "categorical":
             target, groups = as_distribution(target, scores), scores.shape[1]
             kept = None if kept is None else kept.unsqueeze(1)
         if kept is not None:
@@ -118,7 +124,7 @@ class ObjectLoss(Loss):
         self.module = module
         self.kind = None if module.task == "auto" else module.task
 
-    def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
-        if reading.kind is None:
-            reading.kind = self.module._guess_kind(y_pred, y_true, reading)
-        return self.module._term(*line_up(y_pred, y_true, reading), weight, reading)
+    def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
+        if spec.kind is None:
+            spec.kind = self.module._guess_kind(y_pred, y_true, spec)
+        return self.module._term(*line_up(y_pred, y_true, spec), weight, spec)

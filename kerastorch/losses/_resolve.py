@@ -7,14 +7,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from kerastorch._callables import UserFunction
-from kerastorch._messages import find_name, look_up, plain_name
-from kerastorch._reading import Kind, Reading, Scale
-from kerastorch._tree import describe
+from kerastorch._base.messages import check_choice, find_name, look_up, plain_name
+from kerastorch._base.tree import describe
 from kerastorch.losses import _named as formulas
 from kerastorch.losses._base import Loss, Term, weighted_mean
+from kerastorch.losses._functions import UserFunction
 from kerastorch.losses._named import NamedLoss
 from kerastorch.losses._objects import Dice, Focal, ObjectLoss, TaskLoss
+from kerastorch.losses._spec import Kind, OutputSpec, Scale
 from kerastorch.losses._torch import TorchLoss, as_torch_object, torch_class
 
 
@@ -62,7 +62,7 @@ class FunctionLoss(Loss):
         self._call = UserFunction(function)
         self.label = f"The loss {getattr(function, '__name__', type(function).__name__)}"
 
-    def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
+    def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
         values = self._call(y_pred, y_true)
         if not isinstance(values, Tensor):
             raise TypeError(
@@ -83,20 +83,16 @@ def own_loss_of(y_pred: Any) -> Any:
     return y_pred.get("loss") if isinstance(y_pred, Mapping) else getattr(y_pred, "loss", y_pred)
 
 
-class NoLossError(ValueError):
-    """Neither `compile` nor the module gives a loss."""
-
-
 class OwnLoss(Loss):
     """The loss that the module computes itself."""
 
     per_sample = False
     takes_trees = True
 
-    def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
+    def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
         loss = own_loss_of(y_pred)
         if not isinstance(loss, Tensor) or loss.shape not in ((), (1,)):
-            raise NoLossError(
+            raise ValueError(
                 "compile() was given no loss, so the module must return a scalar or an output "
                 f"with a 'loss' entry, but it returned {describe(y_pred)}. Pass one, such as "
                 "loss='cross_entropy' or loss='mse', or give the module its labels."
@@ -136,3 +132,50 @@ def resolve_loss(loss: Any) -> Loss:
             f"A loss must be a name, a torch loss or a function, but got {describe(loss)}."
         )
     return known_loss(loss) or FunctionLoss(loss)
+
+
+def spec_for(
+    loss: Loss | None, from_logits: Any, axis: Any = None, ignored: Any = -100
+) -> OutputSpec:
+    """Return what an output means, from its loss and `compile`'s three arguments for it."""
+    check_choice("from_logits", from_logits, [None, True, False])
+    check_choice("class_axis", axis, [None, -1, 1, 2, 3, 4, -2, -3])
+    if isinstance(ignored, bool) or not hasattr(ignored, "__index__"):
+        raise ValueError(f"ignore_index must be a whole number, but got {ignored!r}.")
+    loss = loss or Loss()
+    scale, asked = loss.scale, from_logits
+    if asked is not None and scale != "margins":
+        if scale == "log_rates" and loss.named:
+            scale = scale if asked else None
+        elif loss.named or scale is None:
+            scale = "logits" if asked else "probabilities"
+        elif asked == (scale == "probabilities"):
+            raise ValueError(
+                f"from_logits={asked} contradicts {loss.label}, which takes {scale}. "
+                "Remove from_logits, or pass the loss by name."
+            )
+    if loss.kind == "regression" and scale is None:
+        scale = "probabilities"  # The output estimates the target, so for 0 and 1 it is one.
+    if loss.ignore_index is not None and ignored not in (-100, loss.ignore_index):
+        raise ValueError(
+            f"ignore_index={ignored} would not reach {loss.label}, which has its own. "
+            "Pass it to that loss instead, or pass the loss by name."
+        )
+    if loss.class_axis is not None and axis not in (None, loss.class_axis):
+        raise ValueError(
+            f"class_axis={axis} would not reach {loss.label}, which keeps classes on axis 1. "
+            "Pass the loss by name."
+        )
+    ignored = ignored if loss.ignore_index is None else loss.ignore_index
+    return OutputSpec(loss.kind, scale, loss.class_axis or axis, int(ignored))
+
+
+def output_spec(loss: Any, from_logits: bool | None = None) -> OutputSpec:
+    """Return what a module's output means under a loss, as `compile` works it out.
+
+    Example:
+        >>> spec = output_spec("cross_entropy")
+        >>> spec.kind, spec.scale
+        ('categorical', 'logits')
+    """
+    return spec_for(None if loss is None else resolve_loss(loss), from_logits)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kerastorch._reading import Kind, Reading, Scale, align, spread
 from kerastorch.losses._base import Loss, Term, mean_of
+from kerastorch.losses._spec import Kind, OutputSpec, Scale, align, spread
 
 MEANINGS: dict[type[nn.Module], tuple[Kind | None, Scale | None]] = {
     nn.CrossEntropyLoss: ("categorical", "logits"),
@@ -105,17 +105,17 @@ class TorchLoss(Loss):
         if not getattr(module, "log_input", True):
             self.scale = None
 
-    def term(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading, size: int) -> Term:
+    def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
         module = self.module
-        arguments = self._arguments(y_pred, y_true, reading)
+        arguments = self._arguments(y_pred, y_true, spec)
         one_hot = self.class_axis is not None and y_true.shape == y_pred.shape
-        extent = self._extent(arguments, reading.may_ignore or one_hot)
+        count = self._count(arguments, spec.may_ignore or one_hot)
         summed = module.reduction == "sum"
-        if weight is None and module.reduction != "none" and (summed or isinstance(extent, int)):
-            return Term(module(*arguments), size if summed else extent, summed)
+        if weight is None and module.reduction != "none" and (summed or isinstance(count, int)):
+            return Term(module(*arguments), size if summed else count, summed)
         values = self._unreduced(arguments)
         total = (values if weight is None else values * spread(weight, values)).sum()
-        return Term(total, size, summed) if summed else mean_of(total, extent)
+        return Term(total, size, summed) if summed else mean_of(total, count)
 
     def _unreduced(self, arguments: tuple[Tensor, ...]) -> Any:
         # The object's attributes are its function's options. Calling the function leaves the
@@ -124,12 +124,12 @@ class TorchLoss(Loss):
         options = {name: getattr(self.module, name) for name in names}
         return function(*arguments, **options, reduction="none")
 
-    def _arguments(self, y_pred: Any, y_true: Any, reading: Reading) -> tuple[Tensor, ...]:
+    def _arguments(self, y_pred: Any, y_true: Any, spec: OutputSpec) -> tuple[Tensor, ...]:
         module = self.module
         if self.class_axis is not None:
-            scores, target = reading.classes(y_pred, y_true)
+            scores, target = spec.classes(y_pred, y_true)
             if target.ndim == scores.ndim and not isinstance(module, nn.CrossEntropyLoss):
-                kept, target = reading.kept_rows(target), target.argmax(1)
+                kept, target = spec.kept_rows(target), target.argmax(1)
                 if self.ignore_index is not None:
                     target = torch.where(kept, target, self.ignore_index)
             return scores, target
@@ -150,7 +150,7 @@ class TorchLoss(Loss):
         is_gaussian = isinstance(module, nn.GaussianNLLLoss)
         return (first, target, second) if is_gaussian else (first, second, target)
 
-    def _extent(self, arguments: tuple[Tensor, ...], may_ignore: bool) -> Tensor | int:
+    def _count(self, arguments: tuple[Tensor, ...], may_ignore: bool) -> Tensor | int:
         """Return what torch divides by under `reduction="mean"`."""
         module, (scores, target) = self.module, arguments[:2]
         if isinstance(module, _ONE_VALUE_A_ROW) or module.reduction == "batchmean":

@@ -7,18 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerastorch._callables import UserFunction
-from kerastorch._reading import Reading, align, differ_by_a_column
-from kerastorch._tree import describe, leaves, map_tensors
+from kerastorch._base.tree import describe, leaves
+from kerastorch.losses._functions import UserFunction
+from kerastorch.losses._spec import OutputSpec, align, differ_by_a_column
 from kerastorch.metrics._base import (
     Kept,
     Metric,
     Summed,
     position_weights,
     snake_case,
-    total_and_extent,
+    total_and_count,
 )
 from kerastorch.metrics._classification import by_label, predicted_and_true
+from kerastorch.metrics._torchmetrics import get_state, set_state, stateful_parts
 
 
 def name_of(function: Any) -> str:
@@ -43,10 +44,10 @@ class FunctionMetric(Summed):
         self._call = UserFunction(function)
         self.direction = getattr(function, "direction", None)
 
-    def _update(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading) -> None:
-        self._add(y_pred, y_true, weight, reading)
+    def _update(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
+        self._add(y_pred, y_true, weight, spec)
 
-    def _statistics(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading) -> Any:
+    def _statistics(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> Any:
         result = self._call(y_pred, y_true)
         try:
             values = torch.as_tensor(result).detach()
@@ -57,7 +58,7 @@ class FunctionMetric(Summed):
             ) from None
         rows = next(len(leaf) for leaf in leaves((y_true, y_pred)) if getattr(leaf, "ndim", 0))
         if values.ndim and (len(values) == rows or values.numel() > 1):
-            return total_and_extent(values, weight)
+            return total_and_count(values, weight)
         if weight is not None:
             raise cannot_weigh(self.name, "it returns one number for the batch")
         return values.reshape(()) * rows, rows
@@ -86,14 +87,14 @@ class SklearnMetric(Kept):
         is_cost = original.endswith(("_loss", "_error", "_deviance"))
         self.direction = "min" if is_cost else "max"
 
-    def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> None:
+    def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
         if weight is not None and not self._takes_weights:
             raise cannot_weigh(self.name, "it takes no sample_weight")
         if self._regression:
-            guess, true, kept = reading.values(y_pred), align(y_pred, y_true), None
-            guess, true = by_label(guess, reading), by_label(true, reading)
+            guess, true, kept = spec.values(y_pred), align(y_pred, y_true), None
+            guess, true = by_label(guess, spec), by_label(true, spec)
         else:
-            guess, true, kept = self._classify(y_pred, y_true, reading)
+            guess, true, kept = self._classify(y_pred, y_true, spec)
         rows = true[:, 0]
         weight = None if weight is None else weight.flatten()
         if weight is not None and len(rows) % len(weight) == 0:
@@ -101,23 +102,23 @@ class SklearnMetric(Kept):
         weight = position_weights(rows, weight, kept)
         self._keep(guess, true, torch.ones_like(rows).float() if weight is None else weight.float())
 
-    def _classify(self, y_pred: Tensor, y_true: Tensor, reading: Reading) -> tuple[Any, Any, Any]:
-        kind = reading.kind_for(y_pred, y_true, self.name)
-        raw = self._wants_margins or reading.scale in (None, "margins")
+    def _classify(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> tuple[Any, Any, Any]:
+        kind = spec.kind_for(y_pred, y_true, self.name)
+        raw = self._wants_margins or spec.scale in (None, "margins")
         if self._wants_scores and kind == "binary":
-            guess = y_pred if raw else reading.probabilities(y_pred, kind, self.name)
-            true, kept = reading.flags(y_pred, y_true, self.name)
+            guess = y_pred if raw else spec.probabilities(y_pred, kind, self.name)
+            true, kept = spec.flags(y_pred, y_true, self.name)
         elif self._wants_scores:
-            guess, true, kept = reading.labels(y_pred, y_true)
-            guess = guess if raw else reading.probabilities(guess, kind, self.name)
+            guess, true, kept = spec.labels(y_pred, y_true)
+            guess = guess if raw else spec.probabilities(guess, kind, self.name)
             guess = guess[:, 1:] - raw * guess[:, :1] if guess.shape[1] == 2 else guess
             guess = guess.movedim(1, -1).flatten(0, -2)
         else:
-            guess, true, kept, _ = predicted_and_true(y_pred, y_true, reading, None, self.name)
+            guess, true, kept, _ = predicted_and_true(y_pred, y_true, spec, None, self.name)
             guess = guess.long() if kind == "binary" else guess.reshape(-1, 1)
         if kind == "binary":
-            kept = None if kept is None else by_label(kept, reading).all(1)
-            return by_label(guess, reading), by_label(true.long(), reading), kept
+            kept = None if kept is None else by_label(kept, spec).all(1)
+            return by_label(guess, spec), by_label(true.long(), spec), kept
         return guess, true.reshape(-1, 1), None if kept is None else kept.flatten()
 
     def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:
@@ -139,39 +140,38 @@ class TorchMetric(Metric):
         better = getattr(metric, "higher_is_better", None)
         self.direction = None if better is None else "max" if better else "min"
 
-    def _parts(self) -> list[Any]:
-        return [part for part in self.metric.modules() if hasattr(part, "add_state")]
-
     def reset_state(self) -> None:
         self.metric.reset()
 
-    def _update(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading) -> None:
+    def _update(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
         if weight is not None:
             raise cannot_weigh(self.name, "torchmetrics takes no sample weights")
         if isinstance(y_pred, Tensor) and isinstance(y_true, Tensor):
             self.metric.to(y_pred.device)
-            y_pred, y_true = self._prepare(y_pred, y_true, reading)
+            y_pred, y_true = self._prepare(y_pred, y_true, spec)
             if not y_true.numel():  # All of it was padding.
                 return
         self.metric.update(y_pred, y_true)
 
-    def _prepare(self, y_pred: Tensor, y_true: Tensor, reading: Reading) -> tuple[Tensor, Tensor]:
+    def _prepare(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> tuple[Tensor, Tensor]:
         kept = None
-        if reading.kind == "categorical" and "perplexity" not in self.name:
-            y_pred, y_true, kept = reading.labels(y_pred, y_true)
+        if spec.kind == "categorical" and "perplexity" not in self.name:
+            y_pred, y_true, kept = spec.labels(y_pred, y_true)
         elif differ_by_a_column(y_pred, y_true):
             shape = min(y_pred.shape, y_true.shape, key=len)
             y_pred, y_true = y_pred.reshape(shape), y_true.reshape(shape)
-        classifies = any(".classification." in type(part).__module__ for part in self._parts())
-        if classifies and reading.kind in ("binary", "categorical") and reading.scale != "margins":
+        classifies = any(
+            ".classification." in type(part).__module__ for part in stateful_parts(self.metric)
+        )
+        if classifies and spec.kind in ("binary", "categorical") and spec.scale != "margins":
             # Left to itself, torchmetrics guesses from each batch's values whether they are logits.
-            y_pred, y_true = reading.probabilities(y_pred, reading.kind, self.name), y_true.long()
+            y_pred, y_true = spec.probabilities(y_pred, spec.kind, self.name), y_true.long()
         if kept is not None and not kept.all():
             y_pred, y_true = y_pred.movedim(1, -1)[kept], y_true[kept]
         return y_pred, y_true
 
     def result(self) -> Any:
-        parts = self._parts()
+        parts = stateful_parts(self.metric)
         # Every worker is given every row, so torchmetrics must not join the workers again.
         checks = [getattr(part, "distributed_available_fn", None) for part in parts]
         for part in parts:
@@ -183,9 +183,7 @@ class TorchMetric(Metric):
                 part.distributed_available_fn = check
 
     def state_dict(self) -> dict[str, Any]:
-        return {"parts": [map_tensors(torch.clone, part.metric_state) for part in self._parts()]}
+        return get_state(self.metric)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for part, values in zip(self._parts(), state["parts"], strict=True):
-            for name, value in values.items():
-                setattr(part, name, map_tensors(torch.clone, value))
+        set_state(self.metric, state)

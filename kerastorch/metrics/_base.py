@@ -8,9 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from kerastorch._reading import Reading, differ_by_a_column, spread, takes_target_first
-from kerastorch._tree import describe, named_leaves
+from kerastorch._base.tree import describe, named_leaves
+from kerastorch.losses._spec import OutputSpec, differ_by_a_column, spread, takes_target_first
 from kerastorch.metrics._sums import Floats, Sums
+from kerastorch.metrics._torchmetrics import get_state, is_torchmetric, set_state
 
 _INNER = "inner metrics"  # A key that no attribute can have.
 
@@ -19,16 +20,10 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
-def is_torchmetric(value: Any) -> bool:
-    return all(hasattr(value, method) for method in ("update", "compute", "reset", "modules"))
-
-
-def _metrics_in(outer: "Metric") -> dict[str, "Metric"]:
+def _metrics_in(outer: "Metric") -> dict[str, Any]:
     """Return the metrics that another holds. In a file, they would lack their totals."""
-    from kerastorch.metrics._adapters import TorchMetric  # It subclasses Metric.
-
-    found = {k: TorchMetric(v) if is_torchmetric(v) else v for k, v in named_leaves(vars(outer))}
-    return {place: value for place, value in found.items() if isinstance(value, Metric)}
+    held = named_leaves(vars(outer))
+    return {place: one for place, one in held if isinstance(one, Metric) or is_torchmetric(one)}
 
 
 class Metric:
@@ -73,24 +68,29 @@ class Metric:
     def state_dict(self) -> dict[str, Any]:
         """Return what a backup in mid-epoch must keep. By default, every attribute."""
         state = {k: copy.deepcopy(v) for k, v in vars(self).items() if not callable(v)}
-        inner = {place: metric.state_dict() for place, metric in _metrics_in(self).items()}
+        inner = {
+            place: one.state_dict() if isinstance(one, Metric) else get_state(one)
+            for place, one in _metrics_in(self).items()
+        }
         return {**state, _INNER: inner} if inner else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update({k: copy.deepcopy(v) for k, v in state.items() if k != _INNER})
         for place, metric in _metrics_in(self).items():
-            if place in state.get(_INNER, ()):
-                metric.load_state_dict(state[_INNER][place])
+            if (saved := state.get(_INNER, {}).get(place)) is not None:
+                metric.load_state_dict(saved) if isinstance(metric, Metric) else set_state(
+                    metric, saved
+                )
 
-    def _update(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading) -> None:
+    def _update(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
         if differ_by_a_column(y_pred, y_true):
             y_true = y_true.reshape(y_pred.shape)
         pair = (y_true, y_pred) if takes_target_first(self.update_state) else (y_pred, y_true)
         self.update_state(*pair, **({} if weight is None else {"sample_weight": weight}))
 
     def _merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        """Join the workers' states."""
-        return states[0]
+        """Join the workers' states, if the metric is mergeable."""
+        raise NotImplementedError
 
 
 class BuiltIn(Metric):
@@ -98,7 +98,7 @@ class BuiltIn(Metric):
 
     _mergeable = True
     _per_sample = True
-    _alone = Reading(scale="logits")
+    _alone = OutputSpec(scale="logits")
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
@@ -109,7 +109,7 @@ class BuiltIn(Metric):
         y_pred, y_true = torch.as_tensor(y_pred).detach(), torch.as_tensor(y_true)
         self._add(y_pred, y_true, weight, copy.copy(self._alone))
 
-    def _update(self, y_pred: Any, y_true: Any, weight: Any, reading: Reading) -> None:
+    def _update(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
         if not isinstance(y_pred, Tensor) or not isinstance(y_true, Tensor):
             raise TypeError(
                 f"The metric {self.name!r} compares one output with its target, but got "
@@ -117,14 +117,14 @@ class BuiltIn(Metric):
                 "pass metrics as a dict, such as {'output_1': ['accuracy']}."
             )
         if type(self).update_state is BuiltIn.update_state:
-            return self._add(y_pred, y_true, weight, reading)
-        self._alone = reading  # For the subclass's call of super().update_state.
+            return self._add(y_pred, y_true, weight, spec)
+        self._alone = spec  # For the subclass's call of super().update_state.
         try:
-            super()._update(y_pred, y_true, weight, reading)
+            super()._update(y_pred, y_true, weight, spec)
         finally:
             del self._alone
 
-    def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> None:
+    def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
         raise NotImplementedError
 
 
@@ -133,6 +133,16 @@ class Summed(BuiltIn):
 
     def reset_state(self) -> None:
         self._sums = Sums()
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = vars(self).items()  # No private class goes into a pickle.
+        return {k: value.state_dict() if isinstance(value, Sums) else value for k, value in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state.get("_sums"), list):
+            self._sums = Sums()
+            self._sums.load_state_dict(state["_sums"])
 
     def result(self) -> float:
         totals = self._sums.totals()
@@ -149,11 +159,11 @@ class Summed(BuiltIn):
         sums.load_state_dict(*(state["sums"] for state in states))
         return {"sums": sums.state_dict()}
 
-    def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> None:
-        self._sums.add(self._statistics(y_pred, y_true, weight, reading))
+    def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
+        self._sums.add(self._statistics(y_pred, y_true, weight, spec))
 
     def _statistics(
-        self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading
+        self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec
     ) -> tuple[Any, ...]:
         """Return the batch's sums. It changes nothing, so that a compiled step can hold it."""
         raise NotImplementedError
@@ -206,7 +216,7 @@ def position_weights(values: Tensor, weight: Tensor | None, kept: Tensor | None)
     return weight if kept is None else weight * kept
 
 
-def total_and_extent(values: Tensor, weight: Any, kept: Any = None) -> tuple[Any, Any]:
+def total_and_count(values: Tensor, weight: Any, kept: Any = None) -> tuple[Any, Any]:
     weight = position_weights(values, weight, kept)
     if weight is None:
         return values.sum(), values.numel()

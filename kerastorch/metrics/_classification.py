@@ -8,29 +8,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerastorch._messages import check_choice, check_count, check_number
-from kerastorch._reading import Reading
-from kerastorch.metrics._base import Summed, position_weights, total_and_extent
+from kerastorch._base.messages import check_choice, check_count, check_number
+from kerastorch.losses._spec import OutputSpec
+from kerastorch.metrics._base import Summed, position_weights, total_and_count
 from kerastorch.metrics._sums import Floats
 
 Average = Literal["auto", "binary", "micro", "macro", "weighted"]
 
 
-def decide(y_pred: Tensor, reading: Reading, threshold: float | None, user: str) -> Tensor:
+def decide(y_pred: Tensor, spec: OutputSpec, threshold: float | None, user: str) -> Tensor:
     """Return which binary outputs say yes."""
-    if threshold is None and reading.scale in ("logits", "margins"):
+    if threshold is None and spec.scale in ("logits", "margins"):
         return y_pred > 0
-    return reading.probabilities(y_pred, "binary", user) > (0.5 if threshold is None else threshold)
+    return spec.probabilities(y_pred, "binary", user) > (0.5 if threshold is None else threshold)
 
 
 def predicted_and_true(
-    y_pred: Tensor, y_true: Tensor, reading: Reading, threshold: float | None, user: str
+    y_pred: Tensor, y_true: Tensor, spec: OutputSpec, threshold: float | None, user: str
 ) -> tuple[Tensor, Tensor, Tensor | None, int]:
     """Return predicted and true labels, which count, and the number of classes (0 if binary)."""
-    if reading.kind_for(y_pred, y_true, user) == "binary":
-        truth, kept = reading.flags(y_pred, y_true, user)
-        return decide(y_pred, reading, threshold, user), truth, kept, 0
-    scores, labels, kept = reading.labels(y_pred, y_true)
+    if spec.kind_for(y_pred, y_true, user) == "binary":
+        truth, kept = spec.flags(y_pred, y_true, user)
+        return decide(y_pred, spec, threshold, user), truth, kept, 0
+    scores, labels, kept = spec.labels(y_pred, y_true)
     if threshold is None:
         return scores.argmax(1), labels, kept, scores.shape[1]
     if scores.shape[1] != 2:
@@ -38,14 +38,14 @@ def predicted_and_true(
             f"{user} has threshold={threshold}, but the output has {scores.shape[1]} classes, "
             "of which the likeliest is predicted. Remove the threshold."
         )
-    positive = reading.probabilities(scores, "categorical", user)[:, 1]
+    positive = spec.probabilities(scores, "categorical", user)[:, 1]
     return (positive > threshold).long(), labels, kept, 2
 
 
-def by_label(values: Tensor, reading: Reading) -> Tensor:
+def by_label(values: Tensor, spec: OutputSpec) -> Tensor:
     """Return binary values as `(positions, labels)`. A map has one, unless an axis is named."""
-    if values.ndim > 2 and reading.class_axis is not None:
-        return values.movedim(reading.class_axis, -1).flatten(0, -2)
+    if values.ndim > 2 and spec.class_axis is not None:
+        return values.movedim(spec.class_axis, -1).flatten(0, -2)
     return values if values.ndim == 2 else values.reshape(-1, 1)
 
 
@@ -81,13 +81,13 @@ class Accuracy(Summed):
         check_choice("task", task, ["auto", "binary", "categorical"])
         self.threshold, self.task = _checked(threshold), task
 
-    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> Any:
-        if self.task != "auto" and self.task != reading.kind:
-            reading = replace(reading, kind=self.task)
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        if self.task != "auto" and self.task != spec.kind:
+            spec = replace(spec, kind=self.task)
         predicted, true, kept, _ = predicted_and_true(
-            y_pred, y_true, reading, self.threshold, self.name
+            y_pred, y_true, spec, self.threshold, self.name
         )
-        return total_and_extent(predicted == true, weight, kept)
+        return total_and_count(predicted == true, weight, kept)
 
 
 class TopKAccuracy(Summed):
@@ -101,10 +101,10 @@ class TopKAccuracy(Summed):
         super().__init__(name or f"top_{k}_accuracy")
         self.k = k
 
-    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> Any:
-        scores, labels, kept = reading.labels(y_pred, y_true)
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        scores, labels, kept = spec.labels(y_pred, y_true)
         top = scores.topk(min(self.k, scores.shape[1]), dim=1).indices
-        return total_and_extent((top == labels.unsqueeze(1)).any(1), weight, kept)
+        return total_and_count((top == labels.unsqueeze(1)).any(1), weight, kept)
 
 
 class _Confusion(Summed):
@@ -124,9 +124,9 @@ class _Confusion(Summed):
         check_choice("average", average, get_args(Average))
         self.average, self.threshold = average, _checked(threshold)
 
-    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> Any:
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         predicted, true, kept, classes = predicted_and_true(
-            y_pred, y_true, reading, self.threshold, self.name
+            y_pred, y_true, spec, self.threshold, self.name
         )
         weight = position_weights(true, weight, kept)
         if weight is None:
@@ -134,17 +134,17 @@ class _Confusion(Summed):
         elif not weight.is_floating_point():
             weight = weight.long()  # Counted in their own dtype, small integers would wrap round.
         is_map = true.ndim <= 2 or 1 in (true.shape[1], true.shape[-1])
-        if not (classes or is_map or reading.class_axis or self.average in ("auto", "binary")):
+        if not (classes or is_map or spec.class_axis or self.average in ("auto", "binary")):
             raise ValueError(
                 f"{self.name} averages over labels, but an output of shape {tuple(true.shape)} "
                 "does not show which axis holds them. Pass class_axis=1 or class_axis=-1 to "
                 "compile(). If it is a single mask, give it a channel axis: (N, 1, H, W)."
             )
-        if not classes and by_label(true, reading).shape[1] > 1:
+        if not classes and by_label(true, spec).shape[1] > 1:
             if self.average == "binary":
                 raise self._not_binary("several labels")
             flags = (predicted & true, predicted, true)
-            return (torch.stack([by_label(flag * weight, reading).sum(0) for flag in flags]), 1)
+            return (torch.stack([by_label(flag * weight, spec).sum(0) for flag in flags]), 1)
         if self.average == "binary" and classes > 2:
             raise self._not_binary(f"{classes} classes")
         true = (true if kept is None else true * kept).flatten().long()

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerastorch._device import CPU
-from kerastorch._messages import check_choice
-from kerastorch._random import keeping_random_state
-from kerastorch._reading import Reading
+from kerastorch._base.messages import check_choice
+from kerastorch._base.random import keeping_random_state
+from kerastorch._devices.device import CPU
+from kerastorch.losses._spec import OutputSpec
 from kerastorch.metrics._base import Kept, position_weights
 from kerastorch.metrics._classification import by_label
 
@@ -31,24 +31,24 @@ class _Ranking(Kept):
         check_choice("average", average, ["macro", "micro", "weighted"])
         self.average = average
 
-    def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> None:
-        if reading.kind_for(y_pred, y_true, self.name) == "binary":
-            truth, kept = reading.flags(y_pred, y_true, self.name)
+    def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
+        if spec.kind_for(y_pred, y_true, self.name) == "binary":
+            truth, kept = spec.flags(y_pred, y_true, self.name)
             weight = position_weights(truth, weight, kept)
             weight = torch.ones_like(y_pred) if weight is None else weight.to(y_pred.dtype)
             # Raw scores rank as their probabilities do, and do not tie at 1.0.
-            columns = [by_label(values, reading) for values in (y_pred, truth, weight)]
+            columns = [by_label(values, spec) for values in (y_pred, truth, weight)]
         else:
-            scores, labels, kept = reading.labels(y_pred, y_true)
+            scores, labels, kept = spec.labels(y_pred, y_true)
             weight = position_weights(labels, weight, kept)
             weight = torch.ones_like(labels) if weight is None else weight
             classes = torch.arange(scores.shape[1], device=scores.device)
             if len(classes) == 2:
                 scores, classes = scores[:, 1:] - scores[:, :1], classes[1:]
-            elif reading.scale in ("logits", "log_probabilities"):
+            elif spec.scale in ("logits", "log_probabilities"):
                 scores = scores.log_softmax(1)
-            elif reading.scale != "margins":
-                scores = reading.probabilities(scores, "categorical", self.name)
+            elif spec.scale != "margins":
+                scores = spec.probabilities(scores, "categorical", self.name)
             scores = scores.movedim(1, -1).flatten(0, -2)
             columns = [scores, labels.reshape(-1, 1) == classes, weight.reshape(-1, 1).float()]
         self._keep(*columns)

@@ -7,20 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerastorch._device import to_float64
-from kerastorch._reading import Reading, align, spread
-from kerastorch.metrics._base import Summed, total_and_extent
+from kerastorch._devices.transfer import to_float64
+from kerastorch.losses._spec import OutputSpec, align, spread
+from kerastorch.metrics._base import Summed, total_and_count
 from kerastorch.metrics._sums import Floats
 
 
 class _MeanError(Summed):
     direction = "min"
 
-    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> Any:
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         y_true = align(y_pred, y_true)
-        kept = reading.kept_flags(y_true) if reading.kind == "binary" else None
+        kept = spec.kept_flags(y_true) if spec.kind == "binary" else None
         y_true = y_true if y_true.is_floating_point() else y_true.to(y_pred.dtype)
-        return total_and_extent(self._error(reading.values(y_pred) - y_true, y_true), weight, kept)
+        return total_and_count(self._error(spec.values(y_pred) - y_true, y_true), weight, kept)
 
     def _error(self, difference: Tensor, y_true: Tensor) -> Tensor:
         return difference.square()
@@ -56,9 +56,9 @@ class CosineSimilarity(Summed):
 
     direction = "max"
 
-    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> Any:
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         y_true = align(y_pred, y_true).to(y_pred.dtype)
-        return total_and_extent(reading.cosines(reading.values(y_pred), y_true), weight)
+        return total_and_count(spec.cosines(spec.values(y_pred), y_true), weight)
 
 
 class R2(Summed):
@@ -66,10 +66,10 @@ class R2(Summed):
 
     direction = "max"
 
-    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, reading: Reading) -> Any:
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         # In float32, the variance of targets that are far from 0 would cancel to noise.
         y_true = to_float64(align(y_pred, y_true))
-        error = to_float64(reading.values(y_pred)) - y_true
+        error = to_float64(spec.values(y_pred)) - y_true
         weight = torch.ones_like(y_true) if weight is None else spread(to_float64(weight), y_true)
         parts = (weight, weight * y_true, weight * y_true.square(), weight * error.square())
         columns = y_true.shape[1] if y_true.ndim == 2 else 1

@@ -5,13 +5,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from kerastorch._messages import find_name, look_up, plain_name
-from kerastorch._tree import describe
-from kerastorch.metrics._adapters import FunctionMetric, SklearnMetric, TorchMetric
-from kerastorch.metrics._base import Metric, is_torchmetric, snake_case
+from kerastorch._base.messages import find_name, look_up, plain_name
+from kerastorch._base.tree import describe
+from kerastorch.losses._resolve import find_loss, known_loss, resolve_loss
+from kerastorch.metrics._adapters import FunctionMetric, SklearnMetric, TorchMetric, name_of
+from kerastorch.metrics._base import Metric, snake_case
 from kerastorch.metrics._classification import F1, Accuracy, IoU, Precision, Recall, TopKAccuracy
+from kerastorch.metrics._losses import LossMetric
 from kerastorch.metrics._ranking import AUC, AveragePrecision
 from kerastorch.metrics._regression import MAE, MAPE, MSE, R2, RMSE, CosineSimilarity
+from kerastorch.metrics._torchmetrics import is_torchmetric
 
 _SPELLINGS: dict[str, Callable[..., Metric]] = {
     "accuracy acc": Accuracy,
@@ -53,7 +56,11 @@ def direction_of(key: str) -> str | None:
 
 def resolve_metric(metric: Any) -> Metric:
     if isinstance(metric, str):
+        if find_metric(metric) is None and find_loss(metric) is not None:
+            return LossMetric(resolve_loss(metric), metric)
         return (find_metric(metric) or look_up("metric", metric, NAMES))(name=metric)
+    if (loss := known_loss(metric)) is not None and not loss.takes_trees:
+        return LossMetric(loss, name_of(metric))
     if isinstance(metric, Metric):
         metric.name = metric.name or snake_case(type(metric).__name__)
         return metric

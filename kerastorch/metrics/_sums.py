@@ -8,23 +8,33 @@ import torch
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+_ROWS_A_BLOCK = 256
+_MOST_HELD = 2**22  # Numbers that may wait on the device before they are read.
 
 
-def _read(column: Sequence[Any]) -> Floats:
-    on_device = sum(isinstance(value, torch.Tensor) for value in column)
-    if on_device == len(column):
-        return torch.stack(list(column)).cpu().double().numpy()
-    return np.array([float(value) for value in column] if on_device else column, dtype=np.float64)
+def _stacked(column: Sequence[Any]) -> Any:
+    """Join values into one tensor where they are, unless they are of several kinds or places."""
+    places = {value.device if isinstance(value, torch.Tensor) else None for value in column}
+    return torch.stack(column) if len(places) == 1 and None not in places else column  # type: ignore[arg-type]
+
+
+def _read(values: Any) -> Floats:
+    if isinstance(values, torch.Tensor):
+        return values.cpu().double().numpy()
+    return np.array([_read(v) if isinstance(v, torch.Tensor) else v for v in values], np.float64)
 
 
 class Sums:
     """Adds up rows of tensors and numbers, column by column, in float64.
 
-    Adding a row only keeps it, so it launches no kernel and waits for no device.
+    Adding a row only keeps it, so no batch waits for the device.
     """
 
+    _blocks: tuple[list[Any], ...] = ()  # Earlier rows, with each column stacked.
+    _held = 0
+
     def __init__(self, means: bool = False) -> None:
-        self._means = means  # Rows are (mean, extent), and the first total is of their products.
+        self._means = means  # Rows are (mean, count), and the first total is of their products.
         self._rows: list[tuple[Any, ...]] = []
         self._totals: list[Floats] = []
         self._limit = 1
@@ -32,12 +42,22 @@ class Sums:
     def add(self, row: tuple[Any, ...]) -> None:
         self._rows.append(row)
         if len(self._rows) >= self._limit:
-            self.totals()
+            self._close_block()
+            if self._held > _MOST_HELD:
+                self.totals()
+
+    def _close_block(self) -> None:
+        size = sum(value.numel() if torch.is_tensor(value) else 8 for value in self._rows[0])
+        self._blocks += ([_stacked(column) for column in zip(*self._rows, strict=True)],)
+        self._held, self._rows = self._held + size * len(self._rows), []
+        self._limit = min(_ROWS_A_BLOCK, 1 + 2**18 // size)
 
     def totals(self) -> list[Floats]:
         if self._rows:
-            columns = [_read(column) for column in zip(*self._rows, strict=True)]
-            self._rows = []
+            self._close_block()
+        blocks, self._blocks, self._held = self._blocks, (), 0
+        for block in blocks:
+            columns = list(map(_read, block))
             if self._means:
                 columns[0] = np.where(columns[1] > 0, columns[0], 0) * columns[1]
             if self._totals:
@@ -46,7 +66,6 @@ class Sums:
             # cumsum adds strictly in order, so when we read cannot change the rounding.
             with np.errstate(invalid="ignore", over="ignore"):
                 self._totals = [np.array(column.cumsum(0)[-1]) for column in columns]
-            self._limit = min(256, 1 + 2**18 // sum(total.size for total in self._totals))
         return self._totals
 
     def state_dict(self) -> list[torch.Tensor]:
@@ -55,4 +74,5 @@ class Sums:
     def load_state_dict(self, *states: list[torch.Tensor]) -> None:
         """Start from the sum of `states`, of which there is one a worker."""
         columns = zip(*(state for state in states if state), strict=True)
-        self._rows, self._totals = [], [torch.stack(column).sum(0).numpy() for column in columns]
+        self._rows, self._blocks, self._held = [], (), 0
+        self._totals = [torch.stack(column).sum(0).numpy() for column in columns]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerastorch._messages import check_number
+from kerastorch._base.messages import check_number
 from kerastorch.sklearn._rows import Rows
 
 

@@ -7,12 +7,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from kerastorch._messages import plain_name
-from kerastorch._model import Model
-from kerastorch._reading import Reading
-from kerastorch._steps.heads import reading_for
-from kerastorch._steps.settings import Settings
-from kerastorch.losses._resolve import resolve_loss
+from kerastorch import Model
+from kerastorch._base.messages import plain_name
+from kerastorch.losses import OutputSpec, output_spec
 from kerastorch.schedules import Schedule
 from kerastorch.sklearn._options import configured, options_for
 
@@ -58,12 +55,11 @@ def build_scheduler(params: Mapping[str, Any]) -> Any:
     return configured(given, options_for("scheduler", params), build=ours)
 
 
-def meaning_of(loss: Any, from_logits: bool | None) -> Reading:
+def meaning_of(loss: Any, from_logits: bool | None) -> OutputSpec:
     """Return what a module's output means under this loss."""
     if isinstance(loss, list | tuple | Mapping):
         raise TypeError(f"loss must be one name, torch loss or function, but got {loss!r}.")
-    settings = Settings(from_logits=from_logits).of(None)
-    return reading_for(None if loss is None else resolve_loss(loss), settings)
+    return output_spec(loss, from_logits)
 
 
 def needs_raw_targets(loss: Any) -> bool:

@@ -14,9 +14,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
-from kerastorch._messages import check_choice, check_count, check_number
-from kerastorch._model import Model
-from kerastorch._reading import Reading
+from kerastorch import Model, device_capabilities
+from kerastorch._base.messages import check_choice, check_count, check_number
+from kerastorch.losses import OutputSpec
 from kerastorch.sklearn import _compiling as compiling
 from kerastorch.sklearn._isolation import copy_to, seeded
 from kerastorch.sklearn._network import as_scores, build_module
@@ -39,7 +39,7 @@ class Fitted:
     input_shape: tuple[int, ...]
     default_network: bool
     width: int = 0  # Of the module's output.
-    meaning: Reading = field(default_factory=Reading)
+    meaning: OutputSpec = field(default_factory=OutputSpec)
     device: Any = None  # The value of `device` that the model was last moved for.
     parked: bool = False  # On the CPU only because it was pickled.
     calls: int = 0
@@ -90,13 +90,18 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         state: dict[str, Any] = super().__getstate__()
         away = "model_" in state and self.model_.device.type != "cpu"
         # A parameter, such as a pretrained module, may be on a GPU too.
-        if not (away or torch.cuda.is_initialized() or torch.backends.mps.is_available()):
-            return state
+        if not (away or torch.accelerator.is_available()):
+            return _with_plain_fitted(state)
         state = copy_to(state, "cpu")
         if "model_" in state:
             state["model_"].to("cpu")
             state["_fitted"].parked = True
-        return state
+        return _with_plain_fitted(state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(state.get("_fitted"), dict):
+            state = {**state, "_fitted": Fitted(**state["_fitted"])}
+        super().__setstate__(state)
 
     @abstractmethod
     def _learn_task(self, y: NDArray[Any], classes: Any) -> int:
@@ -231,8 +236,8 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         fitted = self._fitted
         module = build_module(self.module, options_for("module", params), x.shape[1:], n_outputs)
         model = Model(module, self.device)
-        # MPS has no float64, and autocast would pass it by.
-        allows_float64 = model.device.type != "mps" and self.precision == "float32"
+        # Autocast would pass float64 by.
+        allows_float64 = device_capabilities(model.device).float64 and self.precision == "float32"
         if fitted.default_network and x.dtype == np.float64 and allows_float64:
             module.double()
         # Before compile, since a lazy layer makes its parameters now.
@@ -253,6 +258,9 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
 
     def _move(self) -> None:
         if self._fitted.parked or self._fitted.device != self.device:
+            wide = device_capabilities(Model(nn.Identity(), self.device).device).float64
+            if self._fitted.default_network and not wide:
+                self.model_.module.float()
             self.model_.to(self.device)
             self._fitted.device, self._fitted.parked = self.device, False
 
@@ -309,6 +317,11 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
 
     def _scores(self, X: Any) -> NDArray[Any]:
         return as_scores(self._call("predict", X))
+
+
+def _with_plain_fitted(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickle must name no private class, which could never move again."""
+    return {**state, "_fitted": vars(state["_fitted"])} if "_fitted" in state else state
 
 
 def _dense(y: Any) -> NDArray[Any]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kerastorch._random import keeping_random_state, seed_host
+from kerastorch._base.random import keeping_random_state, seed_host
 
 T = TypeVar("T")
 # Initialisers and dropout draw from global generators, so fits in threads have to take turns.
@@ -21,9 +21,16 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     with _GENERATORS, keeping_random_state(device):
         seed_host(seed)  # torch.manual_seed would also reset every other GPU's generator.
         if device.type != "cpu":
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
+            _seed_device(seed, device)
         yield
+
+
+def _seed_device(seed: int, device: torch.device) -> None:
+    backend = torch.get_device_module(device)
+    if backend.device_count() == 1:  # A plug-in need not have a torch.Generator of its own.
+        (getattr(backend, "manual_seed_all", None) or backend.manual_seed)(seed)
+    else:
+        backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
 
 
 class _CopyingTo(TorchFunctionMode):

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from kerastorch._messages import check_count, check_number, look_up
-from kerastorch._tree import describe
+from kerastorch._base.messages import check_count, check_number, look_up
+from kerastorch._base.tree import describe
 from kerastorch.sklearn._options import REQUIRED, arguments_of
 
 FROM_DATA = ("n_features", "n_outputs", "input_shape")

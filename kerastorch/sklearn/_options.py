@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import nn, optim
 
-from kerastorch._messages import find_name, suggest
-from kerastorch._optimizers.building import NAMES
-from kerastorch._tree import describe
+from kerastorch._base.messages import find_name, suggest
+from kerastorch._base.tree import describe
 
 REQUIRED = inspect.Parameter.empty
 
@@ -41,7 +40,10 @@ class Part:
         self.options: dict[str, Any] = {}  # With the value that each has unless it is set.
         self.advice = "Pass a class, a function or an object that has such an argument."
         if prefix == "optimizer" and isinstance(given, str):
-            given = find_name(given, NAMES) or given
+            given = (
+                find_name(given, {k: v for k, v in vars(optim).items() if isinstance(v, type)})
+                or given
+            )
         if prefix == "module" and isinstance(given, nn.Module):
             self.advice = "It is already built: pass its class instead."
         elif _is_recipe(given) or (prefix == "module" and callable(given)):

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from sklearn.base import BaseEstimator
 
-from kerastorch._messages import suggest
+from kerastorch._base.messages import suggest
 from kerastorch.sklearn._network import FROM_DATA, default_network
 from kerastorch.sklearn._options import REQUIRED, Part, check_name, parts_of
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
 
-from kerastorch._messages import check_choice
+from kerastorch._base.messages import check_choice
 from kerastorch.sklearn._compiling import build_loss, needs_raw_targets
 from kerastorch.sklearn._estimator import TorchEstimator
 from kerastorch.sklearn._rows import Rows, check_some_weight

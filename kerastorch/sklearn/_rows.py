@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils import check_array
 
-from kerastorch._stratifying import held_out_first
+from kerastorch._base.stratifying import held_out_first
 
 
 @dataclass

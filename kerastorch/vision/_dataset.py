@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
-from kerastorch._messages import check_count, warn
-from kerastorch._stratifying import held_out_first
+from kerastorch._base.messages import check_count, warn
+from kerastorch._base.stratifying import held_out_first
 
 Transform = Callable[[torch.Tensor], Any]
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from kerastorch._messages import warn
+from kerastorch._base.messages import warn
 
 # HEIC needs a Pillow plug-in. It is listed so that such photos are an error, not left out unseen.
 _EXTENSIONS = (

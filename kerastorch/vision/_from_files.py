@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kerastorch._messages import check_choice
+from kerastorch._base.messages import check_choice
 from kerastorch.vision import _csv, _folders
 from kerastorch.vision._dataset import ImageDataset, Transform, in_batches, select_subset
 from kerastorch.vision._decode import ImageReader

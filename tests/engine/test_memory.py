@@ -110,10 +110,10 @@ def test_data_is_freed_when_a_call_returns(use):
 
 
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_model_is_freed_at_del_though_its_result_is_held(use):
+def test_a_model_is_freed_at_del(use):
     model = new_model()
     alive = watch_model(model)
-    _result = use(model, *arrays())
+    use(model, *arrays())
     del model
     assert alive() == []
 
@@ -128,12 +128,17 @@ def test_a_callback_that_is_held_keeps_no_data(make):
 
 
 @pytest.mark.parametrize("make", CALLBACKS.values(), ids=CALLBACKS)
-def test_a_model_is_freed_at_del_though_its_callback_is_held(make):
+def test_a_model_is_freed_with_its_callback(make):
     model, callback = new_model(), make()
     alive = watch_model(model)
     model.fit(*arrays(), epochs=2, validation_split=0.3, callbacks=[callback], verbose=0)
-    del model
+    del model, callback
     assert alive() == []
+
+
+def test_a_history_outlives_the_name_of_its_model_and_still_has_it():
+    history = new_model().fit(*arrays(), verbose=0)
+    assert history.model.history is history
 
 
 def test_a_callback_and_the_history_still_know_a_model_that_is_alive():

@@ -149,7 +149,9 @@ def test_an_override_keeps_the_usual_error_before_any_update(mistake, cls):
     with pytest.raises(usual.type) as own:
         call(model)
     assert str(own.value) == str(usual.value)
-    assert_untouched(model.module, before)
+    # Only when a test_step runs does it show whether it maps its labels.
+    if "validation" not in mistake or cls.test_step is kt.Model.test_step:
+        assert_untouched(model.module, before)
 
 
 def test_a_step_that_maps_its_labels_is_not_refused_for_the_raw_ones():

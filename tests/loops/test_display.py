@@ -10,8 +10,8 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from kerastorch._loops import display
 from kerastorch.callbacks import EarlyStopping, LambdaCallback
+from kerastorch.callbacks import _display as display
 from tests.plain import Echo, compiled, mlp, table
 
 needs_pty = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")

@@ -7,7 +7,25 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
-from kerastorch._optimizers.fused import Stepper, align_state, fused_options
+from kerastorch import Model
+from kerastorch._fast.fused import FusedUpdate
+from kerastorch.optimizers._fusing import align_state, fused_options, prepare_step
+
+
+class Stepper:
+    """Steps an optimizer as the engine does on the CPU."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.shortcut = optimizer, FusedUpdate(optimizer)
+
+    def prepare(self):
+        prepare_step(self.optimizer)
+
+    def step(self):
+        if not self.shortcut():
+            self.prepare()
+            self.optimizer.step()
+
 
 pytestmark = pytest.mark.cpu_only
 
@@ -179,18 +197,14 @@ def test_autograd_notices_a_backward_pass_through_updated_weights():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copied_stepper_moves_only_the_copied_weights(duplicate):
-    module = conv_net()
-    stepper = Stepper(Adam(module.parameters(), fused=True))
-    for _ in range(2):
-        backward(module)
-        stepper.step()
-    before = module[0].weight.clone()
-    other, other_stepper = duplicate((module, stepper))
-    backward(other)
-    other_stepper.step()
-    assert torch.equal(module[0].weight, before)
-    assert not torch.equal(other[0].weight, before)
+def test_a_copied_model_moves_only_the_copied_weights(duplicate):
+    model, data = Model(conv_net()), (torch.randn(5, 3, 4, 4), torch.randn(5, 2))
+    model.compile("adam", "mse")
+    model.fit(*data, epochs=2, verbose=0)
+    before, other = model.module[0].weight.clone(), duplicate(model)
+    other.fit(*data, verbose=0)
+    assert torch.equal(model.module[0].weight, before)
+    assert not torch.equal(other.module[0].weight, before)
 
 
 @pytest.mark.parametrize(

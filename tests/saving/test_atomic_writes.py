@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kerastorch._files import atomic_write, check_writable
+from kerastorch._base.files import atomic_write, check_writable
 
 pytestmark = pytest.mark.cpu_only
 

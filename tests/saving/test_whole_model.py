@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR, OneCycleLR, ReduceLROnPlateau
 
 import kerastorch as kt
 from kerastorch import LoadError, Model
+from kerastorch._model import _learner
 from kerastorch.schedules import WarmupCosine
 from tests.saving.networks import OwnNet
 
@@ -102,7 +103,7 @@ def test_a_loaded_model_trains_on_as_the_original(path, name, way):
         assert loaded.load(path) is loaded
         assert loaded.module is net
     for key in ("scalers", "progress"):
-        states = [each._state.state_dict()["updater"][key] for each in (loaded, original)]
+        states = [_learner(each).state_dict()["updater"][key] for each in (loaded, original)]
         assert states[0] == states[1]
     assert_goes_on_alike(loaded, original)
 

@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from kerastorch import Model
-from kerastorch._steps import compiled_program
-from kerastorch._torch_private import compiler
+from kerastorch._fast.compiled import compiler, program
 
 
 class Compilations:
@@ -34,7 +33,7 @@ class Compilations:
             return counted
 
         monkeypatch.setattr(compiler, "lower", lower)
-        monkeypatch.setattr(compiled_program, "_BUILT", {})
+        monkeypatch.setattr(program, "_BUILT", {})
         # Pytest listens to this logger, and torch then writes out every graph for it.
         monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from kerastorch import Model
-from kerastorch._steps import compiled_rules
+from kerastorch._fast.compiled import rules
 from kerastorch.callbacks import LambdaCallback
 from tests.steps.compiling import Compilations, Net, assert_agrees_with_eager, data, plain_loop
 
@@ -205,7 +205,7 @@ class Annealed(nn.Module):
 def test_a_value_that_keeps_changing_ends_the_compiling(
     compilations, monkeypatch, every, as_threshold
 ):
-    monkeypatch.setattr(compiled_rules, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(rules, "MOST_GRAPHS", 2)
     module = Net(Annealed(as_threshold))
     (complaint,) = train_both(module, lambda m, _, n: setattr(m.middle, "value", n + 1.0), every)
     assert "keeps changing" in complaint

@@ -1,16 +1,16 @@
 import copy
+import importlib
 import warnings
 
 import numpy as np
 import pytest
 import torch
 import torchvision
-from scipy.special import _ufuncs
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from kerastorch._steps.layout import with_channels_last
+from kerastorch._fast.channels_last import with_channels_last
 
 pytestmark = pytest.mark.cpu_only
 
@@ -119,15 +119,12 @@ def test_a_residual_network_gives_the_same_gradients():
 
 def saved_layouts(module, forward):
     """For each image-shaped tensor that autograd saves: is it channels-last?"""
-    found = []
-
-    def note(tensor):
-        if tensor.ndim == 4 and tensor.shape[:2] == (6, 4):
-            found.append(tensor.stride(1) == 1)
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        forward(torch.randn(6, 1, 10, 10))
+    found, nodes = [], [forward(torch.randn(6, 1, 10, 10)).grad_fn]
+    for node in nodes:
+        nodes += [parent for parent, _ in node.next_functions if parent is not None]
+        for name in ("_saved_input", "_saved_self", "_saved_result"):
+            if (tensor := getattr(node, name, None)) is not None and tensor.shape[:2] == (6, 4):
+                found.append(tensor.stride(1) == 1)
     return found
 
 
@@ -168,10 +165,6 @@ def test_a_hook_on_a_weight_gets_its_gradient_in_the_standard_layout():
     assert seen == [True]
 
 
-def native_helper(x):
-    return _ufuncs.geterr() and x
-
-
 def scripted(value):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # TorchScript is deprecated.
@@ -186,7 +179,6 @@ def double(x: torch.Tensor) -> torch.Tensor:
     ("make", "left_alone"),
     [
         (lambda: lambda x: x * np.sqrt(2), False),
-        (lambda: lambda x: native_helper(x), True),
         (lambda: scripted(nn.Tanh()), True),
         (lambda: scripted(double), True),
         (lambda: torch.compile(nn.Tanh(), backend="eager"), True),
@@ -196,3 +188,34 @@ def double(x: torch.Tensor) -> torch.Tensor:
 def test_a_module_whose_calls_cannot_be_seen_is_left_alone(make, left_alone):
     module = Net(make())
     assert (with_channels_last(module, module) is module) == left_alone
+
+
+@pytest.mark.parametrize(
+    ("helper", "left_alone"),
+    [
+        ("import math", False),
+        ("from sklearn.datasets import load_digits", False),
+        ("from scipy.special import _ufuncs", True),
+        ("from scipy.special._ufuncs import geterr", True),
+        ("import torch\nfast = torch.compile(lambda x: x, backend='eager')", True),
+    ],
+)
+def test_native_code_in_a_file_that_a_layers_file_imports_counts(
+    helper, left_alone, tmp_path, monkeypatch
+):
+    name = f"layers_{abs(hash(helper))}"
+    (tmp_path / f"{name}_helper.py").write_text(helper)
+    (tmp_path / f"{name}.py").write_text(
+        f"import {name}_helper\nfrom torch import nn\n"
+        "class Layer(nn.Module):\n    def forward(self, x):\n        return x\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    module = nn.Sequential(nn.Conv2d(1, 1, 1), importlib.import_module(name).Layer())
+    assert (with_channels_last(module, module) is module) == left_alone
+
+
+def test_writing_over_a_tensor_that_the_gradient_needs_is_an_error_as_in_plain_torch():
+    module = Net(lambda x: x.sigmoid().add_(1))
+    for forward in (module, with_channels_last(module, module)):
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            forward(torch.randn(6, 1, 10, 10)).sum().backward()

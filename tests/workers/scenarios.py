@@ -17,7 +17,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 import kerastorch as kt
-from kerastorch import _workers, callbacks
+from kerastorch import callbacks
+from kerastorch._devices.workers import leave
 
 
 def data(rows=23):
@@ -338,7 +339,7 @@ def files():
 
 def threads_after_leaving():
     restless()
-    _workers.leave()
+    leave()
     return [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
 
 

@@ -15,7 +15,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import kerastorch as kt
-from kerastorch._loops import launching, parcels
+from kerastorch import _spawning
+from kerastorch._devices import launch, transport
 from tests.workers import scenarios
 from tests.workers.test_torchrun import ROOT, assert_same
 
@@ -30,7 +31,7 @@ def _quick_start(monkeypatch):
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "tests.workers.scenarios"])
-    monkeypatch.setattr(launching, "get_context", lambda _: context)
+    monkeypatch.setattr(launch, "get_context", lambda _: context)
 
 
 def assert_no_worker_is_left(folder):
@@ -131,9 +132,9 @@ def test_arrays_on_disk_reach_workers_by_name_not_by_value(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file["x"] = values
     with h5py.File(tmp_path / "x.h5", "r", locking=False) as file:
-        parcels.pack([memmap, memmap[100:9:-3, 1:], file["x"]], tmp_path / "job")
+        transport.pack([memmap, memmap[100:9:-3, 1:], file["x"]], tmp_path / "job")
 
-    whole, part, stored = parcels.unpack(tmp_path / "job")
+    whole, part, stored = transport.unpack(tmp_path / "job")
 
     assert (tmp_path / "job").stat().st_size < 10_000
     assert isinstance(part, np.memmap)
@@ -186,7 +187,7 @@ class Prunes(kt.callbacks.Callback):
 
 
 def test_results_that_no_longer_fit_the_model_are_kept_in_a_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(launching, "mkdtemp", lambda prefix: tmp_path)
+    monkeypatch.setattr(_spawning, "mkdtemp", lambda prefix: tmp_path)
     alone, several = scenarios.fitted(), scenarios.fitted().to(["cpu", "cpu"])
     options = {"verbose": 0, "callbacks": [Prunes()], "shuffle": False}
     alone.fit(*scenarios.data()[:2], **options)

@@ -1,0 +1,296 @@
+"""Putting a call together. Only this asks what a model overrides, and adds checks and shortcuts."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from kerastorch import _checks, _fast
+from kerastorch._base.hints import add_hint
+from kerastorch._base.layers import has_large_activations
+from kerastorch._base.messages import check_choice, check_count
+from kerastorch._data.batch import Batch, BatchFormat, Source
+from kerastorch._data.columns import is_numbers
+from kerastorch._data.cursor import Cursor
+from kerastorch._data.joining import Joiner
+from kerastorch._data.sources import (
+    DataArguments,
+    is_in_memory,
+    open_source,
+    open_split,
+    validation_arguments,
+)
+from kerastorch._devices.strategy import Strategy
+from kerastorch._engine import loops
+from kerastorch._engine.learner import Learner
+from kerastorch._engine.predictor import Predictor
+from kerastorch._engine.run import Run, Validation
+from kerastorch._engine.step import Step
+from kerastorch._engine.tracker import Logs
+from kerastorch.callbacks import History
+from kerastorch.callbacks._display import Display
+from kerastorch.callbacks._history import without_model
+from kerastorch.callbacks._list import CallbackList
+from kerastorch.losses._class_weights import ClassWeights
+from kerastorch.losses._probabilities import Probabilities
+
+
+@dataclass(frozen=True)
+class FitArguments:
+    data: DataArguments
+    epochs: int
+    verbose: Any
+    callbacks: Any
+    validation_split: float
+    validation_data: Any
+    class_weight: Mapping[int, float] | str | None
+    initial_epoch: int
+    steps_per_epoch: int | None
+    validation_steps: int | None
+    validation_batch_size: int | None
+    validation_freq: int | Collection[int]
+
+    def __post_init__(self) -> None:
+        check_count("epochs", self.epochs, 0)
+        check_count("initial_epoch", self.initial_epoch, 0)
+        check_choice("shuffle", self.data.shuffle, [True, False])
+        for name in ("steps_per_epoch", "validation_steps", "validation_batch_size"):
+            check_count(name, getattr(self, name), optional=True)
+        freq = self.validation_freq
+        for epoch in freq if isinstance(freq, Collection) else [freq]:
+            check_count("validation_freq", epoch)
+        if self.initial_epoch > self.epochs:
+            raise ValueError(
+                f"initial_epoch={self.initial_epoch} is past epochs={self.epochs}, so nothing "
+                "would be trained. epochs is the number of the last epoch, not how many to add."
+            )
+        if self.validation_split and self.validation_data is not None:
+            raise ValueError("Both validation_split and validation_data are given. Keep one.")
+
+
+@dataclass(slots=True)
+class Assembly:
+    model: Any
+    learner: Learner
+    base: Any  # The class `Model`, whose methods are the defaults.
+
+    def overrides(self, *methods: str) -> bool:
+        own, kind = vars(self.model), type(self.model)
+        for name in methods:
+            if name in own or getattr(kind, name) is not getattr(self.base, name):
+                return True
+        return False
+
+    def fit(self, arguments: FitArguments) -> History:
+        learner, strategy = self.learner, self.learner.strategy
+        if learner.run is not None:
+            raise RuntimeError("fit() was called while this model is in fit(). Use train_on_batch.")
+        display = Display(arguments.verbose, strategy.workers.rank)
+        hooks = CallbackList(arguments.callbacks, with_history=True)
+        self._check_trainable(strategy)
+        source, held_out = self._open_for_fit(arguments, not hooks.may_change_data())
+        validation = None
+        if held_out is not None:
+            freq = arguments.validation_freq
+            epochs = freq if isinstance(freq, Collection) else range(0, arguments.epochs + 1, freq)
+            tester = self.step(held_out, strategy, training=False)
+            validation = Validation(tester, held_out, arguments.validation_steps, epochs)
+            half = self.overrides("train_step") and not self.overrides("test_step")
+            _checks.check_validation(tester, source, held_out, half, self.overrides("compute_loss"))
+        elif any(one.needs_validation for one in learner.compiled().updater.schedulings.values()):
+            raise ValueError(
+                "The scheduler ReduceLROnPlateau watches val_loss, but this run has no validation. "
+                "Pass validation_data or validation_split to fit()."
+            )
+        step = self.step(source, strategy, True, arguments.class_weight, validation)
+        if isinstance(arguments.data.y, str):
+            learner.target_key = arguments.data.y
+        passes = max(step.updater.counters.epochs_done, arguments.initial_epoch)
+        cursor = Cursor(source, arguments.steps_per_epoch, learner.device, passes)
+        with self._calling(hooks, display, arguments.epochs, cursor.steps):
+            trainer, last = self._trainer(step, display.say), arguments.epochs
+            run = Run(
+                step, trainer, cursor, validation, hooks, display, last, arguments.initial_epoch
+            )
+            loops.fit(run, without_model(hooks.history))
+        return hooks.history
+
+    def train_on_batch(self, asked: DataArguments, class_weight: Any) -> Logs:
+        learner, strategy = self.learner, self.learner.strategy_for_call()
+        self._check_trainable(strategy)
+        source = open_source(*self._format(asked, strategy, "train_step"))
+        step = self.step(source, strategy, True, class_weight)
+        for scheduling in step.updater.schedulings.values() if learner.run is None else ():
+            scheduling.begin(None, None)
+        if not step.updater.counters.batches_done:
+            strategy.synchronize(learner.modules().values())
+        with self._calling(CallbackList(None), Display(0, 0), 1, 1), step.active():
+            self._trainer(step, None).run(source.batches(), 1)
+        return step.tracker.results()
+
+    def evaluate(
+        self, asked: DataArguments, verbose: Any, steps: int | None, callbacks: Any
+    ) -> Logs:
+        check_count("steps", steps, optional=True)
+        strategy, hooks = self.learner.strategy_for_call(), CallbackList(callbacks)
+        display = Display(verbose, self.learner.strategy.workers.rank)
+        self.learner.compiled()
+        asked.allows_large_batches = partial(self._may_evaluate_in_bulk, steps)
+        source = open_source(*self._format(asked, strategy, "test_step"))
+        step = self.step(source, strategy, training=False)
+        strategy.synchronize(self.learner.modules().values())
+        display.begin("Evaluate", count := _shortest(steps, source.steps))
+        with self._calling(hooks, display, 1, count):
+            return loops.evaluate(step, source, steps, hooks, display)
+
+    def predict(
+        self,
+        asked: DataArguments,
+        verbose: Any,
+        steps: int | None,
+        callbacks: Any,
+        probabilities: Probabilities | None = None,
+    ) -> Any:
+        learner, hooks = self.learner, CallbackList(callbacks)
+        display = Display(verbose, learner.strategy.workers.rank)
+        if steps is None:
+            asked.allows_large_batches = self._may_predict_in_bulk
+        predictor, source = self.predictor(asked, steps, learner.strategy_for_call(), probabilities)
+        joiner = Joiner(source.rows if steps is None else None, learner.module)
+        batches = islice(source.batches(), steps)
+        display.begin("Predict", count := _shortest(steps, source.steps))
+        try:  # What `_calling` does, which on one row would take a tenth of the time.
+            hooks.attach(self.model, learner, 1, count, display.verbose)
+            return loops.predict(predictor, batches, joiner, hooks, display)
+        finally:
+            display.close()
+            hooks.release()
+
+    def iterate(
+        self, asked: DataArguments, steps: int | None, alone: bool = False
+    ) -> Iterator[Any]:
+        strategy = self.learner.strategy.alone() if alone else self.learner.strategy_for_call()
+        predictor, source = self.predictor(asked, steps, strategy)
+        return loops.iterate(predictor, islice(source.batches(), steps))
+
+    def predictor(
+        self,
+        asked: DataArguments,
+        steps: int | None,
+        strategy: Strategy,
+        probabilities: Probabilities | None = None,
+    ) -> tuple[Predictor, Source]:
+        check_count("steps", steps, optional=True)
+        asked, form = self._format(asked, strategy, "predict_step")
+        form.inputs_only = True
+        source, module = open_source(asked, form), self.learner.module
+        function = self.model.predict_step
+        if source.steps != 1 and not self.overrides("predict_step"):
+            function = _fast.with_channels_last(module, function)
+        if probabilities is not None:
+            function = _checks.watching_activations(function, module, probabilities.guessed)
+        if strategy.workers.count > 1:
+            strategy.synchronize(self.learner.modules().values())
+        return Predictor(self.learner, strategy, function, probabilities), source
+
+    def step(
+        self,
+        source: Source | None,
+        strategy: Strategy,
+        training: bool,
+        class_weight: Any = None,
+        validation: Validation | None = None,
+    ) -> Step:
+        step = Step(self.learner, self.model, strategy, training)
+        own_step = self.overrides("train_step" if training else "test_step")
+        step.is_default = not (own_step or self.overrides("compute_loss", "compute_metrics"))
+        step.same_shapes = source is not None and source.in_memory
+        if self.overrides("compute_loss"):  # It may want the labels itself, and forward not at all.
+            step.passes_labels &= self.learner.forward.names_labels
+        if class_weight is not None and source is not None:
+            weights = ClassWeights(class_weight, source.targets(), step.objective.losses[0].spec)
+            if own_step:
+                step.prepare = partial(_weigh_batch, weights)
+            else:
+                step.class_weights = weights
+        _checks.add_checks(step, source, own_step, validation.step if validation else None)
+        _fast.add_shortcuts(step)
+        return step
+
+    def _trainer(self, step: Step, say: Callable[[str], None] | None) -> Any:
+        if not self.learner.compiled().settings.jit_compile:
+            return step
+        default = None if self.overrides("train_step", "update") else self.base.test_step
+        return _fast.CompiledStep(step, default, say)
+
+    def _check_trainable(self, strategy: Strategy) -> None:
+        self.learner.check_trainable()
+        strategy.check(self.learner.module)
+        self.learner.compiled().updater.align()
+        self.learner.turns.alone(_checks.check_modes, self.learner)
+
+    def _format(
+        self, asked: DataArguments, strategy: Strategy, method: str
+    ) -> tuple[DataArguments, BatchFormat]:
+        """Return the arguments and the format for a source whose batches go to `method`."""
+        x, forward = asked.x, self.learner.forward
+        form = self.learner.batch_format(strategy, asked.y, asked.training)
+        form.check_finite = asked.check_finite
+        several = isinstance(x, list | tuple) and is_in_memory(x) and not is_numbers(x)
+        if several and not self.overrides(method) and not forward.names_labels:
+            forward.bind(x)  # Now, since a list of rows would be read as that many columns.
+        return replace(asked, y=None) if form.key_required else asked, form
+
+    def _open_for_fit(self, fit: FitArguments, unchanging: bool) -> tuple[Source, Source | None]:
+        strategy = self.learner.strategy
+        asked, form = self._format(fit.data, strategy, "train_step")
+        form.unchanging = unchanging and not self.overrides("train_step")
+        if not fit.validation_split and fit.validation_data is None:
+            return open_source(asked, form), None
+        data = (asked.x,) if fit.validation_split else fit.validation_data
+        held_out = validation_arguments(data, asked, fit.validation_batch_size)
+        held_out.allows_large_batches = partial(self._may_evaluate_in_bulk, fit.validation_steps)
+        held_out, testing = self._format(held_out, strategy, "test_step")
+        if fit.validation_split:
+            head, tail = open_split(asked, form, fit.validation_split, held_out)
+            if not self.overrides("train_step"):
+                _checks.warn_of_one_sided_classes(
+                    self.learner.compiled().objective, asked.x, head, tail
+                )
+            return head, tail
+        testing.unchanging = form.unchanging
+        if not testing.key_required:
+            testing.target_key = form.target_key
+        return open_source(asked, form), open_source(held_out, testing)
+
+    def _may_evaluate_in_bulk(self, steps: int | None) -> bool:
+        custom = self.overrides("test_step", "compute_loss", "compute_metrics")
+        exact = steps is None and not custom and self.learner.compiled().objective.per_sample()
+        return exact and not has_large_activations(self.learner.module)
+
+    def _may_predict_in_bulk(self) -> bool:
+        return not (self.overrides("predict_step") or has_large_activations(self.learner.module))
+
+    @contextmanager
+    def _calling(
+        self, hooks: CallbackList, display: Display, epochs: int, steps: int | None
+    ) -> Iterator[None]:
+        try:
+            hooks.attach(self.model, self.learner, epochs, steps, display.verbose)
+            yield
+        except Exception as error:
+            add_hint(error)
+            raise
+        finally:
+            display.close()
+            hooks.release()
+
+
+def _weigh_batch(weights: ClassWeights, batch: Batch) -> None:
+    batch.weight = weights.apply(batch.y, None, batch.weight)
+
+
+def _shortest(limit: int | None, steps: int | None) -> int | None:
+    return steps if limit is None else min(limit, steps or limit)

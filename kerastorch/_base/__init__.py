@@ -1,0 +1,1 @@
+"""What any part may need: nested values, messages, files, random states."""

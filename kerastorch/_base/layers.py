@@ -1,0 +1,77 @@
+"""Picking a module's parts, by kind and by name pattern."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from kerastorch._base.messages import suggest
+
+BATCH_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d),
+)
+CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+# With these, a table's rows are signals or tokens, and activations dwarf the inputs.
+_NOT_FOR_TABLES = (
+    *(*CONVOLUTIONS, nn.RNNBase, nn.RNNCellBase),
+    *(nn.MultiheadAttention, nn.Embedding, torch.jit.ScriptModule),
+)
+
+
+def has_large_activations(module: nn.Module) -> bool:
+    return any(isinstance(part, _NOT_FOR_TABLES) for part in module.modules())
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Say whether a glob matches a dotted name, or a submodule that the name lies in."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def check_patterns(what: str, patterns: Iterable[str], names: Sequence[str]) -> None:
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(
+                f"{what} takes name patterns such as 'backbone.*', one an argument, "
+                f"but got a {type(pattern).__name__}."
+            )
+        if not any(matches(name, pattern) for name in names):
+            roots = list(dict.fromkeys(name.split(".")[0] for name in names if name))
+            raise ValueError(
+                f"{what}: the pattern {pattern!r} matches nothing.{suggest(pattern, names)} "
+                f"The module's names start with: {', '.join(roots)}."
+            )
+
+
+def set_frozen(module: nn.Module, patterns: Sequence[str], frozen: set[str], freeze: bool) -> None:
+    """Freeze or thaw what `patterns` match, keeping the submodules' names in `frozen`."""
+    patterns = patterns or ["*"]
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    parts = dict(module.named_modules(remove_duplicate=False))
+    check_patterns("freeze" if freeze else "unfreeze", patterns, [*parameters, *parts])
+
+    def hit(name: str) -> bool:
+        return any(matches(name, pattern) for pattern in patterns)
+
+    chosen = {id(parameter) for name, parameter in parameters.items() if hit(name)}
+    for parameter in parameters.values():
+        if id(parameter) in chosen and (parameter.is_floating_point() or parameter.is_complex()):
+            parameter.requires_grad = not freeze
+            if freeze:
+                parameter.grad = None  # An optimizer would go on applying the last one.
+    named = {id(part) for name, part in parts.items() if hit(name)}
+    for name, part in parts.items():
+        own = [id(parameter) in chosen for parameter in part.parameters(recurse=False)]
+        whole = id(part) in named or (own and all(own)) or hit(f"{name}.")
+        # A container's own forward may hold dropout, which what trains inside it must get.
+        holds_trained = any(
+            p.requires_grad for child in part.children() for p in child.parameters()
+        )
+        if holds_trained or (whole and not freeze):
+            frozen.discard(name)
+        elif whole:
+            frozen.add(name)

@@ -1,0 +1,13 @@
+"""Diagnostics: they refuse or warn of what would train without a word, and change no result."""
+
+from kerastorch._checks.before_training import check_modes, check_validation
+from kerastorch._checks.first_batch import add_checks, watching_activations
+from kerastorch._checks.split import warn_of_one_sided_classes
+
+__all__ = [
+    "add_checks",
+    "check_modes",
+    "check_validation",
+    "warn_of_one_sided_classes",
+    "watching_activations",
+]

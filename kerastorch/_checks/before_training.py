@@ -1,0 +1,77 @@
+"""Finding out before the first epoch, rather than after it, that a fit cannot do as it is told."""
+
+import inspect
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor, nn
+
+from kerastorch._base.layers import BATCH_NORMS
+from kerastorch._base.messages import warn
+from kerastorch._base.undo import dry_run
+from kerastorch._data.arrays import Arrays
+from kerastorch._data.batch import Source
+from kerastorch._engine.learner import Learner
+from kerastorch._engine.modes import switch
+from kerastorch._engine.step import Step
+from kerastorch.losses._resolve import own_loss_of
+
+_NEEDS_TEST_STEP = "train_step is overridden, but validation runs test_step. Override that too."
+
+
+def check_modes(learner: Learner) -> None:
+    """Warn when training is about to undo a `.eval()` that was meant to hold BatchNorm still."""
+    module = learner.module
+    resting = {
+        name: part
+        for name, part in module.named_modules()
+        if isinstance(part, BATCH_NORMS) and not part.training and name not in learner.frozen
+    }
+    if not (module.training and resting):
+        return
+    put_back = switch(module, True)
+    woken = [name for name, part in resting.items() if part.training]
+    put_back()
+    if woken:
+        warn(
+            f"The BatchNorm layer {woken[0]!r} is in eval mode, but training calls module.train(), "
+            f"so its statistics will change. To hold them, call model.freeze({woken[0]!r}) or "
+            "freeze the whole part; to train them without this warning, call module.train()."
+        )
+
+
+def check_validation(
+    tester: Step, training: Source, held_out: Source, half: bool, own_loss: bool
+) -> None:
+    """`half` says that `train_step` is the user's own, and `test_step` is not."""
+    module, forward = tester.learner.module, tester.learner.forward
+    if half and inspect.getattr_static(module, "forward") is nn.Module.forward:
+        raise TypeError(f"The module has no forward. {_NEEDS_TEST_STEP}")
+    if not (isinstance(training, Arrays) and isinstance(held_out, Arrays)):
+        return
+    if held_out.table.y is None and training.table.y is not None:
+        raise ValueError("validation_data has no targets. Pass validation_data=(x_val, y_val).")
+    ours, theirs = training.table.sample_shapes(), held_out.table.sample_shapes()
+    if tester.is_default and not half and _differ(ours, theirs, module):
+        raise ValueError(
+            f"Validation would fail after the first epoch. Its samples have the shapes {theirs}, "
+            f"and the training samples {ours}. Prepare both alike, and nest several inputs: "
+            "validation_data=((x1, x2), y)."
+        )
+    # Nothing else has run the module as `test_step` will, and only its output shows a loss.
+    if half and tester.objective.own_loss and not own_loss:
+        batch = held_out.first_rows(2)
+        with suppress(RuntimeError, TypeError, AttributeError), dry_run(module):
+            loss = own_loss_of(forward(batch.x, batch.y if tester.passes_labels else None))
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                raise ValueError(
+                    f"Neither compile() nor the module gives a loss. {_NEEDS_TEST_STEP}"
+                )
+
+
+def _differ(ours: dict[str, Any], theirs: dict[str, Any], module: nn.Module) -> bool:
+    """Say whether the module is sure to refuse one of two kinds of sample. Lengths may vary."""
+    while isinstance(module, nn.Sequential) and len(module):
+        module = module[0]
+    own, other = ours.get("['x']", ()), theirs.get("['x']")
+    return type(module) is nn.Linear and bool(own) and (other is None or own[-1:] != other[-1:])

@@ -1,0 +1,212 @@
+"""Catching outputs and targets that a loss would accept, and silently misread."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kerastorch._base.messages import warn
+from kerastorch.losses._heads import Head
+from kerastorch.losses._spec import OutputSpec
+
+# Autograd nodes that only rearrange, convert or bound their input.
+_PASSING = (
+    "View UnsafeView Reshape Squeeze Unsqueeze Transpose Permute Clone ToCopy Select Slice Alias "
+    "TBackward Unbind Split Expand Clamp"
+)
+_SOURCES = {
+    "Softmax": "softmax",
+    "Sigmoid": "sigmoid",
+    "LogSoftmax": "log_softmax",
+    "Addmm": "linear",
+    "Mm": "linear",
+    "Convolution": "linear",
+    "Exp": "exp",
+    "Softplus": "softplus",
+    "Relu": "relu",
+}
+
+
+def _last_operation(output: Tensor) -> str | None:
+    node: Any = output.grad_fn
+    while node is not None and node.name().startswith(tuple(_PASSING.split())):
+        node = node.next_functions[0][0]
+    return None if node is None else _SOURCES.get(node.name().partition("Backward")[0])
+
+
+class Activations(TorchFunctionMode):
+    """Tells which tensors come from a softmax or a sigmoid, where there is no `grad_fn` to ask."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._latest: dict[str, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", None) in _SOURCES.values() and isinstance(result, Tensor):
+            self._latest[func.__name__] = result
+        return result
+
+    def source(self, output: Tensor) -> str | None:
+        def memory(tensor: Tensor) -> int:
+            return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else -1
+
+        return next((k for k, made in self._latest.items() if memory(made) == memory(output)), None)
+
+
+def check_activation(head: Head, output: Tensor, activations: Activations | None) -> None:
+    """Refuse an output that has been through the activation that the loss applies itself."""
+    assert head.loss is not None
+    source = _last_operation(output) if activations is None else activations.source(output)
+    scale, label = head.spec.scale, head.loss.label
+    repeats = source in ("softmax", "sigmoid") and scale in ("logits", "log_probabilities")
+    if repeats or (source == "log_softmax" and head.spec.kind == "binary"):
+        message = (
+            f"{label} takes {str(scale).replace('_', '-')}, but the module's output comes straight "
+            f"from a {source}, so the loss would barely fall. Remove the final {source} (and use "
+            "predict_proba for probabilities), or pass the loss by name with from_logits=False."
+        )
+    elif source in ("exp", "softplus", "relu") and scale == "log_rates":
+        message = (
+            f"{label} takes log-rates, but the module's output comes straight from {source}, so it "
+            f"is a rate. Remove the final {source}, or pass loss='poisson' with from_logits=False."
+        )
+    elif source == "linear" and scale == "log_probabilities":
+        message = (
+            f"{label} takes log-probabilities, but the module's output comes straight from a "
+            "linear layer. Use loss='cross_entropy', or end the module in log_softmax."
+        )
+    else:
+        head.checked = True
+        return
+    if head.loss.named:
+        raise ValueError(message)
+    warn(message)  # A torch object does what it would do in the user's own loop.
+    head.checked = True
+
+
+@dataclass
+class Span:
+    """What some targets hold, leaving the ignored ones aside."""
+
+    low: float = math.inf
+    high: float = -math.inf
+    whole: bool = True
+    has_ignored: bool = False
+
+    def include(self, target: Any, spec: OutputSpec) -> "Span":
+        if not isinstance(target, Tensor) or not target.numel():
+            return self
+        values = target.to(torch.int16) if target.element_size() == 1 else target
+        low, high = (value.item() for value in values.aminmax())
+        if low <= spec.ignore_index <= high:
+            kept = values[values != spec.ignore_index]
+            if kept.numel() < values.numel():
+                self.has_ignored = True
+                return self.include(kept, spec)
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.whole &= not values.is_floating_point() or not values.frac().any()
+        return self
+
+
+def classifies(head: Head) -> bool:
+    """Say whether the loss takes outputs on a scale of its own, and targets in a known range."""
+    return head.loss is not None and head.loss.scale is not None
+
+
+def survey(heads: list[Head], targets: Iterable[Any]) -> list[Span]:
+    spans = [Span() for _ in heads]
+    for y in targets if heads else ():
+        for head, span in zip(heads, spans, strict=True):
+            span.include(head.target(y), head.spec)
+    return spans
+
+
+def learn_bounds(head: Head, output: Tensor, target: Tensor) -> None:
+    """Work out from one batch which targets the loss can take, and check what can be seen in it."""
+    spec, loss = head.spec, head.loss
+    assert loss is not None
+    output = output.detach()
+    if spec.kind == "regression":  # Of counts.
+        head.bounds = (0, math.inf, False)
+        return
+    if spec.scale == "probabilities" and (output.min() < 0 or output.max() > 1 + 1e-2):
+        raise ValueError(
+            f"{loss.label} is set to take probabilities, but the module gives values from "
+            f"{output.min():.3g} to {output.max():.3g}. If they are logits, pass the loss by name "
+            "and leave from_logits out."
+        )
+    same_size = output.numel() == target.numel()
+    if spec.kind == "binary" or (spec.kind is None and same_size):
+        head.bounds = (-1 if spec.scale == "margins" else 0, 1, False)
+        return
+    scores, arranged = spec.classes(output, target)
+    sums = scores.sum(1)
+    if spec.scale == "probabilities" and ((sums - 1).abs().gt(0.05) & sums.gt(0)).any():
+        raise ValueError(
+            f"{loss.label} is set to take probabilities, but the module's do not sum to 1 over the "
+            "classes. End it in a softmax, or in a linear layer and leave from_logits out. For "
+            "several labels a sample, use loss='binary_cross_entropy'."
+        )
+    if arranged.ndim < scores.ndim:
+        head.bounds = (0, scores.shape[1] - 1, True)
+    elif loss.named:
+        head.bounds = (0, 1, False)
+        if (arranged.sum(1) > 1.01).any():
+            raise ValueError(
+                f"{loss.label} takes one class a sample, but a row of the targets sums to "
+                f"{arranged.sum(1).max():.3g}. For several labels a sample, use "
+                "loss='binary_cross_entropy'."
+            )
+
+
+def check_shared_ignore_index(head: Head, output: Tensor) -> None:
+    """Refuse to let the padding label of one output's tokens hide a class of another output."""
+    assert head.loss is not None
+    ignored, one_label_a_row = head.spec.ignore_index, output.ndim == 2
+    is_a_class = one_label_a_row and 0 <= ignored < output.shape[1]
+    if is_a_class and head.loss.named and head.spec.kind == "categorical":
+        raise ValueError(
+            f"ignore_index={ignored} applies to every output, so the class {ignored} of "
+            f"{head.name!r} would be neither trained nor scored. Name the outputs that it is "
+            f"for: ignore_index={{'name': {ignored}}}."
+        )
+
+
+def check_span(head: Head, span: Span) -> None:
+    if head.bounds is None:
+        return
+    low, high, whole = head.bounds
+    if whole and not span.whole:
+        raise ValueError(
+            "The targets hold fractions, but this loss takes class labels. "
+            "For regression use loss='mse'; for soft labels pass one column a class."
+        )
+    loss, ignored = head.loss, head.spec.ignore_index
+    assert loss is not None
+    skips = loss.ignore_index is not None or (loss.named and loss.kind != "regression")
+    if span.has_ignored and not skips and not low <= ignored <= high:
+        raise ValueError(
+            f"The targets hold {ignored}, which {loss.label} would take for a real value. To skip "
+            "padding, pass a classification loss by name, or pad with 0 and use sample_weight."
+        )
+    if low <= span.low and span.high <= high:
+        return
+    bad = span.low if span.low < low else span.high
+    if high == math.inf:
+        raise ValueError(f"The targets hold {bad:g}, but this loss takes counts. Use loss='mse'.")
+    if whole:
+        raise ValueError(
+            f"The targets hold the label {bad:g}, but the module gives {high + 1} scores, for the "
+            f"labels 0 to {high}. Number the classes from 0 (sklearn's LabelEncoder), give the "
+            f"last layer one output a class, or pass ignore_index={bad:g} if it is padding."
+        )
+    raise ValueError(
+        f"The targets hold {bad:g}, but this loss takes values from {low} to {high}. Recode two "
+        "classes as 0 and 1. For more, give the module one output a class, and use "
+        "loss='cross_entropy' with integer labels."
+    )

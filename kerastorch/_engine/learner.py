@@ -1,0 +1,173 @@
+"""`Learner`: all that a model holds from one call to the next. It is what is saved."""
+
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from kerastorch._base.layers import BATCH_NORMS, set_frozen
+from kerastorch._data.batch import BatchFormat
+from kerastorch._devices.ddp import strategy_for
+from kerastorch._devices.device import CPU
+from kerastorch._devices.strategy import Strategy
+from kerastorch._devices.transfer import device_of, move
+from kerastorch._devices.workers import Workers
+from kerastorch._engine.forward import Forward
+from kerastorch._engine.modes import Turns, keep_training
+from kerastorch._engine.objective import Objective
+from kerastorch._engine.protocols import Record
+from kerastorch._engine.settings import Settings
+from kerastorch._engine.updater import Updater
+from kerastorch.optimizers._building import Construct, build_optimizers, construct_plainly
+from kerastorch.optimizers._scheduling import build_schedulings
+
+
+@dataclass
+class Setup:
+    """What `compile` builds."""
+
+    settings: Settings  # With the optimizers and schedulers that they gave, in place of recipes.
+    objective: Objective
+    updater: Updater
+
+
+class Learner:
+    def __init__(
+        self,
+        module: nn.Module,
+        devices: list[torch.device],
+        workers: Workers,
+        new_history: Callable[[], Record],
+    ) -> None:
+        self.module, self.forward, self.turns = module, Forward(module), Turns.of(module)
+        self.devices = devices  # More than one if fit starts workers of its own.
+        self.strategy = strategy_for(devices[0], "float32", workers)
+        self.setup: Setup | None = None
+        self.missing: str | None = None  # Why a loaded model cannot train, and what to do.
+        self.frozen: set[str] = set()  # Submodules that stay in eval mode.
+        self.target_key: str | None = None
+        self.history: Record | None = None
+        self._new_history = new_history
+        # Names this training across saves and loads, so a checkpoint knows its own best file.
+        self.training_id = secrets.token_hex(8)
+        self.warned: set[str] = set()
+        # What is under way. The types are `Run` and `Step`, which are built on this class.
+        self.run: Any = None
+        self.steps: list[Any] = []
+        self.this_thread = threading.local()  # Has the innermost `step`.
+        self.scoring = threading.RLock()  # Losses and metrics learn from a batch, one at a time.
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
+
+    def compile(self, settings: Settings, construct: Construct = construct_plainly) -> None:
+        settings.check()
+        objective, module = Objective(settings), self.module
+        strategy = strategy_for(self.device, settings.precision, self.strategy.workers)
+        strategy.precision.check_weights(module)
+        for one in (module, *objective.modules().values()):
+            move([one], device_of(one) or (self.device if one is module else CPU), self.device)
+        of_losses = objective.parameters_besides(module)
+        rate, options = settings.learning_rate, settings.all_optimizer_options()
+        built = build_optimizers(settings.optimizer, module, of_losses, rate, options, construct)
+        schedulings = build_schedulings(settings.scheduler, built, settings.scheduler_interval)
+        known = [*module.parameters(), *of_losses.values()]
+        updater = Updater(built, schedulings, settings, strategy.precision, known)
+        self.setup = Setup(settings.as_built(built, schedulings), objective, updater)
+        self.strategy, self.missing, self.training_id = strategy, None, secrets.token_hex(8)
+
+    def compiled(self) -> Setup:
+        if self.setup is None or self.missing:
+            raise RuntimeError(
+                self.missing
+                or "The model has no loss or optimizer yet. Call compile() first, for example "
+                "model.compile('adam', 'cross_entropy', ['accuracy'])."
+            )
+        return self.setup
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Return the module under the name "", and each loss that is a module under its log key."""
+        return {"": self.module, **(self.setup.objective.modules() if self.setup else {})}
+
+    def move(self, devices: list[torch.device], workers: Workers, *holders: object) -> None:
+        """Move everything, with the tensors and modules in the attributes of `holders`."""
+        setup, old = self.setup, device_of(self.module) or self.device
+        move([*self.modules().values(), *holders], old, devices[0])
+        if (devices[0], workers) != (self.device, self.strategy.workers):
+            precision = setup.settings.precision if setup else "float32"
+            self.strategy = strategy_for(devices[0], precision, workers)
+            if setup is not None:
+                setup.updater.set_precision(self.strategy.precision)
+        self.devices = devices
+        if setup is not None:
+            setup.updater.align()
+
+    def set_frozen(self, patterns: Sequence[str], freeze: bool) -> None:
+        set_frozen(self.module, patterns, self.frozen, freeze)
+        if self.steps and self.steps[-1].training:
+            keep_training(self.module, self.frozen, wake_all=True)
+
+    def strategy_for_call(self) -> Strategy:
+        """A callback may make its call on one worker alone, so it must not wait for others."""
+        return self.strategy.alone() if self.steps else self.strategy
+
+    def batch_format(self, strategy: Strategy, y: Any, training: bool = False) -> BatchFormat:
+        """Return what batches must be like now, having put the module back on its device."""
+        dtype = torch.get_default_dtype()
+        for tensor in chain(self.module.parameters(), self.module.buffers()):
+            if tensor.device != strategy.device:
+                self.turns.alone(self.move, self.devices, self.strategy.workers)
+            if tensor.is_floating_point():
+                dtype = tensor.dtype
+                break
+        norms = training and any(
+            isinstance(part, BATCH_NORMS) and name not in self.frozen
+            for name, part in self.module.named_modules()
+        )
+        is_key = isinstance(y, str)
+        form = BatchFormat(strategy.device, dtype, y if is_key else self.target_key, is_key)
+        form.least_rows, form.workers = 2 if norms else 1, strategy.workers
+        return form
+
+    def check_trainable(self) -> None:
+        self.compiled().updater.check_holds(self.module)
+        self.strategy.precision.check_weights(self.module)
+
+    def write(self, writing: Callable[..., None], *arguments: Any) -> None:
+        """Write a file on worker 0. Outside a fit the others wait, so that they can read it."""
+        if self.strategy.workers.rank == 0:
+            writing(*arguments)
+        self.strategy_for_call().workers.gather(None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what training has changed, other than the module's own tensors."""
+        state: dict[str, Any] = {
+            "frozen": sorted(self.frozen),
+            "target_key": self.target_key,
+            "lineage": self.training_id,
+            "history": None if self.history is None else self.history.state_dict(),
+        }
+        if self.setup is not None:
+            state["updater"] = self.setup.updater.state_dict()
+            state["outputs"] = self.setup.objective.state_dict()
+            losses = self.setup.objective.modules()
+            state["losses"] = {key: loss.state_dict() for key, loss in losses.items()}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.frozen = set(state["frozen"])
+        self.target_key, self.training_id = state["target_key"], state["lineage"]
+        if state["history"] is not None:
+            self.history = self.history or self._new_history()
+            self.history.load_state_dict(state["history"])
+        if self.setup is not None and "updater" in state:
+            self.setup.updater.load_state_dict(state["updater"])
+            self.setup.objective.load_state_dict(state["outputs"])
+            for key, loss in self.setup.objective.modules().items():
+                loss.load_state_dict(state["losses"].get(key, {}))

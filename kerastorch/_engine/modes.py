@@ -1,0 +1,130 @@
+"""Training and eval mode, and the turns that threads take because a module has only one mode."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+
+T = TypeVar("T")
+_TRAIN, _SETATTR = nn.Module.train, nn.Module.__setattr__
+
+
+def switch(module: nn.Module, training: bool) -> Callable[[], None]:
+    """Do `module.train(training)`, and return a function that gives each part its mode back."""
+    before = [(part, part.training) for part in module.modules()]
+    # Where `train` only sets flags, setting them ourselves takes a tenth of the time.
+    plain = all(
+        type(part).train is _TRAIN
+        and type(part).__setattr__ is _SETATTR
+        and "train" not in vars(part)
+        for part, _ in before
+    )
+    for part, _ in before if plain else ():
+        vars(part)["training"] = training
+    if not plain:
+        module.train(training)
+
+    def put_back() -> None:
+        if not plain:
+            module.train(before[0][1])
+        for part, mode in before:
+            if plain:
+                vars(part)["training"] = mode
+            elif part.training != mode:
+                part.training = mode
+
+    return put_back
+
+
+def keep_training(module: nn.Module, frozen: set[str], wake_all: bool = False) -> None:
+    """Undo an `eval()` of the whole module, and a `train()` of its frozen parts."""
+    if wake_all or not any(part.training for part in module.modules()):
+        module.train()
+    for name, part in module.named_modules() if frozen else ():
+        if name in frozen:
+            part.training = False
+
+
+def keep_evaluating(module: nn.Module) -> None:
+    """Undo a `train()` of the whole module."""
+    if module.training and all(part.training for part in module.modules()):
+        module.eval()
+
+
+class Turns:
+    """Any number of threads may run a module in eval mode, or one may change it.
+
+    A training step is one change, so a prediction waits for a step but never for a callback.
+    """
+
+    _by_part: ClassVar["weakref.WeakValueDictionary[int, Turns]"] = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self._queue = threading.RLock()  # Held by a reader that waits, to go before the next step.
+        self._room = threading.RLock()
+        self._left = threading.Condition()  # Guards the two below.
+        self._readers: dict[int, list[nn.Module]] = {}  # By thread, innermost call last.
+        self._put_back: dict[int, Callable[[], None]] = {}  # By module.
+        self._writer: int | None = None
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Turns":
+        """Models that share a layer share their turns."""
+        parts = list(map(id, module.modules()))
+        turns = next(filter(None, map(cls._by_part.get, parts)), None) or cls()
+        cls._by_part.update(dict.fromkeys(parts, turns))
+        return turns
+
+    def alone(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call `function` while no other thread runs the module."""
+        thread = threading.get_ident()
+        if thread == self._writer:
+            return function(*arguments)
+        if thread in self._readers:  # As in a callback of `evaluate`. It would wait for itself.
+            module = self.leave_eval()
+            try:
+                return self.alone(function, *arguments)
+            finally:
+                self.enter_eval(module)
+        with self._queue:
+            pass
+        with self._room:  # Only `with` statements, so that Ctrl-C cannot leave a lock held.
+            if self._readers:
+                with self._left:
+                    self._left.wait_for(lambda: not self._readers)
+            try:
+                self._writer = thread
+                return function(*arguments)
+            finally:
+                self._writer = None
+
+    def enter_eval(self, module: nn.Module) -> None:
+        """Hold `module` in eval mode, and unchanged, until `leave_eval`."""
+        thread = threading.get_ident()
+        if thread == self._writer or thread in self._readers:
+            return self._join(thread, module)
+        with self._queue, self._room:
+            self._join(thread, module)
+
+    def _join(self, thread: int, module: nn.Module) -> None:
+        with self._left:
+            if id(module) not in self._put_back:
+                self._put_back[id(module)] = switch(module, False)
+            self._readers.setdefault(thread, []).append(module)
+
+    def leave_eval(self) -> nn.Module:
+        """The last reader to leave puts the modes back."""
+        thread = threading.get_ident()
+        with self._left:
+            entered = self._readers[thread]
+            module = entered.pop()
+            try:
+                while self._put_back and not entered and len(self._readers) == 1:
+                    self._put_back.popitem()[1]()
+            finally:
+                if not entered:
+                    del self._readers[thread]
+                    self._left.notify_all()
+        return module

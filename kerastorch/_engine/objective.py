@@ -1,0 +1,199 @@
+"""The losses and metrics that `compile` was given, arranged by output."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from kerastorch._base.messages import check_number
+from kerastorch._base.tree import describe
+from kerastorch._engine.settings import Settings
+from kerastorch.losses._base import Loss, Term
+from kerastorch.losses._heads import Head
+from kerastorch.losses._resolve import OwnLoss, resolve_loss, spec_for
+from kerastorch.metrics._base import Metric
+from kerastorch.metrics._resolve import resolve_metric
+
+
+@dataclass
+class Tracked:
+    key: str
+    metric: Metric
+    head: Head
+    weighted: bool
+
+
+def _by_output(argument: str, given: Any, names: list[str | None]) -> dict[str | None, Any]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    if not isinstance(given, list | tuple) or len(given) != len(names):
+        raise ValueError(
+            f"{argument} must be a dict, or a list with one entry for each of the {len(names)} "
+            f"outputs, but got {describe(given)}."
+        )
+    return dict(zip(names, given, strict=True))
+
+
+def _head(name: str | None, loss: Loss | None, settings: Settings) -> Head:
+    from_logits, axis, ignored = settings.spec_arguments(name)
+    return Head(
+        name, loss, spec_for(loss, from_logits, axis, ignored), guessing=from_logits is None
+    )
+
+
+class Objective:
+    """The losses and metrics of all outputs."""
+
+    def __init__(self, settings: Settings) -> None:
+        given = settings.loss
+        self._listed = len(given) if isinstance(given, list | tuple) else 0
+        if isinstance(given, list | tuple):
+            given = {f"output_{index + 1}": loss for index, loss in enumerate(given)}
+            given = given["output_1"] if len(given) == 1 else given
+        if isinstance(given, Mapping):
+            losses = {k: None if loss is None else resolve_loss(loss) for k, loss in given.items()}
+        else:
+            losses = {None: resolve_loss(given)}
+        self._heads = {name: _head(name, loss, settings) for name, loss in losses.items()}
+        self.losses = [head for head in self._heads.values() if head.loss is not None]
+        if not self.losses:
+            raise ValueError(f"loss={settings.loss!r} holds no loss. Give at least one output one.")
+        self.several = None not in losses
+        self.own_loss = isinstance(self.losses[0].loss, OwnLoss)
+        if settings.loss_weights is not None:
+            self._weigh(_by_output("loss_weights", settings.loss_weights, list(losses)))
+        self.metrics: list[Tracked] = []
+        self._track("metrics", settings, list(losses))
+        self._track("weighted_metrics", settings, list(losses))
+        self.heads = list(self._heads.values())
+        for argument, named in settings.by_output().items():
+            self._check_names(argument, named)
+
+    def terms(self, y_pred: Any, y: Any, weight: Any, size: int) -> list[Term]:
+        if self.several or self._listed:
+            self._check_outputs(y_pred, y, weight)
+        return [head.term(y_pred, y, weight, size) for head in self.losses]
+
+    def _check_outputs(self, y_pred: Any, y: Any, weight: Any) -> None:
+        """Refuse outputs, targets and weights that no loss would ever look at."""
+        listed = self._listed
+        if listed and isinstance(y_pred, tuple | list) and len(y_pred) != listed:
+            raise ValueError(
+                f"The module returns {len(y_pred)} outputs, but loss has {listed} entries. "
+                "Give one for each, with None for an output that has no loss."
+            )
+        if listed > 1 and isinstance(y, tuple | list) and len(y) > listed:
+            raise ValueError(f"y holds {len(y)} targets, but loss has {listed}. Give one for each.")
+        for name in weight if self.several and isinstance(weight, Mapping) else ():
+            if name not in self._heads:
+                raise ValueError(
+                    f"sample_weight names the output {name!r}, but the outputs are "
+                    f"{list(self._heads)}. Use the same keys."
+                )
+
+    def weighted(self, terms: list[Term]) -> list[Term]:
+        return [
+            term if head.weight == 1 else term._replace(value=term.value * head.weight)
+            for head, term in zip(self.losses, terms, strict=True)
+        ]
+
+    def total(self, terms: list[Term]) -> Tensor:
+        if len(terms) == 1 and self.losses[0].weight == 1:
+            return terms[0].value
+        first, *rest = (term.value for term in self.weighted(terms))
+        return sum(rest, first)
+
+    def loss_keys(self) -> list[str]:
+        return [f"{head.name}_loss" if self.several else "loss" for head in self.losses]
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Return the losses that are modules, which may have parameters and buffers."""
+        found = zip(self.loss_keys(), self.losses, strict=True)
+        named = {key: getattr(head.loss, "module", None) for key, head in found}
+        return {key: module for key, module in named.items() if isinstance(module, nn.Module)}
+
+    def parameters_besides(self, module: nn.Module) -> dict[str, nn.Parameter]:
+        """Return the losses' parameters that are not the module's, each once."""
+        named = (one for key, loss in self.modules().items() for one in loss.named_parameters(key))
+        seen = set(map(id, module.parameters()))
+        return {name: p for name, p in named if id(p) not in seen and not seen.add(id(p))}  # type: ignore[func-returns-value]
+
+    def losses_are_per_sample(self) -> bool:
+        return all(head.loss is not None and head.loss.per_sample for head in self.losses)
+
+    def per_sample(self) -> bool:
+        """Say whether no reported value can depend on the batch size."""
+        return self.losses_are_per_sample() and all(one.metric._per_sample for one in self.metrics)
+
+    def _check_names(self, argument: str, names: Iterable[str | None]) -> None:
+        for name in names:
+            if name not in self._heads:
+                raise ValueError(
+                    f"{argument} names the output {name!r}, but loss has "
+                    f"{list(self._heads) if self.several else 'a single one'}. Use the same keys."
+                )
+
+    def _weigh(self, weights: dict[str | None, Any]) -> None:
+        self._check_names("loss_weights", weights)
+        for name, weight in weights.items():
+            check_number("Each of loss_weights", weight)
+            self._heads[name].weight = float(weight)
+
+    def _track(self, argument: str, settings: Settings, names: list[str | None]) -> None:
+        given = getattr(settings, argument)
+        if given is None:
+            return
+        if type(given) is not dict:
+            given = list(given) if isinstance(given, list | tuple) else [given]
+            nested = any(isinstance(entry, list | tuple | None) for entry in given)
+            if not nested and (len(names) == 1 or len(given) != len(names)):
+                given = {head.name: given for head in self.losses}
+        for name, entries in _by_output(argument, given, names).items():
+            if name not in self._heads:
+                self._heads[name] = _head(name, None, settings)
+            for entry in entries if isinstance(entries, list | tuple) else [entries]:
+                if entry is not None:
+                    metric = resolve_metric(entry)
+                    self._add(metric, self._heads[name], argument != "metrics")
+
+    def _add(self, metric: Metric, head: Head, weighted: bool) -> None:
+        def core(metric: Metric) -> Any:
+            return getattr(metric, "metric", metric)
+
+        if any(core(tracked.metric) is core(metric) for tracked in self.metrics):
+            metric = copy.deepcopy(metric)  # One object would add up both its uses.
+        prefix = "" if head.name is None else f"{head.name}_"
+        taken = [tracked.key for tracked in self.metrics] + ["loss", *self.loss_keys()]
+        key = prefix + metric.name
+        if weighted and key in taken:
+            key = f"{prefix}weighted_{metric.name}"
+        if key in taken:
+            raise ValueError(
+                f"Two values would be logged as {key!r}. Give each metric its own name: "
+                "name= for an object, and __name__ for a lambda or a partial."
+            )
+        self.metrics.append(Tracked(key, metric, head, weighted))
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """Return what the data has shown about each output."""
+        return [
+            {
+                "kind": head.spec.kind,
+                "found_axis": head.spec.found_axis,
+                "checked": head.checked,
+                "bounds": head.bounds,
+                "scale": head.spec.scale,
+                "next_token": head.next_token,
+            }
+            for head in self.heads
+        ]
+
+    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
+        for head, saved in zip(self.heads, state, strict=False):
+            head.spec.kind, head.spec.found_axis = saved["kind"], saved["found_axis"]
+            head.checked, head.bounds = saved["checked"], saved["bounds"]
+            if isinstance(head.loss, OwnLoss):
+                head.spec.scale = head.spec.scale or saved.get("scale")
+                head.next_token = saved.get("next_token")

@@ -1,0 +1,264 @@
+"""`Step`: one batch at a time, eagerly. It is the reference for every faster way.
+
+It calls the model's `train_step` or `test_step`, and does the work behind the calls that those
+make back: the forward pass, the loss, the metrics and the update.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from kerastorch._base.tree import describe, leaves, with_batch_axis
+from kerastorch._data.batch import Batch, unpack
+from kerastorch._devices.strategy import Strategy
+from kerastorch._engine.forward import IntegerCasts
+from kerastorch._engine.learner import Learner
+from kerastorch._engine.modes import keep_training, switch
+from kerastorch._engine.predictor import Predictor
+from kerastorch._engine.protocols import Checks, Methods
+from kerastorch._engine.tracker import Tracker
+from kerastorch.losses._base import Term
+from kerastorch.losses._class_weights import ClassWeights
+from kerastorch.losses._spec import OutputSpec
+
+
+class Step:
+    """Serves one kind of pass over one source."""
+
+    # Assembly may set these. As they are here, they are right for any model and any data.
+    checks = Checks()
+    class_weights: ClassWeights | None = None  # Applied once the output shows the class axis.
+    prepare: Callable[[Batch], None] | None = None  # Changes a batch before the model sees it.
+    is_default = False  # The model overrides neither the step, nor its loss or metrics.
+    same_shapes = False  # Every row of the data has them.
+    unpadded: tuple[OutputSpec, ...] = ()  # Outputs whose targets hold no ignore_index.
+
+    def __init__(self, learner: Learner, model: Methods, strategy: Strategy, training: bool):
+        setup = learner.compiled()
+        self.learner, self.model, self.strategy, self.training = learner, model, strategy, training
+        self.objective, self.updater = setup.objective, setup.updater
+        self.call_module: Callable[[Any, Any], Any] = learner.forward
+        self.passes_labels = self.objective.own_loss and learner.forward.takes_labels
+        self.tracker = Tracker(self.objective, strategy.workers, copies=bool(learner.steps))
+        self.casts: IntegerCasts | None = None  # Known from the first batch on.
+        self.batch: Batch | None = None
+        self.losses: list[tuple[Tensor, list[Term]]] = []  # From compute_loss, for this batch.
+        self._has_updated = False
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Put the module in this step's mode, and whatever was going on back afterwards."""
+        learner, turns = self.learner, self.learner.turns
+        with ExitStack() as undo:
+            if self.training:
+                undo.callback(turns.alone, turns.alone(switch, learner.module, True))
+                turns.alone(keep_training, learner.module, learner.frozen)
+            else:
+                turns.enter_eval(learner.module)
+                undo.callback(turns.leave_eval)
+            undo.enter_context(torch.set_grad_enabled(self.training))
+            outer = getattr(learner.this_thread, "step", None)
+            undo.callback(setattr, learner.this_thread, "step", outer)
+            learner.this_thread.step = self
+            learner.steps.append(self)
+            undo.callback(learner.steps.remove, self)
+            yield
+
+    def run(self, batches: Iterator[Batch], count: int) -> int:
+        """Train on up to `count` batches, and return how many there were."""
+        done = 0
+        for batch in islice(batches, count):
+            self.learner.turns.alone(self.take, batch)
+            self.updater.counters.batches_done += 1
+            done += 1
+        return done
+
+    def take(self, batch: Batch) -> None:
+        self.checks.each_batch(batch)
+        self.hold(batch)
+        try:
+            if self.casts is None:
+                self._take_first(batch)
+            elif self.casts.layers:
+                with self.casts.applied():
+                    self._call_model(batch)
+            else:
+                self._call_model(batch)
+        finally:
+            self.hold(None)
+
+    def hold(self, batch: Batch | None) -> None:
+        """Make `batch` the one that the loss, the metrics and the update are for."""
+        self.batch, self.losses = batch, []
+        for spec in self.unpadded:
+            spec.may_ignore = batch is None
+
+    def _take_first(self, batch: Batch) -> None:
+        learner, strategy = self.learner, self.strategy
+        self.casts = IntegerCasts(learner.module, batch.x, learner.warned)
+        is_shared = self.training and strategy.workers.count > 1
+        if is_shared and any(map(is_lazy, learner.module.parameters())):
+            # Each worker draws its own first weights, and must drop them before it uses them.
+            with Predictor(learner, strategy, self.model.predict_step) as predictor:
+                predictor.output(Batch(batch.x, None, None, batch.size))
+            strategy.synchronize(learner.modules().values())
+        with self.casts.applied(), self.checks.first_batch(batch):
+            self._call_model(batch)
+        if self.training:
+            learner.check_trainable()  # The forward pass may have made new parameters.
+
+    def _call_model(self, batch: Batch) -> None:
+        if self.prepare is not None:
+            self.prepare(batch)
+        function = self.model.train_step if self.training else self.model.test_step
+        with self.strategy.precision.autocast():
+            result = function(batch.packed())
+        if batch.is_filler:
+            return
+        if not isinstance(result, Mapping):
+            raise TypeError(
+                f"{'train' if self.training else 'test'}_step returned {describe(result)}, but "
+                "must return a dict of the batch's means, such as {'loss': loss}."
+            )
+        self.record(result, batch.size)
+
+    def forward(self, batch: Any) -> tuple[Any, Any, Any, Any]:
+        """Run the module, and return the arguments of `compute_loss`."""
+        x, y, weight = unpack(batch)
+        y_pred = self.call_module(x, y if self.passes_labels else None)
+        if y is None and self.objective.own_loss and isinstance(x, Mapping):
+            y = x.get("labels")
+        if self.class_weights is not None:
+            output = self.objective.losses[0].output(y_pred)
+            if isinstance(output, Tensor):
+                output = with_batch_axis(output, self._size(x, y, y_pred))
+            weight = self.class_weights.apply(y, output, weight)
+        return x, y, y_pred, weight
+
+    def loss(self, x: Any, y: Any, y_pred: Any, weight: Any) -> Tensor:
+        size = self._size(x, y, y_pred)
+        with self.strategy.precision.full():
+            self.checks.loss_arguments(y_pred, y, size)
+            terms = self.objective.terms(y_pred, y, weight, size)
+            total = self.objective.total(terms)
+        if self.objective.several:
+            total = total.clone()  # The caller may add to it in place, and the terms must stay.
+        if self.batch is not None:
+            self.losses.append((total, terms))
+        return total
+
+    def measure(self, x: Any, y: Any, y_pred: Any, weight: Any) -> None:
+        if self.tracker.metrics:
+            is_filler = self.batch is not None and self.batch.is_filler
+            with self.strategy.precision.full():
+                self.tracker.measure(y_pred, y, weight, self._size(x, y, y_pred), is_filler)
+
+    def update(self, loss: Any, optimizer: Any, retain_graph: bool) -> None:
+        updater, precision = self.updater, self.strategy.precision
+        self._has_updated, names = True, updater.names_of(optimizer)
+        if not self.training or not names:
+            raise RuntimeError(
+                "update() needs an optimizer and a training step. Call it from train_step, "
+                "on a model compiled with an optimizer."
+            )
+        is_filler = self.batch is not None and self.batch.is_filler
+
+        def compute() -> tuple[Tensor, list[Term]]:
+            with precision.autocast():
+                value = loss() if callable(loss) else loss
+            return value, self.parts_of(value)
+
+        if updater.needs_closure and updater.searches(names):
+            if not callable(loss):
+                raise TypeError("LBFGS computes the loss many times: pass update() a function.")
+            with precision.full():
+                return updater.search(compute, names, self.strategy, is_filler)
+        value = loss() if callable(loss) else loss
+        with precision.full():
+            parts = self.parts_of(value)
+            updater.update(value, parts, names, self.strategy, is_filler, retain_graph)
+
+    def parts_of(self, loss: Any) -> list[Term]:
+        """Split a loss into the parts that count by different things, such as rows and tokens."""
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise ValueError(
+                f"The loss is {describe(loss)} with no gradient to follow. It must be one number, "
+                "computed with torch from a parameter that is not frozen. Look for .detach(), "
+                ".item(), argmax, NumPy calls and no_grad, or call model.unfreeze()."
+            )
+        accumulates = self.updater.accumulation_steps > 1
+        if not accumulates and self.strategy.workers.count == 1:
+            return []  # The batch is weighed against no other.
+        batch, terms = self.batch, self._terms_of(loss)
+        if batch is None or terms is None:
+            return [Term(loss.reshape(()), 1 if batch is None else batch.size)]
+        _, count, summed = terms[0]
+        by_rows = self.same_shapes and all(
+            isinstance(term.count, int) and term.summed == summed for term in terms
+        )
+        follows_rows = by_rows and self.is_default and self.objective.losses_are_per_sample()
+        if follows_rows and batch.share is not None and not (accumulates or summed):
+            # A total needs no counts from the other workers, which would be a wait at each step.
+            return [Term(loss * batch.share, 1, summed=True)]
+        if len(terms) == 1 or by_rows:
+            return [Term(loss.reshape(()), count, summed)]
+        return (
+            self.objective.weighted(terms) if self.is_default else _split(loss, terms, batch.size)
+        )
+
+    def record(self, result: Mapping[str, Any], size: int) -> None:
+        """Give the tracker what a step has returned."""
+        loss, tracker = result.get("loss"), self.tracker
+        terms = self._terms_of(loss)
+        logged = terms or (self.losses[0][1] if len(self.losses) == 1 else None)
+        if logged and (self.objective.several or loss is None):
+            tracker.add_terms(logged, self.objective.total(logged), loss)
+        for key, value in result.items():
+            if key == "loss" and terms is not None and len(terms) == 1:
+                tracker.add_term(key, Term(value, *terms[0][1:]))
+            else:
+                tracker.add_term(key, Term(value, size))
+
+    def _terms_of(self, loss: Any) -> list[Term] | None:
+        """Return the terms that `loss` was made from: with a penalty, it still counts by tokens."""
+        # After several calls there is no telling, and a sum may since have been divided.
+        if len(self.losses) == 1 and not any(term.summed for term in self.losses[0][1]):
+            return self.losses[0][1]
+        may_be_detached = isinstance(loss, Tensor) and not torch.compiler.is_compiling()
+        for total, terms in self.losses:
+            if loss is total or (may_be_detached and loss.is_set_to(total)):
+                return terms
+        return None
+
+    def _size(self, x: Any, y: Any, y_pred: Any) -> int:
+        batch = self.batch
+        if batch is not None and (y is batch.y or (batch.y is None and x is batch.x)):
+            return batch.size
+        return next((len(t) for t in leaves((y, y_pred)) if getattr(t, "ndim", 0)), 1)
+
+    def end_epoch(self) -> None:
+        """Apply what has accumulated, so that nothing is carried into the next epoch."""
+        self.learner.turns.alone(self.updater.flush)
+        if self.casts is not None:  # A resumed epoch may be empty.
+            self.checks.end_epoch(self._has_updated)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs in order to take the same paths. Here there is one."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+def _split(loss: Tensor, terms: list[Term], rows: int) -> list[Term]:
+    """Return each term times the slope of `loss` along it, and the rest, which counts by rows."""
+    live = [term.value for term in terms if term.value.requires_grad]
+    found = torch.autograd.grad(loss, live, retain_graph=True, allow_unused=True) if live else ()
+    slopes = {id(value): one for value, one in zip(live, found, strict=True) if one is not None}
+    parts = [term._replace(value=term.value * slopes.get(id(term.value), 0)) for term in terms]
+    return [*parts, Term(loss.reshape(()) - sum(part.value for part in parts), rows)]

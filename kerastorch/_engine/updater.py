@@ -1,0 +1,305 @@
+"""From a loss to new weights: backward, accumulation, clipping, the step and the schedule."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from kerastorch._base.messages import warn
+from kerastorch._devices.precision import Precision
+from kerastorch._devices.strategy import Strategy
+from kerastorch._engine.gradients import Gradients
+from kerastorch._engine.settings import Settings
+from kerastorch.losses._base import Term
+from kerastorch.optimizers._fusing import align_state, prepare_step
+from kerastorch.optimizers._rates import get_rate, parameters_of, set_rate
+from kerastorch.optimizers._scheduling import Scheduling, first_options
+
+Names = tuple[str, ...]
+
+
+@dataclass(slots=True)
+class Counters:
+    """Counted over every `fit` since `compile`."""
+
+    epochs_done: int = 0
+    batches_done: int = 0
+    updates_done: int = 0  # Fewer than batches_done when gradients accumulate or overflow.
+
+
+class Updater:
+    def __init__(
+        self,
+        optimizers: dict[str, Optimizer],
+        schedulings: dict[str, Scheduling],
+        settings: Settings,
+        precision: Precision,
+        known: list[nn.Parameter],
+    ) -> None:
+        """`known` is every parameter of the module and the losses."""
+        self.optimizers, self.schedulings, self.known = optimizers, schedulings, known
+        self.names: Names = tuple(optimizers)
+        held = set(map(id, self.parameters(self.names)))
+        # Unlike a trainable parameter that was left out, these were not left out on purpose.
+        self.frozen_out = [p for p in known if not p.requires_grad and id(p) not in held]
+        self.first_options = first_options(optimizers, schedulings)
+        self.accumulation_steps = int(settings.gradient_accumulation_steps)
+        self.clipnorm, self.clipvalue = settings.global_clipnorm, settings.clipvalue
+        # By name: takes an optimizer's step more quickly and says True, or says False.
+        self.shortcuts: dict[str, Callable[[], bool]] = {}
+        self.counters = Counters()
+        self._skipped: Any = 0  # Updates that overflowed, counted on the device until someone asks.
+        self.rate_used: float | None = None
+        self.rate_asked: float | None = None  # Set by hand since the last fit ended.
+        self.needs_closure = any(isinstance(one, LBFGS) for one in optimizers.values())
+        self.scalers: dict[str, torch.amp.GradScaler | None] = {}
+        self.set_precision(precision)
+        scaled = any(self.scalers.values())
+        clipped = self.clipnorm is not None or self.clipvalue is not None
+        if self.needs_closure and (self.accumulation_steps > 1 or scaled or clipped):
+            raise ValueError(
+                "LBFGS evaluates one batch many times a step, so it cannot be combined with "
+                "gradient accumulation, clipping or float16 loss scaling. Remove those."
+            )
+
+    def set_precision(self, precision: Precision) -> None:
+        states = {name: scaler.state_dict() for name, scaler in self.scalers.items() if scaler}
+        # One each, since a scale must not change while another optimizer is accumulating.
+        self.scalers = {name: precision.new_scaler() for name in self.optimizers}
+        self._load_scalers(states)
+        self._open: dict[Names, Gradients] = {}
+        self.updates_done()
+
+    def names_of(self, optimizer: Any) -> Names:
+        """Return the name of an optimizer that is given as itself or by name, or all names."""
+        if optimizer is None:
+            return self.names
+        for name, known in self.optimizers.items():
+            if optimizer is known or optimizer == name:
+                return (name,)
+        raise ValueError(
+            f"update() got the optimizer {optimizer!r}, but the model's are "
+            f"{list(self.optimizers)}. Pass one of these names, or model.optimizers[name]."
+        )
+
+    def parameters(self, names: Names) -> list[nn.Parameter]:
+        if len(names) == 1:
+            groups = self.optimizers[names[0]].param_groups
+            if len(groups) == 1:
+                only: list[nn.Parameter] = groups[0]["params"]
+                return only
+        return list(
+            dict.fromkeys(p for name in names for p in parameters_of(self.optimizers[name]))
+        )
+
+    def set_rate(self, rate: float) -> None:
+        set_rate(list(self.optimizers.values()), rate)
+        self.rate_asked = float(rate)
+        for scheduling in self.schedulings.values():
+            if not scheduling.keeps_changes:
+                warn(
+                    f"The scheduler {type(scheduling.scheduler).__name__} will undo this rate at "
+                    "its next step. Pass the rate to compile(), or use kerastorch.schedules."
+                )
+
+    def check_holds(self, module: nn.Module) -> None:
+        """Refuse to train a module that has parameters which no optimizer would move."""
+        if not self.optimizers:
+            raise RuntimeError(
+                "There is nothing to train: compile() had optimizer=None, or the module has no "
+                "parameters. Keep layers in attributes, nn.ModuleList or nn.ModuleDict rather than "
+                "in a plain list, and pass an optimizer."
+            )
+        held = set(map(id, self.parameters(self.names)))
+        known, frozen_out = set(map(id, self.known)), set(map(id, self.frozen_out))
+        for name, parameter in module.named_parameters():
+            if not parameter.requires_grad or id(parameter) in held:
+                continue
+            if id(parameter) not in known:
+                raise RuntimeError(
+                    f"The parameter {name!r} is newer than compile(), so no optimizer would train "
+                    "it. Call compile() again, now that the module is complete."
+                )
+            if id(parameter) in frozen_out:
+                raise RuntimeError(
+                    f"The parameter {name!r} has been unfrozen, but no optimizer holds it, so it "
+                    "would not be trained. Call compile() again, with an optimizer that does."
+                )
+
+    def is_between_updates(self) -> bool:
+        return not any(gradients.batches for gradients in self._open.values())
+
+    def searches(self, names: Names) -> bool:
+        return any(isinstance(self.optimizers[name], LBFGS) for name in names)
+
+    def _gradients(self, names: Names, strategy: Strategy) -> Gradients:
+        gradients = self._open.get(names)
+        if gradients is None:
+            held = set(map(id, self.parameters(names)))
+            only_these = any(id(p) not in held and p.is_floating_point() for p in self.known)
+            gradients = Gradients(
+                self.accumulation_steps, strategy, self.scalers[names[0]], only_these
+            )
+            self._open[names] = gradients
+        return gradients
+
+    def update(
+        self,
+        loss: Tensor,
+        parts: list[Term],
+        names: Names,
+        strategy: Strategy,
+        is_filler: bool = False,
+        retain_graph: bool = False,
+    ) -> None:
+        """Take in one batch's loss, and step the optimizers `names` if that fills the window."""
+        gradients, parameters = self._gradients(names, strategy), self.parameters(names)
+        gradients.add(loss, parts, parameters, is_filler, retain_graph)
+        if gradients.batches == self.accumulation_steps:
+            self._apply(names, gradients, parameters)
+
+    def search(
+        self,
+        compute: Callable[[], tuple[Tensor, list[Term]]],
+        names: Names,
+        strategy: Strategy,
+        is_filler: bool,
+    ) -> None:
+        """Step an optimizer that needs to compute the loss again itself."""
+        gradients, parameters = self._gradients(names, strategy), self.parameters(names)
+
+        def closure() -> Any:
+            loss, parts = compute()
+            gradients.add(loss, parts, parameters, is_filler, False)
+            gradients.finish(parameters)
+            if parts:  # There are other workers, and all must take the same decisions.
+                share = gradients.share_of(parts, is_filler).detach()
+                return strategy.workers.add(share) / strategy.workers.count
+            return loss.detach()
+
+        for name in names:
+            prepare_step(self.optimizers[name])
+            self.optimizers[name].step(closure)
+        self.note_update(names)
+
+    def flush(self) -> None:
+        """Apply what has accumulated, however little."""
+        for names, gradients in self._open.items():
+            if gradients.batches:
+                self._apply(names, gradients, self.parameters(names))
+
+    def discard(self) -> None:
+        """Drop the gradients, and what was set up to gather them."""
+        self._open = {}
+        for parameter in self.parameters(self.names):
+            parameter.grad = None
+
+    def _apply(self, names: Names, gradients: Gradients, parameters: list[nn.Parameter]) -> None:
+        gradients.finish(parameters)
+        if (scaler := gradients.scaler) is not None:
+            return self._apply_scaled(names, scaler, parameters)
+        self._clip(parameters)
+        for name in names:
+            optimizer, shortcut = self.optimizers[name], self.shortcuts.get(name)
+            if shortcut is None or not shortcut():
+                prepare_step(optimizer)
+                optimizer.step()
+        self.note_update(names)
+
+    def _apply_scaled(
+        self, names: Names, scaler: torch.amp.GradScaler, parameters: list[nn.Parameter]
+    ) -> None:
+        for name in names:
+            prepare_step(self.optimizers[name])
+            scaler.unscale_(self.optimizers[name])
+        self._clip(parameters)
+        one = parameters[0].new_ones((), dtype=torch.float32)
+        scale = scaler.scale(one)  # get_scale() would wait for the device.
+        for name in names:
+            scaler.step(self.optimizers[name])
+        scaler.update()
+        skipped = scaler.scale(one) < scale
+        if any(name in self.schedulings and self.schedulings[name].per_update for name in names):
+            if skipped:  # A schedule has to know now.
+                return
+        elif names[0] == self.names[0]:
+            self._skipped = self._skipped + skipped
+        self.note_update(names)
+
+    def _clip(self, parameters: list[nn.Parameter]) -> None:
+        if self.clipnorm is not None:
+            nn.utils.clip_grad_norm_(parameters, self.clipnorm)
+        if self.clipvalue is not None:
+            nn.utils.clip_grad_value_(parameters, self.clipvalue)
+
+    def note_update(self, names: Names) -> None:
+        """Count an update that has happened, and move the schedules on."""
+        # A step with two updates would otherwise go on using casts of the old weights.
+        torch.clear_autocast_cache()
+        if names[0] == self.names[0]:
+            self.counters.updates_done += 1
+            self.rate_used = get_rate(self.optimizers[names[0]])
+        for name in names:
+            scheduling = self.schedulings.get(name)
+            if scheduling is not None and scheduling.per_update:
+                scheduling.step()
+
+    def updates_done(self) -> int:
+        self.counters.updates_done -= int(self._skipped)
+        self._skipped = 0
+        return self.counters.updates_done
+
+    def end_epoch(self, logs: Mapping[str, Any]) -> float:
+        """Move the schedules that go by epochs on, and return the rate of the last update."""
+        first = self.optimizers[self.names[0]]
+        rate = get_rate(first) if self.rate_used is None else self.rate_used
+        self.counters.epochs_done += 1
+        for scheduling in self.schedulings.values():
+            if not scheduling.per_update:
+                scheduling.step(logs)
+        return rate
+
+    def end_fit(self) -> None:
+        for scheduling in self.schedulings.values():
+            scheduling.end()
+        self.rate_asked = None
+        self.discard()
+
+    def align(self) -> None:
+        for optimizer in self.optimizers.values():
+            align_state(optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        self.updates_done()
+        return {
+            "optimizers": {name: one.state_dict() for name, one in self.optimizers.items()},
+            "schedulers": {name: one.state_dict() for name, one in self.schedulings.items()},
+            "scalers": {name: one.state_dict() for name, one in self.scalers.items() if one},
+            "progress": asdict(self.counters),
+            "rate_used": self.rate_used,
+            "first_options": self.first_options,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][name])
+        self.load_progress(state)
+        self.discard()
+        self.align()
+
+    def load_progress(self, state: dict[str, Any]) -> None:
+        """Take up all of a `state_dict` but the optimizers' own part."""
+        for name, scheduling in self.schedulings.items():
+            scheduling.load_state_dict(state["schedulers"][name])
+        self._load_scalers(state["scalers"])
+        self.counters, self._skipped = Counters(**state["progress"]), 0
+        self.rate_used = state["rate_used"]
+        self.first_options = state.get("first_options", {})
+
+    def _load_scalers(self, states: dict[str, Any]) -> None:
+        for name, scaler in self.scalers.items():
+            if scaler is not None and states.get(name):
+                scaler.load_state_dict(states[name])

@@ -1,0 +1,1 @@
+"""`jit_compile=True`: the eager step, captured as a graph. Start at `step.py`."""

@@ -1,0 +1,70 @@
+"""What a step tells its tracker, written down during capture and told after every run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kerastorch._base.tree import leaves, map_leaves, map_tensors
+from kerastorch._engine.tracker import Tracker
+from kerastorch._fast.compiled.compiler import Output
+from kerastorch.metrics._base import BuiltIn, Summed
+
+Note = tuple[str, Any, tuple[Any, ...]]  # What to call, for which key or metric, and with what.
+
+
+class Notebook(Tracker):
+    """Stands in for a tracker, and changes nothing but its list of notes."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        vars(self).update(vars(tracker))
+        self.notes: list[Note] = []
+        # Any other metric is Python of its own, and gets the outputs after the step.
+        self.sums_metrics = all(
+            isinstance(one.metric, Summed) and type(one.metric).update_state is BuiltIn.update_state
+            for one in self.metrics
+        )
+
+    def add(self, key: str, mean: Any, count: Any) -> None:
+        self.notes.append(("add", key, own_outputs((mean, count))))
+
+    def measure(self, y_pred: Any, y: Any, weight: Any, size: int, is_filler: bool) -> None:
+        if not self.sums_metrics:
+            rows = map_tensors(Tensor.detach, (y_pred, y, weight, size))
+            self.notes.append(("measure", None, own_outputs(rows)))
+            return
+        for index, tracked in enumerate(self.metrics):
+            assert isinstance(tracked.metric, Summed)
+            output, target, weights = tracked.head.pick(y_pred, y, weight, size)
+            row = tracked.metric._statistics(
+                output.detach(), target, weights if tracked.weighted else None, tracked.head.spec
+            )
+            self.notes.append(("sum", index, own_outputs(row)))
+
+
+def own_outputs(values: Any) -> Any:
+    """Copy tensors, which makes each an output of the graph even if it was an input."""
+    return map_tensors(Tensor.clone, values)
+
+
+def is_plain(result: Any) -> bool:
+    """Say whether a captured result is made of things that `filled` can see into."""
+    return all(isinstance(leaf, Output | int | float | str) for leaf in leaves(result))
+
+
+def filled(values: Any, outputs: Sequence[Tensor]) -> Any:
+    return map_leaves(lambda leaf: outputs[leaf.index] if type(leaf) is Output else leaf, values)
+
+
+def tell(tracker: Tracker, notes: list[Note], outputs: Sequence[Tensor]) -> None:
+    for call, key, values in notes:
+        if call == "measure":
+            y_pred, y, weight, size = filled(values, outputs)
+            tracker.measure(y_pred, y, weight, size, is_filler=False)
+            continue
+        row = [outputs[value.index] if type(value) is Output else value for value in values]
+        if call == "add":
+            tracker.add(key, *row)
+        else:
+            tracker.measured = True
+            tracker.metrics[key].metric._sums.add(tuple(row))  # type: ignore[attr-defined]

@@ -1,0 +1,225 @@
+"""Turning a captured graph into compiled code: the whole step, or its gradients only.
+
+A captured result starts with the loss.
+"""
+
+import copy
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from kerastorch._engine.updater import Updater
+from kerastorch._fast import torch_private
+from kerastorch._fast.compiled import compiler
+from kerastorch._fast.compiled.compiler import Captured, Capturer, Refusal, Runner
+from kerastorch._fast.compiled.cuda import Replay
+from kerastorch._fast.compiled.rules import Decisions
+from kerastorch._fast.compiled.updates import Rule, rule_for
+
+T = TypeVar("T")
+
+# By fingerprint. They hold no weights, so every model of the same shape can share them.
+_BUILT: dict[str, Runner] = {}
+
+
+class Recipe(NamedTuple):
+    """All that shapes a whole step, besides the captured graph."""
+
+    places: tuple[tuple[int, ...], ...]  # By group: which of the graph's inputs it trains.
+    rules: tuple[Rule, ...]
+    clips_norm: bool
+    clips_value: bool
+
+
+class WholeStep:
+    """The forward pass, the loss, the metrics, the gradients, clipping and the update.
+
+    Its inputs are the graph's, then the optimizer's state, then one tensor of hyperparameters.
+    Its outputs are the graph's, then the gradients.
+    """
+
+    def __init__(self, captured: Captured, recipe: Recipe, batch: list[int]) -> None:
+        """`batch` says which of the graph's inputs come from the batch."""
+        self.recipe, self.batch = recipe, batch
+        trained = [place for places in recipe.places for place in places]
+        # As in torch, a parameter without a gradient is left alone: no decay and no momentum.
+        self.updated: list[int] = []
+
+        def with_gradients(*inputs: Tensor) -> list[Tensor]:
+            outputs = captured.graph(*inputs)
+            loss = outputs[captured.result[0].index]
+            found = torch.autograd.grad(loss, [inputs[i] for i in trained], allow_unused=True)
+            reached = {i: one for i, one in zip(trained, found, strict=True) if one is not None}
+            self.updated = list(reached)
+            gradients = [_laid_out_as(inputs[i], gradient) for i, gradient in reached.items()]
+            return [output.detach() for output in outputs] + gradients
+
+        self._traced = compiler.trace(with_gradients, _examples(captured.inputs))
+        if not self.updated:
+            raise Refusal("no parameter of the optimizer reaches the loss.")
+        self._state_keys = [
+            (place, key)
+            for places, rule in zip(recipe.places, recipe.rules, strict=True)
+            for place in places
+            if place in self.updated
+            for key in rule.keys
+        ]
+        self._fits: Callable[..., bool] = lambda *_: False
+        self._values: list[float] = []
+
+    def bind(self, captured: Captured, updater: Updater) -> list[Tensor] | None:
+        """Return the inputs for `run`, or None if the optimizer has yet to make its state."""
+        inputs, optimizer = list(captured.inputs), updater.optimizers[updater.names[0]]
+        states = {place: optimizer.state.get(inputs[place], {}) for place in self.updated}
+        inputs += [states[place].get(key) for place, key in self._state_keys]
+        if not self._fits(*inputs):
+            if not all(isinstance(tensor, Tensor) for tensor in inputs):
+                return None
+            self._build(inputs)
+        return inputs
+
+    def read_numbers(self, updater: Updater) -> None:
+        """Take up the two limits of clipping, then each group's hyperparameters."""
+        values = [updater.clipnorm or 0, updater.clipvalue or 0]
+        groups = updater.optimizers[updater.names[0]].param_groups
+        for rule, group in zip(self.recipe.rules, groups, strict=True):
+            values += map(float, rule.numbers(group))
+        if values != self._values:
+            self._values = values
+            if self._array is None:
+                self._numbers.copy_(torch.tensor(values, dtype=self._numbers.dtype), True)
+            else:
+                self._array[:] = values
+
+    def run(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        with torch.set_grad_enabled(False):
+            return self._run([*inputs, self._numbers])
+
+    def _build(self, inputs: list[Tensor]) -> None:
+        parameter = inputs[self.updated[0]]
+        self._numbers = parameter.new_zeros(2 + sum(rule.count for rule in self.recipe.rules))
+        self._array = self._numbers.numpy() if parameter.is_cpu else None
+        self._values = []
+        given = [tensor.detach() for tensor in _examples([*inputs, self._numbers])]
+        key = fingerprint(self._traced, given, self.recipe, self.updated)
+        if key not in _BUILT:
+            _BUILT[key] = compiler.lower(compiler.trace(self._step, given), given)
+        self._run = _BUILT[key]
+        on_one_gpu = parameter.is_cuda and all(t.device == parameter.device for t in inputs)
+        if on_one_gpu and compiler.suits_cuda_graph(self._traced):
+            self._run = Replay(self._run, self.batch)
+        self._fits = torch_private.layout_check(inputs)
+
+    def _step(self, *inputs: Tensor) -> list[Tensor]:
+        recipe, count = self.recipe, len(inputs) - len(self._state_keys) - 1
+        results = self._traced(*inputs[:count])
+        outputs, found = results[: -len(self.updated)], results[-len(self.updated) :]
+        most_norm, most_value, *numbers = inputs[-1].unbind()
+        if recipe.clips_norm:  # The formula of torch.nn.utils.clip_grad_norm_.
+            norm = torch.stack([gradient.square().sum() for gradient in found]).sum().sqrt()
+            found = [gradient * (most_norm / (norm + 1e-6)).clamp(max=1) for gradient in found]
+        if recipe.clips_value:
+            found = [gradient.clamp(-most_value, most_value) for gradient in found]
+        gradients = dict(zip(self.updated, found, strict=True))
+        states: dict[int, dict[str, Tensor]] = {place: {} for place in self.updated}
+        for (place, key), tensor in zip(self._state_keys, inputs[count:-1], strict=True):
+            states[place][key] = tensor
+        for places, rule in zip(recipe.places, recipe.rules, strict=True):
+            own, numbers = numbers[: rule.count], numbers[rule.count :]
+            rows = [
+                (inputs[i], -gradients[i] if rule.maximize else gradients[i], states[i])
+                for i in places
+                if i in gradients
+            ]
+            if rows:
+                rule.apply(own, rows)
+        return [*outputs, *found]
+
+
+class Cache:
+    """What has been captured and compiled for one model since its `compile`."""
+
+    def __init__(self) -> None:
+        self.decisions = Decisions()  # Of train_on_batch. Each fit has its own.
+        self.warned: set[str] = set()
+        self._programs: dict[tuple[Any, ...], tuple[str, Any]] = {}
+
+    @functools.cached_property
+    def capturer(self) -> Capturer:
+        return Capturer()
+
+    def whole(
+        self, captured: Captured, updater: Updater, batch: list[Tensor], decisions: Decisions
+    ) -> WholeStep:
+        optimizer = updater.optimizers[updater.names[0]]
+        groups, inputs = optimizer.param_groups, captured.inputs
+        places = {id(tensor): place for place, tensor in enumerate(inputs) if tensor.requires_grad}
+        recipe = Recipe(
+            tuple(tuple(places[i] for i in map(id, g["params"]) if i in places) for g in groups),
+            tuple(filter(None, (rule_for(optimizer, group) for group in groups))),
+            updater.clipnorm is not None,
+            updater.clipvalue is not None,
+        )
+
+        def make() -> WholeStep:
+            given = set(map(id, batch))
+            return WholeStep(captured, recipe, [i for i, t in enumerate(inputs) if id(t) in given])
+
+        return self._program(captured, recipe, decisions, make)
+
+    def differentiable(self, captured: Captured, decisions: Decisions) -> Runner:
+        """Return the compiled graph, whose compiled backward pass autograd calls."""
+        graph, inputs = captured.graph, captured.inputs
+        return self._program(
+            captured,
+            None,
+            decisions,
+            lambda: compiler.lower(copy.deepcopy(graph), _examples(inputs)),
+        )
+
+    def _program(
+        self, captured: Captured, recipe: Recipe | None, decisions: Decisions, make: Callable[[], T]
+    ) -> T:
+        key = (captured.graph, recipe)
+        if key not in self._programs:
+            name = fingerprint(captured.graph, captured.inputs, recipe)
+            decisions.count_program(name)
+            self._programs[key] = name, make()
+        name, program = self._programs[key]
+        decisions.count_program(name)
+        return program  # type: ignore[no-any-return]
+
+
+def _laid_out_as(parameter: Tensor, gradient: Tensor) -> Tensor:
+    if gradient.layout != torch.strided:
+        raise Refusal("the gradients are sparse.")
+    if gradient.stride() == parameter.stride():
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)
+
+
+def _examples(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return stand-ins that start where their memory does, so that no offset is baked in."""
+    return [
+        t.new_empty_strided(t.shape, t.stride(), requires_grad=t.requires_grad)
+        if t.storage_offset()
+        else t.detach().requires_grad_(t.requires_grad)
+        for t in tensors
+    ]
+
+
+def fingerprint(graph: GraphModule, inputs: Sequence[Tensor], *facts: Any) -> str:
+    """Digest everything that the code compiled from a traced graph depends on."""
+    layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in inputs]
+    settings = (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+    digest = hashlib.sha256(repr((graph.code, layouts, settings, facts)).encode())
+    for node in graph.graph.find_nodes(op="get_attr"):
+        constant = getattr(graph, node.target, None)
+        if isinstance(constant, Tensor):
+            digest.update(repr((constant.dtype, constant.shape, constant.tolist())).encode())
+    return digest.hexdigest()

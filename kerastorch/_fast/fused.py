@@ -1,0 +1,140 @@
+"""Calling a fused optimizer kernel directly, on the CPU, where we have run that."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from kerastorch._base.strides import is_dense
+from kerastorch._fast import torch_private
+from kerastorch.optimizers._fusing import has_layout_of, is_fusable
+from kerastorch.optimizers._scheduling import note_step
+
+Group = dict[str, Any]
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+class FusedUpdate:
+    """Does what `optimizer.step()` does, without its Python where a fused kernel can do it all.
+
+    That holds for torch's own SGD, Adam and AdamW, unless they have step hooks or were built
+    with `fused=False` or `foreach=...`. Nothing is assumed to last from one step to the next.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self._checks: dict[int, Callable[..., bool]] = {}  # By group: the last layout found safe.
+
+    def __call__(self) -> bool:
+        """Take the step and return True, or leave it to the optimizer."""
+        optimizer = self.optimizer
+        if type(optimizer) not in (Adam, AdamW, SGD) or not torch_private.step_is_plain(optimizer):
+            return False
+        calls = [self._kernel_call(*group) for group in enumerate(optimizer.param_groups)]
+        if None in calls:
+            return False
+        for call in calls:
+            _run_kernel(*call)  # type: ignore[misc]
+        note_step(optimizer)
+        return True
+
+    def _kernel_call(self, index: int, group: Group) -> tuple[Any, ...] | None:
+        """Return the arguments of `_run_kernel` for a group, or None if it is not safe."""
+        if group["fused"] is False or group["differentiable"] or group["foreach"] is not None:
+            return None
+        if type(self.optimizer) is SGD:
+            name, keys = "sgd", ["momentum_buffer"] if group["momentum"] else []
+        else:
+            name = "adamw" if group["decoupled_weight_decay"] else "adam"
+            keys = ["exp_avg", "exp_avg_sq", "step"] + ["max_exp_avg_sq"] * group["amsgrad"]
+        kernel = torch_private.fused_kernel(name)
+        if kernel is None or isinstance(group["lr"], Tensor):
+            return None
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        columns = {"grad": [parameter.grad for parameter in parameters]}
+        if keys:
+            # The state is a defaultdict, as in torch's own step.
+            states = list(map(self.optimizer.state.__getitem__, parameters))
+            if name != "sgd" and not all(states):
+                torch_private.make_adam_state(self.optimizer, group)
+            try:
+                for key in keys:
+                    columns[key] = [state[key] for state in states]
+            except KeyError:  # A parameter's first step: torch makes its state.
+                return None
+        tensors = parameters.copy()
+        for column in columns.values():
+            tensors += column
+        check = self._checks.get(index)
+        if check is None or not check(*tensors):
+            if not _kernel_accepts(parameters, columns):
+                return None
+            self._checks[index] = torch_private.layout_check(tensors)
+        return kernel, group, parameters, columns
+
+
+def _run_kernel(
+    kernel: Callable[..., None],
+    group: Group,
+    parameters: list[Tensor],
+    columns: dict[str, list[Tensor]],
+) -> None:
+    if not parameters:
+        return
+    if "step" in columns:
+        beta1, beta2 = group["betas"]
+        torch_private.add_to_each(columns["step"], _ONE)
+        kernel(
+            parameters,
+            columns["grad"],
+            columns["exp_avg"],
+            columns["exp_avg_sq"],
+            columns.get("max_exp_avg_sq", []),
+            columns["step"],
+            lr=group["lr"],
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+        )
+    else:
+        kernel(
+            parameters,
+            columns["grad"],
+            columns.get("momentum_buffer", []),
+            weight_decay=group["weight_decay"],
+            momentum=group["momentum"],
+            lr=group["lr"],
+            dampening=group["dampening"],
+            nesterov=group["nesterov"],
+            maximize=group["maximize"],
+            is_first_step=False,
+        )
+    # The kernels do not, and autograd would then miss a backward pass through stale weights.
+    torch.autograd.graph.increment_version(parameters)
+
+
+def _kernel_accepts(parameters: list[Tensor], columns: dict[str, list[Tensor]]) -> bool:
+    if len({(parameter.device, parameter.dtype) for parameter in parameters}) > 1:
+        return False
+    for row, parameter in enumerate(parameters):
+        if not (
+            parameter.is_cpu
+            and is_fusable(parameter)
+            and is_dense(parameter.shape, parameter.stride())
+        ):
+            return False
+        for key, column in columns.items():
+            value = column[row]
+            if type(value) is not Tensor or value.device != parameter.device:
+                return False
+            if not (
+                value.dtype == _ONE.dtype if key == "step" else has_layout_of(value, parameter)
+            ):
+                return False
+    return True

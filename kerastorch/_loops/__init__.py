@@ -1,1 +1,0 @@
-"""The loops behind `fit`, `evaluate` and `predict`."""

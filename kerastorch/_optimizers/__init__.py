@@ -1,1 +1,0 @@
-"""Building optimizers and driving their learning rates."""

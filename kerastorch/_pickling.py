@@ -1,0 +1,73 @@
+"""A `Learner` in a pickle or a deep copy: a plain dict of public objects, with a version.
+
+The model turns it back when it is first used. By then every object in the pickle is whole, even if
+the module refers back to the model, and whatever `__setstate__` a subclass has.
+"""
+
+import copyreg
+import warnings
+from typing import Any
+
+from kerastorch._devices.ddp import strategy_for
+from kerastorch._devices.workers import ALONE
+from kerastorch._engine.learner import Learner, Setup
+from kerastorch._engine.objective import Objective
+from kerastorch._engine.settings import Settings
+from kerastorch._engine.updater import Updater
+from kerastorch.callbacks import History
+from kerastorch.optimizers._scheduling import build_schedulings
+
+VERSION = 1
+_AS_THEY_ARE = ("missing", "frozen", "target_key", "history", "training_id", "warned")
+
+
+def as_plain(learner: Learner) -> dict[str, Any]:
+    plain = {name: getattr(learner, name) for name in ("module", "devices", *_AS_THEY_ARE)}
+    if (setup := learner.setup) is not None:
+        updater = setup.updater
+        plain["compiled"] = {
+            "settings": dict(vars(setup.settings)),
+            "losses": setup.objective.modules(),
+            "outputs": setup.objective.state_dict(),
+            "optimizers": updater.optimizers,
+            "updater": updater.state_dict() | {"optimizers": None},
+            "known": updater.known,
+            "frozen_out": updater.frozen_out,
+            "rate_asked": updater.rate_asked,
+        }
+    return {"version": VERSION, **plain}
+
+
+def from_plain(plain: dict[str, Any]) -> Learner:
+    if plain["version"] > VERSION:
+        raise ValueError(
+            f"This model's pickle has version {plain['version']}, and this release reads up to "
+            f"version {VERSION}. Upgrade kerastorch to open it."
+        )
+    learner = Learner(plain["module"], plain["devices"], ALONE, History)
+    vars(learner).update({name: plain[name] for name in _AS_THEY_ARE})
+    if (compiled := plain.get("compiled")) is None:
+        return learner
+    settings, optimizers = Settings(**compiled["settings"]), compiled["optimizers"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They were given when the original was compiled.
+        learner.strategy = strategy_for(learner.device, settings.precision, ALONE)
+        objective = Objective(settings)
+        schedulings = build_schedulings(settings.scheduler, optimizers, settings.scheduler_interval)
+    for key, loss in objective.modules().items():  # Some are made anew, from a name or a function.
+        if loss is not compiled["losses"][key]:
+            vars(loss).update(vars(compiled["losses"][key]))
+    objective.load_state_dict(compiled["outputs"])
+    precision = learner.strategy.precision
+    updater = Updater(optimizers, schedulings, settings, precision, compiled["known"])
+    updater.load_progress(compiled["updater"])
+    updater.frozen_out, updater.rate_asked = compiled["frozen_out"], compiled["rate_asked"]
+    learner.setup = Setup(settings, objective, updater)
+    return learner
+
+
+def _reduce(learner: Learner) -> Any:
+    return dict, (), None, None, iter(as_plain(learner).items())
+
+
+copyreg.pickle(Learner, _reduce)

@@ -1,0 +1,161 @@
+"""`fit` on a list of devices: the job that each worker runs, and what the caller takes back."""
+
+import io
+import pickle
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
+
+import torch
+
+from kerastorch._assembly import Assembly, FitArguments
+from kerastorch._base.messages import warn
+from kerastorch._base.random import get_random_state, set_random_state
+from kerastorch._base.undo import refill
+from kerastorch._devices import launch, transport
+from kerastorch._devices.workers import Workers
+from kerastorch._saving import Subject, variables
+from kerastorch.callbacks import Callback, History
+from kerastorch.callbacks._history import without_model
+from kerastorch.callbacks._list import as_callbacks
+
+
+def fit_on_workers(
+    assemble: Callable[[Any], Assembly], model: Any, arguments: FitArguments
+) -> History:
+    learner, callbacks = assemble(model).learner, as_callbacks(arguments.callbacks)
+    learner.check_trainable()
+    learner.compiled().updater.flush()
+    for callback in callbacks:
+        callback.set_model(model)  # Here, where it can tell this model from one it served before.
+    job = _Job(assemble, model, arguments, get_random_state(learner.device))
+    with TemporaryDirectory(prefix="kerastorch-") as name:
+        folder = Path(name)
+        try:
+            transport.pack(job, folder / "job")
+        except transport.UNPICKLABLE as error:
+            raise TypeError(f"{error}. {launch.PICKLE_FIX}") from error
+        try:
+            launch.run_workers(folder, learner.devices)
+        finally:
+            # Also after Ctrl-C or an error: the epochs that were trained are not lost.
+            if (folder / "results").exists():
+                job.take_back(folder / "results")
+    if own := next((one for one in callbacks if isinstance(one, History)), None):
+        learner.history = without_model(own)
+    history: History = model.history
+    return history
+
+
+class _Job:
+    """Worker 0 hands back what a backup holds, and the attributes that training has changed."""
+
+    def __init__(
+        self, assemble: Callable[[Any], Assembly], model: Any, arguments: FitArguments, random: Any
+    ) -> None:
+        self._assemble, self._model, self._arguments = assemble, model, arguments
+        self._callbacks: list[Callback] = as_callbacks(arguments.callbacks)
+        self._random = random
+        self._before: Any = None
+
+    def run(self, device: torch.device, workers: Workers) -> None:
+        assembly = self._assemble(self._model)
+        learner, subject = assembly.learner, Subject(self._model, assembly.learner)
+        learner.move([device], workers, self._model)
+        set_random_state(self._random, device)
+        if workers.rank == 0:
+            self._before = learner.history, variables.digests(subject), self._attributes()
+        assembly.fit(self._arguments)
+
+    def results(self) -> dict[str, Any] | None:
+        learner = self._assemble(self._model).learner
+        if self._before is None or learner.history is self._before[0]:  # Training never began.
+            return None
+        attributes = []
+        for before, now in zip(self._before[2], self._attributes(), strict=True):
+            changes = {}
+            for name, (value, pickled) in now.items():
+                in_place = name in before and before[name][0] is value
+                if not in_place or before[name][1] != pickled:
+                    changes[name] = (pickled, in_place)
+            attributes.append(changes)
+        return {
+            "weights": learner.module.state_dict(),
+            "variables": variables.gather(Subject(self._model, learner), self._before[1]),
+            "state": learner.state_dict(),
+            "random": get_random_state(learner.device),
+            "attributes": attributes,
+        }
+
+    def take_back(self, path: Path) -> None:
+        try:
+            self._take(transport.unpack(path))
+        except Exception as error:
+            kept = shutil.move(path, Path(mkdtemp(prefix="kerastorch-results-"), "results.pt"))
+            raise RuntimeError(
+                "The workers' results do not fit this model, as happens when training adds "
+                "parameter groups or changes layers. Do that between two fits, or use torchrun. "
+                f"The trained weights are torch.load({str(kept)!r}, weights_only=False)['weights']."
+            ) from error
+
+    def _take(self, results: dict[str, Any]) -> None:
+        learner, shared = self._assemble(self._model).learner, self._shared()
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, name: str) -> Any:
+                return shared[name]
+
+        learner.module.load_state_dict(results["weights"])
+        variables.put_back(Subject(self._model, learner), results["variables"], same_run=True)
+        learner.history = None  # The last fit's record stays as it is.
+        learner.load_state_dict(results["state"])
+        set_random_state(results["random"], learner.device)
+        holders = (self._model, *self._callbacks)
+        for holder, attributes in zip(holders, results["attributes"], strict=True):
+            kind = type(holder).__name__
+            for name, (pickled, in_place) in attributes.items():
+                if pickled is None:
+                    warn(f"{kind}.{name} cannot be pickled, so it stays in worker 0.")
+                    continue
+                old, new = vars(holder).get(name), Unpickler(io.BytesIO(pickled)).load()
+                if in_place and isinstance(old, list | dict | set):
+                    refill(old, new)  # The script may hold it too.
+                else:
+                    vars(holder)[name] = new
+
+    def _shared(self) -> dict[str, Any]:
+        """Name the objects that the caller has too. A copy would be cut off from training."""
+        learner = self._assemble(self._model).learner
+        shared: dict[str, Any] = {"model": self._model, "learner": learner}
+        shared |= {f"callback {index}": one for index, one in enumerate(self._callbacks)}
+        shared |= {f"optimizer {name}": one for name, one in self._model.optimizers.items()}
+        for key, module in learner.modules().items():
+            named = (*module.named_modules(), *module.named_parameters(), *module.named_buffers())
+            shared |= {f"{key}:{name}": value for name, value in named}
+        return shared
+
+    def _attributes(self) -> list[dict[str, tuple[Any, bytes | None]]]:
+        """Pickle the attributes one at a time, so that one failure loses no other."""
+        names = {id(value): name for name, value in self._shared().items()}
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, value: Any) -> str | None:
+                return names.get(id(value))
+
+        def pickled(value: Any) -> bytes | None:
+            with suppress(*transport.UNPICKLABLE):
+                Pickler(file := io.BytesIO()).dump(value)
+                return file.getvalue()
+            return None
+
+        return [
+            {
+                name: (value, pickled(value))
+                for name, value in vars(holder).items()
+                if not (callable(value) and hasattr(value, "__name__"))
+            }
+            for holder in (self._model, *self._callbacks)
+        ]

@@ -1,1 +1,0 @@
-"""What happens to one batch: the forward pass, the loss, the metrics and the update."""

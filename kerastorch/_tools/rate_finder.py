@@ -1,0 +1,152 @@
+"""The learning-rate range test: train at rising rates, watch the loss, and undo it all."""
+
+import copy
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from kerastorch._base.messages import check_count, check_number, warn
+from kerastorch._base.random import keeping_random_state
+from kerastorch._base.undo import keeping_layers
+from kerastorch._engine.learner import Learner
+from kerastorch.callbacks import Callback
+from kerastorch.callbacks._base import ModelLike
+from kerastorch.callbacks._plots import plot_rate_sweep
+
+_FIT_OPTIONS = ("check_finite", "class_weight", "loader_options", "sample_weight", "shuffle")
+_WINDOW = 7  # Batches averaged, to see through their noise.
+
+
+@dataclass(frozen=True)
+class RateSweep:
+    """What `find_learning_rate` found.
+
+    Attributes:
+        suggestion: A tenth of the rate at which the loss was lowest.
+        rates: The rates tried, up to where the loss blew up.
+        losses: The loss at each of them, averaged with its neighbours.
+    """
+
+    suggestion: float
+    rates: list[float] = field(repr=False)
+    losses: list[float] = field(repr=False)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Return a matplotlib figure of the loss against the rate, saved if `path` is given."""
+        return plot_rate_sweep(self.rates, self.losses, self.suggestion, path)
+
+
+class _Sweep(Callback):
+    """Each epoch is one update, so its logged loss is that update's and no running mean."""
+
+    def __init__(self, rates: list[float]) -> None:
+        self.rates = rates
+        self.losses: list[float] = []
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.model.learning_rate = self.rates[epoch]
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if "loss" not in logs:
+            raise ValueError(
+                f"find_learning_rate watches 'loss', but train_step logs only {list(logs)}. "
+                "Return the value to minimise under the key 'loss'."
+            )
+        if math.isfinite(logs["loss"]):
+            self.losses.append(logs["loss"])
+            first, last = fmean(self.losses[:_WINDOW]), fmean(self.losses[-_WINDOW:])
+            self.model.stop_training = last - first > 3 * abs(first)
+        else:
+            self.model.stop_training = True
+
+
+def find_learning_rate(
+    model: ModelLike,
+    learner: Learner,
+    data: tuple[Any, Any, int | None],
+    start: float,
+    end: float,
+    steps: int,
+    fit_options: Mapping[str, Any],
+) -> RateSweep:
+    check_number("end", end, positive=True)
+    check_number("start", start, positive=True, below=end)
+    check_count("steps", steps, 2 * _WINDOW)
+    if unknown := sorted(set(fit_options).difference(_FIT_OPTIONS)):
+        raise TypeError(
+            f"find_learning_rate got {unknown}. Of fit's arguments it takes {list(_FIT_OPTIONS)}."
+        )
+    sweep = _Sweep(np.geomspace(start, end, steps).tolist())
+    updater = learner.compiled().updater
+    if learner.run is not None or not updater.is_between_updates():
+        raise RuntimeError(
+            "find_learning_rate() cannot undo its steps in the middle of a fit() or of "
+            "accumulating gradients. Call it before you train."
+        )
+    with keeping_random_state(model.device):
+        if any(map(is_lazy, model.module.parameters())):
+            # They need first weights to go back to.
+            next(model.iter_predict(data[0], loader_options=fit_options.get("loader_options")))
+        with _undone_afterwards(model, learner):
+            model.fit(
+                *data,
+                epochs=steps,
+                steps_per_epoch=updater.accumulation_steps,
+                verbose=0,
+                callbacks=[sweep],
+                **fit_options,
+            )
+    return _read(sweep)
+
+
+@contextmanager
+def _undone_afterwards(model: ModelLike, learner: Learner) -> Iterator[None]:
+    """Work in place, since a copy would double the device's memory and break closures."""
+    updater = learner.compiled().updater
+    with ExitStack() as undo:
+        for parameter in updater.known:
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            undo.callback(_assign, parameter, parameter.detach().to("cpu", copy=True))
+        for module in learner.modules().values():
+            undo.enter_context(keeping_layers(module))
+        undo.callback(setattr, model, "stop_training", model.stop_training)
+        undo.callback(setattr, learner, "history", learner.history)
+        learner.history = None
+        undo.callback(learner.load_state_dict, copy.deepcopy(learner.state_dict()))
+        undo.callback(setattr, updater, "schedulings", updater.schedulings)
+        undo.callback(setattr, learner, "devices", learner.devices)
+        updater.schedulings, learner.devices = {}, [learner.device]
+        yield
+
+
+def _assign(parameter: torch.Tensor, value: torch.Tensor) -> None:
+    parameter.detach().copy_(value)
+
+
+def _read(sweep: _Sweep) -> RateSweep:
+    raw, half = sweep.losses, _WINDOW // 2
+    if len(raw) < _WINDOW:
+        raise ValueError(
+            f"The loss was NaN or infinite after {len(raw)} updates, at the rate "
+            f"{sweep.rates[len(raw)]:.2g}. Pass a lower start=, or check the data and the loss."
+        )
+    # Centred, since a trailing mean would shift the curve towards higher rates.
+    losses = [fmean(raw[max(0, i - half) : i + half + 1]) for i in range(len(raw))]
+    lowest = losses.index(min(losses))
+    noise = float(np.median(np.abs(np.diff(raw[: 2 * _WINDOW]))))
+    if fmean(raw[:_WINDOW]) - losses[lowest] <= noise:
+        warn(
+            "The loss fell by no more than its noise at any rate, so the suggestion means little. "
+            "Try a larger batch_size, more steps, or a wider range from start to end."
+        )
+    elif lowest == len(sweep.rates) - 1:
+        warn(f"The loss was still falling at end={sweep.rates[-1]:.2g}. Pass a higher end.")
+    return RateSweep(float(f"{sweep.rates[lowest] / 10:.2g}"), sweep.rates[: len(raw)], losses)

@@ -1,0 +1,97 @@
+"""`class_weight`, turned into a weight for each target."""
+
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerastorch._base.messages import check_number
+from kerastorch._base.tree import describe
+from kerastorch._devices.device import CPU
+from kerastorch._devices.transfer import send
+from kerastorch.losses._spec import OutputSpec, spread
+
+
+def _one_array(y: Any) -> Tensor:
+    if not isinstance(y, Tensor):
+        raise ValueError(
+            f"class_weight needs one array of labels, but the target is {describe(y)}. "
+            "For several outputs, pass sample_weight instead."
+        )
+    return y
+
+
+def guess_labels(y: Tensor, spec: OutputSpec) -> Tensor:
+    """Return the labels that count, judging by the targets alone whether they are one-hot."""
+    axis = spec.class_axis or spec.found_axis or -1
+    if y.ndim > 1 and y.shape[axis] > 1 and spec.kind != "binary":
+        sums = y.sum(axis)
+        one_hot = bool(y.min() >= 0 and (sums <= 1.01).all())
+        if one_hot:
+            return torch.where(sums > 0, y.float().argmax(axis), spec.ignore_index)
+    return y.round().long() if y.is_floating_point() else y.long()
+
+
+def count_labels(targets: Iterable[Any], spec: OutputSpec) -> Counter[int]:
+    counts: Counter[int] = Counter()
+    for y in targets:
+        labels, times = guess_labels(_one_array(y), spec).unique(return_counts=True)
+        counts.update(dict(zip(labels.tolist(), times.tolist(), strict=True)))
+    if spec.kind != "binary" or spec.ignore_index not in (0, 1):
+        counts.pop(spec.ignore_index, None)
+    return counts
+
+
+class ClassWeights:
+    def __init__(self, asked: Any, targets: Iterable[Any], spec: OutputSpec) -> None:
+        if spec.kind == "regression":
+            raise ValueError(
+                "class_weight needs class labels, but the loss is one for regression. "
+                "Pass sample_weight instead."
+            )
+        if isinstance(asked, str) and asked == "balanced":
+            counts = count_labels(targets, spec)
+            asked = {max(k, 0): counts.total() / (len(counts) * n) for k, n in counts.items()}
+        labelled = isinstance(asked, Mapping) and all(
+            isinstance(label, numbers.Real) and float(label).is_integer() and not label < 0
+            for label in asked
+        )
+        if not labelled:
+            raise ValueError(
+                "class_weight must be 'balanced' or a dict from class index to weight, such as "
+                f"{{0: 1.0, 1: 5.0}}, but got {asked!r}."
+            )
+        for label, weight in asked.items():
+            check_number(f"class_weight[{label}]", weight)
+        self._spec, self._highest = spec, int(max(asked, default=0))
+        # The extra last entry serves every label that the dict leaves out.
+        self._weights = [float(asked.get(label, 1)) for label in range(self._highest + 2)]
+        self._table: Tensor | None = None
+
+    def apply(self, y: Any, output: Any, weight: Tensor | None) -> Tensor:
+        """Multiply `weight` in. `output` shows the class axis, where it is known yet."""
+        y, spec = _one_array(y), self._spec
+        if not isinstance(output, Tensor):
+            labels = guess_labels(y, spec)
+        else:
+            if spec.kind_for(output, y, "class_weight") == "binary":
+                labels, classes = (y.reshape(output.shape) > 0.5).long(), 2
+            else:
+                scores, labels, _ = spec.labels(output, y)
+                classes = scores.shape[1]
+            if self._highest >= classes:
+                raise ValueError(
+                    f"class_weight has the class {self._highest}, but the module's output has "
+                    f"only the classes 0 to {classes - 1}. Number the classes from 0. To weigh the "
+                    "labels of a multi-label output, use nn.BCEWithLogitsLoss(pos_weight=...)."
+                )
+        if self._table is None:
+            wide = isinstance(output, Tensor) and output.dtype is torch.float64
+            dtype = torch.float64 if wide else torch.float32
+            self._table = torch.tensor(self._weights, dtype=dtype, device=CPU)
+            self._table = send(self._table, y.device)
+        weights = self._table[labels.clamp(0, self._highest + 1)]
+        return weights if weight is None else weights * spread(weight, weights)

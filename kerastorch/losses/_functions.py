@@ -1,0 +1,74 @@
+"""Calling a user's loss or metric function with its arguments in the right order and shape."""
+
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kerastorch._base.messages import plain_name, warn
+from kerastorch.losses._spec import differ_by_a_column, parameter_names, takes_target_first
+
+_TARGET = re.compile(r"y?(target|label|true|truth|actual|real|gt|groundtruth|observed)s?")
+_PREDICTION = re.compile(r"y?(pred|predicted|prediction|hat)s?")
+
+
+class _Squares(TorchFunctionMode):
+    """Notices a tensor with two batch axes, which is what `(N,)` against `(N, 1)` gives."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self.rows, self.seen = rows, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if "reduction" in (kwargs or {}):
+            # Torch's own losses broadcast inside, so only their arguments show it.
+            self.seen |= len({arg.shape for arg in args[:2] if isinstance(arg, Tensor)}) > 1
+        elif isinstance(result, Tensor) and self.rows > 1:
+            self.seen |= result.shape.count(self.rows) > 1
+        return result
+
+
+class UserFunction:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self._target_first = takes_target_first(function)
+        self._reshapes: bool | None = None
+        names = parameter_names(function)
+        first, second, *_ = [*map(plain_name, names), "", ""]
+        swapped = _TARGET.fullmatch(first) or _PREDICTION.fullmatch(second)
+        if swapped and not (self._target_first or _PREDICTION.fullmatch(first)):
+            warn(
+                f"A loss or metric takes ({', '.join(names)}), but is given the prediction first. "
+                f"Swap its parameters, or rename {names[0]} to y_true to get the target first."
+            )
+
+    def __call__(self, y_pred: Any, y_true: Any) -> Any:
+        if differ_by_a_column(y_pred, y_true):
+            reshaped = y_true.reshape(y_pred.shape)
+            reshapes = self._reshapes
+            if reshapes is None:
+                # A function that squeezes for itself would broadcast if we aligned as well.
+                reshapes = self._risk(y_pred, reshaped) <= self._risk(y_pred, y_true)
+                self._reshapes = reshapes if len(y_pred) > 1 else None
+            y_true = reshaped if reshapes else y_true
+        return self._call(y_pred, y_true)
+
+    def _call(self, y_pred: Any, y_true: Any) -> Any:
+        if self._target_first:
+            return self.function(y_true, y_pred)
+        return self.function(y_pred, y_true)
+
+    def _risk(self, y_pred: Tensor, y_true: Tensor) -> int:
+        """Try the function: 2 if it fails, 1 if it broadcasts, else 0."""
+        with torch.no_grad(), warnings.catch_warnings(), _Squares(len(y_pred)) as squares:
+            warnings.simplefilter("ignore")
+            try:
+                self._call(y_pred.detach(), y_true)
+            except (RuntimeError, ValueError, IndexError):
+                return 2
+        return int(squares.seen)

@@ -1,0 +1,242 @@
+"""What a module's output means, and how it lines up with a target."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Kind = Literal["categorical", "binary", "regression"]
+Scale = Literal["logits", "log_probabilities", "probabilities", "margins", "log_rates"]
+
+
+def align(y_pred: Tensor, y_true: Tensor) -> Tensor:
+    """Return the target in the output's shape, refusing anything that would broadcast."""
+    if y_pred.shape == y_true.shape:
+        return y_true
+    if differ_by_a_column(y_pred, y_true):
+        return y_true.reshape(y_pred.shape)
+    raise ValueError(
+        f"The output has shape {tuple(y_pred.shape)} and the target {tuple(y_true.shape)}, but "
+        "this loss or metric compares them element by element, so they must match. Give the last "
+        "layer one output for each target value, or use 'cross_entropy' for class labels."
+    )
+
+
+def differ_by_a_column(y_pred: Any, y_true: Any) -> bool:
+    """Say whether these are tensors like `(N,)` and `(N, 1)`, or `(N, H, W)` and `(N, 1, H, W)`."""
+    if not isinstance(y_pred, Tensor) or not isinstance(y_true, Tensor):
+        return False
+    longer, shorter = (y_pred, y_true) if y_pred.ndim > y_true.ndim else (y_true, y_pred)
+    shape = tuple(shorter.shape)
+    return tuple(longer.shape) in ((*shape, 1), (*shape[:1], 1, *shape[1:]))
+
+
+def parameter_names(function: Any) -> list[str]:
+    try:
+        return list(inspect.signature(getattr(function, "forward", function)).parameters)
+    except (TypeError, ValueError):
+        return []
+
+
+def takes_target_first(function: Any) -> bool:
+    """Say whether a callable has Keras's order of arguments, `(y_true, y_pred)`."""
+    names = parameter_names(function)
+    return names[:1] == ["y_true"] or names[1:2] == ["y_pred"]
+
+
+def spread(weight: Tensor, values: Tensor) -> Tensor:
+    """Return sample weights in the shape of `values`, matching axes from the left."""
+    while weight.ndim > values.ndim and weight.shape[-1] == 1:
+        weight = weight.squeeze(-1)
+    if weight.shape != values.shape[: weight.ndim]:
+        raise ValueError(
+            f"sample_weight has shape {tuple(weight.shape)}, but the values that it weighs have "
+            f"shape {tuple(values.shape)}. Pass one weight a sample, or one a position."
+        )
+    weight = weight.reshape(*weight.shape, *[1] * (values.ndim - weight.ndim))
+    return weight.expand(values.shape)
+
+
+@dataclass(slots=True)
+class OutputSpec:
+    """How to read one output. The loss and `compile`'s arguments decide, never the values."""
+
+    kind: Kind | None = None
+    scale: Scale | None = None
+    class_axis: int | None = None
+    ignore_index: int = -100
+    found_axis: int | None = None  # From an earlier batch, since a later one may have T == C.
+    may_ignore: bool = True  # False once all targets are known to be free of ignore_index.
+    targets_checked: bool = False
+
+    def classes(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
+        """Return scores as `(N, C, ...)`, and either labels `(N, ...)` or floats `(N, C, ...)`."""
+        if y_pred.ndim == 2 and y_true.ndim == 1 and y_pred.shape[1] > 1:
+            return y_pred, y_true if y_true.dtype is torch.int64 else y_true.long()
+        axis = self._axis(y_pred, y_true)
+        if y_true.shape == y_pred.shape:
+            return y_pred.movedim(axis, 1), y_true.movedim(axis, 1).to(y_pred.dtype)
+        labels = y_true.squeeze(axis) if y_true.ndim == y_pred.ndim else y_true
+        return y_pred.movedim(axis, 1), labels.long()
+
+    def labels(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return scores as `(N, C, ...)`, labels, and which of these count (`None` for all)."""
+        scores, target = self.classes(y_pred, y_true)
+        if target.ndim == scores.ndim:
+            return scores, target.argmax(1), self.kept_rows(target)
+        kept = self.kept(target)
+        if self._must_check("categorical"):
+            values = target if kept is None else target[kept]
+            if len(bad := values[(values < 0) | (values >= scores.shape[1])]):
+                raise ValueError(
+                    f"The targets hold the label {bad[0]}, but the module gives {scores.shape[1]} "
+                    "scores, so a metric would count it as wrong. Number the classes from 0, or "
+                    f"pass ignore_index={bad[0]} if it is padding."
+                )
+            self.targets_checked = True
+        return scores, target, kept
+
+    def _must_check(self, kind: Kind) -> bool:
+        # Such a loss checks its own targets. Here one batch must do: reading makes a GPU wait.
+        return self.kind != kind and not torch.compiler.is_compiling() and not self.targets_checked
+
+    def flags(self, y_pred: Tensor, y_true: Tensor, user: str) -> tuple[Tensor, Tensor | None]:
+        """Return which binary targets say yes, and which count (`None` for all)."""
+        target = align(y_pred, y_true)
+        kept = self.kept_flags(target)
+        if self._must_check("binary"):
+            values = (target if kept is None else target[kept]).float()
+            bad = values[(values > 1) | (values < (0 if self.kind == "regression" else -1))]
+            if len(bad):
+                raise ValueError(
+                    f"{user} takes a single output for a choice between the labels 0 and 1, but "
+                    f"the targets hold {bad[0]:g}. For regression, use 'mae', 'rmse' or 'r2'."
+                )
+            self.targets_checked = True
+        return target > (0.5 if target.is_floating_point() else 0), kept
+
+    def kept_rows(self, target: Tensor) -> Tensor:
+        """Return which one-hot positions count: not the empty ones, nor the ignored class's."""
+        kept = target.sum(1) > 0
+        if 0 <= self.ignore_index < target.shape[1]:
+            return kept & (target[:, self.ignore_index] < 1)
+        return kept
+
+    def kept_flags(self, target: Tensor) -> Tensor | None:
+        # Where 0 pads another output's tokens, it is still one of a binary output's two answers.
+        return None if self.ignore_index in (0, 1) else self.kept(target)
+
+    def kept(self, target: Tensor) -> Tensor | None:
+        if not self.may_ignore or target.dtype is torch.bool:
+            return None
+        if target.dtype is torch.uint8 and self.ignore_index < 0:
+            return None  # -100 would wrap round to the label 156.
+        return target != self.ignore_index
+
+    def kind_for(self, y_pred: Tensor, y_true: Tensor, user: str) -> Kind:
+        """Return the kind of classification, from the shapes where the loss does not tell."""
+        if self.kind in ("categorical", "binary"):
+            return self.kind
+        if y_pred.numel() != y_true.numel():
+            return "categorical"
+        if y_pred.ndim == 1 or y_pred.shape[1] == 1:
+            return "binary"
+        raise ValueError(
+            f"{user} cannot tell whether a target of shape {tuple(y_true.shape)} is one-hot or "
+            "multi-label, since the loss does not say. Pass class indices, or use a name that "
+            "says which, such as 'categorical_accuracy' or 'binary_focal_crossentropy'."
+        )
+
+    def probabilities(self, y_pred: Tensor, kind: Kind, user: str) -> Tensor:
+        """Return probabilities, with any classes on axis 1."""
+        if self.scale == "probabilities":
+            return y_pred
+        if self.scale in ("logits", "log_probabilities"):
+            return y_pred.softmax(1) if kind == "categorical" else y_pred.sigmoid()
+        raise self.scale_unknown(user)
+
+    def scale_unknown(self, user: str) -> ValueError:
+        return ValueError(
+            f"{user} needs probabilities, but the loss does not say whether the module gives "
+            "logits or probabilities. Pass from_logits=True or from_logits=False to compile()."
+        )
+
+    def values(self, y_pred: Tensor) -> Tensor:
+        """Return the output on the target's scale, for metrics of distance."""
+        if self.scale == "log_rates" or self.scale == "log_probabilities":
+            return y_pred.exp()
+        if self.scale == "logits" and self.kind == "binary":
+            return y_pred.sigmoid()
+        if self.scale == "logits" and self.kind == "categorical":
+            return y_pred.softmax(self.known_axis(y_pred))
+        return y_pred
+
+    def cosines(self, y_pred: Tensor, y_true: Tensor) -> Tensor:
+        axis = -1 if self.class_axis is None else self.class_axis
+        if y_pred.ndim < 2 or y_pred.shape[axis] == 1:
+            raise ValueError(
+                f"A cosine compares vectors, but the output has shape {tuple(y_pred.shape)}. "
+                "Give each sample several outputs, or use 'mse'."
+            )
+        return torch.cosine_similarity(y_pred, y_true, dim=axis)
+
+    def known_axis(self, y_pred: Tensor) -> int:
+        axis = self.found_axis if self.class_axis is None else self.class_axis
+        if axis is None and y_pred.ndim > 2:
+            raise ValueError(
+                f"The output has shape {tuple(y_pred.shape)}, and no target has shown which axis "
+                "holds the classes. Pass class_axis=1 or class_axis=-1 to compile()."
+            )
+        return -1 if axis is None else axis
+
+    def _axis(self, y_pred: Tensor, y_true: Tensor) -> int:
+        shape, target = tuple(y_pred.shape), tuple(y_true.shape)
+        if len(shape) < 2 or max(shape[1:]) == 1:
+            raise ValueError(
+                f"The output has shape {shape}, but a choice between classes needs one score for "
+                "each class. With a single logit, use loss='binary_cross_entropy'."
+            )
+
+        def fits(axis: int) -> bool:
+            if not -len(shape) < axis < len(shape):
+                return False
+            before, after = shape[: axis % len(shape)], shape[axis % len(shape) + 1 :]
+            return shape[axis] > 1 and target in (shape, before + after, (*before, 1, *after))
+
+        if self.class_axis is not None:
+            axes = [self.class_axis]
+        elif len(shape) == 2:
+            axes = [1]
+        elif self.found_axis is not None and fits(self.found_axis):
+            return self.found_axis
+        else:
+            axes = [1, -1]
+        fitting = [axis for axis in axes if fits(axis)]
+        if not fitting:
+            raise ValueError(
+                f"The output has shape {shape}, with classes on axis "
+                f"{' or '.join(map(str, axes))}, but the target has shape {target}. Pass labels in "
+                "the output's shape without that axis, or one-hot rows in its whole shape. Torch's "
+                "loss objects keep classes on axis 1; loss='cross_entropy' also takes them last."
+            )
+        if len(fitting) == 2 and target == shape and shape[1] != shape[-1]:
+            fitting = _one_hot_axes(y_true)
+        if len(fitting) != 1:
+            raise ValueError(
+                f"With an output of shape {shape} and a target of shape {target}, the classes "
+                "could be on axis 1 or on the last axis. Pass class_axis=1 or class_axis=-1 "
+                "to compile()."
+            )
+        if len(axes) == 2:
+            self.found_axis = fitting[0]
+        return fitting[0]
+
+
+def _one_hot_axes(target: Tensor) -> list[int]:
+    """Return the axes along which `target` sums to 1, or failing that to 1 or 0 (padding)."""
+    sums = {axis: target.float().clamp(min=0).sum(axis) for axis in (1, -1)}
+    ones = {axis: (total - 1).abs() < 1e-3 for axis, total in sums.items()}
+    whole = [axis for axis in sums if ones[axis].all()]
+    return whole or [axis for axis in sums if (ones[axis] | (sums[axis] == 0)).all()]

@@ -1,0 +1,39 @@
+"""A loss that is listed among the metrics, as in `metrics=["huber"]`."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from kerastorch._devices.transfer import device_of, move
+from kerastorch.losses._base import Loss
+from kerastorch.losses._spec import OutputSpec
+from kerastorch.losses._torch import TorchLoss
+from kerastorch.metrics._adapters import cannot_weigh
+from kerastorch.metrics._base import Summed
+
+
+class LossMetric(Summed):
+    direction = "min"
+
+    def __init__(self, loss: Loss, name: str) -> None:
+        super().__init__(name)
+        self._loss = loss
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        loss = self._loss
+        if weight is not None:
+            raise cannot_weigh(self.name, "it is a loss")
+        if isinstance(loss, TorchLoss):
+            ignored = -100 if loss.ignore_index is None else loss.ignore_index
+            spec = OutputSpec(loss.kind, loss.scale, loss.class_axis, ignored)
+            if (place := device_of(loss.module)) not in (None, y_pred.device):
+                move([loss.module], place or y_pred.device, y_pred.device)
+        elif loss.scale is None:
+            y_pred = spec.values(y_pred)
+        elif loss.scale != "margins" and spec.scale in (None, "margins"):
+            raise spec.scale_unknown(self.name)
+        # What the output means still comes from the loss that is trained on.
+        spec = replace(spec, kind=loss.kind or spec.kind)
+        value, count, summed = loss.term(y_pred, y_true, None, spec, len(y_pred))
+        return value if summed else value * count, count

@@ -1,0 +1,1 @@
+"""Building optimizers and driving their learning rates. Nothing here is public."""

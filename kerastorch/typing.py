@@ -1,0 +1,60 @@
+"""The types of `Model`'s arguments and results, for annotating your own code."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeAlias
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from kerastorch.metrics import Metric
+from kerastorch.schedules import Schedule
+
+__all__ = [
+    "Data",
+    "Device",
+    "LossLike",
+    "MetricsLike",
+    "OptimizerLike",
+    "Outputs",
+    "PathLike",
+    "SchedulerLike",
+    "Scores",
+    "Verbose",
+]
+
+
+class _Array(Protocol):
+    def __array__(self) -> Any: ...
+
+
+class _Indexed(Protocol):
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+_Optimizer: TypeAlias = str | Optimizer | Callable[..., Optimizer]
+_Scheduler: TypeAlias = Schedule | LRScheduler | Callable[..., LRScheduler] | None
+_Loss: TypeAlias = str | Callable[..., Any] | None
+_Metric: TypeAlias = str | Metric | Callable[..., Any] | None
+_Metrics: TypeAlias = _Metric | Sequence[_Metric]
+
+#: An array, tensor or frame, several of them in a tuple or a dict, a `Dataset`, a `DataLoader`, or
+#: any iterable of batches. As `y`, a string is the target's key in dict samples.
+Data: TypeAlias = _Array | _Indexed | Iterable[Any]
+#: What `predict` gives: NumPy arrays, nested as the module's output is.
+Outputs: TypeAlias = Any
+#: What `evaluate` gives: the loss, a list of it and the metrics, or a dict of them.
+Scores: TypeAlias = Any
+#: A name, an optimizer, its class or a function of the parameters; or a dict of them by submodule.
+OptimizerLike: TypeAlias = _Optimizer | Mapping[str, _Optimizer] | None
+#: One of our schedules, a torch scheduler or a function of the optimizer; or a dict of them.
+SchedulerLike: TypeAlias = _Scheduler | Mapping[str, _Scheduler]
+#: A name, a torch loss or a function; or a list or a dict with one for each output.
+LossLike: TypeAlias = _Loss | Sequence[_Loss] | Mapping[str, _Loss]
+#: Names, `Metric`s, functions or torchmetrics objects; or a list or a dict of those by output.
+MetricsLike: TypeAlias = _Metrics | Sequence[_Metrics] | Mapping[str, _Metrics]
+#: "auto", a name, a GPU's number or a `torch.device`; or a list of these, one for each worker.
+Device: TypeAlias = str | int | torch.device | Sequence[str | int | torch.device]
+PathLike: TypeAlias = str | os.PathLike[str]
+Verbose: TypeAlias = Literal["auto", 0, 1, 2] | bool
