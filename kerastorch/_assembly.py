@@ -7,15 +7,19 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from kerastorch import _checks, _fast
 from kerastorch._base.hints import add_hint
 from kerastorch._base.layers import has_large_activations
 from kerastorch._base.messages import check_choice, check_count
+from kerastorch._data.arrays import few_rows
 from kerastorch._data.batch import Batch, BatchFormat, Source
 from kerastorch._data.columns import is_numbers
 from kerastorch._data.cursor import Cursor
-from kerastorch._data.joining import Joiner
+from kerastorch._data.joining import Joiner, as_numpy
 from kerastorch._data.sources import (
+    DEFAULT_BATCH_SIZE,
     DataArguments,
     is_in_memory,
     open_source,
@@ -161,12 +165,25 @@ class Assembly:
         joiner = Joiner(source.rows if steps is None else None, learner.module)
         batches = islice(source.batches(), steps)
         display.begin("Predict", count := _shortest(steps, source.steps))
-        try:  # What `_calling` does, which on one row would take a tenth of the time.
-            hooks.attach(self.model, learner, 1, count, display.verbose)
+        with self._calling(hooks, display, 1, count):
             return loops.predict(predictor, batches, joiner, hooks, display)
-        finally:
-            display.close()
-            hooks.release()
+
+    def predict_few(self, x: Any, joins: bool) -> Any:
+        """Return the output for a few rows of floats, or None for anything else.
+
+        They go straight to the `Predictor`: a source and a loop would outlast a small module.
+        """
+        learner, strategy = self.learner, self.learner.strategy
+        batch = few_rows(x, DEFAULT_BATCH_SIZE, learner.batch_format(strategy, None))
+        if batch is None or strategy.workers.count > 1:
+            return None
+        with Predictor(learner, strategy, self.model.predict_step) as predictor:
+            output = as_numpy(predictor.output(batch), batch.size, True)
+        if not joins or (type(output) is np.ndarray and output.shape[:1] == (batch.size,)):
+            return output
+        joiner = Joiner(batch.size, learner.module)
+        joiner.add(output, batch.size)
+        return joiner.result()
 
     def iterate(
         self, asked: DataArguments, steps: int | None, alone: bool = False
@@ -187,12 +204,11 @@ class Assembly:
         form.inputs_only = True
         source, module = open_source(asked, form), self.learner.module
         function = self.model.predict_step
-        if source.steps != 1 and not self.overrides("predict_step"):
+        if not self.overrides("predict_step"):
             function = _fast.with_channels_last(module, function)
         if probabilities is not None:
             function = _checks.watching_activations(function, module, probabilities.guessed)
-        if strategy.workers.count > 1:
-            strategy.synchronize(self.learner.modules().values())
+        strategy.synchronize(self.learner.modules().values())
         return Predictor(self.learner, strategy, function, probabilities), source
 
     def step(

@@ -318,6 +318,9 @@ class Model:
             >>> Model(torch.nn.Linear(3, 2)).predict(torch.zeros(5, 3), verbose=0).shape
             (5, 2)
         """
+        is_plain = verbose == 0 and batch_size is steps is callbacks is loader_options is None
+        if is_plain and (output := _assembly(self).predict_few(x, joins=True)) is not None:
+            return output
         data = DataArguments(x, None, None, batch_size, False, loader_options)
         return _assembly(self).predict(data, verbose, steps, callbacks)
 
@@ -381,6 +384,8 @@ class Model:
 
     def predict_on_batch(self, x: Data) -> Outputs:
         """Return the module's output for all of `x` as one batch."""
+        if (output := _assembly(self).predict_few(x, joins=False)) is not None:
+            return output
         if self.worker_count > 1:
             return _assembly(self).predict(one_batch(x), 0, None, None)
         return next(_assembly(self).iterate(one_batch(x), None))

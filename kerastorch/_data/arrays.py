@@ -179,27 +179,15 @@ class Arrays(Source):
         return Batch(x, y, weight, size)
 
 
-class FewRows(Source):
-    """One batch of plain floats to predict on. A `Table` would take longer than a small module."""
-
-    steps, in_memory = 1, True
-
-    def __init__(self, x: Any, form: BatchFormat) -> None:
-        self._x, self._form, self.rows = x, form, len(x)
-
-    @staticmethod
-    def takes(x: Any, most: int) -> bool:
-        is_array = type(x) is np.ndarray and x.dtype in _FLOATS
-        is_tensor = type(x) is torch.Tensor and x.is_floating_point() and x.layout == torch.strided
-        return (is_array or is_tensor) and x.ndim > 0 and 0 < len(x) <= most
-
-    def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
-        # A copy, or an in-place first layer would write into the user's data.
-        if type(x := self._x) is np.ndarray:
-            copy = torch.from_numpy(x.copy())
-        else:
-            copy = x.detach().clone(memory_format=torch.contiguous_format)
-        return iter([Batch(self._form.place(copy, is_input=True), None, None, len(x))])
-
-    def targets(self) -> Iterator[Any]:
-        return iter(())
+def few_rows(x: Any, most: int, form: BatchFormat) -> Batch | None:
+    """Return up to `most` rows of plain floats as a batch, and None for anything else."""
+    if type(x) not in (np.ndarray, torch.Tensor) or not (x.ndim and 0 < len(x) <= most):
+        return None
+    # Copies, or an in-place first layer would write into the user's data.
+    if type(x) is np.ndarray and x.dtype in _FLOATS:
+        copy = torch.from_numpy(x.copy())
+    elif type(x) is torch.Tensor and x.is_floating_point() and x.layout == torch.strided:
+        copy = x.detach().clone(memory_format=torch.contiguous_format)
+    else:
+        return None
+    return Batch(form.place(copy, True), None, None, len(x))

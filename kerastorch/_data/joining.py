@@ -12,21 +12,21 @@ from kerastorch._base.tree import describe, map_leaves, named_leaves, with_batch
 from kerastorch._devices.precision import at_least_float32
 
 
+def _as_array(leaf: Any, size: int, copy: bool) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    leaf = at_least_float32(with_batch_axis(leaf, size))
+    array = (leaf if leaf.layout is torch.strided else leaf.to_dense()).numpy(force=True)
+    return array.copy() if copy else array
+
+
 def as_numpy(output: Any, size: int, copy: bool = False) -> Any:
     """Return one batch's output as arrays, without the scalar loss that some modules add."""
-
-    def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        leaf = at_least_float32(with_batch_axis(leaf, size))
-        array = (leaf if leaf.layout == torch.strided else leaf.to_dense()).numpy(force=True)
-        return array.copy() if copy else array
-
     if isinstance(output, Tensor):
-        return convert(output)
+        return _as_array(output, size, copy)
     if isinstance(output, Mapping) and getattr(output.get("loss"), "ndim", None) == 0:
         output = {key: value for key, value in output.items() if key != "loss"}
-    return map_leaves(convert, output)
+    return map_leaves(lambda leaf: _as_array(leaf, size, copy), output)
 
 
 def _cannot_join(name: str, problem: str) -> ValueError:
@@ -44,13 +44,6 @@ class Joiner:
         self._arrays: list[NDArray[Any]] = []
 
     def add(self, output: Any, size: int) -> None:
-        if (
-            type(output) is np.ndarray
-            and not self._filled
-            and output.shape[:1] == (self._expected,) == (size,)
-        ):
-            self._shape, self._arrays, self._filled = 0, [output.copy()], size  # The only batch.
-            return
         named = list(named_leaves(output, "output"))
         for name, leaf in named:
             self._check(name, leaf, size)
@@ -89,4 +82,4 @@ class Joiner:
         for array in self._arrays:
             if len(array) != self._filled:
                 array.resize((self._filled, *array.shape[1:]), refcheck=False)
-        return self._arrays[0] if self._shape == 0 else with_leaves(self._shape, self._arrays)
+        return with_leaves(self._shape, self._arrays)

@@ -9,13 +9,12 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from kerastorch._base.messages import check_count, check_number, warn
 from kerastorch._base.tree import describe
-from kerastorch._data.arrays import Arrays, FewRows, Table
+from kerastorch._data.arrays import Arrays, Table
 from kerastorch._data.batch import BatchFormat, Source, unpack
 from kerastorch._data.columns import is_array, is_numbers
 from kerastorch._data.datasets import Indexed, from_loader
 from kerastorch._data.order import Order
 from kerastorch._data.streams import KerasSequence, Stream, is_keras_sequence
-from kerastorch._devices.workers import ALONE
 
 DEFAULT_BATCH_SIZE = 32
 _ORDER_OPTIONS = ("sampler", "drop_last")
@@ -81,9 +80,6 @@ def validation_arguments(
 
 def open_source(asked: DataArguments, form: BatchFormat) -> Source:
     check_count("batch_size", asked.batch_size, optional=True)
-    is_plain = form.inputs_only and form.workers is ALONE and asked.loader_options is None
-    if is_plain and FewRows.takes(asked.x, asked.batch_size or DEFAULT_BATCH_SIZE):
-        return FewRows(asked.x, form)
     rows = _indexable(asked, form)
     if rows is None:
         return _open_stream(asked, form)

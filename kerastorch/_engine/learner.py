@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kerastorch._base.layers import BATCH_NORMS, set_frozen
+from kerastorch._base.layers import BATCH_NORMS, first_parameter, set_frozen
 from kerastorch._data.batch import BatchFormat
 from kerastorch._devices.ddp import strategy_for
 from kerastorch._devices.device import CPU
@@ -119,20 +119,22 @@ class Learner:
 
     def batch_format(self, strategy: Strategy, y: Any, training: bool = False) -> BatchFormat:
         """Return what batches must be like now, having put the module back on its device."""
-        dtype = torch.get_default_dtype()
-        for tensor in chain(self.module.parameters(), self.module.buffers()):
-            if tensor.device != strategy.device:
-                self.turns.alone(self.move, self.devices, self.strategy.workers)
-            if tensor.is_floating_point():
-                dtype = tensor.dtype
-                break
+        first: Any = first_parameter(self.module)
+        dtype = None if first is None else first.dtype
+        if dtype is None or not dtype.is_floating_point:
+            tensors = chain(self.module.parameters(), self.module.buffers())
+            dtypes = (one.dtype for one in tensors if one.is_floating_point())
+            first, dtype = next(self.module.buffers(), first), next(dtypes, None)
+        if first is not None and first.device != strategy.device:
+            self.turns.alone(self.move, self.devices, self.strategy.workers)
         norms = training and any(
             isinstance(part, BATCH_NORMS) and name not in self.frozen
             for name, part in self.module.named_modules()
         )
-        is_key = isinstance(y, str)
-        form = BatchFormat(strategy.device, dtype, y if is_key else self.target_key, is_key)
+        form = BatchFormat(strategy.device, dtype or torch.get_default_dtype(), self.target_key)
         form.least_rows, form.workers = 2 if norms else 1, strategy.workers
+        if isinstance(y, str):
+            form.target_key, form.key_required = y, True
         return form
 
     def check_trainable(self) -> None:

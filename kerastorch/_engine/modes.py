@@ -3,9 +3,12 @@
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from torch import nn
+
+from kerastorch._base.layers import parts_of
 
 T = TypeVar("T")
 _TRAIN, _SETATTR = nn.Module.train, nn.Module.__setattr__
@@ -13,29 +16,28 @@ _TRAIN, _SETATTR = nn.Module.train, nn.Module.__setattr__
 
 def switch(module: nn.Module, training: bool) -> Callable[[], None]:
     """Do `module.train(training)`, and return a function that gives each part its mode back."""
-    before = [(part, part.training) for part in module.modules()]
-    # Where `train` only sets flags, setting them ourselves takes a tenth of the time.
-    plain = all(
-        type(part).train is _TRAIN
-        and type(part).__setattr__ is _SETATTR
-        and "train" not in vars(part)
-        for part, _ in before
-    )
-    for part, _ in before if plain else ():
-        vars(part)["training"] = training
-    if not plain:
-        module.train(training)
+    parts = parts_of(module)
+    before = [(part.__dict__, part.training) for part in parts]
+    for part in parts:
+        kind = type(part)
+        if kind.train is not _TRAIN or kind.__setattr__ is not _SETATTR or "train" in part.__dict__:
+            module.train(training)
+            return partial(_put_back, parts, [mode for _, mode in before])
+    for attributes, _ in before:  # That is all that `train` would do, in ten times the time.
+        attributes["training"] = training
+    return partial(_put_flags_back, before)
 
-    def put_back() -> None:
-        if not plain:
-            module.train(before[0][1])
-        for part, mode in before:
-            if plain:
-                vars(part)["training"] = mode
-            elif part.training != mode:
-                part.training = mode
 
-    return put_back
+def _put_flags_back(before: list[tuple[dict[str, Any], bool]]) -> None:
+    for attributes, mode in before:
+        attributes["training"] = mode
+
+
+def _put_back(parts: list[nn.Module], modes: list[bool]) -> None:
+    parts[0].train(modes[0])
+    for part, mode in zip(parts, modes, strict=True):
+        if part.training != mode:
+            part.training = mode
 
 
 def keep_training(module: nn.Module, frozen: set[str], wake_all: bool = False) -> None:
@@ -64,10 +66,12 @@ class Turns:
     def __init__(self) -> None:
         self._queue = threading.RLock()  # Held by a reader that waits, to go before the next step.
         self._room = threading.RLock()
-        self._left = threading.Condition()  # Guards the two below.
+        self._guard = threading.RLock()  # Of the readers and their modes.
+        self._left = threading.Condition(self._guard)
         self._readers: dict[int, list[nn.Module]] = {}  # By thread, innermost call last.
         self._put_back: dict[int, Callable[[], None]] = {}  # By module.
         self._writer: int | None = None
+        self._is_awaited = False
 
     @classmethod
     def of(cls, module: nn.Module) -> "Turns":
@@ -93,7 +97,9 @@ class Turns:
         with self._room:  # Only `with` statements, so that Ctrl-C cannot leave a lock held.
             if self._readers:
                 with self._left:
+                    self._is_awaited = True
                     self._left.wait_for(lambda: not self._readers)
+                    self._is_awaited = False
             try:
                 self._writer = thread
                 return function(*arguments)
@@ -109,7 +115,7 @@ class Turns:
             self._join(thread, module)
 
     def _join(self, thread: int, module: nn.Module) -> None:
-        with self._left:
+        with self._guard:
             if id(module) not in self._put_back:
                 self._put_back[id(module)] = switch(module, False)
             self._readers.setdefault(thread, []).append(module)
@@ -117,7 +123,7 @@ class Turns:
     def leave_eval(self) -> nn.Module:
         """The last reader to leave puts the modes back."""
         thread = threading.get_ident()
-        with self._left:
+        with self._guard:
             entered = self._readers[thread]
             module = entered.pop()
             try:
@@ -126,5 +132,6 @@ class Turns:
             finally:
                 if not entered:
                     del self._readers[thread]
-                    self._left.notify_all()
+                    if self._is_awaited:
+                        self._left.notify_all()
         return module

@@ -40,11 +40,10 @@ class Predictor:
     def output(self, batch: Batch) -> Any:
         if self._casts is None:
             self._casts = IntegerCasts(self._learner.module, batch.x, self._learner.warned)
-        with self._strategy.precision.autocast():
-            if not self._casts.layers:
-                return self._predict_step(batch.packed())
-            with self._casts.applied():
-                return self._predict_step(batch.packed())
+        if not self._casts.layers and self._strategy.precision.dtype is None:
+            return self._predict_step(batch.packed())
+        with self._strategy.precision.autocast(), self._casts.applied():
+            return self._predict_step(batch.packed())
 
     def __call__(self, batch: Batch, copy: bool) -> list[tuple[Any, int]]:
         """Return each worker's output for the batch, as NumPy, with its number of rows."""

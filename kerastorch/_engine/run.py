@@ -15,8 +15,6 @@ from kerastorch._engine.step import Step
 from kerastorch._engine.tracker import Logs
 from kerastorch.optimizers._scheduling import Scheduling
 
-_CHECK_EVERY = 64  # Batches. Under a batch hook, checking the parameters at each would show.
-
 
 @dataclass
 class Validation:
@@ -53,14 +51,12 @@ class Run:
         for index, batch in enumerate(self.cursor.epoch(first), first):
             if self._begins_batches:
                 self.call("on_train_batch_begin", index, {})
-            if index == first or (self._by_batch and index % _CHECK_EVERY == 0):
-                self.learner.check_trainable()  # A callback may have thawed or replaced a layer.
+            if self._by_batch or index == first:  # A callback may have thawed or replaced a layer.
+                self.step.updater.check_holds(self.learner.module)
             yield batch
             self.progress.tick(index + 1, read)
             if may_stop and self.should_stop():
                 return
-        if self._by_batch:
-            self.learner.check_trainable()
 
     def batches_until_due(self) -> int:
         """Return how many batches may run before anything else has to."""

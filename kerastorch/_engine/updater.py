@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from kerastorch._base.layers import parts_of
 from kerastorch._base.messages import warn
 from kerastorch._devices.precision import Precision
 from kerastorch._devices.strategy import Strategy
@@ -114,6 +115,9 @@ class Updater:
                 "in a plain list, and pass an optimizer."
             )
         held = set(map(id, self.parameters(self.names)))
+        present = (p for part in parts_of(module) for p in part._parameters.values())
+        if all(id(p) in held or p is None or not p.requires_grad for p in present):
+            return
         known, frozen_out = set(map(id, self.known)), set(map(id, self.frozen_out))
         for name, parameter in module.named_parameters():
             if not parameter.requires_grad or id(parameter) in held:

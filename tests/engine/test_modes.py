@@ -14,6 +14,7 @@ from tests.plain import (
     assert_untouched,
     compiled,
     mlp,
+    output_of,
     plain_loop,
     table,
     weights,
@@ -42,6 +43,7 @@ def in_epoch(number, action, hook="on_epoch_begin"):
 
 def train_plainly(module, x, y, epochs=3, resting=()):
     """Train in training mode, but for the layers whose indices are in `resting`."""
+    x, y = (part.to(next(module.parameters()).device) for part in (x, y))
 
     def loss(rows):
         for index in resting:
@@ -74,7 +76,7 @@ def test_a_single_layer_that_a_callback_puts_in_eval_mode_stays_so(validates):
 def test_validation_goes_on_in_eval_mode_after_a_callback_calls_train():
     model, (x, y) = normed_model(), table()
     before = weights(model.module)
-    expected = F.cross_entropy(copy.deepcopy(model.module).eval()(x), y).item()
+    expected = F.cross_entropy(output_of(copy.deepcopy(model.module).eval(), x), y).item()
     loss = model.evaluate(x, y, 5, 0, callbacks=[at("on_test_batch_end", model.module.train)])
     assert loss == pytest.approx(expected, rel=1e-5)
     assert_untouched(model.module, before)
@@ -134,7 +136,8 @@ def test_a_callback_may_unfreeze_a_layer_that_the_optimizer_holds():
 
 
 def prune_first_layer(module):
-    prune.custom_from_mask(module[0], "weight", torch.arange(32).reshape(8, 4) % 3 > 0)
+    mask = torch.arange(32, device=module[0].weight.device).reshape(8, 4) % 3 > 0
+    prune.custom_from_mask(module[0], "weight", mask)
 
 
 def test_pruning_after_the_best_epoch_restores_all_of_it_or_nothing():
@@ -150,7 +153,7 @@ def test_pruning_after_the_best_epoch_restores_all_of_it_or_nothing():
         refusal = str(error)
 
     if refusal is None:
-        torch.testing.assert_close(model.predict(x, verbose=0), best(x).detach().numpy())
+        torch.testing.assert_close(model.predict(x, verbose=0), output_of(best, x).numpy())
     else:
         assert_untouched(model.module, by_epoch[-1])
         assert "restore_best_weights" in refusal

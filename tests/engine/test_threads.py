@@ -15,7 +15,15 @@ from torch.nn import functional as F
 import kerastorch as kt
 from kerastorch.callbacks import LambdaCallback
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
-from tests.plain import assert_same_weights, assert_untouched, compiled, plain_loop, table, weights
+from tests.plain import (
+    assert_same_weights,
+    assert_untouched,
+    compiled,
+    output_of,
+    plain_loop,
+    table,
+    weights,
+)
 
 DEADLOCK = 20  # Seconds after which a thread counts as stuck.
 # How long a paused call waits for another, which may rightly be waiting for it in turn.
@@ -53,7 +61,7 @@ def modes(module):
 
 def plain_output(module, x):
     with torch.no_grad():
-        return copy.deepcopy(module).eval()(x).numpy()
+        return output_of(copy.deepcopy(module).eval(), x).numpy()
 
 
 def start(function):
@@ -156,6 +164,7 @@ def train_plainly(module, x, y, probe):
     """Return a copy after two epochs, and its eval-mode output before and after each step."""
     module = copy.deepcopy(module)
     outputs = [plain_output(module, probe)]
+    x, y = (part.to(next(module.parameters()).device) for part in (x, y))
     torch.manual_seed(1)
     plain_loop(
         module,
