@@ -5,8 +5,6 @@ ourselves, so no filter, plug-in, link or other file is ever involved, and a che
 on a second thread while the bytes move.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re

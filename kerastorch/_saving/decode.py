@@ -1,7 +1,5 @@
 """Rebuilds what `encode` stored, calling nothing that the file chooses."""
 
-from __future__ import annotations
-
 import functools
 from collections import deque
 from collections.abc import Mapping
@@ -21,6 +19,7 @@ from kerastorch._saving.tensors import from_sparse_parts
 
 MAX_MODULES = 1_000_000
 _CPU = torch.device("cpu")
+_FROM_TEXT: Any = {"float": float, "complex": complex, "bytes": bytes.fromhex, "path": Path}
 _SEQUENCES = {"tuple": tuple, "frozenset": frozenset, "Size": torch.Size}
 
 
@@ -84,24 +83,16 @@ class Decoder:
 
     def _immutable(self, kind: str, value: Any, node: dict[str, Any], depth: int) -> Any:
         match kind:
-            case "float":
-                return float(value)
-            case "complex":
-                return complex(value)
-            case "tuple" | "frozenset" | "Size":
+            case _ if kind in _FROM_TEXT:
+                return _FROM_TEXT[kind](value)
+            case _ if kind in _SEQUENCES:
                 return _SEQUENCES[kind](self._each(value, depth))
-            case "slice":
-                return slice(*self._each(value, depth))
-            case "range":
-                return range(*self._each(value, depth))
-            case "bytes":
-                return bytes.fromhex(value)
+            case "slice" | "range":
+                return (slice if kind == "slice" else range)(*self._each(value, depth))
             case "torch" if type(vars(torch)[value]) in TORCH_CONSTANTS:
                 return vars(torch)[value]
             case "device":
                 return torch.device(value) if value in ("cpu", "meta") else self._device
-            case "path":
-                return Path(value)
             case "scalar":
                 dtype = _numpy_dtype(value)
                 raw = bytes.fromhex(node["value"])
@@ -157,10 +148,8 @@ class Decoder:
                     built.set_state(self._decode(node["state"], depth))
             case "object":
                 built = self._built[position] = objects.allocate(self._resolver.class_(value))
-                attributes = {}
-                for name, item in node["attributes"].items():
-                    attributes[name] = self._decode(item, depth)
-                objects.put_together(built, attributes)
+                stored = node["attributes"].items()
+                objects.put_together(built, {k: self._decode(item, depth) for k, item in stored})
                 if isinstance(built, nn.Module):
                     self._count_modules(built)
             case _:

@@ -1,7 +1,5 @@
 """Turns a graph of Python objects into JSON and named tensors. `decode` is its mirror."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import inspect
@@ -156,7 +154,9 @@ class Encoder:
         if cls in MAPPINGS.values():
             return self._mapping(value, where, depth)
         if cls in (np.ndarray, np.memmap) and value.dtype.kind in "biufcSU":
-            return self._array(value, where)
+            raw = np.array(value, order="C").reshape(-1).view(np.uint8)
+            dataset = self._dataset(torch.from_numpy(raw), where)
+            return {"array": value.dtype.str, "shape": value.shape, "dataset": dataset}
         if cls is functools.partial:
             parts = (value.func, value.args, value.keywords)
             return {"partial": self._each(parts, where, depth)}
@@ -183,11 +183,6 @@ class Encoder:
                 return self._give_up("a defaultdict with a factory of its own", where)
             node["factory"] = factory.__name__
         return node
-
-    def _array(self, value: np.ndarray[Any, Any], where: str) -> dict[str, Any]:
-        raw = np.array(value, order="C").reshape(-1).view(np.uint8)
-        dataset = self._dataset(torch.from_numpy(raw), where)
-        return {"array": value.dtype.str, "shape": value.shape, "dataset": dataset}
 
     def _tensor(self, value: Tensor, where: str, depth: int) -> dict[str, Any]:
         if what := why_unstorable(value):
@@ -230,12 +225,9 @@ class Encoder:
 
 def _is_plain_class(cls: type) -> bool:
     """Tell a user's class whose instances are nothing but their attributes."""
-    return (
-        all(
-            base.__module__.partition(".")[0] not in (*sys.stdlib_module_names, "torch")
-            and not {"__new__", "__reduce__", "__reduce_ex__", "__getstate__"} & vars(base).keys()
-            for base in cls.__mro__
-            if base is not object and base.__module__ not in ("abc", "typing")
-        )
-        and cls is not object
+    return cls is not object and all(
+        base.__module__.partition(".")[0] not in (*sys.stdlib_module_names, "torch")
+        and not {"__new__", "__reduce__", "__reduce_ex__", "__getstate__"} & vars(base).keys()
+        for base in cls.__mro__
+        if base is not object and base.__module__ not in ("abc", "typing")
     )

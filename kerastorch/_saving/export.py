@@ -1,11 +1,10 @@
 """Programs that run without the module's class or kerastorch: `.pt2` and `.onnx`."""
 
-from __future__ import annotations
-
 import importlib.util
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from inspect import Parameter
 from pathlib import Path
 from typing import Any
@@ -39,28 +38,25 @@ def export_module(
     args, kwargs = _map(_two_rows, (tuple(args), dict(kwargs)))
     shapes = ShapesCollection()
     _map(lambda x: shapes.__setitem__(x, {0: Dim.DYNAMIC}) if x.ndim else None, (args, kwargs))
-    modes = {part: part.training for part in module.modules()}
-    try:
-        with warnings.catch_warnings():
-            # Torch's exporters warn each other about their own internals.
-            warnings.simplefilter("ignore", FutureWarning)
-            warnings.simplefilter("ignore", DeprecationWarning)
-            warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")
-            plain = _PlainOutputs(module, kwargs).eval()
-            # An example that does not fit gives the module's own error here, not the tracer's.
-            output = plain(*args, **kwargs)
-            program = _trace(plain, args, kwargs, shapes)
-            if suffix == ".onnx":
-                parameters = list(inspect.signature(module.forward).parameters)
-                inputs = dict(zip(parameters, args, strict=False)) | kwargs
-                named = len(inputs) == len(args) + len(kwargs)
-                _write_onnx(program, path, _names(inputs) if named else None, _names(output))
-            else:
-                with atomic_write(path) as temporary, temporary.open("wb") as file:
-                    torch.export.save(program, file)
-    finally:
-        for part, training in modes.items():
-            part.training = training
+    with ExitStack() as undo, warnings.catch_warnings():
+        for part in module.modules():
+            undo.callback(setattr, part, "training", part.training)
+        # Torch's exporters warn each other about their own internals.
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")
+        plain = _PlainOutputs(module, kwargs).eval()
+        # An example that does not fit gives the module's own error here, not the tracer's.
+        output = plain(*args, **kwargs)
+        program = _trace(plain, args, kwargs, shapes)
+        if suffix == ".onnx":
+            parameters = list(inspect.signature(module.forward).parameters)
+            inputs = dict(zip(parameters, args, strict=False)) | kwargs
+            named = len(inputs) == len(args) + len(kwargs)
+            _write_onnx(program, path, _names(inputs) if named else None, _names(output))
+        else:
+            with atomic_write(path) as temporary, temporary.open("wb") as file:
+                torch.export.save(program, file)
 
 
 class _PlainOutputs(nn.Module):

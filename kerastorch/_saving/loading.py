@@ -31,8 +31,8 @@ _DEPENDENTS = {
 }
 
 
-def _open(path: PathLike, custom_objects: CustomObjects = None, **options: Any) -> Decoder:
-    decoder = Decoder(as_path(path), custom_objects, **options)
+def _open(path: PathLike, custom_objects: CustomObjects, device: torch.device) -> Decoder:
+    decoder = Decoder(as_path(path), custom_objects, device)
     if "module" not in decoder:
         raise LoadError(f"{path} holds only weights. Use Model(net).load_weights(path).")
     return decoder
@@ -50,7 +50,7 @@ def load_model(
     """
     base = imported("kerastorch:Model")
     known = {asked.__name__: asked} if asked is not base else {}
-    decoder = _open(path, known | by_name(custom_objects), device=device)
+    decoder = _open(path, known | by_name(custom_objects), device)
     try:
         module, cls, attributes = map(decoder.get, ("module", "class", "attributes"))
     except MissingObjectError as error:
@@ -69,7 +69,7 @@ def load_model(
         model = objects.allocate(cls)
         objects.put_together(model, attributes)
         subject = Subject(model, start(model, module))
-        _compile(subject, decoder)
+        _compile(subject.learner, decoder)
         _set_training_state(subject, decoder)
     if subject.learner.missing:
         warn(subject.learner.missing)
@@ -84,7 +84,7 @@ def read_note(path: Path) -> Any:
 
 
 def load_into(subject: Subject, path: PathLike, custom_objects: CustomObjects) -> None:
-    decoder = _open(path, custom_objects, device=subject.learner.device)
+    decoder = _open(path, custom_objects, subject.learner.device)
     subject.learner.turns.alone(restore, subject, decoder)
 
 
@@ -97,14 +97,14 @@ def restore(subject: Subject, decoder: Decoder, then: Callable[[], None] = lambd
     compiled = learner.setup is not None and not learner.missing
     with _all_or_nothing(subject):
         with container.reading(path):
-            assign(subject.learner.module, decoder.get("weights"), path, strict=True)
+            assign(learner.module, decoder.get("weights"), path, strict=True)
             # The file's optimizer is to hold this model's parameters, and not copies of them.
-            decoder.adopt("weights", weights_to_save(subject.learner.module))
+            decoder.adopt("weights", weights_to_save(learner.module))
             decoder.adopt("parts", snapshot.parts(subject))
             saved, own = decoder.get("signature"), snapshot.signature(subject)
             misfit = saved["loss"] and snapshot.difference(saved, own, "optimizer", "scheduler")
             if (misfit or not compiled) and learner.run is None:
-                _compile(subject, decoder)
+                _compile(learner, decoder)
             if misfit and compiled and (learner.missing or learner.run is not None):
                 raise LoadError(
                     f"The training state in {path} does not fit this model ({misfit}). Compile it "
@@ -125,9 +125,9 @@ def restore(subject: Subject, decoder: Decoder, then: Callable[[], None] = lambd
         )
 
 
-def _compile(subject: Subject, decoder: Decoder) -> None:
+def _compile(learner: Learner, decoder: Decoder) -> None:
     """Compile as the file says. If a part is missing, do without it, so that predict still can."""
-    learner, needs = subject.learner, []
+    needs = []
     if "compile" in decoder:
         arguments = decoder.get("compile")
         for name in OBJECT_ARGUMENTS:
@@ -167,7 +167,7 @@ def _set_training_state(subject: Subject, decoder: Decoder) -> None:
     except MissingObjectError as error:
         learner.missing = f"{error} The model can predict; to train it, call compile() first."
         return
-    frozen, names = set(training["frozen"]), plain_names(subject.learner.module)
+    frozen, names = set(training["frozen"]), plain_names(learner.module)
     training |= {"frozen": [real for real in names if names[real] in frozen], "history": None}
     if decoder.get("signature")["loss"] != snapshot.describe_loss(subject):
         training |= {k: v for k, v in learner.state_dict().items() if k in ("outputs", "losses")}
@@ -195,10 +195,8 @@ def _set_helpers(subject: Subject, decoder: Decoder) -> None:
 @contextmanager
 def _all_or_nothing(subject: Subject) -> Iterator[None]:
     learner = subject.learner
-    held, training = (
-        (learner.setup, learner.strategy, learner.missing, learner.history),
-        learner.state_dict(),
-    )
+    held = learner.setup, learner.strategy, learner.missing, learner.history
+    training = learner.state_dict()
     with ExitStack() as stack:
         for one in (*learner.modules().values(), *snapshot.helpers(subject).values()):
             if isinstance(one, nn.Module):

@@ -1,7 +1,5 @@
 """Which classes and functions a file may name, and where they are looked up."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import importlib
@@ -61,15 +59,18 @@ _FUNCTIONS = {
 }
 
 # By name, so that no package is imported just to be compared with.
+TORCH_HOOKS = (
+    "torch.nn.utils.prune:BasePruningMethod",
+    "torch.nn.utils.spectral_norm:SpectralNorm",
+    "torch.nn.utils.weight_norm:WeightNorm",
+)
 _BASES = (
     "argparse:Namespace",
     "types:SimpleNamespace",
     "torch.nn:Module",
     "torch.optim:Optimizer",
     "torch.optim.lr_scheduler:LRScheduler",
-    "torch.nn.utils.prune:BasePruningMethod",
-    "torch.nn.utils.spectral_norm:SpectralNorm",
-    "torch.nn.utils.weight_norm:WeightNorm",
+    *TORCH_HOOKS,
     "kerastorch:Model",
     "kerastorch.metrics:Metric",
     "kerastorch.schedules:Schedule",

@@ -4,8 +4,6 @@ This is the one place that knows what torch, transformers and torchmetrics keep 
 besides data: hook tables, weak references, patched methods and generated classes.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
 import types
@@ -19,16 +17,11 @@ from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 from kerastorch._base.files import LoadError
-from kerastorch._saving.names import derives_from, imported, name_of
+from kerastorch._saving.names import TORCH_HOOKS, derives_from, imported, name_of
 from kerastorch.metrics._base import BuiltIn
 from kerastorch.optimizers._scheduling import StepTracker
 
 _BLANK_MODULE = vars(nn.Module())
-_TORCH_HOOKS = (
-    "torch.nn.utils.prune:BasePruningMethod",
-    "torch.nn.utils.spectral_norm:SpectralNorm",
-    "torch.nn.utils.weight_norm:WeightNorm",
-)
 _TORCHMETRIC = "torchmetrics.metric:Metric"
 # Made again on loading, or on first use.
 _DERIVED = {
@@ -77,9 +70,8 @@ def shadows_method(cls: type, name: str) -> bool:
 def take_apart(value: Any) -> tuple[type, dict[str, Any]]:
     """Return the class to rebuild `value` from, and its attributes."""
     cls = type(value)
-    attributes = {
-        name: item for name, item in getattr(value, "__dict__", {}).items() if name not in _DERIVED
-    }
+    own = getattr(value, "__dict__", {})
+    attributes = {name: item for name, item in own.items() if name not in _DERIVED}
     attributes |= {name: getattr(value, name) for name in _slots(cls) if hasattr(value, name)}
     if isinstance(value, nn.Module):
         cls = parametrize.type_before_parametrizations(value)
@@ -158,7 +150,7 @@ def _take_module_apart(attributes: dict[str, Any]) -> None:
         table = attributes.pop(name, {})
         if name.endswith("_hooks"):  # The other tables hold flags of these hooks.
             kept = [
-                hook if derives_from(type(hook), *_TORCH_HOOKS) else Unstorable("a hook")
+                hook if derives_from(type(hook), *TORCH_HOOKS) else Unstorable("a hook")
                 for hook in table.values()
                 if not _is_dispensable(name, hook)
             ]
@@ -179,7 +171,7 @@ def _put_module_together(module: nn.Module, attributes: dict[str, Any]) -> None:
     cls = type(module)
     hooks = attributes.pop("_forward_pre_hooks", [])
     if any("_hooks" in name and name in attributes for name in _BLANK_MODULE) or not all(
-        derives_from(type(hook), *_TORCH_HOOKS) for hook in hooks
+        derives_from(type(hook), *TORCH_HOOKS) for hook in hooks
     ):
         raise LoadError(f"it puts a hook on {cls.__name__} that is not one of torch's own")
     parametrized = attributes.get("_modules", {}).get("parametrizations")

@@ -37,11 +37,8 @@ def attributes(subject: Subject) -> dict[str, Any]:
 
 def helpers(subject: Subject) -> dict[str, Any]:
     """Return the attributes that have a `state_dict` of their own, such as a teacher network."""
-    setup = subject.learner.setup
-    known = [
-        *subject.learner.module.modules(),
-        *(setup.updater.optimizers.values() if setup else ()),
-    ]
+    module, setup = subject.learner.module, subject.learner.setup
+    known = [*module.modules(), *(setup.updater.optimizers.values() if setup else ())]
     return {
         name: value
         for name, value in attributes(subject).items()

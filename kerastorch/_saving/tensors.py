@@ -1,7 +1,5 @@
 """Tensors as raw bytes, with what it takes to put their memory layout and sharing back."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections import defaultdict
@@ -110,9 +108,7 @@ def restore_layout(stored: Tensor, entry: Mapping[str, Any]) -> Tensor:
         return stored
     if not is_dense(stored.shape, strides):
         raise ValueError(f"the strides {strides} do not fit the shape {tuple(stored.shape)}")
-    return torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device="cpu").copy_(
-        stored
-    )
+    return stored.new_empty_strided(stored.shape, strides).copy_(stored)
 
 
 def _span(tensor: Tensor) -> int:

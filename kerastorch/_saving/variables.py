@@ -30,12 +30,8 @@ def _owners(subject: Subject, losses: bool = True) -> dict[str, Any]:
 
 
 def _variables(owner: Any) -> dict[str, Any]:
-    values = vars(owner).items()
-    return {
-        key: value
-        for key, value in values
-        if key != "stop_training" and _is_variable(key, value, owner)
-    }
+    own = vars(owner).items()
+    return {k: value for k, value in own if k != "stop_training" and _is_variable(k, value, owner)}
 
 
 def digests(subject: Subject) -> Digests:
@@ -80,10 +76,8 @@ def put_back(subject: Subject, saved: Mapping[str, Any], same_run: bool) -> None
             is_buffer = isinstance(owner, nn.Module) and key in owner._buffers
             holder = vars(owner)["_buffers"] if is_buffer else vars(owner)
             allowed = isinstance(value, Tensor) if is_buffer else _is_variable(key, value, owner)
-            is_wanted = (same_run or type(value) not in _SHARED) and not (
-                busy and key == "training"
-            )
-            if allowed and is_wanted:
+            stays = (type(value) in _SHARED and not same_run) or (busy and key == "training")
+            if allowed and not stays:
                 holder[key] = _updated(holder.get(key), value, subject.learner.device)
         if isinstance(owner, nn.Module):
             for key, parameter in owner.named_parameters(recurse=False):
@@ -115,9 +109,8 @@ def _is_data(value: Any, depth: int = 0) -> bool:
         plain_keys = kind is list or all(type(key) in (str, int) for key in value)
         items = value if kind is list else value.values()
         # An empty one may be for the module to fill with what is not data.
-        return (
-            bool(value) and plain_keys and depth < 4 and all(_is_data(v, depth + 1) for v in items)
-        )
+        can_be_data = bool(value) and plain_keys and depth < 4
+        return can_be_data and all(_is_data(item, depth + 1) for item in items)
     if kind is Tensor:
         return why_unstorable(value) is None and viewed_parameter(value) is None
     if kind is np.ndarray or isinstance(value, np.generic):

@@ -1,7 +1,5 @@
 """Weights alone: our HDF5, safetensors and torch files, and fitting their keys to a module."""
 
-from __future__ import annotations
-
 import copy
 import importlib
 import itertools
@@ -10,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -99,7 +97,7 @@ def weights_to_save(module: nn.Module) -> dict[str, Any]:
 def undone_on_error(module: nn.Module) -> Iterator[None]:
     """Put the module's parameters, buffers and extra state back if the block raises."""
     tensors = [t for t in (*module.parameters(), *module.buffers()) if not is_lazy(t)]
-    copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors if not tensor.is_meta]
+    copies = [(t, t.detach().to("cpu", copy=True)) for t in tensors if not t.is_meta]
     extras = [
         (part, copy.deepcopy(part.get_extra_state()))
         for part in module.modules()
@@ -109,7 +107,7 @@ def undone_on_error(module: nn.Module) -> Iterator[None]:
         yield
     except BaseException:
         with torch.no_grad():
-            for tensor, old in zip((t for t in tensors if not t.is_meta), copies, strict=True):
+            for tensor, old in copies:
                 tensor.copy_(old)
         for part, state in extras:
             part.set_extra_state(state)
@@ -196,10 +194,7 @@ def _read(path: Path) -> Mapping[str, Any]:
         load_file = _safetensors().load_file
         with container.reading(path):
             return dict(load_file(path))
-    if kind == "torch":
-        return _read_torch(path)
-    weights: Mapping[str, Any] = Decoder(path).get("weights")
-    return weights
+    return _read_torch(path) if kind == "torch" else Decoder(path).get("weights")
 
 
 def _read_torch(path: Path) -> Mapping[str, Any]:
@@ -225,11 +220,10 @@ def _read_torch(path: Path) -> Mapping[str, Any]:
             f"{path} has no state_dict at its top or under a usual key; its keys are "
             f"{list(content)[:10]}. Pick one with module.load_state_dict(torch.load(path)[key])."
         )
-    weights: Mapping[str, Any] = content
-    return weights
+    return content
 
 
-def _is_state_dict(value: Any) -> bool:
+def _is_state_dict(value: Any) -> TypeGuard[Mapping[str, Any]]:
     return (
         isinstance(value, Mapping)
         and all(isinstance(key, str) for key in value)

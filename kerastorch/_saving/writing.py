@@ -19,28 +19,27 @@ def save_model(
     """Write `model`. A checkpoint adds a `note` of its own; a backup adds its `run` too,
     and the variables that differ from their digests `at_start`.
     """
-    path, learner = model_path(path), subject.learner
+    path, (model, learner) = model_path(path), subject
     setup, training = learner.setup, learner.state_dict()
-    names = plain_names(subject.learner.module)
+    names = plain_names(learner.module)
     training["frozen"] = sorted({names.get(name, name) for name in training["frozen"]})
     history = training.pop("history")
     if setup is not None:
         training["updater"]["schedulers"] = _without_functions(training["updater"]["schedulers"])
 
     encoder = Encoder()
-    encoder.add_weights(weights_to_save(subject.learner.module))
+    encoder.add_weights(weights_to_save(learner.module))
     # These come first, and on their own, as they must load even where the classes cannot.
     in_state = encoder.add("training", training, data_only=True)
-    in_helpers = []
     for name, helper in snapshot.helpers(subject).items():
-        in_helpers += encoder.add(f"helper.{name}", helper.state_dict(), data_only=True)
-    in_history = encoder.add("history", history, data_only=True)
-    in_run = encoder.add("run", run, data_only=True) if run is not None else []
-    in_network = encoder.add("module", subject.learner.module)
-    in_network += encoder.add("class", type(subject.model))
-    in_network += encoder.add(
-        "attributes", without_shadows(type(subject.model), snapshot.attributes(subject))
-    )
+        in_state += encoder.add(f"helper.{name}", helper.state_dict(), data_only=True)
+    in_state += encoder.add("history", history, data_only=True)
+    if run is not None:
+        in_state += encoder.add("run", run, data_only=True)
+    attributes = snapshot.attributes(subject)
+    in_network = encoder.add("module", learner.module)
+    in_network += encoder.add("class", type(model))
+    in_network += encoder.add("attributes", without_shadows(type(model), attributes))
     in_settings = []
     if setup is not None:
         # Loading then calls no class or factory, and a lambda that made an optimizer costs nothing.
@@ -53,9 +52,9 @@ def save_model(
     encoder.add("variables", variables.gather(subject, at_start))
     encoder.add("signature", snapshot.signature(subject))
     encoder.add("note", note)
-    if run is not None and (problems := in_state + in_helpers + in_history + in_run):
+    if run is not None and in_state:
         raise TypeError(
-            f"A backup holds plain data and tensors, but {_listed(problems)}. Keep it out of the "
+            f"A backup holds plain data and tensors, but {_listed(in_state)}. Keep it out of the "
             "logs and of what state_dict returns."
         )
     encoder.write(path)
@@ -73,8 +72,8 @@ def save_model(
             f"The model is saved, but {_listed(in_settings)}, which a file cannot hold. It will "
             "load and predict; to train on, compile it as now and call model.load(path)."
         )
-    if problems := in_state + in_helpers + in_history:
-        warn(f"The model is saved, but part of its state will not load: {_listed(problems)}.")
+    if in_state:
+        warn(f"The model is saved, but part of its state will not load: {_listed(in_state)}.")
 
 
 def _without_functions(state: Any) -> Any:
