@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import swa_utils
+from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 
 from kerastorch._base.messages import check_choice, check_count, check_number, warn
 from kerastorch._devices.precision import at_least_float32
@@ -99,12 +99,7 @@ class WeightAveraging(Callback):
             return
         self._updates_seen = self.fit_state.total_updates
         if self._count:
-            ema = self.mode == "ema"
-            add = (
-                swa_utils.get_ema_multi_avg_fn(self.decay)
-                if ema
-                else swa_utils.get_swa_multi_avg_fn()
-            )
+            add = get_ema_multi_avg_fn(self.decay) if self.mode == "ema" else get_swa_multi_avg_fn()
             current = [at_least_float32(self._live[name]) for name in self._average]
             add(list(self._average.values()), current, self._count)
         else:

@@ -61,11 +61,8 @@ class BackupAndRestore(Callback):
         """Describe what a rerun builds, and a backup has to fit."""
         tensors = self.model.module.state_dict(keep_vars=True).items()
         shapes = {k: None if is_lazy(v) else getattr(v, "shape", None) for k, v in tensors}
-        groups = [one.param_groups for one in self.model.optimizers.values()]
-        return {
-            **shapes,
-            "the optimizer's groups": [len(g["params"]) for one in groups for g in one],
-        }
+        groups = [group for one in self.model.optimizers.values() for group in one.param_groups]
+        return {**shapes, "the optimizer's groups": [len(group["params"]) for group in groups]}
 
     def idle_hooks(self) -> list[Any]:
         return [BackupAndRestore.on_train_batch_end] if self.save_freq == "epoch" else []

@@ -51,6 +51,12 @@ def say(model: ModelLike, message: str) -> None:
         tqdm.write(message)
 
 
+def report(callback: Any, epoch: int, news: str) -> None:
+    """Say what a callback has done in an epoch, if it is `verbose`."""
+    if callback.verbose:
+        say(callback.model, f"Epoch {epoch + 1}: {news}.")
+
+
 class Callback:
     """The base class. Override the hooks that you need; the others are never called.
 
@@ -182,7 +188,7 @@ class LambdaCallback(Callback):
         for name, function in hooks.items():
             if name not in HOOKS:
                 raise TypeError(f"There is no hook named {name!r}.{suggest(name, HOOKS)}")
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function, but got {function!r}.")
-            if function is not None:
+            if callable(function):
                 setattr(self, name, function)
+            elif function is not None:
+                raise TypeError(f"{name} must be a function, but got {function!r}.")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from kerastorch._base.files import PathLike, as_path, check_writable, model_path, weights_path
 from kerastorch._base.messages import check_count, suggest
-from kerastorch.callbacks._base import Callback, ModelLike, say
+from kerastorch.callbacks._base import Callback, ModelLike, report
 from kerastorch.callbacks._monitor import Monitor, check_monitor
 
 
@@ -100,13 +100,11 @@ class ModelCheckpoint(Callback):
             self._consider_file(path)
             rivals = (self.best, self.initial_value_threshold)
             if not all(self._monitor.beats(value, rival) for rival in rivals):
-                if self.verbose:
-                    say(self.model, f"Epoch {epoch + 1}: {self.monitor} did not improve.")
+                report(self, epoch, f"{self.monitor} did not improve")
                 return
             note = {"owner": self._owner(), "best": value}
             news = f"{self.monitor} is {value:.5g}; saving"
-        if self.verbose:
-            say(self.model, f"Epoch {epoch + 1}: {news} to {path}.")
+        report(self, epoch, f"{news} to {path}")
         if self.model.worker_rank == 0:
             self.fit_state.save(path, self.save_weights_only, note)
         self.best, self._best_path = value, path if self.save_best_only else None

@@ -106,23 +106,19 @@ class CallbackList:
     ) -> None:
         if not self.callbacks:
             return
-        params, state = (
-            {"epochs": epochs, "steps": steps, "verbose": verbose},
-            FitState(model, learner),
-        )
+        params = {"epochs": epochs, "steps": steps, "verbose": verbose}
+        state = FitState(model, learner)
         for callback in self.callbacks:
             # A callback from before there was a fit_state may have an attribute of that name.
-            if isinstance(before := getattr(callback, "fit_state", None), FitState) or not hasattr(
-                callback, "fit_state"
-            ):
+            before = getattr(callback, "fit_state", None)
+            if isinstance(before, FitState) or not hasattr(callback, "fit_state"):
                 self._before.append((callback, before))
                 callback.fit_state = state
             callback.set_params(params)
             callback.set_model(model)
         for hook in HOOKS:
-            self._hooks[hook] = [
-                getattr(one, hook) for one in self.callbacks if _has_work(one, hook)
-            ]
+            listening = (one for one in self.callbacks if _has_work(one, hook))
+            self._hooks[hook] = [getattr(one, hook) for one in listening]
 
     def release(self) -> None:
         for callback in self.callbacks:
@@ -138,12 +134,11 @@ class CallbackList:
 
     def may_change_logs(self, reader: object) -> bool:
         """Say whether a callback up to `reader` may add to an epoch's logs."""
-        last = next(
-            (i for i, one in enumerate(self.callbacks) if one is reader), len(self.callbacks)
-        )
-        return any(
-            _may_change(one, ("on_epoch_end", "on_test_end")) for one in self.callbacks[: last + 1]
-        )
+        for callback in self.callbacks:
+            changes = _may_change(callback, ("on_epoch_end", "on_test_end"))
+            if changes or callback is reader:
+                return changes
+        return False
 
     def listens(self, hook: str) -> bool:
         return bool(self._hooks.get(hook))

@@ -22,12 +22,8 @@ class Monitor:
             if key not in directions and state.sees_only_log_keys(callback):
                 self._refuse(list(directions))
             ahead = range(state.epoch, callback.params["epochs"])
-            if (
-                self._validates
-                and key.startswith("val_")
-                and ahead
-                and not any(map(state.validates, ahead))
-            ):
+            needs_validation = self._validates and key.startswith("val_")
+            if needs_validation and ahead and not any(map(state.validates, ahead)):
                 raise ValueError(
                     f"{self.owner} monitors {key!r}, but with this validation_freq no epoch up to "
                     f"{ahead.stop} is validated. Lower it, or monitor 'loss'."

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kerastorch._base.messages import check_count, check_number
-from kerastorch.callbacks._base import Callback, say
+from kerastorch.callbacks._base import Callback, report
 from kerastorch.callbacks._monitor import Monitor, check_monitor
 from kerastorch.optimizers._rates import set_group_rate
 
@@ -64,8 +64,7 @@ class ReduceLROnPlateau(Callback):
         _refuse_scheduler(self, unless_it_keeps_changes=True)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        value = self._monitor.read(logs)
-        if value is None:
+        if (value := self._monitor.read(logs)) is None:
             return
         # As in Keras, the epoch in which the cooldown runs out counts again.
         self.cooldown_counter = max(0, self.cooldown_counter - 1)
@@ -82,11 +81,8 @@ class ReduceLROnPlateau(Callback):
         for group in above:
             set_group_rate(group, max(float(group["lr"]) * self.factor, self.min_lr))
         self.wait, self.cooldown_counter = 0, self.cooldown
-        if above and self.verbose:
-            say(
-                self.model,
-                f"Epoch {epoch + 1}: the learning rate is now {self.model.learning_rate:.3g}.",
-            )
+        if above:
+            report(self, epoch, f"the learning rate is now {self.model.learning_rate:.3g}")
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("best", "wait", "cooldown_counter")}
@@ -124,5 +120,4 @@ class LearningRateScheduler(Callback):
         rate = rate.item() if hasattr(rate, "item") else rate
         check_number(f"What the schedule returns for epoch {epoch}", rate)
         self.model.learning_rate = rate
-        if self.verbose:
-            say(self.model, f"Epoch {epoch + 1}: the learning rate is {rate:.3g}.")
+        report(self, epoch, f"the learning rate is {float(rate):.3g}")

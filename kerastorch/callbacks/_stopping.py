@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kerastorch._base.messages import check_count
-from kerastorch.callbacks._base import Callback, say
+from kerastorch.callbacks._base import Callback, report, say
 from kerastorch.callbacks._monitor import Monitor, check_monitor
 
 
@@ -67,11 +67,7 @@ class EarlyStopping(Callback):
                 self.wait = 0
         elif self.wait >= self.patience and epoch > 0:
             self.stopped_epoch, self.model.stop_training = epoch, True
-            if self.verbose:
-                say(
-                    self.model,
-                    f"Epoch {epoch + 1}: stopping early, as {self.monitor} is not improving.",
-                )
+            report(self, epoch, f"stopping early, as {self.monitor} is not improving")
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._best_weights is None or self.best_epoch is None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from kerastorch._base.files import as_path
-from kerastorch._base.messages import check_count, warn
+from kerastorch._base.messages import check_count
 from kerastorch._base.random import keeping_random_state
 from kerastorch._base.tree import map_tensors
 from kerastorch.callbacks._base import Callback
@@ -89,9 +89,8 @@ class TensorBoard(Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._batches_begun = 0
         if self.embeddings_freq:
-            list(
-                embeddings_of(self.model.module, self.embeddings_metadata)
-            )  # Fails before epoch 1.
+            # A bad name or file fails here, before the first epoch.
+            list(embeddings_of(self.model.module, self.embeddings_metadata))
         if self.model.worker_rank == 0:
             self._writer("train")  # Now, so that a missing package or a bad folder costs no epoch.
             self._graph_due = self.write_graph
@@ -122,9 +121,8 @@ class TensorBoard(Callback):
 
     def on_test_end(self, logs: Any = None) -> None:
         if not self.fit_state.is_fitting:
-            self._write(
-                "validation", "evaluation_{}_vs_iterations", logs, self.fit_state.total_batches
-            )
+            done = self.fit_state.total_batches
+            self._write("validation", "evaluation_{}_vs_iterations", logs, done)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self.model.worker_rank > 0:
@@ -143,7 +141,9 @@ class TensorBoard(Callback):
             for name, table, labels in embeddings_of(module, self.embeddings_metadata):
                 train.add_embedding(table.float(), labels, global_step=epoch, tag=name)
         if self._graph_due:
-            self._write_graph()
+            inputs = self._inputs
+            self._forget_inputs()
+            write_graph(train, module, inputs)
         for writer in self._writers.values():
             writer.flush()
 
@@ -182,11 +182,3 @@ class TensorBoard(Callback):
         if self._hook is not None:
             self._hook.remove()
         self._hook, self._inputs, self._graph_due = None, None, False
-
-    def _write_graph(self) -> None:
-        inputs = self._inputs
-        self._forget_inputs()
-        if inputs is None:
-            warn("TensorBoard wrote no graph, as train_step never calls the module as a whole.")
-        else:
-            write_graph(self._writer("train"), self.model.module, inputs)

@@ -57,6 +57,9 @@ def embeddings_of(module: nn.Module, files: Labels) -> Iterator[tuple[str, Tenso
 
 
 def write_graph(writer: Any, module: nn.Module, inputs: Any) -> None:
+    if inputs is None:
+        warn("TensorBoard wrote no graph, as train_step never calls the module as a whole.")
+        return
     flat = _OnTensors(module, inputs)
     try:
         # The tracer prints its errors, and warns of branches that a picture can do without.
