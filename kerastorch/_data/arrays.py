@@ -66,12 +66,6 @@ class Table:
         named = named_leaves({"x": self.x, "y": self.y})
         return {name: column.shape[1:] for name, column in named}
 
-    def width(self) -> int | None:
-        """Return the number of features, if the input is one plain table."""
-        if not isinstance(self.x, Column) or len(self.x.shape) != 2:
-            return None
-        return self.x.shape[1]
-
 
 class Arrays(Source):
     in_memory = True
@@ -106,13 +100,9 @@ class Arrays(Source):
     def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
         order = self.order
         if self.form.workers.count > 1:
-            rows = order.draw(number)
-            sizes = order.sizes(len(rows))
-            return map(self._share, rows[: sum(sizes)].split(sizes)[skip:])
-        if order.shuffle or order.sampler is not None:
-            rows = order.draw(number)
-            return self._slice(rows, order.sizes(len(rows)), skip)
-        return self._slice(order.rows, order.sizes(len(order.rows)), skip)
+            return map(self._share, order.draw_batches(number)[skip:])
+        rows = order.draw(number) if order.shuffle or order.sampler is not None else order.rows
+        return self._slice(rows, order.sizes(len(rows)), skip)
 
     def targets(self) -> Iterator[Any]:
         columns, rows = leaves(self.table.y), self.order.rows
@@ -200,6 +190,3 @@ class FewRows(Source):
         else:
             copy = x.detach().clone(memory_format=torch.contiguous_format)
         return iter([Batch(self._form.place(copy, is_input=True), None, None, len(x))])
-
-    def targets(self) -> Iterator[Any]:
-        return iter(())

@@ -121,6 +121,6 @@ class Source(ABC):
         """Return a few numbers by which to recognise the data, if they are cheap to read."""
         return None
 
-    @abstractmethod
     def targets(self) -> Iterator[Any]:
         """Yield all targets, in blocks."""
+        return iter(())

@@ -80,7 +80,7 @@ class Column:
 
     def blocks_to_check(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
         """Yield the rows that may hold NaN and are cheap to read, each block with its start."""
-        return self.blocks(rows)
+        return self.blocks(rows) if self.in_ram else iter(())
 
     def blocks(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
         return ((block.start, self.take(block)) for block in blocks_of(rows, self.row_bytes))
@@ -95,9 +95,6 @@ class StoredColumn(Column):
         # h5py reads only rising indices, each once.
         unique, inverse = np.unique(rows.numpy(), return_inverse=True)
         return from_numpy(self.values[unique][inverse])
-
-    def blocks_to_check(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
-        return iter(())
 
 
 class SparseColumn(Column):

@@ -1,8 +1,9 @@
 """Map-style datasets, and loaders whose batches we have to arrange ourselves."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -40,18 +41,16 @@ class _Indices:
     workers another order than the same loader gives one.
     """
 
-    start: Callable[[], Iterator[Any]] = staticmethod(lambda: iter(()))
+    start: Callable[[], Iterable[Any]] = tuple
 
     def __iter__(self) -> Iterator[Any]:
-        return self.start()
+        yield from self.start()
 
 
 def _draw(order: Order | Any, form: BatchFormat, number: int) -> list[Any]:
     """Return the rows of each batch of pass `number`."""
     if isinstance(order, Order):
-        rows = order.draw(number)
-        sizes = order.sizes(len(rows))
-        return [part.tolist() for part in rows[: sum(sizes)].split(sizes)] if sizes else []
+        return [rows.tolist() for rows in order.draw_batches(number)]
     set_epoch(order, number)
     set_epoch(getattr(order, "sampler", None), number)
     return form.workers.from_rank_zero(list(order))
@@ -92,12 +91,7 @@ class Indexed(Stream):
         return (self.deliver(replace(self.read(item), is_filler=idle)) for item, idle in items)
 
     def targets(self) -> Iterator[Any]:
-        order, form = self._order, self.form
-
-        def indices() -> Iterator[Any]:
-            yield from _draw(order, form, 0)
-
-        self._indices.start = indices
+        self._indices.start = partial(_draw, self._order, self.form, 0)
         return super().targets()
 
 

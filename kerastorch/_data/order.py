@@ -1,6 +1,6 @@
 """Which rows go into which batch."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,3 +66,8 @@ class Order:
             return torch.arange(self.rows.start, self.rows.stop)
         generator = torch.Generator().manual_seed(workers.from_rank_zero(draw_seed()))
         return torch.randperm(len(self.rows), generator=generator).add_(self.rows.start)
+
+    def draw_batches(self, number: int) -> Sequence[torch.Tensor]:
+        rows = self.draw(number)
+        sizes = self.sizes(len(rows))
+        return rows[: sum(sizes)].split(sizes) if sizes else ()

@@ -11,7 +11,7 @@ from kerastorch._base.messages import check_count, check_number, warn
 from kerastorch._base.tree import describe
 from kerastorch._data.arrays import Arrays, FewRows, Table
 from kerastorch._data.batch import BatchFormat, Source, unpack
-from kerastorch._data.columns import is_array, is_numbers
+from kerastorch._data.columns import Column, is_array, is_numbers
 from kerastorch._data.datasets import Indexed, from_loader
 from kerastorch._data.order import Order
 from kerastorch._data.streams import KerasSequence, Stream, is_keras_sequence
@@ -67,12 +67,11 @@ def validation_arguments(
     x, y, weight = data, None, None
     if isinstance(data, tuple) or (isinstance(data, list) and any(map(is_array, data))):
         x, y, weight = unpack(data)
-    options = {}
-    if _is_dataset(x) or isinstance(x, IterableDataset):
-        options = dict(training.loader_options or {})
-        for name in (*_ORDER_OPTIONS, "batch_sampler"):
-            options.pop(name, None)
-    if is_in_memory(x) or _is_dataset(x) or isinstance(x, IterableDataset):
+    is_dataset = _is_dataset(x) or isinstance(x, IterableDataset)
+    options = dict(training.loader_options or {}) if is_dataset else {}
+    for name in (*_ORDER_OPTIONS, "batch_sampler"):
+        options.pop(name, None)
+    if is_dataset or is_in_memory(x):
         batch_size = batch_size or training.batch_size
     return DataArguments(
         x, y, weight, batch_size, loader_options=options, check_finite=training.check_finite
@@ -160,7 +159,8 @@ def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
 def _batch_size(data: Any, asked: DataArguments) -> int:
     if asked.batch_size is not None:
         return int(asked.batch_size)
-    width = data.width() if isinstance(data, Table) and asked.allows_large_batches() else None
+    is_table = isinstance(data, Table) and isinstance(data.x, Column) and len(data.x.shape) == 2
+    width = data.x.shape[1] if is_table and asked.allows_large_batches() else None
     return max(DEFAULT_BATCH_SIZE, min(4096, 2**19 // width)) if width else DEFAULT_BATCH_SIZE
 
 
