@@ -29,8 +29,7 @@ def guess_labels(y: Tensor, spec: OutputSpec) -> Tensor:
     axis = spec.class_axis or spec.found_axis or -1
     if y.ndim > 1 and y.shape[axis] > 1 and spec.kind != "binary":
         sums = y.sum(axis)
-        one_hot = bool(y.min() >= 0 and (sums <= 1.01).all())
-        if one_hot:
+        if y.min() >= 0 and (sums <= 1.01).all():
             return torch.where(sums > 0, y.float().argmax(axis), spec.ignore_index)
     return y.round().long() if y.is_floating_point() else y.long()
 

@@ -31,10 +31,9 @@ class Probabilities:
         results = {head.name: self._of(head, head.output(output), size) for head in self._heads}
         if None in results:
             return results[None]
-        numbered = isinstance(output, tuple | list) and str(next(iter(results))).startswith(
-            "output_"
-        )
-        return tuple(results.values()) if numbered else results
+        if isinstance(output, tuple | list) and str(self._heads[0].name).startswith("output_"):
+            return tuple(results.values())
+        return results
 
     def _of(self, head: Head, output: Any, size: int) -> Any:
         if not isinstance(output, Tensor):

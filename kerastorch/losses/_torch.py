@@ -1,8 +1,9 @@
 """Torch's loss objects and functions, with what their means are taken over."""
 
+from collections.abc import Callable
 from functools import partial
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,76 +12,53 @@ from torch import Tensor, nn
 from kerastorch.losses._base import Loss, Term, mean_of
 from kerastorch.losses._spec import Kind, OutputSpec, Scale, align, spread
 
-MEANINGS: dict[type[nn.Module], tuple[Kind | None, Scale | None]] = {
-    nn.CrossEntropyLoss: ("categorical", "logits"),
-    nn.NLLLoss: ("categorical", "log_probabilities"),
-    nn.KLDivLoss: ("categorical", "log_probabilities"),
-    nn.MultiMarginLoss: ("categorical", "margins"),
-    nn.BCEWithLogitsLoss: ("binary", "logits"),
-    nn.BCELoss: ("binary", "probabilities"),
-    nn.MultiLabelSoftMarginLoss: ("binary", "logits"),
-    nn.SoftMarginLoss: ("binary", "margins"),
-    nn.MSELoss: ("regression", None),
-    nn.L1Loss: ("regression", None),
-    nn.HuberLoss: ("regression", None),
-    nn.SmoothL1Loss: ("regression", None),
-    nn.PoissonNLLLoss: ("regression", "log_rates"),
-    nn.HingeEmbeddingLoss: (None, None),
-    nn.MultiLabelMarginLoss: (None, None),
-    # These take several outputs, which the module returns as a tuple.
-    nn.GaussianNLLLoss: (None, None),
-    nn.CosineEmbeddingLoss: (None, None),
-    nn.MarginRankingLoss: (None, None),
-    nn.TripletMarginLoss: (None, None),
+
+class _Facts(NamedTuple):
+    function: Callable[..., Tensor]
+    kind: Kind | None = None
+    scale: Scale | None = None
+    by_row: bool = False  # It gives one value a row, not one an element.
+    outputs: tuple[str, ...] = ()  # Where it takes several, which the module returns as a tuple.
+
+
+_FACTS: dict[type[nn.Module], _Facts] = {
+    nn.CrossEntropyLoss: _Facts(F.cross_entropy, "categorical", "logits"),
+    nn.NLLLoss: _Facts(F.nll_loss, "categorical", "log_probabilities"),
+    nn.KLDivLoss: _Facts(F.kl_div, "categorical", "log_probabilities"),
+    nn.MultiMarginLoss: _Facts(F.multi_margin_loss, "categorical", "margins", by_row=True),
+    nn.BCEWithLogitsLoss: _Facts(F.binary_cross_entropy_with_logits, "binary", "logits"),
+    nn.BCELoss: _Facts(F.binary_cross_entropy, "binary", "probabilities"),
+    nn.MultiLabelSoftMarginLoss: _Facts(
+        F.multilabel_soft_margin_loss, "binary", "logits", by_row=True
+    ),
+    nn.SoftMarginLoss: _Facts(F.soft_margin_loss, "binary", "margins"),
+    nn.MSELoss: _Facts(F.mse_loss, "regression"),
+    nn.L1Loss: _Facts(F.l1_loss, "regression"),
+    nn.HuberLoss: _Facts(F.huber_loss, "regression"),
+    nn.SmoothL1Loss: _Facts(F.smooth_l1_loss, "regression"),
+    nn.PoissonNLLLoss: _Facts(F.poisson_nll_loss, "regression", "log_rates"),
+    nn.HingeEmbeddingLoss: _Facts(F.hinge_embedding_loss),
+    nn.MultiLabelMarginLoss: _Facts(F.multilabel_margin_loss, by_row=True),
+    nn.GaussianNLLLoss: _Facts(F.gaussian_nll_loss, outputs=("mean", "variance")),
+    nn.CosineEmbeddingLoss: _Facts(
+        F.cosine_embedding_loss, by_row=True, outputs=("first", "second")
+    ),
+    nn.MarginRankingLoss: _Facts(F.margin_ranking_loss, outputs=("first", "second")),
+    nn.TripletMarginLoss: _Facts(
+        F.triplet_margin_loss, by_row=True, outputs=("anchor", "positive", "negative")
+    ),
 }
-_OUTPUTS = {
-    nn.GaussianNLLLoss: ("mean", "variance"),
-    nn.CosineEmbeddingLoss: ("first", "second"),
-    nn.MarginRankingLoss: ("first", "second"),
-    nn.TripletMarginLoss: ("anchor", "positive", "negative"),
+_OPTIONS = {
+    cls: sorted(set(signature(cls).parameters) - {"size_average", "reduce", "reduction"})
+    for cls in _FACTS
 }
-_FUNCTIONS: dict[Any, type[nn.Module]] = {
-    F.cross_entropy: nn.CrossEntropyLoss,
-    F.nll_loss: nn.NLLLoss,
-    F.kl_div: nn.KLDivLoss,
-    F.multi_margin_loss: nn.MultiMarginLoss,
-    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
-    F.binary_cross_entropy: nn.BCELoss,
-    F.multilabel_soft_margin_loss: nn.MultiLabelSoftMarginLoss,
-    F.soft_margin_loss: nn.SoftMarginLoss,
-    F.mse_loss: nn.MSELoss,
-    F.l1_loss: nn.L1Loss,
-    F.huber_loss: nn.HuberLoss,
-    F.smooth_l1_loss: nn.SmoothL1Loss,
-    F.poisson_nll_loss: nn.PoissonNLLLoss,
-    F.hinge_embedding_loss: nn.HingeEmbeddingLoss,
-    F.multilabel_margin_loss: nn.MultiLabelMarginLoss,
-    F.gaussian_nll_loss: nn.GaussianNLLLoss,
-    F.cosine_embedding_loss: nn.CosineEmbeddingLoss,
-    F.margin_ranking_loss: nn.MarginRankingLoss,
-    F.triplet_margin_loss: nn.TripletMarginLoss,
-}
-_UNREDUCED = {
-    cls: (
-        function,
-        sorted(set(signature(cls).parameters) - {"size_average", "reduce", "reduction"}),
-    )
-    for function, cls in _FUNCTIONS.items()
-}
-_ONE_VALUE_A_ROW = (
-    nn.MultiMarginLoss,
-    nn.MultiLabelSoftMarginLoss,
-    nn.MultiLabelMarginLoss,
-    nn.CosineEmbeddingLoss,
-    nn.TripletMarginLoss,
-)
 
 
 def as_torch_object(loss: Any) -> Any:
     """Return the object that stands for one of torch's functions, or `loss` unchanged."""
     bound = isinstance(loss, partial) and not loss.args
     function, options = (loss.func, loss.keywords) if bound else (loss, {})
-    loss_class = next((cls for known, cls in _FUNCTIONS.items() if known is function), None)
+    loss_class = next((cls for cls, facts in _FACTS.items() if facts.function is function), None)
     try:
         return loss if loss_class is None else loss_class(**options)
     except TypeError:  # An option that only the function has.
@@ -90,15 +68,15 @@ def as_torch_object(loss: Any) -> Any:
 def torch_class(loss: Any) -> Any:
     """Return the class of torch's whose `forward` this object runs, if there is one."""
     forward = getattr(getattr(loss, "forward", None), "__func__", None)
-    return next((cls for cls in MEANINGS if cls.forward is forward), None)
+    return next((cls for cls in _FACTS if cls.forward is forward), None)
 
 
 class TorchLoss(Loss):
     def __init__(self, module: Any) -> None:
         self.module, self.label = module, type(module).__name__
         self._class = torch_class(module)
-        self.kind, self.scale = MEANINGS[self._class]
-        self.takes_trees = self._class in _OUTPUTS
+        facts = _FACTS[self._class]
+        self.kind, self.scale, self.takes_trees = facts.kind, facts.scale, bool(facts.outputs)
         self.ignore_index = getattr(module, "ignore_index", None)
         if self.kind == "categorical" and not isinstance(module, nn.KLDivLoss):
             self.class_axis = 1
@@ -120,9 +98,8 @@ class TorchLoss(Loss):
     def _unreduced(self, arguments: tuple[Tensor, ...]) -> Any:
         # The object's attributes are its function's options. Calling the function leaves the
         # user's object as it is.
-        function, names = _UNREDUCED[self._class]
-        options = {name: getattr(self.module, name) for name in names}
-        return function(*arguments, **options, reduction="none")
+        options = {name: getattr(self.module, name) for name in _OPTIONS[self._class]}
+        return _FACTS[self._class].function(*arguments, **options, reduction="none")
 
     def _arguments(self, y_pred: Any, y_true: Any, spec: OutputSpec) -> tuple[Tensor, ...]:
         module = self.module
@@ -137,7 +114,7 @@ class TorchLoss(Loss):
             return y_pred, y_true.long()
         if not self.takes_trees:
             return y_pred, align(y_pred, y_true).to(y_pred.dtype)
-        names = _OUTPUTS[self._class]
+        names = _FACTS[self._class].outputs
         if not isinstance(y_pred, tuple | list) or len(y_pred) != len(names):
             raise TypeError(f"{self.label} needs the module to return ({', '.join(names)}).")
         if isinstance(module, nn.TripletMarginLoss):
@@ -153,7 +130,7 @@ class TorchLoss(Loss):
     def _count(self, arguments: tuple[Tensor, ...], may_ignore: bool) -> Tensor | int:
         """Return what torch divides by under `reduction="mean"`."""
         module, (scores, target) = self.module, arguments[:2]
-        if isinstance(module, _ONE_VALUE_A_ROW) or module.reduction == "batchmean":
+        if _FACTS[self._class].by_row or module.reduction == "batchmean":
             return len(scores)
         if self.class_axis is None:
             return scores.numel()

@@ -169,7 +169,7 @@ class Summed(BuiltIn):
         raise NotImplementedError
 
     def _finish(self, *totals: Floats) -> Any:
-        """By default the sums are those of `total_and_extent`, and the result is their ratio."""
+        """By default the sums are those of `total_and_count`, and the result is their ratio."""
         return totals[0] / totals[1] if totals[1] else math.nan
 
 
