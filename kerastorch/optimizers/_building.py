@@ -58,7 +58,16 @@ def build_optimizers(
         parameters = parameters if optimizers else {**parameters, **of_losses}
         floats = {k: p for k, p in parameters.items() if p.is_floating_point() or p.is_complex()}
         one = asked[name] if isinstance(asked, Mapping) else asked
-        optimizers[name] = _build_one(one, floats, rate, options, construct)
+        if isinstance(one, Optimizer):
+            _adopt(one, rate, options)
+        else:
+            one = _build(one, floats, rate, dict(options), construct)
+        if {id(p) for p in parameters_of(one)}.isdisjoint(map(id, floats.values())):
+            raise ValueError(
+                f"This {type(one).__name__} holds none of the module's parameters, so training "
+                "would change nothing. Build it from model.module.parameters(), or pass its name."
+            )
+        optimizers[name] = one
     held = {id(p) for optimizer in optimizers.values() for p in parameters_of(optimizer)}
     # An optimizer that the user built may hold any part of the module, as in their own loop.
     unassigned = {k: p for k, p in own.items() if not any(matches(k, part) for part in parts)}
@@ -89,22 +98,20 @@ def _check_rates(learning_rate: Any, names: list[str]) -> None:
 
 def _groups(parameters: Mapping[str, nn.Parameter], rates: Mapping[str, float]) -> list[Any]:
     """Give each parameter to the first pattern that it matches, and the rest their own group."""
-    groups: dict[str, Any] = {
-        pattern: {"params": [], "lr": rate} for pattern, rate in rates.items()
-    }
+    members: dict[str, list[nn.Parameter]] = {pattern: [] for pattern in rates}
     rest: list[nn.Parameter] = []
     for name, parameter in parameters.items():
         # "*" means everything else, wherever it stands.
         fitting = sorted((p for p in rates if matches(name, p)), key=lambda p: p == "*")
-        chosen: Any = groups[fitting[0]]["params"] if fitting else rest
-        chosen.append(parameter)
-    for pattern, group in groups.items():
-        if not group["params"] and pattern != "*" and any(matches(n, pattern) for n in parameters):
+        (members[fitting[0]] if fitting else rest).append(parameter)
+    for pattern, group in members.items():
+        if not group and pattern != "*" and any(matches(n, pattern) for n in parameters):
             raise ValueError(
                 f"learning_rate[{pattern!r}] would apply to nothing, since earlier patterns take "
                 "all that it matches. Put the more specific pattern first."
             )
-    return [group for group in (*groups.values(), {"params": rest}) if group["params"]]
+    groups = [{"params": own, "lr": rates[pattern]} for pattern, own in members.items() if own]
+    return [*groups, {"params": rest}] if rest else groups
 
 
 def _check_options(optimizer_class: type, options: Mapping[str, Any]) -> None:
@@ -120,35 +127,18 @@ def _check_options(optimizer_class: type, options: Mapping[str, Any]) -> None:
             )
 
 
-def _build_one(
-    asked: Any,
-    parameters: Mapping[str, nn.Parameter],
-    learning_rate: Any,
-    options: Mapping[str, Any],
-    construct: Construct,
-) -> Optimizer:
-    """`parameters` includes the frozen ones, so that thawing them needs no new optimizer."""
-    if isinstance(asked, Optimizer):
-        given = {**options, **({} if learning_rate is None else {"learning_rate": learning_rate})}
-        if given:
-            raise ValueError(
-                f"The optimizer is a {type(asked).__name__} that is already built, so "
-                f"{sorted(given)} would do nothing. Pass them to its constructor, or pass the "
-                "optimizer by name."
-            )
-        optimizer = asked
-        for group in optimizer.param_groups:  # Left as an earlier schedule ended, it may be 0.
-            rate, peak = group.pop(SCHEDULED, (None, None))
-            if peak is not None and rate == group["lr"]:
-                set_group_rate(group, peak)
-    else:
-        optimizer = _build(asked, parameters, learning_rate, dict(options), construct)
-    if {id(p) for p in parameters_of(optimizer)}.isdisjoint(map(id, parameters.values())):
+def _adopt(optimizer: Optimizer, learning_rate: Any, options: Mapping[str, Any]) -> None:
+    given = {**options, **({} if learning_rate is None else {"learning_rate": learning_rate})}
+    if given:
         raise ValueError(
-            f"This {type(optimizer).__name__} holds none of the module's parameters, so training "
-            "would change nothing. Build it from model.module.parameters(), or pass its name."
+            f"The optimizer is a {type(optimizer).__name__} that is already built, so "
+            f"{sorted(given)} would do nothing. Pass them to its constructor, or pass the "
+            "optimizer by name."
         )
-    return optimizer
+    for group in optimizer.param_groups:  # Left as an earlier schedule ended, it may be 0.
+        rate, peak = group.pop(SCHEDULED, (None, None))
+        if peak is not None and rate == group["lr"]:
+            set_group_rate(group, peak)
 
 
 def _build(
@@ -158,6 +148,7 @@ def _build(
     options: dict[str, Any],
     construct: Construct,
 ) -> Optimizer:
+    """`parameters` includes the frozen ones, so that thawing them needs no new optimizer."""
     make = look_up("optimizer", asked, NAMES) if isinstance(asked, str) else asked
     if not callable(make) or (isinstance(make, type) and not issubclass(make, Optimizer)):
         raise TypeError(

@@ -106,11 +106,9 @@ def _momentum_is_partly_missing(optimizer: Optimizer, parameters: list[Tensor]) 
 
 
 def has_layout_of(value: Tensor, parameter: Tensor) -> bool:
-    if (value.shape, value.dtype, value.layout) != (
-        parameter.shape,
-        parameter.dtype,
-        torch.strided,
-    ):
+    if value.shape != parameter.shape or value.dtype != parameter.dtype:
+        return False
+    if value.layout != torch.strided:
         return False
     strides = zip(value.shape, value.stride(), parameter.stride(), strict=True)
     return all(ours == theirs for size, ours, theirs in strides if size > 1)

@@ -124,11 +124,9 @@ class OwnScheduling:
             if index == len(self._peaks):
                 self._peaks.append(rate)
                 self._set.append(rate)
-            elif rate != self._set[index]:
-                scales = self._set[index] and not as_peak
-                self._peaks[index] = (
-                    self._peaks[index] * rate / self._set[index] if scales else rate
-                )
+            elif rate != (last := self._set[index]):
+                scales = last and not as_peak
+                self._peaks[index] = self._peaks[index] * rate / last if scales else rate
                 self._set[index] = rate
 
     def _apply(self) -> None:
