@@ -103,11 +103,7 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
                 "classes must be passed on the first call to partial_fit, since later samples may "
                 "have labels that these lack."
             )
-        if (
-            not fresh
-            and classes is not None
-            and not np.array_equal(np.unique(classes), self.classes_)
-        ):
+        if not (fresh or classes is None or np.array_equal(np.unique(classes), self.classes_)):
             raise ValueError(
                 f"classes={np.unique(classes).tolist()} differs from the fitted classes "
                 f"{self.classes_.tolist()}. Leave it out, or start again with fit."
@@ -189,9 +185,6 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
                 "Fit with from_logits=True or from_logits=False."
             )
         return "linear" if meaning.scale == "probabilities" else "exp"
-
-    def _stratifies(self) -> bool:
-        return self._label_dtype is None
 
     def _learn_task(self, y: NDArray[Any], classes: Any) -> int:
         check_classification_targets(y if classes is None else np.asarray(classes))

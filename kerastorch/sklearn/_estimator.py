@@ -16,6 +16,7 @@ from torch import nn
 
 from kerastorch import Model, device_capabilities
 from kerastorch._base.messages import check_choice, check_count, check_number
+from kerastorch._base.undo import refill
 from kerastorch.losses import OutputSpec
 from kerastorch.sklearn import _compiling as compiling
 from kerastorch.sklearn._isolation import copy_to, seeded
@@ -90,13 +91,13 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         state: dict[str, Any] = super().__getstate__()
         away = "model_" in state and self.model_.device.type != "cpu"
         # A parameter, such as a pretrained module, may be on a GPU too.
-        if not (away or torch.accelerator.is_available()):
-            return _with_plain_fitted(state)
-        state = copy_to(state, "cpu")
-        if "model_" in state:
-            state["model_"].to("cpu")
-            state["_fitted"].parked = True
-        return _with_plain_fitted(state)
+        if away or torch.accelerator.is_available():
+            state = copy_to(state, "cpu")
+            if "model_" in state:
+                state["model_"].to("cpu")
+                state["_fitted"].parked = True
+        # A pickle must name no private class, which could never move again.
+        return {**state, "_fitted": vars(state["_fitted"])} if "_fitted" in state else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if isinstance(state.get("_fitted"), dict):
@@ -123,9 +124,6 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
     def _targets(self, y: NDArray[Any]) -> NDArray[Any]:
         """Return encoded targets as the loss takes them."""
 
-    def _stratifies(self) -> bool:
-        return False
-
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
         """Never leave new classes beside an old network. Ctrl-C keeps a new one that has begun."""
@@ -134,8 +132,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             yield
         except BaseException as error:
             if isinstance(error, Exception) or vars(self).get("model_") is before.get("model_"):
-                self.__dict__.clear()
-                self.__dict__.update(before)
+                refill(vars(self), before)
             raise
 
     def _train(
@@ -225,8 +222,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             validation = self._rows(x, y, held_out[2], "_val")
         elif self.validation_split:
             # The same seed in every call, or a warm start would train on what it held out before.
-            seed = self._fitted.seed
-            rows, validation = hold_out(rows, self.validation_split, seed, self._stratifies())
+            rows, validation = hold_out(rows, self.validation_split, self._fitted.seed)
         else:
             return rows, None
         check_some_weight("validation", validation.weight)
@@ -317,11 +313,6 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
 
     def _scores(self, X: Any) -> NDArray[Any]:
         return as_scores(self._call("predict", X))
-
-
-def _with_plain_fitted(state: dict[str, Any]) -> dict[str, Any]:
-    """A pickle must name no private class, which could never move again."""
-    return {**state, "_fitted": vars(state["_fitted"])} if "_fitted" in state else state
 
 
 def _dense(y: Any) -> NDArray[Any]:

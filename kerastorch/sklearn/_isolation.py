@@ -21,16 +21,12 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     with _GENERATORS, keeping_random_state(device):
         seed_host(seed)  # torch.manual_seed would also reset every other GPU's generator.
         if device.type != "cpu":
-            _seed_device(seed, device)
+            backend = torch.get_device_module(device)
+            if backend.device_count() == 1:  # A plug-in need not have a torch.Generator of its own.
+                (getattr(backend, "manual_seed_all", None) or backend.manual_seed)(seed)
+            else:
+                backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         yield
-
-
-def _seed_device(seed: int, device: torch.device) -> None:
-    backend = torch.get_device_module(device)
-    if backend.device_count() == 1:  # A plug-in need not have a torch.Generator of its own.
-        (getattr(backend, "manual_seed_all", None) or backend.manual_seed)(seed)
-    else:
-        backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
 
 
 class _CopyingTo(TorchFunctionMode):

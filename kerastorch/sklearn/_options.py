@@ -40,10 +40,8 @@ class Part:
         self.options: dict[str, Any] = {}  # With the value that each has unless it is set.
         self.advice = "Pass a class, a function or an object that has such an argument."
         if prefix == "optimizer" and isinstance(given, str):
-            given = (
-                find_name(given, {k: v for k, v in vars(optim).items() if isinstance(v, type)})
-                or given
-            )
+            classes = {name: one for name, one in vars(optim).items() if isinstance(one, type)}
+            given = find_name(given, classes) or given
         if prefix == "module" and isinstance(given, nn.Module):
             self.advice = "It is already built: pass its class instead."
         elif _is_recipe(given) or (prefix == "module" and callable(given)):
@@ -76,23 +74,6 @@ def listed(callbacks: Any) -> list[Any]:
     if isinstance(callbacks, list | tuple):
         return list(callbacks)
     return [] if callbacks is None else [callbacks]
-
-
-def parts_of(module: Any, params: Mapping[str, Any]) -> dict[str, Part]:
-    given = {"module": module, **{k: params[k] for k in ("optimizer", "loss", "scheduler")}}
-    given.update({f"callbacks__{i}": one for i, one in enumerate(listed(params["callbacks"]))})
-    return {prefix: Part(prefix, part) for prefix, part in given.items()}
-
-
-def check_name(name: str, parts: Mapping[str, Part]) -> None:
-    for prefix, part in parts.items():
-        if name.startswith(f"{prefix}__"):
-            return part.check(name.removeprefix(f"{prefix}__"))
-    raise ValueError(
-        f"{name} would have no effect: it must start with one of "
-        f"{', '.join(f'{prefix}__' for prefix in parts)}. A callback goes by its place in "
-        "callbacks, as in callbacks__0__patience."
-    )
 
 
 def options_for(prefix: str, params: Mapping[str, Any]) -> dict[str, Any]:

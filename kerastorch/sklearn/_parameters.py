@@ -7,7 +7,7 @@ from sklearn.base import BaseEstimator
 
 from kerastorch._base.messages import suggest
 from kerastorch.sklearn._network import FROM_DATA, default_network
-from kerastorch.sklearn._options import REQUIRED, Part, check_name, parts_of
+from kerastorch.sklearn._options import REQUIRED, Part, listed
 
 AnyEstimator = TypeVar("AnyEstimator", bound="Parameters")
 
@@ -17,7 +17,22 @@ def _is_nested(name: str) -> bool:
 
 
 def _parts(params: Mapping[str, Any]) -> dict[str, Part]:
-    return parts_of(default_network if params["module"] is None else params["module"], params)
+    given = {"module": default_network if params["module"] is None else params["module"]}
+    given |= {name: params[name] for name in ("optimizer", "loss", "scheduler")}
+    given |= {f"callbacks__{i}": one for i, one in enumerate(listed(params["callbacks"]))}
+    return {prefix: Part(prefix, part) for prefix, part in given.items()}
+
+
+def _check_name(name: str, params: Mapping[str, Any]) -> None:
+    parts = _parts(params)
+    for prefix, part in parts.items():
+        if name.startswith(f"{prefix}__"):
+            return part.check(name.removeprefix(f"{prefix}__"))
+    raise ValueError(
+        f"{name} would have no effect: it must start with one of "
+        f"{', '.join(f'{prefix}__' for prefix in parts)}. A callback goes by its place in "
+        "callbacks, as in callbacks__0__patience."
+    )
 
 
 class Parameters(BaseEstimator):  # type: ignore[misc]
@@ -53,12 +68,12 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
                     f"Invalid parameter {name!r} for estimator {type(self).__name__}."
                     f"{suggest(name, known)} Valid parameters are: {sorted(known)}."
                 )
-            check_name(name, _parts({**known, **params}))
+            _check_name(name, {**known, **params})
         self.__dict__.update(params)
         return self
 
     def _checked_params(self) -> dict[str, Any]:
         params = self.get_params(deep=False)
         for name in filter(_is_nested, params):
-            check_name(name, _parts(params))
+            _check_name(name, params)
         return params

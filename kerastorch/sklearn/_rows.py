@@ -15,7 +15,7 @@ from kerastorch._base.stratifying import held_out_first
 @dataclass
 class Rows:
     x: Any
-    y: NDArray[Any]
+    y: NDArray[Any]  # One class index a sample, or else a column for each label or target.
     weight: NDArray[Any] | None
 
     def take(self, index: NDArray[Any]) -> "Rows":
@@ -47,9 +47,9 @@ def check_some_weight(name: str, weight: NDArray[Any] | None) -> None:
         )
 
 
-def hold_out(rows: Rows, fraction: float, seed: int, stratify: bool) -> tuple[Rows, Rows]:
+def hold_out(rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
     """Return the rows to train on, and a random `fraction` to validate on."""
-    count = len(rows.y)
+    count, stratify = len(rows.y), rows.y.ndim == 1
     classes = rows.y if stratify else np.zeros(count, dtype=np.int64)
     order, spare = held_out_first(classes, np.random.default_rng(seed).permutation(count))
     wanted = math.ceil(count * fraction - 1e-9)
