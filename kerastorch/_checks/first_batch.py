@@ -123,10 +123,9 @@ class FirstBatch(Checks):
             inspection.learn_bounds(head, output, target)
             if self._objective.several and "ignore_index" not in settings.by_output():
                 inspection.check_shared_ignore_index(head, output)
-            whole = self.spans if self._sees_targets else None
-            inspection.check_span(
-                head, whole[index] if whole else Span().include(target, head.spec)
-            )
+            surveyed = self.spans if self._sees_targets else None
+            span = surveyed[index] if surveyed else Span().include(target, head.spec)
+            inspection.check_span(head, span)
             if other and other.spans and not other._own_step and self._sees_targets:
                 inspection.check_span(head, other.spans[index])
         self._inspected = True

@@ -16,12 +16,10 @@ def _labels(output: Head, x: Any, head: Source, tail: Source) -> list[Iterable[A
     """Return each side's targets, where they are cheap to read and one label a row."""
     if head.in_memory:
         first = output.target(next(head.targets(), None))
+        if not torch.is_tensor(first):
+            return None
         # Among tokens or pixels, rare ones are always missing somewhere.
-        if (
-            not torch.is_tensor(first)
-            or first.ndim > 2
-            or (first[0].numel() > 1 and first.max() > 1)
-        ):
+        if first.ndim > 2 or (first[0].numel() > 1 and first.max() > 1):
             return None
         return [map(output.target, side.targets()) for side in (head, tail)]
     try:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kerastorch._base.tree import leaves, map_leaves, map_tensors
+from kerastorch._base.tree import map_leaves, map_tensors
 from kerastorch._engine.tracker import Tracker
 from kerastorch._fast.compiled.compiler import Output
 from kerastorch.metrics._base import BuiltIn, Summed
@@ -45,11 +45,6 @@ class Notebook(Tracker):
 def own_outputs(values: Any) -> Any:
     """Copy tensors, which makes each an output of the graph even if it was an input."""
     return map_tensors(Tensor.clone, values)
-
-
-def is_plain(result: Any) -> bool:
-    """Say whether a captured result is made of things that `filled` can see into."""
-    return all(isinstance(leaf, Output | int | float | str) for leaf in leaves(result))
 
 
 def filled(values: Any, outputs: Sequence[Tensor]) -> Any:

@@ -174,13 +174,11 @@ class Cache:
 
     def differentiable(self, captured: Captured, decisions: Decisions) -> Runner:
         """Return the compiled graph, whose compiled backward pass autograd calls."""
-        graph, inputs = captured.graph, captured.inputs
-        return self._program(
-            captured,
-            None,
-            decisions,
-            lambda: compiler.lower(copy.deepcopy(graph), _examples(inputs)),
-        )
+
+        def make() -> Runner:
+            return compiler.lower(copy.deepcopy(captured.graph), _examples(captured.inputs))
+
+        return self._program(captured, None, decisions, make)
 
     def _program(
         self, captured: Captured, recipe: Recipe | None, decisions: Decisions, make: Callable[[], T]

@@ -8,12 +8,11 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from kerastorch import schedules
 from kerastorch._base.tree import leaves
-from kerastorch._data.batch import Batch
 from kerastorch._engine.step import Step
 from kerastorch._engine.updater import Updater
 from kerastorch._fast import torch_private
 from kerastorch._fast.compiled import compiler
-from kerastorch._fast.compiled.compiler import IN_PIECES, Captured, Refusal
+from kerastorch._fast.compiled.compiler import IN_PIECES, Captured, Output, Refusal
 from kerastorch._fast.compiled.updates import rule_for
 
 MOST_GRAPHS = 8
@@ -41,8 +40,7 @@ class Decisions:
     resumed: bool = False  # There has been no capture since the backup was loaded.
     stopped: str | None = None  # Why every further batch runs eagerly.
 
-    def has_usual_shape(self, batch: Batch) -> bool:
-        tensors = (t for t in leaves((batch.x, batch.y, batch.weight)) if isinstance(t, Tensor))
+    def has_usual_shape(self, tensors: list[Tensor]) -> bool:
         shapes = repr([tuple(tensor.shape) for tensor in tensors])
         self.shapes = self.shapes or shapes
         self.usual += shapes == self.shapes
@@ -86,8 +84,8 @@ def why_not_compiled(step: Step, own_step: bool) -> str | None:
     return None
 
 
-def check_graph(captured: Captured, is_plain: bool) -> None:
-    if not is_plain:
+def check_graph(captured: Captured) -> None:
+    if not all(isinstance(leaf, Output | int | float | str) for leaf in leaves(captured.result)):
         raise Refusal("a metric reads an output that is not made of tensors, tuples and dicts.")
     # Checkpointing, above all, would be traced away along with the memory that it saves.
     if nested := compiler.nested_operators(captured.graph) - {"autograd_function_apply"}:

@@ -27,7 +27,7 @@ from kerastorch._engine.updater import Updater
 from kerastorch._fast import torch_private
 from kerastorch._fast.compiled import rules
 from kerastorch._fast.compiled.compiler import Captured, SideEffects
-from kerastorch._fast.compiled.notes import Notebook, filled, is_plain, own_outputs, tell
+from kerastorch._fast.compiled.notes import Notebook, filled, own_outputs, tell
 from kerastorch._fast.compiled.program import Cache, WholeStep
 from kerastorch._fast.compiled.rules import Decisions
 from kerastorch.losses._base import Term
@@ -93,7 +93,7 @@ class CompiledStep:
         step, decisions = self._step, self._decisions
         if reason := decisions.stopped or rules.why_not_compiled(step, self._default is None):
             return None, f"the steps run eagerly: {reason}"
-        if not decisions.has_usual_shape(batch):
+        if not decisions.has_usual_shape(_tensors(batch)):
             return None, rules.VARYING_SHAPES if decisions.varies() else None
         # The very first step makes lazy weights and state, and a check needs a real output.
         if batch.is_filler or not step.updater.counters.batches_done:
@@ -151,7 +151,7 @@ class CompiledStep:
         step.learner.forward.bind(batch.x, batch.y if step.passes_labels else None)
         scratch = (step.losses, self._notebook.notes)
         captured = self._cache.capturer.capture(_compute, arguments, *scratch)
-        rules.check_graph(captured, is_plain(captured.result))
+        rules.check_graph(captured)
         return captured
 
     def _fill_caches(self, arguments: tuple[Any, ...]) -> None:
