@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kerastorch import _fast, _legacy, _pickling, _saving
-from kerastorch._assembly import Assembly, FitArguments
+from kerastorch._assembly import fitting
+from kerastorch._assembly.calls import Assembly
+from kerastorch._assembly.fitting import FitArguments
 from kerastorch._base.messages import check_number, warn
 from kerastorch._base.tree import describe
 from kerastorch._data.batch import unpack
@@ -278,7 +280,7 @@ class Model:
         )
         if len(_learner(self).devices) > 1:
             return fit_on_workers(_assembly, self, arguments)
-        return _assembly(self).fit(arguments)
+        return fitting.fit(_assembly(self), arguments)
 
     def evaluate(
         self,

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from kerastorch._assembly import Assembly, FitArguments
+from kerastorch._assembly.calls import Assembly
+from kerastorch._assembly.fitting import FitArguments, fit
 from kerastorch._base.messages import warn
 from kerastorch._base.random import get_random_state, set_random_state
 from kerastorch._base.undo import refill
@@ -68,7 +69,7 @@ class _Job:
         set_random_state(self._random, device)
         if workers.rank == 0:
             self._before = learner.history, variables.digests(subject), self._attributes()
-        assembly.fit(self._arguments)
+        fit(assembly, self._arguments)
 
     def results(self) -> dict[str, Any] | None:
         learner = self._assemble(self._model).learner

@@ -1,6 +1,6 @@
-"""Putting a call together. Only this asks what a model overrides, and adds checks and shortcuts."""
+"""What every call is made of, and the calls other than `fit`."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,66 +12,28 @@ import numpy as np
 from kerastorch import _checks, _fast
 from kerastorch._base.hints import add_hint
 from kerastorch._base.layers import has_large_activations
-from kerastorch._base.messages import check_choice, check_count
+from kerastorch._base.messages import check_count
 from kerastorch._data.arrays import few_rows
 from kerastorch._data.batch import Batch, BatchFormat, Source
 from kerastorch._data.columns import is_numbers
-from kerastorch._data.cursor import Cursor
 from kerastorch._data.joining import Joiner, as_numpy
 from kerastorch._data.sources import (
     DEFAULT_BATCH_SIZE,
     DataArguments,
     is_in_memory,
     open_source,
-    open_split,
-    validation_arguments,
 )
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine import loops
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.predictor import Predictor
-from kerastorch._engine.run import Run, Validation
+from kerastorch._engine.run import Validation
 from kerastorch._engine.step import Step
 from kerastorch._engine.tracker import Logs
-from kerastorch.callbacks import History
 from kerastorch.callbacks._display import Display
-from kerastorch.callbacks._history import without_model
 from kerastorch.callbacks._list import CallbackList
 from kerastorch.losses._class_weights import ClassWeights
 from kerastorch.losses._probabilities import Probabilities
-
-
-@dataclass(frozen=True)
-class FitArguments:
-    data: DataArguments
-    epochs: int
-    verbose: Any
-    callbacks: Any
-    validation_split: float
-    validation_data: Any
-    class_weight: Mapping[int, float] | str | None
-    initial_epoch: int
-    steps_per_epoch: int | None
-    validation_steps: int | None
-    validation_batch_size: int | None
-    validation_freq: int | Collection[int]
-
-    def __post_init__(self) -> None:
-        check_count("epochs", self.epochs, 0)
-        check_count("initial_epoch", self.initial_epoch, 0)
-        check_choice("shuffle", self.data.shuffle, [True, False])
-        for name in ("steps_per_epoch", "validation_steps", "validation_batch_size"):
-            check_count(name, getattr(self, name), optional=True)
-        freq = self.validation_freq
-        for epoch in freq if isinstance(freq, Collection) else [freq]:
-            check_count("validation_freq", epoch)
-        if self.initial_epoch > self.epochs:
-            raise ValueError(
-                f"initial_epoch={self.initial_epoch} is past epochs={self.epochs}, so nothing "
-                "would be trained. epochs is the number of the last epoch, not how many to add."
-            )
-        if self.validation_split and self.validation_data is not None:
-            raise ValueError("Both validation_split and validation_data are given. Keep one.")
 
 
 @dataclass(slots=True)
@@ -87,51 +49,17 @@ class Assembly:
                 return True
         return False
 
-    def fit(self, arguments: FitArguments) -> History:
-        learner, strategy = self.learner, self.learner.strategy
-        if learner.run is not None:
-            raise RuntimeError("fit() was called while this model is in fit(). Use train_on_batch.")
-        display = Display(arguments.verbose, strategy.workers.rank)
-        hooks = CallbackList(arguments.callbacks, with_history=True)
-        self._check_trainable(strategy)
-        source, held_out = self._open_for_fit(arguments, not hooks.may_change_data())
-        validation = None
-        if held_out is not None:
-            freq = arguments.validation_freq
-            epochs = freq if isinstance(freq, Collection) else range(0, arguments.epochs + 1, freq)
-            tester = self.step(held_out, strategy, training=False)
-            validation = Validation(tester, held_out, arguments.validation_steps, epochs)
-            half = self.overrides("train_step") and not self.overrides("test_step")
-            _checks.check_validation(tester, source, held_out, half, self.overrides("compute_loss"))
-        elif any(one.needs_validation for one in learner.compiled().updater.schedulings.values()):
-            raise ValueError(
-                "The scheduler ReduceLROnPlateau watches val_loss, but this run has no validation. "
-                "Pass validation_data or validation_split to fit()."
-            )
-        step = self.step(source, strategy, True, arguments.class_weight, validation)
-        if isinstance(arguments.data.y, str):
-            learner.target_key = arguments.data.y
-        passes = max(step.updater.counters.epochs_done, arguments.initial_epoch)
-        cursor = Cursor(source, arguments.steps_per_epoch, learner.device, passes)
-        with self._calling(hooks, display, arguments.epochs, cursor.steps):
-            trainer, last = self._trainer(step, display.say), arguments.epochs
-            run = Run(
-                step, trainer, cursor, validation, hooks, display, last, arguments.initial_epoch
-            )
-            loops.fit(run, without_model(hooks.history))
-        return hooks.history
-
     def train_on_batch(self, asked: DataArguments, class_weight: Any) -> Logs:
         learner, strategy = self.learner, self.learner.strategy_for_call()
-        self._check_trainable(strategy)
-        source = open_source(*self._format(asked, strategy, "train_step"))
+        self.check_trainable(strategy)
+        source = open_source(*self.format(asked, strategy, "train_step"))
         step = self.step(source, strategy, True, class_weight)
         for scheduling in step.updater.schedulings.values() if learner.run is None else ():
             scheduling.begin(None, None)
         if not step.updater.counters.batches_done:
             strategy.synchronize(learner.modules().values())
-        with self._calling(CallbackList(None), Display(0, 0), 1, 1), step.active():
-            self._trainer(step, None).run(source.batches(), 1)
+        with self.calling(CallbackList(None), Display(0, 0), 1, 1), step.active():
+            self.trainer(step, None).run(source.batches(), 1)
         return step.tracker.results()
 
     def evaluate(
@@ -141,12 +69,12 @@ class Assembly:
         strategy, hooks = self.learner.strategy_for_call(), CallbackList(callbacks)
         display = Display(verbose, self.learner.strategy.workers.rank)
         self.learner.compiled()
-        asked.allows_large_batches = partial(self._may_evaluate_in_bulk, steps)
-        source = open_source(*self._format(asked, strategy, "test_step"))
+        asked.allows_large_batches = partial(self.may_evaluate_in_bulk, steps)
+        source = open_source(*self.format(asked, strategy, "test_step"))
         step = self.step(source, strategy, training=False)
         strategy.synchronize(self.learner.modules().values())
         display.begin("Evaluate", count := _shortest(steps, source.steps))
-        with self._calling(hooks, display, 1, count):
+        with self.calling(hooks, display, 1, count):
             return loops.evaluate(step, source, steps, hooks, display)
 
     def predict(
@@ -165,7 +93,7 @@ class Assembly:
         joiner = Joiner(source.rows if steps is None else None, learner.module)
         batches = islice(source.batches(), steps)
         display.begin("Predict", count := _shortest(steps, source.steps))
-        with self._calling(hooks, display, 1, count):
+        with self.calling(hooks, display, 1, count):
             return loops.predict(predictor, batches, joiner, hooks, display)
 
     def predict_few(self, x: Any, joins: bool) -> Any:
@@ -200,7 +128,7 @@ class Assembly:
         probabilities: Probabilities | None = None,
     ) -> tuple[Predictor, Source]:
         check_count("steps", steps, optional=True)
-        asked, form = self._format(asked, strategy, "predict_step")
+        asked, form = self.format(asked, strategy, "predict_step")
         form.inputs_only = True
         source, module = open_source(asked, form), self.learner.module
         function = self.model.predict_step
@@ -235,19 +163,19 @@ class Assembly:
         _fast.add_shortcuts(step)
         return step
 
-    def _trainer(self, step: Step, say: Callable[[str], None] | None) -> Any:
+    def trainer(self, step: Step, say: Callable[[str], None] | None) -> Any:
         if not self.learner.compiled().settings.jit_compile:
             return step
         default = None if self.overrides("train_step", "update") else self.base.test_step
         return _fast.CompiledStep(step, default, say)
 
-    def _check_trainable(self, strategy: Strategy) -> None:
+    def check_trainable(self, strategy: Strategy) -> None:
         self.learner.check_trainable()
         strategy.check(self.learner.module)
         self.learner.compiled().updater.align()
         self.learner.turns.alone(_checks.check_modes, self.learner)
 
-    def _format(
+    def format(
         self, asked: DataArguments, strategy: Strategy, method: str
     ) -> tuple[DataArguments, BatchFormat]:
         """Return the arguments and the format for a source whose batches go to `method`."""
@@ -259,29 +187,7 @@ class Assembly:
             forward.bind(x)  # Now, since a list of rows would be read as that many columns.
         return replace(asked, y=None) if form.key_required else asked, form
 
-    def _open_for_fit(self, fit: FitArguments, unchanging: bool) -> tuple[Source, Source | None]:
-        strategy = self.learner.strategy
-        asked, form = self._format(fit.data, strategy, "train_step")
-        form.unchanging = unchanging and not self.overrides("train_step")
-        if not fit.validation_split and fit.validation_data is None:
-            return open_source(asked, form), None
-        data = (asked.x,) if fit.validation_split else fit.validation_data
-        held_out = validation_arguments(data, asked, fit.validation_batch_size)
-        held_out.allows_large_batches = partial(self._may_evaluate_in_bulk, fit.validation_steps)
-        held_out, testing = self._format(held_out, strategy, "test_step")
-        if fit.validation_split:
-            head, tail = open_split(asked, form, fit.validation_split, held_out)
-            if not self.overrides("train_step"):
-                _checks.warn_of_one_sided_classes(
-                    self.learner.compiled().objective, asked.x, head, tail
-                )
-            return head, tail
-        testing.unchanging = form.unchanging
-        if not testing.key_required:
-            testing.target_key = form.target_key
-        return open_source(asked, form), open_source(held_out, testing)
-
-    def _may_evaluate_in_bulk(self, steps: int | None) -> bool:
+    def may_evaluate_in_bulk(self, steps: int | None) -> bool:
         custom = self.overrides("test_step", "compute_loss", "compute_metrics")
         exact = steps is None and not custom and self.learner.compiled().objective.per_sample()
         return exact and not has_large_activations(self.learner.module)
@@ -290,7 +196,7 @@ class Assembly:
         return not (self.overrides("predict_step") or has_large_activations(self.learner.module))
 
     @contextmanager
-    def _calling(
+    def calling(
         self, hooks: CallbackList, display: Display, epochs: int, steps: int | None
     ) -> Iterator[None]:
         try:
