@@ -2,6 +2,8 @@
 
 from kerastorch.metrics._base import Metric
 from kerastorch.metrics._classification import F1, Accuracy, IoU, Precision, Recall, TopKAccuracy
+from kerastorch.metrics._losses import Perplexity
+from kerastorch.metrics._means import Mean, Sum
 from kerastorch.metrics._ranking import AUC, AveragePrecision
 from kerastorch.metrics._regression import MAE, MAPE, MSE, R2, RMSE
 
@@ -16,8 +18,11 @@ __all__ = [
     "Accuracy",
     "AveragePrecision",
     "IoU",
+    "Mean",
     "Metric",
+    "Perplexity",
     "Precision",
     "Recall",
+    "Sum",
     "TopKAccuracy",
 ]

@@ -3,14 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from kerastorch._devices.transfer import device_of, move
 from kerastorch.losses._base import Loss
+from kerastorch.losses._named import cross_entropy, line_up
 from kerastorch.losses._spec import OutputSpec
 from kerastorch.losses._torch import TorchLoss
 from kerastorch.metrics._adapters import cannot_weigh
-from kerastorch.metrics._base import Summed
+from kerastorch.metrics._base import Summed, total_and_count
+from kerastorch.metrics._sums import Floats
 
 
 class LossMetric(Summed):
@@ -37,3 +40,31 @@ class LossMetric(Summed):
         spec = replace(spec, kind=loss.kind or spec.kind)
         value, count, summed = loss.term(y_pred, y_true, None, spec, len(y_pred))
         return value if summed else value * count, count
+
+
+class Perplexity(Summed):
+    """`exp` of the mean cross-entropy over all real tokens of the data.
+
+    Example:
+        >>> perplexity = Perplexity()
+        >>> perplexity.update_state([[0.0, 0.0, 0.0, 0.0]], [2])
+        >>> round(perplexity.result(), 4)
+        4.0
+    """
+
+    direction = "min"
+    _of_classes = True
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        if spec.scale not in ("logits", "log_probabilities", "probabilities"):
+            raise spec.scale_unknown(self.name)
+        if spec.kind != "categorical":
+            spec.labels(y_pred, y_true)  # No loss has checked that they are classes.
+            spec = replace(spec, kind="categorical")
+        scores, target, kept = line_up(y_pred, y_true, spec)
+        values = cross_entropy(scores, target, spec)
+        return total_and_count(values if kept is None else values.where(kept, 0), weight, kept)
+
+    def _finish(self, *totals: Floats) -> Any:
+        with np.errstate(over="ignore"):
+            return np.exp(super()._finish(*totals))

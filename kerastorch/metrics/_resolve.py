@@ -11,7 +11,8 @@ from kerastorch.losses._resolve import find_loss, known_loss, resolve_loss
 from kerastorch.metrics._adapters import FunctionMetric, SklearnMetric, TorchMetric, name_of
 from kerastorch.metrics._base import Metric, snake_case
 from kerastorch.metrics._classification import F1, Accuracy, IoU, Precision, Recall, TopKAccuracy
-from kerastorch.metrics._losses import LossMetric
+from kerastorch.metrics._losses import LossMetric, Perplexity
+from kerastorch.metrics._means import Mean, Sum
 from kerastorch.metrics._ranking import AUC, AveragePrecision
 from kerastorch.metrics._regression import MAE, MAPE, MSE, R2, RMSE, CosineSimilarity
 from kerastorch.metrics._torchmetrics import is_torchmetric
@@ -33,6 +34,7 @@ _SPELLINGS: dict[str, Callable[..., Metric]] = {
     "mae mean_absolute_error": MAE,
     "mape mean_absolute_percentage_error": MAPE,
     "r2 r2_score": R2,
+    "perplexity": Perplexity,
     "cosine_similarity cosine": CosineSimilarity,
 }
 NAMES = {name: make for names, make in _SPELLINGS.items() for name in names.split()}
@@ -61,6 +63,11 @@ def resolve_metric(metric: Any) -> Metric:
         return (find_metric(metric) or look_up("metric", metric, NAMES))(name=metric)
     if (loss := known_loss(metric)) is not None and not loss.takes_trees:
         return LossMetric(loss, name_of(metric))
+    if type(metric) in (Mean, Sum):
+        raise TypeError(
+            f"{type(metric).__name__} takes values, not outputs and targets, so compile() cannot "
+            "feed it. Call its update_state in your own train_step, or pass a function."
+        )
     if isinstance(metric, Metric):
         metric.name = metric.name or snake_case(type(metric).__name__)
         return metric
