@@ -55,7 +55,7 @@ def spread(weight: Tensor, values: Tensor) -> Tensor:
             f"sample_weight has shape {tuple(weight.shape)}, but the values that it weighs have "
             f"shape {tuple(values.shape)}. Pass one weight a sample, or one a position."
         )
-    weight = weight.reshape(*weight.shape, *[1] * (values.ndim - weight.ndim))
+    weight = weight.reshape((*weight.shape, *[1] * (values.ndim - weight.ndim)))
     return weight.expand(values.shape)
 
 
