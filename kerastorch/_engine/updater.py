@@ -15,6 +15,7 @@ from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.gradients import Gradients
 from kerastorch._engine.settings import Settings
 from kerastorch.losses._base import Term
+from kerastorch.optimizers._clipping import clip, keeps_gradients, norm_of
 from kerastorch.optimizers._fusing import align_state, prepare_step
 from kerastorch.optimizers._rates import get_rate, parameters_of, set_rate
 from kerastorch.optimizers._scheduling import Scheduling, first_options
@@ -32,6 +33,8 @@ class Counters:
 
 
 class Updater:
+    is_watched = False  # Someone may ask for `gradient_norm`, so take it before it is lost.
+
     def __init__(
         self,
         optimizers: dict[str, Optimizer],
@@ -49,6 +52,9 @@ class Updater:
         self.first_options = first_options(optimizers, schedulings)
         self.accumulation_steps = int(settings.gradient_accumulation_steps)
         self.clipnorm, self.clipvalue = settings.global_clipnorm, settings.clipvalue
+        self.clipnorm_each: float | None = None
+        self._limits = (self.clipnorm_each, self.clipnorm, self.clipvalue)
+        self._norm: Tensor | Names | None = None  # Or whose `.grad` still shows it.
         # By name: takes an optimizer's step more quickly and says True, or says False.
         self.shortcuts: dict[str, Callable[[], bool]] = {}
         self.counters = Counters()
@@ -59,7 +65,9 @@ class Updater:
         self.scalers: dict[str, torch.amp.GradScaler | None] = {}
         self.set_precision(precision)
         scaled = any(self.scalers.values())
-        clipped = self.clipnorm is not None or self.clipvalue is not None
+        clipped = any(self._limits)
+        self._keeps_gradients = self.accumulation_steps == 1 and not clipped
+        self._keeps_gradients &= all(map(keeps_gradients, optimizers.values()))
         if self.needs_closure and (self.accumulation_steps > 1 or scaled or clipped):
             raise ValueError(
                 "LBFGS evaluates one batch many times a step, so it cannot be combined with "
@@ -197,7 +205,7 @@ class Updater:
 
     def discard(self) -> None:
         """Drop the gradients, and what was set up to gather them."""
-        self._open = {}
+        self._open, self._norm = {}, None
         for parameter in self.parameters(self.names):
             parameter.grad = None
 
@@ -205,13 +213,13 @@ class Updater:
         gradients.finish(parameters)
         if (scaler := gradients.scaler) is not None:
             return self._apply_scaled(names, scaler, parameters)
-        self._clip(parameters)
+        norm = self._clip(parameters)
         for name in names:
             optimizer, shortcut = self.optimizers[name], self.shortcuts.get(name)
             if shortcut is None or not shortcut():
                 prepare_step(optimizer)
                 optimizer.step()
-        self.note_update(names)
+        self.note_update(names, norm)
 
     def _apply_scaled(
         self, names: Names, scaler: torch.amp.GradScaler, parameters: list[nn.Parameter]
@@ -219,7 +227,7 @@ class Updater:
         for name in names:
             prepare_step(self.optimizers[name])
             scaler.unscale_(self.optimizers[name])
-        self._clip(parameters)
+        norm = self._clip(parameters)
         one = parameters[0].new_ones((), dtype=torch.float32)
         scale = scaler.scale(one)  # get_scale() would wait for the device.
         for name in names:
@@ -231,16 +239,29 @@ class Updater:
                 return
         elif names[0] == self.names[0]:
             self._skipped = self._skipped + skipped
-        self.note_update(names)
+        self.note_update(names, norm)
 
-    def _clip(self, parameters: list[nn.Parameter]) -> None:
-        if self.clipnorm is not None:
-            nn.utils.clip_grad_norm_(parameters, self.clipnorm)
-        if self.clipvalue is not None:
-            nn.utils.clip_grad_value_(parameters, self.clipvalue)
+    def _clip(self, parameters: list[nn.Parameter]) -> Tensor | None:
+        """Return the norm from before, if it had to be taken."""
+        if self._keeps_gradients:
+            return None
+        norm = norm_of(parameters) if self.is_watched or self.clipnorm else None
+        clip(parameters, norm, *self._limits)
+        return norm
 
-    def note_update(self, names: Names) -> None:
+    def gradient_norm(self) -> float | None:
+        """Return the norm of the latest update's gradient, unscaled and before any clipping."""
+        if isinstance(self._norm, tuple):
+            self._norm = norm_of(self.parameters(self._norm))
+        return None if self._norm is None else float(self._norm)
+
+    def why_not_plain(self) -> str | None:
+        """Return what an update does besides `clipnorm`, `clipvalue` and the optimizer's step."""
+        return "clipnorm clips each gradient by itself." if self.clipnorm_each else None
+
+    def note_update(self, names: Names, norm: Tensor | None = None) -> None:
         """Count an update that has happened, and move the schedules on."""
+        self._norm = names if norm is None and self._keeps_gradients else norm
         # A step with two updates would otherwise go on using casts of the old weights.
         torch.clear_autocast_cache()
         if names[0] == self.names[0]:
@@ -269,7 +290,7 @@ class Updater:
     def end_fit(self) -> None:
         for scheduling in self.schedulings.values():
             scheduling.end()
-        self.rate_asked = None
+        self.rate_asked, self.is_watched = None, False
         self.discard()
 
     def align(self) -> None:

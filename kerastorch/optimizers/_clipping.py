@@ -1,0 +1,56 @@
+"""Measuring and clipping gradients, sparse ones too."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+def _values(parameters: list[nn.Parameter]) -> list[Tensor]:
+    """Return each gradient's numbers, as tensors through which it can be changed."""
+    found = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None and gradient.is_sparse:
+            # A row that a batch uses twice has two entries, and it is their sum that counts.
+            parameter.grad = gradient.coalesce()
+            found.append(parameter.grad.values())
+        elif gradient is not None:
+            found.append(gradient)
+    return found
+
+
+def norm_of(parameters: list[nn.Parameter]) -> Tensor | None:
+    """Return the norm of all the gradients together, or None if there are none."""
+    values = _values(parameters)
+    return nn.utils.get_total_norm(values) if values else None
+
+
+def clip(
+    parameters: list[nn.Parameter],
+    norm: Tensor | None,
+    most_each: float | None,
+    most_together: float | None,
+    most_value: float | None,
+) -> None:
+    """Limit each gradient's norm or their joint `norm`, and then each value."""
+    if most_each is not None:
+        for value in _values(parameters):
+            value.mul_(most_each / torch.linalg.vector_norm(value).clamp(min=most_each))
+    if most_together is None and most_value is None:
+        return
+    dense = [p for p in parameters if p.grad is not None and not p.grad.is_sparse]
+    sparse = _values([p for p in parameters if p.grad is not None and p.grad.is_sparse])
+    if most_together is not None and norm is not None:
+        nn.utils.clip_grads_with_norm_(dense, most_together, norm)
+        for value in sparse:
+            value.mul_((most_together / (norm + 1e-6)).clamp(max=1))
+    if most_value is not None:
+        if dense:
+            nn.utils.clip_grad_value_(dense, most_value)
+        for value in sparse:
+            value.clamp_(-most_value, most_value)
+
+
+def keeps_gradients(optimizer: Optimizer) -> bool:
+    """Say whether `.grad` is sure to be the same after a step. Some use it as scratch space."""
+    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+    return is_torchs and not any(group.get("nesterov") for group in optimizer.param_groups)
