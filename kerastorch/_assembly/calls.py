@@ -164,10 +164,8 @@ class Assembly:
         return step
 
     def trainer(self, step: Step, say: Callable[[str], None] | None) -> Any:
-        if not self.learner.compiled().settings.jit_compile:
-            return step
         default = None if self.overrides("train_step", "update") else self.base.test_step
-        return _fast.CompiledStep(step, default, say)
+        return _fast.faster_trainer(step, default, say) or step
 
     def check_trainable(self, strategy: Strategy) -> None:
         self.learner.check_trainable()

@@ -129,8 +129,14 @@ def autograd_is_plain() -> bool:
         return False
 
 
-def saving_aliases() -> torch.autograd.graph.saved_tensors_hooks:
+def saving_aliases(
+    see: Callable[[Tensor], object] = id,
+) -> torch.autograd.graph.saved_tensors_hooks:
     """Have autograd save a tensor's memory but not the tensor, which can then be seen to die."""
+
+    def pack(tensor: Tensor) -> tuple[Tensor, int]:
+        see(alias := tensor.detach())
+        return alias, tensor._version
 
     def unpack(saved: tuple[Tensor, int]) -> Tensor:
         if saved[0]._version != saved[1]:  # With hooks, torch leaves this check to us.
@@ -141,4 +147,4 @@ def saving_aliases() -> torch.autograd.graph.saved_tensors_hooks:
             )
         return saved[0]
 
-    return torch.autograd.graph.saved_tensors_hooks(lambda t: (t.detach(), t._version), unpack)
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -2,5 +2,6 @@
 
 from kerastorch.sklearn._classifier import TorchClassifier
 from kerastorch.sklearn._regressor import TorchRegressor
+from kerastorch.sklearn._together import train_together
 
-__all__ = ["TorchClassifier", "TorchRegressor"]
+__all__ = ["TorchClassifier", "TorchRegressor", "train_together"]

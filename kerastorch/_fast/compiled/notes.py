@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kerastorch._base.tree import map_leaves, map_tensors
+from kerastorch._base.tree import leaves, map_leaves, map_tensors
+from kerastorch._data.batch import Batch
 from kerastorch._engine.tracker import Tracker
 from kerastorch._fast.compiled.compiler import Output
 from kerastorch.metrics._base import BuiltIn, Summed
@@ -63,3 +64,10 @@ def tell(tracker: Tracker, notes: list[Note], outputs: Sequence[Tensor]) -> None
         else:
             tracker.measured = True
             tracker.metrics[key].metric._sums.add(tuple(row))  # type: ignore[attr-defined]
+
+
+def batch_tensors(batch: Batch) -> list[Tensor]:
+    x, y = batch.x, batch.y
+    if type(x) is Tensor and type(y) is Tensor and batch.weight is None:
+        return [x, y]
+    return [leaf for leaf in leaves((x, y, batch.weight)) if isinstance(leaf, Tensor)]

@@ -7,33 +7,25 @@ import copy
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from kerastorch._devices.transfer import send
 from kerastorch._engine.updater import Updater
 from kerastorch._fast import torch_private
 from kerastorch._fast.compiled import compiler
 from kerastorch._fast.compiled.compiler import Captured, Capturer, Refusal, Runner
 from kerastorch._fast.compiled.cuda import Replay
 from kerastorch._fast.compiled.rules import Decisions
-from kerastorch._fast.compiled.updates import Rule, rule_for
+from kerastorch._fast.compiled.updates import Recipe, hyperparameters, recipe_for, update_all
 
 T = TypeVar("T")
 
 # By fingerprint. They hold no weights, so every model of the same shape can share them.
 _BUILT: dict[str, Runner] = {}
-
-
-class Recipe(NamedTuple):
-    """All that shapes a whole step, besides the captured graph."""
-
-    places: tuple[tuple[int, ...], ...]  # By group: which of the graph's inputs it trains.
-    rules: tuple[Rule, ...]
-    clips_norm: bool
-    clips_value: bool
 
 
 class WholeStep:
@@ -84,15 +76,12 @@ class WholeStep:
         return inputs
 
     def read_numbers(self, updater: Updater) -> None:
-        """Take up the two limits of clipping, then each group's hyperparameters."""
-        values = [updater.clipnorm or 0, updater.clipvalue or 0]
-        groups = updater.optimizers[updater.names[0]].param_groups
-        for rule, group in zip(self.recipe.rules, groups, strict=True):
-            values += map(float, rule.numbers(group))
+        values = hyperparameters(updater, self.recipe)
         if values != self._values:
             self._values = values
             if self._array is None:
-                self._numbers.copy_(torch.tensor(values, dtype=self._numbers.dtype), True)
+                new = torch.tensor(values, dtype=self._numbers.dtype)
+                self._numbers.copy_(send(new, self._numbers.device))
             else:
                 self._array[:] = values
 
@@ -119,26 +108,15 @@ class WholeStep:
         recipe, count = self.recipe, len(inputs) - len(self._state_keys) - 1
         results = self._traced(*inputs[:count])
         outputs, found = results[: -len(self.updated)], results[-len(self.updated) :]
-        most_norm, most_value, *numbers = inputs[-1].unbind()
-        if recipe.clips_norm:  # The formula of torch.nn.utils.clip_grad_norm_.
-            norm = torch.stack([gradient.square().sum() for gradient in found]).sum().sqrt()
-            found = [gradient * (most_norm / (norm + 1e-6)).clamp(max=1) for gradient in found]
-        if recipe.clips_value:
-            found = [gradient.clamp(-most_value, most_value) for gradient in found]
         gradients = dict(zip(self.updated, found, strict=True))
         states: dict[int, dict[str, Tensor]] = {place: {} for place in self.updated}
         for (place, key), tensor in zip(self._state_keys, inputs[count:-1], strict=True):
             states[place][key] = tensor
-        for places, rule in zip(recipe.places, recipe.rules, strict=True):
-            own, numbers = numbers[: rule.count], numbers[rule.count :]
-            rows = [
-                (inputs[i], -gradients[i] if rule.maximize else gradients[i], states[i])
-                for i in places
-                if i in gradients
-            ]
-            if rows:
-                rule.apply(own, rows)
-        return [*outputs, *found]
+        groups = [
+            [(inputs[i], gradients[i], states[i]) for i in places if i in gradients]
+            for places in recipe.places
+        ]
+        return [*outputs, *update_all(recipe, inputs[-1].unbind(), groups)]
 
 
 class Cache:
@@ -156,15 +134,7 @@ class Cache:
     def whole(
         self, captured: Captured, updater: Updater, batch: list[Tensor], decisions: Decisions
     ) -> WholeStep:
-        optimizer = updater.optimizers[updater.names[0]]
-        groups, inputs = optimizer.param_groups, captured.inputs
-        places = {id(tensor): place for place, tensor in enumerate(inputs) if tensor.requires_grad}
-        recipe = Recipe(
-            tuple(tuple(places[i] for i in map(id, g["params"]) if i in places) for g in groups),
-            tuple(filter(None, (rule_for(optimizer, group) for group in groups))),
-            updater.clipnorm is not None,
-            updater.clipvalue is not None,
-        )
+        inputs, recipe = captured.inputs, recipe_for(updater, captured.inputs)
 
         def make() -> WholeStep:
             given = set(map(id, batch))

@@ -1,5 +1,6 @@
 """When a step can be compiled, how much of it, and what to tell the user if not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -94,8 +95,8 @@ def check_graph(captured: Captured) -> None:
         raise Refusal("the module or the batch holds a tensor with gradients still to pass on.")
 
 
-def why_not_whole(step: Step, captured: Captured) -> str | None:
-    """Return what keeps the update out of the graph for now."""
+def why_not_whole(step: Step, tensors: Sequence[Tensor]) -> str | None:
+    """Return what keeps the update of these tensors from being one of our formulas for now."""
     updater = step.updater
     if updater.accumulation_steps > 1:
         return "gradients accumulate over several batches."
@@ -107,10 +108,11 @@ def why_not_whole(step: Step, captured: Captured) -> str | None:
         return "there are several optimizers."
     optimizer = updater.optimizers[updater.names[0]]
     if any(rule_for(optimizer, group) is None for group in optimizer.param_groups):
-        return f"only torch's SGD, Adam, AdamW and RMSprop compile, not {type(optimizer).__name__}."
+        name = type(optimizer).__name__
+        return f"we have the formulas of torch's SGD, Adam, AdamW and RMSprop only, not {name}."
     if not torch_private.step_is_plain(optimizer):
         return "the optimizer's step has hooks."
-    trained = [tensor for tensor in captured.inputs if tensor.requires_grad]
+    trained = [tensor for tensor in tensors if tensor.requires_grad]
     if any(map(torch_private.has_gradient_hooks, trained)):
         return "a parameter has hooks."
     if {tensor.dtype for tensor in trained} not in ({torch.float32}, {torch.float64}):

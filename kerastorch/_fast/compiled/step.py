@@ -19,7 +19,6 @@ from torch import Tensor
 
 from kerastorch._base.messages import warn
 from kerastorch._base.random import keeping_random_state
-from kerastorch._base.tree import leaves
 from kerastorch._data.batch import Batch
 from kerastorch._engine.protocols import Checks
 from kerastorch._engine.step import Step
@@ -27,7 +26,7 @@ from kerastorch._engine.updater import Updater
 from kerastorch._fast import torch_private
 from kerastorch._fast.compiled import rules
 from kerastorch._fast.compiled.compiler import Captured, SideEffects
-from kerastorch._fast.compiled.notes import Notebook, filled, own_outputs, tell
+from kerastorch._fast.compiled.notes import Notebook, batch_tensors, filled, own_outputs, tell
 from kerastorch._fast.compiled.program import Cache, WholeStep
 from kerastorch._fast.compiled.rules import Decisions
 from kerastorch.losses._base import Term
@@ -43,10 +42,6 @@ class CompiledStep:
     def __init__(
         self, step: Step, default: Callable[..., Any] | None, say: Callable[[str], None] | None
     ) -> None:
-        """`default` is `Model.test_step`, or None if the model has a training step of its own.
-
-        `say` prints, and is None outside a fit.
-        """
         self._step, self._default, self._say = step, default, say
         self._cache = _CACHES.setdefault(step.updater, Cache())
         self._notebook, self._in_fit = Notebook(step.tracker), say is not None
@@ -93,7 +88,7 @@ class CompiledStep:
         step, decisions = self._step, self._decisions
         if reason := decisions.stopped or rules.why_not_compiled(step, self._default is None):
             return None, f"the steps run eagerly: {reason}"
-        if not decisions.has_usual_shape(_tensors(batch)):
+        if not decisions.has_usual_shape(batch_tensors(batch)):
             return None, rules.VARYING_SHAPES if decisions.varies() else None
         # The very first step makes lazy weights and state, and a check needs a real output.
         if batch.is_filler or not step.updater.counters.batches_done:
@@ -102,13 +97,13 @@ class CompiledStep:
             captured = self._capture(batch)
             if captured is None:
                 return None, None
-            if reason := rules.why_not_whole(step, captured):
+            if reason := rules.why_not_whole(step, captured.inputs):
                 run = self._cache.differentiable(captured, decisions)
                 return (
                     lambda: self._take_gradients(run, captured),
                     f"the update stays eager: {reason} The forward and backward pass are compiled.",
                 )
-            whole = self._cache.whole(captured, step.updater, _tensors(batch), decisions)
+            whole = self._cache.whole(captured, step.updater, batch_tensors(batch), decisions)
             inputs = whole.bind(captured, step.updater)
         except Exception as error:  # Nothing has run yet, and the eager step is always right.
             decisions.stopped = rules.explain(error)
@@ -185,7 +180,7 @@ class CompiledStep:
         for tensor, gradient in zip(trained, outputs[-len(trained) :], strict=True):
             tensor.grad = None if repeats else gradient
         updater.note_update(updater.names)
-        return self._repeater(whole, inputs, notes, _tensors(batch)) if repeats else None
+        return self._repeater(whole, inputs, notes, batch_tensors(batch)) if repeats else None
 
     def _repeater(
         self, whole: WholeStep, inputs: list[Tensor], notes: Any, given: list[Tensor]
@@ -196,7 +191,7 @@ class CompiledStep:
         is_scheduled = any(one.per_update for one in updater.schedulings.values())
 
         def repeat(batch: Batch) -> bool:
-            tensors = _tensors(batch)
+            tensors = batch_tensors(batch)
             if not is_alike(*tensors):
                 return False
             for place, index in slots:
@@ -236,10 +231,3 @@ def _compute(step: Any, default: Any, x: Any, y: Any, weight: Any) -> tuple[Any,
     step.tracker.notes.clear()
     step.losses.clear()
     return result["loss"], [tuple(part) for part in parts], notes
-
-
-def _tensors(batch: Batch) -> list[Tensor]:
-    x, y = batch.x, batch.y
-    if type(x) is Tensor and type(y) is Tensor and batch.weight is None:
-        return [x, y]
-    return [leaf for leaf in leaves((x, y, batch.weight)) if isinstance(leaf, Tensor)]

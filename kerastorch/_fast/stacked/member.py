@@ -1,0 +1,205 @@
+"""The step of a fit inside `train_together`: it hands its batches in, and waits for the others."""
+
+import random
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from kerastorch._base.crew import Task
+from kerastorch._base.isolation import open_blocks
+from kerastorch._base.tree import named_leaves
+from kerastorch._data.batch import Batch
+from kerastorch._engine.protocols import Trainer
+from kerastorch._engine.step import Step
+from kerastorch._fast import torch_private
+from kerastorch._fast.compiled import compiler, rules
+from kerastorch._fast.compiled.compiler import Refusal
+from kerastorch._fast.compiled.notes import Notebook, batch_tensors, tell
+from kerastorch._fast.compiled.updates import recipe_for
+from kerastorch._fast.stacked.likeness import describe, survey
+from kerastorch._fast.stacked.stack import Share, Stack
+from kerastorch.optimizers._scheduling import note_step
+
+_ROUND_BYTES = 2**22  # Of a fit's batches, handed in at a time.
+_ROUND_BATCHES = 256  # Alone too, so that Ctrl-C is soon noticed.
+# What one fit's step may touch. Past this the time is arithmetic, which stacking does not save.
+_MOST_STEP_BYTES = {"cpu": 2**23}
+_STACK_BYTES = {"cpu": 2**25}  # A larger stack falls out of the cache.
+_UPDATE_SETTINGS = ("optimizer", "scheduler", "scheduler_interval", "global_clipnorm", "clipvalue")
+
+
+class Member:
+    def __init__(
+        self, step: Step, default: Callable[..., Any] | None, alone: Trainer, task: Task
+    ) -> None:
+        self._step, self._default, self._alone, self._task = step, default, alone, task
+        self._blocks = list(open_blocks())
+        self._fixed: Hashable = None  # What is alike for the whole fit, known after one batch.
+        self._refusal: str | None = None
+        self._step_bytes = self._batch_bytes = self.memory = 0
+        self._likeness: Hashable = None
+        self._share: Share | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._alone.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._alone.load_state_dict(state)
+
+    def run(self, batches: Iterator[Batch], count: int) -> int:
+        done = 0
+        while done < count and (more := self._run_some(batches, count - done)):
+            done += more
+        return done
+
+    def _run_some(self, batches: Iterator[Batch], count: int) -> int:
+        self._task.check()
+        if self._refusal is not None:
+            done = self._alone.run(batches, min(count, _ROUND_BATCHES))
+            # Afterwards: a fault in the module stops the stack too, and should show as itself.
+            self._task.crew.complaints[self._refusal] = None
+            return done
+        if self._fixed is None:
+            return self._run_first(batches)
+        most = min(count, _ROUND_BATCHES, 1 + _ROUND_BYTES // self._batch_bytes)
+        taken = list(islice(batches, most))
+        done = self._hand_in(taken) if taken else 0
+        return done + self._step.run(iter(taken[done:]), len(taken))
+
+    def _run_first(self, batches: Iterator[Batch]) -> int:
+        """Run one batch eagerly. That checks it, makes the optimizer's state and shows its size."""
+        step = self._step
+        try:
+            self._refuse_settings()
+            before = self._python_state()
+        except Refusal as refusal:
+            self._refusal = str(refusal)
+            return self._alone.run(batches, 1)
+        batch = next(batches, None)
+        if batch is None:
+            return 0
+        self._batch_bytes = max(1, _bytes(batch_tensors(batch)))
+        saved: list[Tensor] = []
+        with torch_private.saving_aliases(saved.append):
+            step.run(iter([batch]), 1)
+        weights = _bytes(step.updater.parameters(step.updater.names))
+        self._step_bytes, steps = 5 * weights + 2 * _bytes(saved), step.learner.run.cursor.steps
+        self.memory = 2 * self._step_bytes + 2 * self._batch_bytes * (steps or 1)
+        try:
+            self._fixed = self._what_is_fixed(batch, before)
+        except Refusal as refusal:
+            self._refusal = str(refusal)
+        return 1
+
+    def _refuse_settings(self) -> None:
+        step = self._step
+        reasons = {
+            "train_step is overridden.": self._default is None,
+            "they use mixed precision.": step.strategy.precision.dtype is not None,
+            "their data is not arrays.": not step.same_shapes,
+            "class_weight is given to Model.fit.": step.class_weights is not None,
+            "a hook is registered for all modules.": compiler.has_global_hooks(),
+        }
+        if reason := next((reason for reason, holds in reasons.items() if holds), None):
+            raise Refusal(reason)
+
+    def _python_state(self) -> Any:
+        facts, slots = survey(self._step)
+        _, keys, position, *_ = np.random.get_state()
+        draws = random.getstate(), np.asarray(keys).tobytes(), position
+        return facts, [id(table[name]) for table, name in slots], draws
+
+    def _what_is_fixed(self, batch: Batch, before: Any) -> Hashable:
+        step = self._step
+        if reason := rules.why_not_whole(step, step.updater.known):
+            raise Refusal(reason)
+        if self._python_state() != before:
+            raise Refusal(
+                "forward changes an attribute, or draws from Python's or NumPy's generator."
+            )
+        if step.casts is not None and step.casts.layers:
+            raise Refusal("a layer that needs floats is given integers. Pass them as floats.")
+        if self._step_bytes > _MOST_STEP_BYTES.get(step.strategy.device.type, 2**28):
+            raise Refusal("their steps are large enough that stacking would not make them faster.")
+        if any(
+            p.requires_grad and p.grad is None for p in step.updater.parameters(step.updater.names)
+        ):
+            raise Refusal("a parameter that is trained does not reach the loss.")
+        settings = dict(vars(step.learner.compiled().settings))
+        for name in (*_UPDATE_SETTINGS, "metrics", "weighted_metrics", "jit_compile"):
+            del settings[name]
+        sums = Notebook(step.tracker).sums_metrics  # Any other metric runs outside the stack.
+        metrics = [
+            (one.key, one.weighted, one.metric if sums else None) for one in step.tracker.metrics
+        ]
+        specs = [head.spec for head in step.objective.heads], len(step.unpadded)
+        known = {id(module): key for key, module in step.learner.modules().items()}
+        data = (batch.x, batch.y, batch.weight)
+        shapes = [(name, one.shape[1:], one.dtype) for name, one in named_leaves(data)]
+        return describe([settings, metrics, specs, shapes, batch.size], known)
+
+    def _hand_in(self, batches: list[Batch]) -> int:
+        """Have the batches trained on in a stack, and return how many were."""
+        step, updater = self._step, self._step.updater
+        try:
+            facts, slots = survey(step)
+            own = [table[name] for table, name in slots]
+            if reason := rules.why_not_whole(step, list({id(one): one for one in own}.values())):
+                raise Refusal(reason)
+        except Refusal as refusal:
+            self._refusal = str(refusal)
+            return 0
+        recipe, state = recipe_for(updater, own), updater.optimizers[updater.names[0]].state
+        pairs = zip(recipe.places, recipe.rules, strict=True)
+        if not all(
+            key in state.get(own[i], ()) for at, rule in pairs for i in at for key in rule.keys
+        ):
+            return 0  # A layer has been thawed, and an eager step has yet to make its state.
+        assert self._default is not None
+        tensors = list(map(batch_tensors, batches))
+        self._share = share = Share(step, self._default, slots, recipe, batches, tensors)
+        self._likeness = (self._fixed, facts, recipe)
+        try:
+            self._task.hand_in(self)
+        finally:
+            self._share = None
+        for notes, outputs in share.results:
+            tell(step.tracker, notes, outputs)
+        if share.error is not None:
+            raise share.error
+        note_step(share.optimizer)
+        return len(share.results)
+
+    def serve(self, orders: Sequence["Member"]) -> None:
+        alike: dict[Hashable, list[Member]] = {}
+        for member in orders:
+            alike.setdefault(member._likeness, []).append(member)
+        for members in alike.values():
+            lead = members[0]
+            room = _STACK_BYTES.get(lead._step.strategy.device.type, self._task.crew.memory)
+            stacks = -(-len(members) * lead._step_bytes // room)
+            for first in range(stacks):
+                if len(chosen := members[first::stacks]) > 1:
+                    _train(chosen)
+
+
+def _train(members: list[Member]) -> None:
+    with ExitStack() as stack:
+        for block in members[0]._blocks:  # Dropout draws from the first one's generators.
+            block.enter()
+            stack.callback(block.leave)
+        try:
+            Stack([member._share for member in members if member._share]).run()
+        except Exception as error:
+            cause = str(error).strip().splitlines()[0][:200] if str(error) else type(error).__name__
+            for member in members:
+                is_ours = isinstance(error, Refusal)
+                member._refusal = cause if is_ours else f"torch.vmap cannot run the step ({cause})."
+
+
+def _bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -1,0 +1,221 @@
+"""The same step for several fits at once: `vmap` over their stacked tensors.
+
+Tensors are copied in before a round of batches, and out after it. So between rounds each fit is
+an ordinary one, whatever its callbacks do, and after an error each can go on alone.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerastorch._base.tree import map_tensors, with_leaves
+from kerastorch._data.batch import Batch
+from kerastorch._devices.device import capabilities
+from kerastorch._devices.transfer import send
+from kerastorch._engine.protocols import Checks
+from kerastorch._engine.step import Step
+from kerastorch._fast.compiled.compiler import Output, Refusal
+from kerastorch._fast.compiled.notes import Note, Notebook
+from kerastorch._fast.compiled.updates import Recipe, hyperparameters, update_all
+from kerastorch._fast.stacked.likeness import Slot
+
+
+@dataclass(eq=False)
+class Share:
+    """One fit's part in a round."""
+
+    step: Step
+    default: Callable[..., Any]  # `Model.test_step`.
+    slots: list[Slot]
+    recipe: Recipe  # Its places are among the slots.
+    batches: list[Batch]
+    tensors: list[list[Tensor]]  # Of each batch.
+    # For each batch that is done: what to tell the tracker.
+    results: list[tuple[list[Note], Sequence[Tensor]]] = field(default_factory=list)
+    error: Exception | None = None  # Of its schedule.
+
+    def __post_init__(self) -> None:
+        self.updater = updater = self.step.updater
+        self.optimizer = updater.optimizers[updater.names[0]]
+        self.is_scheduled = any(one.per_update for one in updater.schedulings.values())
+        self.own = [table[name] for table, name in self.slots]
+
+
+class Stack:
+    """Each tensor has a row for each fit. A group's parameters lie end to end in one of them."""
+
+    def __init__(self, shares: list[Share]) -> None:
+        self._shares, self._lead = shares, shares[0]
+        lead, places = self._lead, self._lead.recipe.places
+        self._notebook = Notebook(lead.step.tracker)
+        trained = {id(lead.own[place]) for group in places for place in group}
+        firsts = {id(tensor): place for place, tensor in reversed(list(enumerate(lead.own)))}
+        self._others = [place for key, place in firsts.items() if key not in trained]
+        self._order = [*(place for group in places for place in group), *self._others]
+        # For each slot, which of the tensors that the forward pass is given goes there.
+        self._sources = [self._order.index(firsts[id(tensor)]) for tensor in lead.own]
+        self._originals = self._gather()
+        with torch.no_grad():
+            self._rows = {key: _join(tensors) for key, tensors in self._originals.items()}
+        for key, rows in self._rows.items():
+            if key[1] == "step":
+                if not (rows == rows[:, :1]).all():
+                    raise Refusal("the optimizer has taken more steps with some parameters.")
+                self._rows[key] = rows[:, :1].to(lead.own[places[key[0]][0]].device, copy=True)
+        self._numbers = [hyperparameters(share.updater, share.recipe) for share in shares]
+        self._table: Tensor | None = None
+        self._gradients: dict[Share, tuple[int, Sequence[Tensor]]] = {}
+
+    def _gather(self) -> dict[tuple[int, str], list[list[Tensor]]]:
+        """Return each fit's tensors, by group and key of state, or by the slot of any other."""
+        found: dict[tuple[int, str], list[list[Tensor]]] = {}
+        recipe = self._lead.recipe
+        for index, (places, rule) in enumerate(zip(recipe.places, recipe.rules, strict=True)):
+            weights = [[share.own[place] for place in places] for share in self._shares]
+            found[index, "weights"] = weights
+            for key in rule.keys:
+                pairs = zip(self._shares, weights, strict=True)
+                found[index, key] = [[s.optimizer.state[p][key] for p in own] for s, own in pairs]
+        for place in self._others:
+            found[place, "other"] = [[share.own[place]] for share in self._shares]
+        return found
+
+    def run(self) -> None:
+        try:
+            for index in range(max(len(share.batches) for share in self._shares)):
+                by_size: dict[int, list[int]] = {}
+                for row, share in enumerate(self._shares):
+                    if index < len(share.batches) and share.error is None:
+                        by_size.setdefault(share.batches[index].size, []).append(row)
+                for (
+                    rows
+                ) in by_size.values():  # Last batches differ, and BatchNorm would see padding.
+                    self._take(index, rows)
+        finally:
+            self._copy_out()
+
+    def _take(self, index: int, rows: list[int]) -> None:
+        shares, held = [self._shares[row] for row in rows], self._rows
+        weights = held[0, "weights"]
+        if self._table is None:
+            self._table = send(torch.tensor(self._numbers, dtype=weights.dtype), weights.device)
+        numbers, picked = self._table, None
+        if len(rows) < len(self._shares):
+            picked = send(torch.tensor(rows), weights.device)
+            held, numbers = {key: one[picked] for key, one in held.items()}, numbers[picked]
+        # A forward pass that fails half way must not have moved BatchNorm's statistics.
+        changed = {key: one.clone() for key, one in held.items() if key[1] == "other"}
+        columns = zip(*(share.tensors[index] for share in shares), strict=True)
+        data = [torch.stack(column) for column in columns]
+        notes, outputs, gradients = self._forward(held | changed, shares[0].batches[index], data)
+        self._update(held, numbers, gradients)
+        if picked is None:
+            self._rows |= changed
+        else:
+            for key, values in (held | changed).items():
+                self._rows[key].index_copy_(0, picked, values)
+        each = zip(*(output.detach().unbind() for output in outputs), strict=True)
+        for place, (row, share, own) in enumerate(zip(rows, shares, each, strict=True)):
+            share.results.append((notes, own))
+            self._gradients[share] = place, gradients
+            self._note_update(row, share)
+
+    def _forward(
+        self, held: dict[tuple[int, str], Tensor], example: Batch, data: list[Tensor]
+    ) -> tuple[list[Note], Sequence[Tensor], Sequence[Tensor]]:
+        lead, count = self._lead, len(data[0])
+        trained = [
+            part.view(count, *lead.own[place].shape).requires_grad_()
+            for index, places in enumerate(lead.recipe.places)
+            for place, part in zip(places, self._split(held[index, "weights"], places), strict=True)
+        ]
+        others = [
+            held[place, "other"].view(count, *lead.own[place].shape) for place in self._others
+        ]
+        notes: list[Note] = []
+
+        def one_fit(*tensors: Tensor) -> tuple[Tensor, ...]:
+            for (table, name), source in zip(lead.slots, self._sources, strict=True):
+                table[name] = tensors[source]
+            x, y, weight = with_leaves(
+                (example.x, example.y, example.weight), tensors[-len(data) :]
+            )
+            step.hold(Batch(x, y, weight, example.size))
+            result = lead.default(step.model, (x, y, weight))
+            step.record(result, example.size)
+            outputs = [result["loss"]]
+
+            def as_output(tensor: Tensor) -> Output:
+                outputs.append(tensor)
+                return Output(len(outputs) - 1)
+
+            notes.extend(map_tensors(as_output, self._notebook.notes))
+            return tuple(outputs)
+
+        step, thread = lead.step, lead.step.learner.this_thread
+        before = step.tracker, step.checks, step.call_module
+        step.tracker, step.checks, step.call_module = self._notebook, Checks(), step.learner.forward
+        thread.step = step
+        try:
+            with torch.enable_grad():
+                outputs = torch.vmap(one_fit, randomness="different")(*trained, *others, *data)
+                return notes, outputs, torch.autograd.grad(outputs[0].sum(), trained)
+        finally:
+            step.tracker, step.checks, step.call_module = before
+            thread.step = None
+            step.hold(None)
+            self._notebook.notes.clear()
+            for (table, name), tensor in zip(lead.slots, lead.own, strict=True):
+                table[name] = tensor
+
+    def _split(self, rows: Tensor, places: Sequence[int]) -> Sequence[Tensor]:
+        return rows.split_with_sizes([self._lead.own[place].numel() for place in places], 1)
+
+    def _update(
+        self, held: dict[tuple[int, str], Tensor], numbers: Tensor, gradients: Sequence[Tensor]
+    ) -> None:
+        recipe, remaining = self._lead.recipe, iter(gradients)
+        groups = []
+        for index, (places, rule) in enumerate(zip(recipe.places, recipe.rules, strict=True)):
+            joined = torch.cat([next(remaining).reshape(len(numbers), -1) for _ in places], 1)
+            state = {key: held[index, key] for key in rule.keys}
+            groups.append([(held[index, "weights"], joined, state)])
+        wide = torch.float64 if capabilities(numbers.device).float64 else torch.float32
+        update_all(recipe, numbers.split(1, 1), groups, lambda one: one.sum(1, keepdim=True), wide)
+
+    def _note_update(self, row: int, share: Share) -> None:
+        updater = share.updater
+        updater.counters.batches_done += 1
+        try:
+            updater.note_update(updater.names)
+        except Exception as error:
+            share.error = error
+        if share.is_scheduled:
+            self._numbers[row], self._table = hyperparameters(updater, share.recipe), None
+
+    @torch.no_grad()
+    def _copy_out(self) -> None:
+        for key, originals in self._originals.items():
+            first, rows = originals[0], self._rows[key]
+            if key[1] == "step":
+                columns: Sequence[Tensor] = [rows.to(first[0].device)] * len(first)
+            else:
+                columns = rows.split_with_sizes([tensor.numel() for tensor in first], 1)
+            for column, tensors in zip(columns, zip(*originals, strict=True), strict=True):
+                if 0 not in tensors[0].stride():  # An expanded tensor cannot have been written to.
+                    values = column.reshape(len(tensors), *tensors[0].shape).unbind()
+                    for tensor, value in zip(tensors, values, strict=True):
+                        tensor.copy_(value)
+        for share, (row, gradients) in self._gradients.items():  # Callbacks may look at them.
+            for place, gradient in zip(self._order, gradients, strict=False):
+                share.own[place].grad = gradient[row]
+
+
+def _join(tensors: list[list[Tensor]]) -> Tensor:
+    columns = [
+        torch.stack(column).reshape(len(tensors), -1) for column in zip(*tensors, strict=True)
+    ]
+    return torch.cat(columns, 1)
