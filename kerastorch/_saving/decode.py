@@ -1,6 +1,7 @@
 """Rebuilds what `encode` stored, calling nothing that the file chooses."""
 
 import functools
+import types
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from kerastorch._base.files import LoadError
 from kerastorch._devices.device import capabilities
-from kerastorch._saving import container, generators, names, objects
+from kerastorch._saving import container, generators, names, objects, rows
 from kerastorch._saving.encode import FACTORIES, MAPPINGS, MAX_DEPTH, TORCH_CONSTANTS
 from kerastorch._saving.names import MissingObjectError
 from kerastorch._saving.tensors import from_sparse_parts
@@ -103,6 +104,11 @@ class Decoder:
                 return tuple.__new__(self._resolver.class_(value), self._each(node["items"], depth))
             case "function":
                 return self._resolver.function(value)
+            case "method":
+                owner = self._decode(node["of"], depth)
+                if value not in names.METHODS or not isinstance(owner, nn.Module):
+                    raise LoadError(f"it names the method {value}, which a file may not do")
+                return types.MethodType(getattr(type(owner), value), owner)
             case "class":
                 return self._resolver.class_(value)
             case "unstored":
@@ -121,6 +127,8 @@ class Decoder:
                 base, shape, strides, offset = self._each(value, depth)
                 with torch.enable_grad():
                     return Tensor.as_strided(base, shape, strides, base.storage_offset() + offset)
+            case "rows":
+                return rows.unpack(*self._each(value, depth))
             case "random":
                 return generators.rebuild(value, self._decode(node["state"], depth))
             case "list" | "deque":

@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerastorch._saving import container, generators, names, objects
+from kerastorch._saving import container, generators, names, objects, rows
 from kerastorch._saving.objects import Unstorable
 from kerastorch._saving.tensors import sparse_parts, viewed_parameter, why_unstorable
 
 MAX_DEPTH = 128  # A level of modules takes two: the module, and its table of children.
 MAPPINGS = {cls.__name__: cls for cls in (dict, OrderedDict, Counter, defaultdict)}
 FACTORIES = {cls.__name__: cls for cls in (dict, list, set, int, float)}
-TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 
 
 class Encoder:
@@ -38,9 +38,11 @@ class Encoder:
         self._links: dict[str, str] = {}
         self._seen: dict[int, tuple[int, Any]] = {}  # Holds the value, or its id could be reused.
         self._named: dict[str, Any] = {}
+        self._records: dict[str, Any] = {}  # The classes of enums and named tuples.
         self._functions = {id(value): name for name, value in names.function_table().items()}
         self._problems: list[str] = []
         self._data_only = False
+        self._version = 1
 
     def add(self, section: str, value: Any, data_only: bool = False) -> list[str]:
         """Store `value`, and return a description of each part of it that is not data.
@@ -64,13 +66,20 @@ class Encoder:
                 if "dataset" in entry:
                     self._links[f"weights/{key}"] = entry["dataset"]
 
+    def needs(self) -> tuple[list[str], list[str]]:
+        """Return what loading must be given in `custom_objects`, and what it must have imported."""
+        named = self._named | self._records
+        custom = [name for name, one in named.items() if names.needs_custom_object(name, one)]
+        modules = {names.package_to_import(name) for name in named if name not in custom}
+        return custom, sorted(filter(None, modules))
+
     def write(self, path: Path) -> None:
         document = {
             "versions": names.versions(),
             "sections": self._sections,
             "objects": self._table,
         }
-        container.write(path, document, self._tensors, self._links)
+        container.write(path, document, self._tensors, self._links, self._version)
 
     def _encode(self, value: Any, where: str, depth: int) -> Any:
         cls = type(value)
@@ -91,6 +100,8 @@ class Encoder:
         return {"ref": position}
 
     def _each(self, values: Any, where: str, depth: int) -> list[Any]:
+        if type(values) is list and set(map(type, values)) <= {int, str}:
+            return list(values)  # At C's speed, for the epochs of a long history.
         return [self._encode(item, f"{where}.{i}", depth) for i, item in enumerate(values)]
 
     def _fields(self, values: Mapping[str, Any], where: str, depth: int) -> dict[str, Any]:
@@ -121,16 +132,25 @@ class Encoder:
         if isinstance(value, np.generic) and value.dtype.kind in "biufcU":
             return {"scalar": value.dtype.str, "value": value.tobytes().hex()}
         if isinstance(value, enum.Enum) and value.name in cls.__members__:
-            return {"enum": names.name_of(cls), "member": value.name}
+            return {"enum": self._noted(cls), "member": value.name}
         if names.is_named_tuple(cls):
-            return {"named_tuple": names.name_of(cls), "items": self._each(value, where, depth)}
+            return {"named_tuple": self._noted(cls), "items": self._each(value, where, depth)}
         if id(value) in self._functions:
             return {"function": self._functions[id(value)]}
         if inspect.ismethod(value):
-            return self._give_up("a bound method", where)
+            owner = value.__self__
+            name = objects.bound_name(value, owner)
+            if name not in names.METHODS or not isinstance(owner, nn.Module):
+                return self._give_up("a bound method", where)
+            self._version = 2
+            return {"method": name, "of": self._encode(owner, where, depth)}
         if isinstance(value, type) or (inspect.isroutine(value) and hasattr(value, "__qualname__")):
             return self._by_name(value, where)
         return None
+
+    def _noted(self, cls: type) -> str:
+        self._records[name := names.name_of(cls)] = cls
+        return name
 
     def _by_name(self, value: Any, where: str) -> dict[str, Any]:
         name = names.name_of(value)
@@ -147,6 +167,9 @@ class Encoder:
         cls = type(value)
         if isinstance(value, Tensor):
             return self._tensor(value, where, depth)
+        if cls is list and self._data_only and (packed := rows.pack(value)):
+            self._version = 2
+            return {"rows": self._each(packed, where, depth)}
         if cls in (list, set):
             return {cls.__name__: self._each(value, where, depth)}
         if cls is deque:

@@ -15,13 +15,20 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.passes import move_to_device_pass
 
 from kerastorch._base.files import PathLike, as_path, atomic_write
+from kerastorch._engine.forward import IntegerCasts
 from kerastorch._saving.objects import unwrap
 
 _ONNX_LIMIT = 2**31 - 2**24  # Protocol buffers end at 2 GiB; the graph needs some of that.
+Axes = int | Sequence[int] | Mapping[int, str]
+DynamicAxes = Axes | Mapping[str, Axes] | None
 
 
 def export_module(
-    module: nn.Module, path: PathLike, args: Sequence[Any], kwargs: Mapping[str, Any]
+    module: nn.Module,
+    path: PathLike,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_axes: DynamicAxes = None,
 ) -> None:
     """Write `module(*args, **kwargs)` in eval mode, for the CPU and for any batch size."""
     path = as_path(path)
@@ -36,8 +43,13 @@ def export_module(
     module = unwrap(module)
     # Tracing would take a batch size of 1 for a constant.
     args, kwargs = _map(_two_rows, (tuple(args), dict(kwargs)))
+    parameters = list(inspect.signature(module.forward).parameters)
+    inputs = dict(zip(parameters, args, strict=False)) | kwargs
+    free = _free_axes((args, kwargs), inputs, dynamic_axes)
     shapes = ShapesCollection()
-    _map(lambda x: shapes.__setitem__(x, {0: Dim.DYNAMIC}) if x.ndim else None, (args, kwargs))
+    for tensor, axes in free:
+        if axes:
+            shapes[tensor] = dict.fromkeys(axes, Dim.DYNAMIC)
     with ExitStack() as undo, warnings.catch_warnings():
         for part in module.modules():
             undo.callback(setattr, part, "training", part.training)
@@ -46,17 +58,54 @@ def export_module(
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.filterwarnings("ignore", r"The tensor attributes? .*_flat_weights")
         plain = _PlainOutputs(module, kwargs).eval()
+        undo.enter_context(IntegerCasts(module, (args, kwargs), set()).applied())
         # An example that does not fit gives the module's own error here, not the tracer's.
         output = plain(*args, **kwargs)
         program = _trace(plain, args, kwargs, shapes)
         if suffix == ".onnx":
-            parameters = list(inspect.signature(module.forward).parameters)
-            inputs = dict(zip(parameters, args, strict=False)) | kwargs
             named = len(inputs) == len(args) + len(kwargs)
-            _write_onnx(program, path, _names(inputs) if named else None, _names(output))
+            labels = [axes for _, axes in free]
+            _write_onnx(program, path, _names(inputs) if named else None, _names(output), labels)
         else:
             with atomic_write(path) as temporary, temporary.open("wb") as file:
                 torch.export.save(program, file)
+
+
+def _free_axes(
+    example: Any, inputs: Mapping[str, Any], asked: DynamicAxes
+) -> list[tuple[Tensor, dict[int, str]]]:
+    """Return each tensor of the example, with its axes that take any size and their names."""
+    free = {id(x): (x, {0: "batch"} if x.ndim else {}) for x in _tensors(example)}
+    by_input: Any = {} if asked is None else {None: asked}
+    if isinstance(asked, Mapping) and all(isinstance(key, str) for key in asked):
+        by_input = asked
+    for name, axes in by_input.items():
+        if name is not None and name not in inputs:
+            raise ValueError(
+                f"dynamic_axes names {name!r}, but the inputs are {list(inputs)}. Name only "
+                "these: the axes of the outputs follow from them."
+            )
+        tensors = _tensors(example if name is None else inputs[name])
+        for axis in axes if isinstance(axes, Iterable) else [axes]:
+            having = [x for x in tensors if type(axis) is int and -x.ndim <= axis < x.ndim]
+            if not having or any(x.shape[axis] < 2 for x in having):
+                raise ValueError(
+                    f"dynamic_axes has the axis {axis!r}, but the example has the shapes "
+                    f"{[tuple(x.shape[1:]) for x in tensors]} after the batch. Give the number of "
+                    "an axis on which it has a size of 2 or more, as in dynamic_axes=[1]."
+                )
+            for x in having:
+                place, (number, own) = axis % x.ndim, (list(free).index(id(x)), free[id(x)][1])
+                own.setdefault(place, f"input{number}_axis{place}")
+                if isinstance(axes, Mapping):
+                    own[place] = str(axes[axis])
+    return list(free.values())
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    _map(found.append, value)
+    return found
 
 
 class _PlainOutputs(nn.Module):
@@ -94,7 +143,8 @@ def _trace(plain: _PlainOutputs, args: Any, kwargs: Any, shapes: Any) -> Exporte
     except Exception as error:
         raise RuntimeError(
             f"{type(plain.module).__name__} cannot be exported for any batch size: its forward "
-            "must not branch on tensor values or assume a batch size. save() has no such limit. "
+            "must not branch on tensor values or assume the size of a free axis. save() has no "
+            "such limit. "
             f"Torch says: {str(error).strip().splitlines()[0]}"
         ) from error
     if any(not tensor.is_cpu for tensor in plain.state_dict().values()):
@@ -112,7 +162,11 @@ def _names(values: Any) -> list[str] | None:
 
 
 def _write_onnx(
-    program: ExportedProgram, path: Path, inputs: list[str] | None, outputs: list[str] | None
+    program: ExportedProgram,
+    path: Path,
+    inputs: list[str] | None,
+    outputs: list[str] | None,
+    labels: list[dict[int, str]],
 ) -> None:
     size = sum(tensor.nbytes for tensor in (*program.parameters(), *program.buffers()))
     if size > _ONNX_LIMIT:
@@ -128,10 +182,13 @@ def _write_onnx(
     assert result is not None
     model = result.model_proto
     graph = model.graph
-    symbols = {axis.dim_param for value in graph.input for axis in value.type.tensor_type.shape.dim}
+    symbols: dict[str, str] = {}
+    for value, axes in zip(graph.input, labels, strict=False):
+        for place, label in axes.items():
+            symbols.setdefault(value.type.tensor_type.shape.dim[place].dim_param, label)
     for value in (*graph.input, *graph.output, *graph.value_info):
         for axis in value.type.tensor_type.shape.dim:
             if axis.dim_param and axis.dim_param in symbols:
-                axis.dim_param = "batch"
+                axis.dim_param = symbols[axis.dim_param]
     with atomic_write(path) as temporary:
         temporary.write_bytes(model.SerializeToString())

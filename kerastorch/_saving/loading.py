@@ -27,7 +27,7 @@ from kerastorch.schedules import Schedule
 _DEPENDENTS = {
     "optimizer": ("scheduler", "scheduler_interval"),
     "scheduler": ("scheduler_interval",),
-    "loss": ("loss_weights", "from_logits", "metrics", "weighted_metrics"),
+    "loss": ("loss_weights", "from_logits", "metrics", "weighted_metrics", "validation_metrics"),
 }
 
 
@@ -44,6 +44,7 @@ def load_model(
     device: torch.device,
     custom_objects: CustomObjects,
     start: Callable[[Any, nn.Module], Learner],
+    compile: bool = True,
 ) -> Any:
     """Build the model in a file. `load` was called on the class `asked`, and `start` is the
     part of its constructor that is ours.
@@ -69,7 +70,8 @@ def load_model(
         model = objects.allocate(cls)
         objects.put_together(model, attributes)
         subject = Subject(model, start(model, module))
-        _compile(subject.learner, decoder)
+        if compile:
+            _compile(subject.learner, decoder)
         _set_training_state(subject, decoder)
     if subject.learner.missing:
         warn(subject.learner.missing)
@@ -83,7 +85,14 @@ def read_note(path: Path) -> Any:
         return None
 
 
-def load_into(subject: Subject, path: PathLike, custom_objects: CustomObjects) -> None:
+def load_into(
+    subject: Subject, path: PathLike, custom_objects: CustomObjects, compile: bool = True
+) -> None:
+    if not compile:
+        raise ValueError(
+            "compile=False is for Model.load(path), which builds a model. To take only the "
+            "weights into this one, use load_weights(path)."
+        )
     decoder = _open(path, custom_objects, subject.learner.device)
     subject.learner.turns.alone(restore, subject, decoder)
 
@@ -130,7 +139,8 @@ def _compile(learner: Learner, decoder: Decoder) -> None:
     needs = []
     if "compile" in decoder:
         arguments = decoder.get("compile")
-        for name in OBJECT_ARGUMENTS:
+        saved = {*arguments, *filter(decoder.__contains__, OBJECT_ARGUMENTS)}
+        for name in filter(decoder.__contains__, OBJECT_ARGUMENTS):
             try:
                 arguments.setdefault(name, decoder.get(name))
             except MissingObjectError as error:
@@ -138,7 +148,7 @@ def _compile(learner: Learner, decoder: Decoder) -> None:
                 arguments |= dict.fromkeys((name, *_DEPENDENTS.get(name, ())))
         _check_built(arguments, decoder)
         try:
-            learner.compile(Settings(**arguments))
+            learner.compile(Settings(**{k: v for k, v in arguments.items() if k in saved}))
         except (ValueError, TypeError) as error:
             learner.setup = None
             needs = needs or [f"Cannot compile as {decoder.path} was: {error}"]
@@ -152,7 +162,8 @@ def _compile(learner: Learner, decoder: Decoder) -> None:
 
 def _check_built(arguments: dict[str, Any], decoder: Decoder) -> None:
     # Given a class or a factory, compile would call it.
-    kinds = {"optimizer": (Optimizer,), "scheduler": (LRScheduler, Schedule)}
+    kinds: dict[str, Any] = {"optimizer": (Optimizer,), "scheduler": (LRScheduler, Schedule)}
+    kinds["scheduler"] += tuple(filter(None, [imported("timm.scheduler.scheduler:Scheduler")]))
     for name, kind in kinds.items():
         given = arguments[name]
         for one in given.values() if isinstance(given, Mapping) else [given]:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import importlib
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -14,13 +15,33 @@ from kerastorch._base.files import LoadError
 
 CustomObjects = Mapping[str, Any] | Iterable[Any] | None
 
-# Narrower than the four packages, since importing some of their modules runs a program.
-_IMPORTABLE = re.compile(
-    r"(torch\.(nn|optim|ao\.nn)|torchvision\.(models|ops|transforms)|kerastorch)(\.(?!__)\w+)*"
-    r"|transformers\.(models\.\w+\.|generation\.)?(modeling|configuration)_\w+"
-    r"|transformers\.(activations|optimization|pytorch_utils)"
+# Where libraries define their networks. A plain class from here, such as a detector's box coder,
+# is as much a part of a network as a layer is.
+_NETWORKS = re.compile(
+    r"(torchvision\.(models|ops|transforms)|timm\.(models|layers)|torch_geometric\.nn"
+    r"|peft\.(tuners|config|peft_model|mixed_model)|torchmetrics\.detection)(\.(?!__)\w+)*"
+    r"|transformers\.models\.\w+\.(modeling|configuration)_\w+"
 )
-_LIBRARIES = ("torch", "torchvision", "transformers", "kerastorch")
+# Narrower than the packages, since importing some of their modules runs a program.
+_IMPORTABLE = re.compile(
+    rf"{_NETWORKS.pattern}"
+    r"|(torch\.(nn|optim|ao\.nn)|timm\.(loss|optim|scheduler)|torchmetrics|schedulefree|kerastorch)"
+    r"(\.(?!__)\w+)*"
+    r"|transformers\.(generation\.)?(modeling|configuration)_\w+"
+    r"|transformers\.(activations|optimization|pytorch_utils|backbone_utils|loss\.loss_\w+)"
+    r"|peft\.utils\.(other|peft_types)|torch_geometric\.utils\._trim_to_layer"
+    r"|torch\.utils\.checkpoint"
+)
+# Their functions only compute. Those beside the networks also download and open files.
+_MATHS = re.compile(
+    r"(torchvision\.ops|timm\.layers|torch_geometric\.nn\.pool)\.(?!_)\w+"
+    r"|transformers\.(activations|modeling_rope_utils|loss\.loss_\w+)"
+)
+_LIBRARIES = (
+    "torch", "torchvision", "transformers", "timm", "peft", "torch_geometric", "kerastorch"
+)  # fmt: skip
+# Wrappers keep these methods of the module inside them. Others could save, load or upload.
+METHODS = ("prepare_inputs_for_generation", "_prepare_encoder_decoder_kwargs_for_generation")
 # Their modules hold code as data, or talk to other processes.
 _NEVER_REBUILT = re.compile(r"torch\.(_|fx|jit|export|package|distributed|nn\.parallel)")
 
@@ -46,6 +67,7 @@ _FUNCTIONS = {
         trunc_normal_ uniform_ xavier_normal_ xavier_uniform_ zeros_""",
     "torch.optim.lr_scheduler": """CyclicLR._exp_range_scale_fn CyclicLR._triangular2_scale_fn
         CyclicLR._triangular_scale_fn""",
+    "torch.utils.checkpoint": "checkpoint",
     "torch.optim.swa_utils": "SWALR._cosine_anneal SWALR._linear_anneal",
     "transformers.optimization": """_get_constant_lambda _get_wsd_scheduler_lambda
         _get_constant_schedule_with_warmup_lr_lambda _get_cosine_schedule_with_warmup_lr_lambda
@@ -71,8 +93,11 @@ _BASES = (
     "torch.optim:Optimizer",
     "torch.optim.lr_scheduler:LRScheduler",
     *TORCH_HOOKS,
+    "torch.ao.quantization.observer:_PartialWrapper",
+    "timm.scheduler.scheduler:Scheduler",
     "kerastorch:Model",
     "kerastorch.metrics:Metric",
+    "kerastorch.regularizers:Regularizer",
     "kerastorch.schedules:Schedule",
     "transformers.configuration_utils:PretrainedConfig",
     "transformers.generation.configuration_utils:GenerationConfig",
@@ -137,10 +162,45 @@ def is_allowed(cls: Any) -> bool:
         return False
     if derives_from(cls, *_BASES):
         return True
+    if _is_network_helper(cls):
+        return True
     is_record = dataclasses.is_dataclass(cls) or issubclass(cls, enum.Enum) or is_named_tuple(cls)
     # A record that can be called, or that acts when it is freed, is a function in disguise.
     acts = any(name in vars(base) for base in cls.__mro__ for name in ("__call__", "__del__"))
     return is_record and not acts
+
+
+def _is_network_helper(cls: type) -> bool:
+    bases = [base for base in cls.__mro__[:-1] if base.__module__ not in ("abc", "typing")]
+    return bool(bases) and all(
+        _NETWORKS.fullmatch(base.__module__) and "__del__" not in vars(base) for base in bases
+    )
+
+
+def _library_function(name: str) -> Any:
+    """Return a function that a file may name, if its module is imported."""
+    module, _, qualified = name.partition(":")
+    found = imported(name)
+    if qualified in _FUNCTIONS.get(module, "").split():
+        return found
+    # It must be defined there, and not merely imported.
+    is_maths = _MATHS.fullmatch(module) and inspect.isfunction(found) and "." not in qualified
+    return found if is_maths and name_of(found) == name else None
+
+
+def needs_custom_object(name: str, value: Any) -> bool:
+    """Tell whether only `custom_objects` could give back what is stored under `name`."""
+    if isinstance(value, type):
+        return imported(name) is not value or not is_allowed(value)
+    return _library_function(name) is not value
+
+
+def package_to_import(name: str) -> str | None:
+    """Return the installed package that defines a class, if a file cannot have it imported."""
+    module = name.partition(":")[0]
+    package, file = module.partition(".")[0], str(imported(f"{module}:__file__"))
+    known = package in _LIBRARIES or _IMPORTABLE.fullmatch(module)
+    return module if not known and re.search(r"(site|dist)-packages", file) else None
 
 
 def by_name(custom_objects: CustomObjects) -> dict[str, Any]:
@@ -164,12 +224,10 @@ class Resolver:
         self._served: dict[str, str] = {}
 
     def function(self, name: str) -> Any:
-        module, _, qualified = name.partition(":")
-        found = None
-        if qualified in _FUNCTIONS.get(module, "").split():
+        module = name.partition(":")[0]
+        if module in _FUNCTIONS or _MATHS.fullmatch(module):
             self._import(name)
-            found = imported(name)
-        found = found or self._from_custom(name)
+        found = _library_function(name) or self._from_custom(name)
         if found is None:
             raise self._refusal(name, "function", "is not one of the functions a file may name")
         return found

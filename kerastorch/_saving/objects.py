@@ -1,11 +1,10 @@
 """Takes objects apart into plain attributes, and puts them together without their constructors.
 
-This is the one place that knows what torch, transformers and torchmetrics keep in an object
-besides data: hook tables, weak references, patched methods and generated classes.
+This knows what torch keeps in an object besides data: hook tables, weak references, patched
+methods and generated classes. `libraries` knows the same of other packages.
 """
 
 import inspect
-import sys
 import types
 import weakref
 from dataclasses import dataclass
@@ -17,12 +16,12 @@ from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 from kerastorch._base.files import LoadError
-from kerastorch._saving.names import TORCH_HOOKS, derives_from, imported, name_of
+from kerastorch._saving import libraries
+from kerastorch._saving.names import TORCH_HOOKS, derives_from, name_of
 from kerastorch.metrics._base import BuiltIn
 from kerastorch.optimizers._scheduling import StepTracker
 
 _BLANK_MODULE = vars(nn.Module())
-_TORCHMETRIC = "torchmetrics.metric:Metric"
 # Made again on loading, or on first use.
 _DERIVED = {
     "_compiled_call_impl",
@@ -78,9 +77,13 @@ def take_apart(value: Any) -> tuple[type, dict[str, Any]]:
         _take_module_apart(attributes)
         if any(parameter._backward_hooks for parameter in value.parameters(recurse=False)):
             attributes["_backward_hooks"] = Unstorable("a hook on a parameter")
-        if derives_from(cls, _TORCHMETRIC):
-            for name in ("update", "compute", "_update_signature"):
-                attributes.pop(name, None)
+        libraries.take_off(value, attributes)
+        # A wrapper that patches a method for a while leaves the original behind as an attribute.
+        attributes = {k: v for k, v in attributes.items() if bound_name(v, value) != k}
+    elif derives_from(cls, "torch.ao.quantization.observer:_PartialWrapper"):
+        # That closure only tells new observers the device of the module.
+        late = attributes["callable_args"]
+        attributes["callable_args"] = {k: v for k, v in late.items() if k != "factory_kwargs"}
     elif isinstance(value, BuiltIn):  # What it has gathered may be the user's data.
         attributes = {k: item for k, item in attributes.items() if k not in ("_sums", "_parts")}
     elif isinstance(value, Optimizer):
@@ -91,6 +94,14 @@ def take_apart(value: Any) -> tuple[type, dict[str, Any]]:
             del attributes["step"]
             attributes["_wrapped_by_lr_sched"] = True
     return cls, without_shadows(cls, attributes)
+
+
+def bound_name(method: Any, owner: Any) -> str | None:
+    """Return the name of a method that is bound to `owner`, if it is that of the owner's class."""
+    if not inspect.ismethod(method) or method.__self__ is not owner:
+        return None
+    name = getattr(method, "__name__", "")
+    return name if getattr(type(owner), name, None) is method.__func__ else None
 
 
 def without_shadows(cls: type, attributes: dict[str, Any]) -> dict[str, Any]:
@@ -148,6 +159,10 @@ def _take_module_apart(attributes: dict[str, Any]) -> None:
                 del attributes[name]
             continue
         table = attributes.pop(name, {})
+        words = [libraries.hook_name(hook) for hook in table.values()]
+        if name == "_forward_hooks" and any(words):
+            attributes["_library_hooks"] = [word for word in words if word]
+            table = {key: hook for key, hook in table.items() if not libraries.hook_name(hook)}
         if name.endswith("_hooks"):  # The other tables hold flags of these hooks.
             kept = [
                 hook if derives_from(type(hook), *TORCH_HOOKS) else Unstorable("a hook")
@@ -163,7 +178,7 @@ def _is_dispensable(table: str, hook: Any) -> bool:
     hook = getattr(hook, "hook", hook)
     owner = name_of(hook if hasattr(hook, "__qualname__") else type(hook))
     if "state_dict" in table:
-        return owner.startswith(("torch.", "torchvision.", "transformers."))
+        return owner.startswith(("torch.", "torchvision.", "transformers.", "timm.", "peft."))
     return owner.startswith("transformers.utils.output_capturing:")
 
 
@@ -190,23 +205,4 @@ def _put_module_together(module: nn.Module, attributes: dict[str, Any]) -> None:
         vars(module).update(
             _flat_weights=weights, _flat_weight_refs=[weakref.ref(torch.empty(0))] * count
         )
-    if derives_from(cls, _TORCHMETRIC):
-        imported(_TORCHMETRIC).__setstate__(module, {})
-    if "transformers.modeling_utils" in sys.modules:
-        _do_what_transformers_constructors_do(module)
-
-
-def _do_what_transformers_constructors_do(module: nn.Module) -> None:
-    cls, library = type(module), vars(sys.modules["transformers.modeling_utils"])
-    # They note which outputs a class can record, such as its hidden states.
-    registry = library.get("_CAN_RECORD_REGISTRY")
-    if registry is not None and isinstance(module, library["PreTrainedModel"]):
-        registry[str(cls) if type(registry) is dict else module] = module._can_record_outputs
-    # With the `kernels` package installed, they give a layer its own wrapper of some functions.
-    for base in cls.__mro__:
-        constructor: Any = vars(base).get("__init__")
-        if getattr(constructor, "__qualname__", "").startswith("use_kernelized_func."):
-            wrappers = vars(module).setdefault("_kernel_funcs", {})
-            for shared in inspect.getclosurevars(constructor).nonlocals.get("decorator_args", ()):
-                name = getattr(shared, "__name__", None) or shared.kernel_layer_name
-                wrappers[name] = allocate(type(shared))
+    libraries.put_back(module)

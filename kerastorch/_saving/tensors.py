@@ -4,8 +4,10 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -98,7 +100,11 @@ def byte_count(entry: Mapping[str, Any]) -> int:
 def to_bytes(tensor: Tensor) -> memoryview:
     """Return the values in row-major order, copying only if they do not already lie that way."""
     dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+    if not dense.nbytes:
+        return memoryview(bytearray())
+    # After Tensor.numpy, torch would refuse to resize this memory, as quantization's observers do.
+    place = {"data": (dense.data_ptr(), False), "shape": (dense.nbytes,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=place, keeps=dense)).data
 
 
 def restore_layout(stored: Tensor, entry: Mapping[str, Any]) -> Tensor:

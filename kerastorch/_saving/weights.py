@@ -3,12 +3,12 @@
 import copy
 import importlib
 import itertools
-import pickle
+import json
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,35 +23,68 @@ from kerastorch._base.files import (
     atomic_write,
     weights_path,
 )
-from kerastorch._base.messages import warn
-from kerastorch._saving import container
+from kerastorch._saving import container, foreign
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.encode import Encoder
 from kerastorch._saving.objects import unwrap, wrapped_child
 
-_USUAL_KEYS = (
-    "state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights", "module"
-)  # fmt: skip
 _WRAPPER_NAMES = ("module", "_orig_mod")
+_LEFT_OUT = "kerastorch.left_out"  # The keys that a file lacks on purpose.
 
 
-def save_weights(module: nn.Module, path: PathLike, note: Any = None) -> None:
-    """Write the `state_dict` in the format that the extension names. Only HDF5 holds a `note`."""
+def save_weights(
+    module: nn.Module,
+    path: PathLike,
+    note: Any = None,
+    *,
+    trainable_only: bool = False,
+    frozen: Collection[str] = (),
+) -> None:
+    """Write the `state_dict` in the format that the extension names. Only HDF5 holds a `note`.
+
+    `trainable_only` leaves out what training cannot change, given the `frozen` submodules.
+    """
     path = weights_path(path)
     weights = weights_to_save(module)
+    left_out = _unchanging(module, weights, frozen) if trainable_only else []
+    for key in left_out:
+        del weights[key]
+    if trainable_only and not weights:
+        raise ValueError(
+            "trainable_only=True would save nothing, since no parameter requires a gradient. "
+            "Unfreeze what was trained, or save all the weights."
+        )
     if path.suffix.lower() in HDF5_SUFFIXES:
         encoder = Encoder()
         encoder.add_weights(weights)
+        if left_out:
+            encoder.add("left_out", left_out)
         encoder.add("note", note)
         encoder.write(path)
     elif path.suffix.lower() in TORCH_SUFFIXES:
         # On the CPU, so that a bare torch.load works on any machine. Tied weights stay one.
         moved = {id(v): v.detach().cpu() for v in weights.values() if isinstance(v, Tensor)}
         weights.update({key: moved.get(id(value), value) for key, value in weights.items()})
+        if left_out:
+            vars(weights)["_metadata"][_LEFT_OUT] = {"keys": left_out}
         with atomic_write(path) as temporary, temporary.open("wb") as file:
             torch.save(weights, file)
     else:
-        _write_safetensors(weights, path)
+        _write_safetensors(weights, path, left_out)
+
+
+def _unchanging(
+    module: nn.Module, weights: Mapping[str, Any], frozen: Collection[str]
+) -> list[str]:
+    # BatchNorm's statistics move in training mode, whether or not its parameters do.
+    names = plain_names(module)
+    still = {names.get(name, name) for name in frozen}
+    return [
+        key
+        for key, value in weights.items()
+        if not getattr(value, "requires_grad", False)
+        and (isinstance(value, nn.Parameter) or key.rpartition(".")[0] in still)
+    ]
 
 
 def load_weights(module: nn.Module, path: PathLike, strict: bool = True) -> list[str]:
@@ -108,7 +141,7 @@ def undone_on_error(module: nn.Module) -> Iterator[None]:
     except BaseException:
         with torch.no_grad():
             for tensor, old in copies:
-                tensor.copy_(old)
+                (tensor if tensor.shape == old.shape else tensor.resize_(old.shape)).copy_(old)
         for part, state in extras:
             part.set_extra_state(state)
         raise
@@ -119,7 +152,7 @@ def assign(module: nn.Module, weights: Mapping[str, Any], path: Path, strict: bo
     module = unwrap(module)
     own, names = module.state_dict(keep_vars=True), plain_names(module)
     real_keys = {plain_key(key, names): key for key in own}
-    renamed = _without_wrappers(weights, real_keys)
+    renamed, left_out = _in_own_keys(module, weights, own, real_keys, path)
     offered = OrderedDict((real_keys.get(key, key), value) for key, value in renamed.items())
     # Layers convert the keys of their older versions, and some refuse to load with no version.
     versions = getattr(weights, "_metadata", {}) if list(offered) == list(weights) else {}
@@ -129,9 +162,14 @@ def assign(module: nn.Module, weights: Mapping[str, Any], path: Path, strict: bo
     given: dict[int, str] = {}
     for key, value in list(offered.items()):
         target = own.get(key)
+        if key in own and foreign.holds_unread(value):
+            raise LoadError(
+                f"{key} in {path} holds pickled objects, such as NumPy's, where tensors were "
+                "expected. If you trust it, open it with torch.load(path, weights_only=False)."
+            )
         if not isinstance(target, Tensor) or is_lazy(target):
             continue
-        if not isinstance(value, Tensor) or value.shape != target.shape:
+        if not isinstance(value, Tensor) or not _fits(module, key, target, value):
             found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
             problems[key] = f"is {found} in the file but {tuple(target.shape)} in the model"
         elif (twin := given.setdefault(id(target), key)) != key and _differ(offered[twin], value):
@@ -144,9 +182,11 @@ def assign(module: nn.Module, weights: Mapping[str, Any], path: Path, strict: bo
         raise LoadError(f"The weights in {path} do not fit this model: {error}") from error
     for key in result.missing_keys:
         # Files often hold a tied weight once, and old ones have no batch counters.
-        if id(own.get(key)) not in given and not key.endswith("num_batches_tracked"):
+        spared = key.endswith("num_batches_tracked") or plain_key(key, names) in left_out
+        if id(own.get(key)) not in given and not spared:
             problems.setdefault(key, "is not in the file")
     problems |= dict.fromkeys(result.unexpected_keys, "is not in the model")
+    problems |= dict.fromkeys(sorted(left_out - real_keys.keys()), "is not in the model")
 
     nothing_fits = bool(problems) and all(key in problems for key in offered)
     if problems and (strict or nothing_fits):
@@ -157,9 +197,54 @@ def assign(module: nn.Module, weights: Mapping[str, Any], path: Path, strict: bo
             if nothing_fits
             else "Build the same network, or take what fits: load_weights(path, strict=False)."
         )
+        if foreign.is_pretrained(module):
+            fix = (
+                f"For a file of Hugging Face's, use {type(module).__name__}.from_pretrained(folder)"
+                f", which converts its keys. Otherwise: {fix}"
+            )
         raise LoadError(f"The weights in {path} do not fit this model: {'; '.join(shown)}. {fix}")
     order = {key: place for place, key in enumerate(own)}
     return [plain_key(k, names) for k in sorted(problems, key=lambda k: order.get(k, len(own)))]
+
+
+def _in_own_keys(
+    module: nn.Module,
+    weights: Mapping[str, Any],
+    own: Mapping[str, Any],
+    real_keys: Mapping[str, str],
+    path: Path,
+) -> tuple[dict[str, Any], set[str]]:
+    """Return a file's entries under the model's plain keys, and the keys that it may lack."""
+    left_out = set(getattr(weights, "_metadata", {}).get(_LEFT_OUT, {}).get("keys", ()))
+    renamed = _without_wrappers(weights, real_keys)
+    strange = renamed.keys() - real_keys.keys()
+    if left_out or not strange or path.suffix.lower() in HDF5_SUFFIXES:  # Ours have plain keys.
+        return renamed, left_out
+    plain = {key: own[real] for key, real in real_keys.items()}
+    if strange & (aliases := foreign.adapter_keys(module, plain)).keys():
+        left_out = real_keys.keys() - aliases.values()
+    else:
+        aliases = foreign.pretrained_keys(module, plain)
+    renamed = {aliases.get(k, k) if k in strange else k: value for k, value in renamed.items()}
+    return foreign.without_prefix(renamed, real_keys, path), left_out
+
+
+def _fits(module: nn.Module, key: str, target: Tensor, value: Tensor) -> bool:
+    """Tell whether the shapes agree, or the layer resizes that buffer, as observers do."""
+    if value.shape == target.shape or isinstance(target, nn.Parameter):
+        return value.shape == target.shape
+    name, _, leaf = key.rpartition(".")
+    owner = dict(module.named_modules(remove_duplicate=False)).get(name)
+    if owner is None or type(owner)._load_from_state_dict is nn.Module._load_from_state_dict:
+        return False
+    try:
+        trial = copy.deepcopy(owner)
+        state = trial.state_dict()
+        state[leaf] = value
+        trial.load_state_dict(state)
+    except RuntimeError:
+        return False
+    return bool(trial.state_dict()[leaf].shape == value.shape)
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
@@ -189,49 +274,26 @@ def _without_wrappers(weights: Mapping[str, Any], wanted: Mapping[str, str]) -> 
 
 
 def _read(path: Path) -> Mapping[str, Any]:
+    if path.is_dir() or path.name.endswith(".index.json"):
+        return foreign.read_folder(path, _read)
     kind = container.identify(path)
+    if kind == "torch":
+        return foreign.read_torch(path)
     if kind == "safetensors":
-        load_file = _safetensors().load_file
-        with container.reading(path):
-            return dict(load_file(path))
-    return _read_torch(path) if kind == "torch" else Decoder(path).get("weights")
+        library = _safetensors()
+        with container.reading(path), library.safe_open(path, "pt") as file:
+            weights = OrderedDict(library.load_file(path))
+            left_out = json.loads((file.metadata() or {}).get(_LEFT_OUT, "[]"))
+    else:
+        decoder = Decoder(path)
+        weights = OrderedDict(decoder.get("weights"))
+        left_out = decoder.get("left_out") if "left_out" in decoder else []
+    vars(weights)["_metadata"] = {_LEFT_OUT: {"keys": left_out}}
+    return weights
 
 
-def _read_torch(path: Path) -> Mapping[str, Any]:
-    with container.reading(path), path.open("rb") as file:
-        try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise LoadError(
-                f"{path} holds pickled objects, such as a whole module, and opening those could "
-                "run code. If you trust it, open it with torch.load(path, weights_only=False) "
-                "and save the state_dict alone."
-            ) from error
-    if not isinstance(content, Mapping):
-        raise LoadError(f"{path} holds a {type(content).__name__}, but a state_dict was expected.")
-    for key in _USUAL_KEYS:
-        if _is_state_dict(content.get(key)):
-            if left := [str(other) for other in content if other != key]:
-                warn(f"Loaded the weights under {key!r} in {path}, and left {', '.join(left)}.")
-            content = content[key]
-            break
-    if not _is_state_dict(content):
-        raise LoadError(
-            f"{path} has no state_dict at its top or under a usual key; its keys are "
-            f"{list(content)[:10]}. Pick one with module.load_state_dict(torch.load(path)[key])."
-        )
-    return content
-
-
-def _is_state_dict(value: Any) -> TypeGuard[Mapping[str, Any]]:
-    return (
-        isinstance(value, Mapping)
-        and all(isinstance(key, str) for key in value)
-        and (not value or any(isinstance(item, Tensor) for item in value.values()))
-    )
-
-
-def _write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
+def _write_safetensors(weights: Mapping[str, Any], path: Path, left_out: list[str]) -> None:
+    metadata = {"format": "pt"} | ({_LEFT_OUT: json.dumps(left_out)} if left_out else {})
     tensors, storages = {}, set()
     for key, value in weights.items():
         if not isinstance(value, Tensor) or value.layout != torch.strided:
@@ -242,7 +304,7 @@ def _write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
         storages.add(storage)
     with atomic_write(path) as temporary:
         mode = temporary.stat().st_mode
-        _safetensors().save_file(tensors, temporary, metadata={"format": "pt"})
+        _safetensors().save_file(tensors, temporary, metadata=metadata)
         temporary.chmod(mode)  # Some releases leave a file that only its owner can read.
 
 

@@ -10,7 +10,10 @@ from kerastorch._saving.objects import without_shadows
 from kerastorch._saving.snapshot import Subject
 from kerastorch._saving.weights import plain_names, weights_to_save
 
-OBJECT_ARGUMENTS = ("optimizer", "scheduler", "loss", "metrics", "weighted_metrics")
+OBJECT_ARGUMENTS = (
+    "optimizer", "scheduler", "loss", "metrics", "weighted_metrics", "validation_metrics",
+    "regularizers",
+)  # fmt: skip
 
 
 def save_model(
@@ -45,7 +48,7 @@ def save_model(
         # Loading then calls no class or factory, and a lambda that made an optimizer costs nothing.
         arguments = dict(vars(setup.settings))
         for name in OBJECT_ARGUMENTS:  # Apart, so that each can be missed without the others.
-            in_settings += encoder.add(name, arguments.pop(name))
+            in_settings += encoder.add(name, arguments.pop(name)) if name in arguments else []
         in_settings += encoder.add("compile", arguments)
     encoder.add("missing", learner.missing)
     encoder.add("parts", snapshot.parts(subject))
@@ -72,8 +75,16 @@ def save_model(
             f"The model is saved, but {_listed(in_settings)}, which a file cannot hold. It will "
             "load and predict; to train on, compile it as now and call model.load(path)."
         )
+    elif any(needs := encoder.needs()):
+        warn(f"The model is saved, and loading it will need help: {_help(*needs)}.")
     if in_state:
         warn(f"The model is saved, but part of its state will not load: {_listed(in_state)}.")
+
+
+def _help(custom: list[str], modules: list[str]) -> str:
+    short = ", ".join(name.replace(":", ".").rpartition(".")[2] for name in custom)
+    steps = [f"import {', '.join(modules)} first"] if modules else []
+    return ", and ".join(steps + [f"pass custom_objects=[{short}]"] * bool(custom))
 
 
 def _without_functions(state: Any) -> Any:
