@@ -1,6 +1,6 @@
 """Keras's compile, fit, evaluate, predict, save and load, on any PyTorch module."""
 
-from kerastorch import _legacy, callbacks, losses, metrics, schedules, typing
+from kerastorch import _legacy, callbacks, losses, metrics, models, schedules, typing
 from kerastorch._base.random import set_random_seed
 from kerastorch._devices.device import capabilities as device_capabilities
 from kerastorch._model import Model
@@ -22,6 +22,7 @@ __all__ = [
     "load_model",
     "losses",
     "metrics",
+    "models",
     "schedules",
     "set_random_seed",
     "typing",

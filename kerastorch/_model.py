@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -89,18 +90,27 @@ class _Load:
     """`Model.load(path, device="auto", custom_objects=None)` builds the model in a file.
 
     On an instance, `model.load(path)` restores into that model, on its own device, and returns it.
+    `compile=False` leaves out the loss, the metrics and the optimizer.
     """
 
     def __get__(self, model: AnyModel | None, cls: type[AnyModel]) -> Callable[..., AnyModel]:
-        def load(path: PathLike, device: Device = "auto", custom_objects: Any = None) -> Any:
+        def load(
+            path: PathLike | None = None,
+            device: Device = "auto",
+            custom_objects: Any = None,
+            *,
+            compile: bool = True,
+            filepath: PathLike | None = None,
+        ) -> Any:
             def start(blank: Model, module: nn.Module) -> Learner:
                 Model.__init__(blank, module, device)
                 return _learner(blank)
 
+            path = _saving.one_path(path, filepath)
             if model is None:
                 place = resolve_devices(device, local_rank())[0]
-                return _saving.load_model(cls, path, place, custom_objects, start)
-            _saving.load_into(Subject(model, _learner(model)), path, custom_objects)
+                return _saving.load_model(cls, path, place, custom_objects, start, compile)
+            _saving.load_into(Subject(model, _learner(model)), path, custom_objects, compile)
             return model if device == "auto" else model.to(device)
 
         load.__doc__ = _Load.__doc__
@@ -499,25 +509,59 @@ class Model:
             self, _learner(self), (x, y, batch_size), start, end, steps, fit_options
         )
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike | None = None, *, filepath: PathLike | None = None) -> None:
         """Write the whole model, with its optimizer and history, to one HDF5 file."""
+        path = _saving.one_path(path, filepath)
         _learner(self).write(_saving.save_model, Subject(self, _learner(self)), path)
 
     load = _Load()
 
-    def save_weights(self, path: PathLike) -> None:
-        """Write the module's weights as HDF5, safetensors or a torch file, by the extension."""
-        _learner(self).write(_saving.save_weights, self.module, path)
+    def save_weights(
+        self,
+        path: PathLike | None = None,
+        *,
+        trainable_only: bool = False,
+        filepath: PathLike | None = None,
+    ) -> None:
+        """Write the module's weights as HDF5, safetensors or a torch file, by the extension.
 
-    def load_weights(self, path: PathLike, strict: bool = True) -> list[str]:
-        """Read weights of any of those kinds. `strict=False` skips misfits, and returns them."""
+        `trainable_only` leaves out what is frozen. The file loads strictly into the same network.
+        """
+        learner = _learner(self)
+        save = partial(_saving.save_weights, trainable_only=trainable_only, frozen=learner.frozen)
+        learner.write(save, self.module, _saving.one_path(path, filepath))
+
+    def load_weights(
+        self,
+        path: PathLike | None = None,
+        strict: bool = True,
+        *,
+        skip_mismatch: bool = False,
+        filepath: PathLike | None = None,
+    ) -> list[str]:
+        """Read weights of any of those kinds. `strict=False` skips misfits, and returns them.
+
+        So does Keras's `skip_mismatch=True`.
+        """
+        path, strict = _saving.one_path(path, filepath), strict and not skip_mismatch
         return _learner(self).turns.alone(_saving.load_weights, self.module, path, strict)
 
-    def export(self, path: PathLike, example: Data) -> None:
-        """Write a `.pt2` or `.onnx` program for any batch size, which needs no class of yours."""
+    def export(
+        self, path: PathLike, example: Data, *, dynamic_axes: _saving.DynamicAxes = None
+    ) -> None:
+        """Write a `.pt2` or `.onnx` program for any batch size, which needs no class of yours.
+
+        `dynamic_axes` frees more axes: `[1]` of every input, or `{"input_ids": {1: "length"}}`.
+        """
         learner = _learner(self)
         _, source = _assembly(self).predictor(one_batch(example), None, learner.strategy.alone())
         inputs, keywords = learner.forward.bind(next(source.batches()).x)
         learner.write(
-            learner.turns.alone, _saving.export_module, self.module, path, inputs, keywords
+            learner.turns.alone,
+            _saving.export_module,
+            self.module,
+            path,
+            inputs,
+            keywords,
+            dynamic_axes,
         )

@@ -1,6 +1,7 @@
 """Files: whole models, weights and exported programs. `docs/file-format.md` has the format."""
 
 from kerastorch._base.files import LoadError
+from kerastorch._saving.arguments import one_path
 from kerastorch._saving.backups import Backups
 from kerastorch._saving.export import DynamicAxes, export_module
 from kerastorch._saving.loading import load_into, load_model, read_note
@@ -9,6 +10,6 @@ from kerastorch._saving.weights import load_weights, save_weights
 from kerastorch._saving.writing import save_model
 
 __all__ = [
-    "Backups", "DynamicAxes", "LoadError", "Subject", "export_module", "load_into",
-    "load_model", "load_weights", "read_note", "save_model", "save_weights",
+    "Backups", "DynamicAxes", "LoadError", "Subject", "export_module", "load_into", "load_model",
+    "load_weights", "one_path", "read_note", "save_model", "save_weights",
 ]  # fmt: skip

@@ -18,7 +18,8 @@ def outputs_and_gradients(net, inputs):
         outputs = tensors(net.eval()(*inputs))
     sum(one.square().sum() for one in tensors(net.train()(*inputs))).backward()
     gradients = [one.grad for one in net.parameters() if one.grad is not None]
-    assert outputs and gradients
+    assert outputs
+    assert gradients
     return outputs, gradients
 
 
