@@ -7,18 +7,29 @@ import math
 import os
 import re
 import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from kerastorch._base.messages import warn
+from kerastorch.vision._folders import is_image
+
 _DELIMITERS = ",;\t|"
 _MISSING = {"", "#n/a", "n/a", "na", "nan", "null", "<na>", "-", "?"}
+_FORMULA_ERROR = re.compile(r"#.+[!?]|##+|#(NV|N/D)|Err:\d+")  # Such as #DIV/0!, in any language.
+_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
 class Row(NamedTuple):
     place: str  # The CSV file and line, for messages.
     file: str
-    label: str = ""
+    cells: tuple[str, ...] = ()  # One for each column of labels.
+
+    @property
+    def label(self) -> str:
+        return self.cells[0]
 
 
 def read_rows(path: Path, columns: Sequence[str], encoding: str | None) -> list[Row]:
@@ -46,7 +57,8 @@ def read_rows(path: Path, columns: Sequence[str], encoding: str | None) -> list[
             raise ValueError(f"{place} opens a quote that runs over the next rows. Close it.")
         if any(cells):
             cells += [""] * len(header)
-            rows.append(Row(place, *(cells[position] for position in positions)))
+            file, *labels = (cells[position] for position in positions)
+            rows.append(Row(place, file, tuple(labels)))
     return rows
 
 
@@ -103,6 +115,17 @@ def _key(column: str) -> str:
 def image_paths(rows: Sequence[Row], directory: Path) -> list[str]:
     """Return each row's file, having checked that it exists and is listed once."""
     paths = [_locate(directory, row.file) for row in rows]
+    stems = cache(_images_by_stem)
+    for place, (row, path) in enumerate(zip(rows, paths, strict=True)):
+        if row.file and not os.path.isfile(path):  # Many tables give an id, with no extension.
+            folder, name = os.path.split(path)
+            found = stems(folder).get(unicodedata.normalize("NFC", name), [name])
+            if len(found) > 1:
+                raise ValueError(
+                    f"{row.place} names the image {row.file!r}, which could be any of {found}. "
+                    "Add the extension, or remove all but one of the files."
+                )
+            paths[place] = os.path.join(folder, found[0])
     missing = [pair for pair in zip(rows, paths, strict=True) if not os.path.isfile(pair[1])]
     if missing:
         row, path = missing[0]
@@ -127,6 +150,14 @@ def image_paths(rows: Sequence[Row], directory: Path) -> list[str]:
     return paths
 
 
+def _images_by_stem(folder: str) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+        if is_image(name):
+            found[unicodedata.normalize("NFC", os.path.splitext(name)[0])].append(name)
+    return found
+
+
 def _locate(directory: Path, name: str) -> str:
     name = name.replace("\\", "/")
     if not name.isascii():
@@ -140,6 +171,79 @@ def class_indices(
     rows: Sequence[Row], class_names: Sequence[str] | None
 ) -> tuple[list[int], list[str]]:
     """Return each row's class index, and the names of the classes."""
+    indices, names = _indices(rows, class_names)
+    if class_names is None:
+        _warn_of_tags(rows, names)
+        _warn_of_a_stray_word(rows)
+    return indices, names
+
+
+def tag_indices(
+    rows: Sequence[Row], separator: str | None, class_names: Sequence[str] | None
+) -> tuple[list[tuple[int, ...]], list[str]]:
+    """Return the class indices of the tags in each row's cell, and the names of the classes."""
+    tagged = []
+    for row in rows:
+        if separator is None and (mark := re.search(r"[,;|]", row.label)):
+            raise ValueError(
+                f"{row.place} has the tags {row.label!r}, which would be split at spaces. Pass "
+                f"label_separator={mark[0]!r}, or ' ' if that mark is part of a tag."
+            )
+        if re.fullmatch(r"\[.*\]", row.label):
+            raise ValueError(
+                f"{row.place} has the tags {row.label!r}, written as a list. Write them with only "
+                "a separator between them, as in 'mist wood'."
+            )
+        tags = filter(None, map(str.strip, row.label.split(separator)))
+        tagged.append([row._replace(cells=(tag,)) for tag in tags])
+    indices, names = _indices([tag for tags in tagged for tag in tags], class_names)
+    if not names:
+        raise ValueError("No image has a tag. Pass the column of the tags as label_column=.")
+    each = iter(indices)
+    return [tuple(sorted({next(each) for _ in tags})) for tags in tagged], names
+
+
+def flag_indices(rows: Sequence[Row], columns: Sequence[str]) -> list[tuple[int, ...]]:
+    """Return, for each row, the places of the columns that hold a 1."""
+    for row in rows:
+        for column, cell in zip(columns, row.cells, strict=True):
+            if cell.casefold() not in _FLAGS:
+                raise ValueError(
+                    f"{row.place} has {cell!r} under {column!r}, but each of several label "
+                    "columns must hold 0 or 1. Correct the line, or remove it."
+                )
+    return [tuple(i for i, cell in enumerate(row.cells) if _FLAGS[cell.casefold()]) for row in rows]
+
+
+def _warn_of_tags(rows: Sequence[Row], names: Sequence[str]) -> None:
+    """Labels look like lists if two differ only in order, or one is made of others."""
+    seen: set[frozenset[str]] = set()
+    for name in names:
+        tags = frozenset(
+            filter(None, re.split(r"\s*[,;|]\s*" if re.search("[,;|]", name) else r"\s+", name))
+        )
+        if len(tags) > 1 and (tags in seen or tags <= set(names)):
+            place = next(r.place for r in rows if unicodedata.normalize("NFC", r.label) == name)
+            warn(
+                f"{place} has the label {name!r}, which looks like several tags but becomes one "
+                "class. For tags, pass label_mode='multi_label'. If it is a class, list all the "
+                "classes in class_names."
+            )
+            return
+        seen.add(tags)
+
+
+def _warn_of_a_stray_word(rows: Sequence[Row]) -> None:
+    counts = Counter(row.label for row in rows)
+    words = [row for row in rows if _number(row.label) is None]
+    if len(words) == 1 and len(counts) > 2:
+        warn(
+            f"{words[0].place} has the label {words[0].label!r}, which becomes a class, though "
+            "all the others are numbers. Correct the line, or list the classes in class_names."
+        )
+
+
+def _indices(rows: Sequence[Row], class_names: Sequence[str] | None) -> tuple[list[int], list[str]]:
     labels = [unicodedata.normalize("NFC", row.label) for row in rows]
     names = _infer_classes(rows, labels) if class_names is None else list(class_names)
     index = {unicodedata.normalize("NFC", name): i for i, name in enumerate(names)}
@@ -155,7 +259,7 @@ def class_indices(
 def _infer_classes(rows: Sequence[Row], labels: Sequence[str]) -> list[str]:
     spellings: dict[str | float, str] = {}
     for row, label in zip(rows, labels, strict=True):
-        if label.casefold() in _MISSING:
+        if label.casefold() in _MISSING or _FORMULA_ERROR.fullmatch(label):
             raise ValueError(
                 f"{row.place} has no label ({label!r}). Fill it in or remove the line. "
                 "If that is a class, list all the classes in class_names."

@@ -1,7 +1,11 @@
 """The dataset that both entry points return, and its split into training and validation."""
 
+import copy
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,7 +27,8 @@ class ImageDataset(Dataset[Any]):
 
     Attributes:
         file_paths: The file of each sample, in order.
-        targets: The class index of each sample, or its number under `label_mode="float"`.
+        targets: The class index of each sample, or its number under `label_mode="float"`, or
+            a tuple of class indices under `"multi_label"`.
         class_names: The name of each class index. Empty where there are no classes.
     """
 
@@ -34,6 +39,7 @@ class ImageDataset(Dataset[Any]):
     read: Callable[[str], torch.Tensor]
     augmentation: Transform | None
     transform: Transform | None
+    _named: bool = True  # False where the names are only the indices that the user gave.
 
     def __len__(self) -> int:
         return len(self.file_paths)
@@ -49,7 +55,26 @@ class ImageDataset(Dataset[Any]):
             return image, target
         if self.label_mode == "categorical":
             return image, (torch.arange(len(self.class_names)) == target).float()
+        if self.label_mode == "multi_label":
+            tags = torch.tensor(target, dtype=torch.int64)
+            return image, torch.zeros(len(self.class_names)).index_fill_(0, tags, 1)
         return image, torch.tensor([target], dtype=torch.float32)
+
+    def _renumbered(self, names: list[str]) -> "ImageDataset":
+        """Return this dataset with the class indices that training gave to `names`."""
+        known = {unicodedata.normalize("NFC", name): index for index, name in enumerate(names)}
+        new = [known.get(unicodedata.normalize("NFC", name)) for name in self.class_names]
+        several, targets = self.label_mode == "multi_label", self.targets or []
+        used = set(chain.from_iterable(targets) if several else targets)
+        if unknown := [self.class_names[index] for index in sorted(used) if new[index] is None]:
+            raise ValueError(
+                f"These images have the classes {unknown}, but the model was trained on {names}. "
+                "Spell each class as in training, or leave those images out."
+            )
+        dataset = copy.copy(self)
+        dataset.class_names = list(names)
+        dataset.targets = [tuple(new[i] for i in one) if several else new[one] for one in targets]
+        return dataset
 
     def __repr__(self) -> str:
         classes = f" in {len(self.class_names)} classes" if self.class_names else ""
@@ -82,8 +107,7 @@ def select_subset(
             f"validation_split is {validation_split!r}. With subset={subset!r} it must be the "
             "share of images to hold out, between 0 and 1, such as 0.2."
         )
-    classes = dataset.targets if dataset.class_names and dataset.targets else [0] * len(dataset)
-    held_out = _held_out(classes, validation_split, seed or 0)
+    held_out = _held_out(_strata(dataset), validation_split, seed or 0)
     training = _part(dataset, ~held_out)
     if subset == "training":
         return training
@@ -102,6 +126,16 @@ def in_batches(chosen: Any, batch_size: int | None, shuffle: bool) -> Any:
     loader = DataLoader(chosen, int(batch_size), shuffle)
     vars(loader).update(class_names=chosen.class_names, file_paths=chosen.file_paths)
     return loader
+
+
+def _strata(dataset: ImageDataset) -> list[int]:
+    """Return each image's class. Of several, the rarest stands for it."""
+    if not (dataset.class_names and dataset.targets):
+        return [0] * len(dataset)
+    if dataset.label_mode != "multi_label":
+        return dataset.targets
+    counts, untagged = Counter(chain.from_iterable(dataset.targets)), len(dataset.class_names)
+    return [min(tags, key=counts.__getitem__, default=untagged) for tags in dataset.targets]
 
 
 def _held_out(classes: Sequence[int], share: float, seed: int) -> NDArray[np.bool_]:

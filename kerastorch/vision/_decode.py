@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
@@ -15,6 +15,16 @@ _INTERPOLATIONS = {
     "bilinear": InterpolationMode.BILINEAR,
     "bicubic": InterpolationMode.BICUBIC,
     "nearest": InterpolationMode.NEAREST_EXACT,
+}
+
+_TURNS = {  # By the value of EXIF's orientation tag.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
 }
 
 
@@ -47,7 +57,7 @@ class ImageReader:
     def __call__(self, path: str) -> torch.Tensor:
         try:
             with Image.open(path) as file:
-                pixels = _pixels(ImageOps.exif_transpose(file), _PILLOW_MODES[self.color_mode])
+                pixels = _pixels(_upright(file), _PILLOW_MODES[self.color_mode])
         except FileNotFoundError:
             raise
         # Pillow's decoders raise many kinds of error, and most leave out the file's name.
@@ -66,10 +76,25 @@ class ImageReader:
             pick = max if self.crop_to_aspect_ratio else min
             scale = pick(height / pixels.shape[1], width / pixels.shape[2])
             size = [max(1, round(side * scale)) for side in pixels.shape[1:]]
+        source = pixels
         pixels = F.resize(pixels, size, _INTERPOLATIONS[self.interpolation], antialias=True)
+        if source.is_floating_point() and self.interpolation == "bicubic":
+            # It overshoots at edges, and torch clips that only for 8-bit pixels.
+            low, high = source.nan_to_num().aminmax()
+            pixels = pixels.clamp(low.clamp(max=0), high.clamp(min=1))
         # center_crop pads with zeros where the image is the smaller.
         pixels = F.center_crop(pixels, [height, width])
         return pixels
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the tags back, and fails on any that is mistyped."""
+    image.load()  # First, since a TIFF turns itself and drops its tag.
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers show such a picture as it is stored.
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 def _pixels(image: Image.Image, mode: str) -> torch.Tensor:

@@ -19,7 +19,7 @@ def images_under(folder: Path, follow_links: bool) -> list[str]:
     found: list[str] = []
     for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=follow_links):
         folders[:] = [name for name in folders if not _is_stray(name)]
-        found += [os.path.join(parent, name) for name in files if _is_image(name)]
+        found += [os.path.join(parent, name) for name in files if is_image(name)]
     return sorted(found, key=os.path.split)
 
 
@@ -49,7 +49,7 @@ def images_by_class(
     }
     if class_names is None:
         _check_inferred_classes(directory, images)
-    if loose := [name for name in entries if _is_image(name) and name not in folders]:
+    if loose := [name for name in entries if is_image(name) and name not in folders]:
         warn(
             f"{len(loose)} images, such as '{directory / loose[0]}', are in no class folder and "
             "are left out. Move them into one, or out of this folder."
@@ -75,7 +75,7 @@ def _is_stray(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
-def _is_image(name: str) -> bool:
+def is_image(name: str) -> bool:
     return name.lower().endswith(_EXTENSIONS) and not _is_stray(name)
 
 

@@ -76,6 +76,7 @@ def image_dataset_from_directory(
     check_choice("label_mode", label_mode, _LABEL_MODES)
     root, names = _existing_folder(directory), _as_names(class_names)
     targets: list[Any] | None
+    named = isinstance(labels, str) or names is not None
     if labels is None or label_mode is None:
         files, targets, names = _folders.images_under(root, follow_links), None, []
     elif not isinstance(labels, str):
@@ -91,7 +92,7 @@ def image_dataset_from_directory(
             f"labels is {labels!r} and label_mode is {label_mode!r}. Pass labels='inferred' for "
             "classes named by folders, None for no labels, or a list with a number for each image."
         )
-    dataset = ImageDataset(files, targets, names, label_mode, read, augmentation, transform)
+    dataset = ImageDataset(files, targets, names, label_mode, read, augmentation, transform, named)
     _check_contents(dataset, root)
     chosen = select_subset(dataset, validation_split, subset, seed)
     return in_batches(chosen, batch_size, shuffle and subset != "validation")
@@ -102,7 +103,8 @@ def image_dataset_from_csv(
     directory: str | os.PathLike[str] | None = None,
     *,
     file_column: str = "filename",
-    label_column: str | None = "label",
+    label_column: str | Sequence[str] | None = "label",
+    label_separator: str | None = None,
     encoding: str | None = None,
     label_mode: str | None = "int",
     class_names: Sequence[str] | None = None,
@@ -127,7 +129,10 @@ def image_dataset_from_csv(
         csv_file: Separated by commas, semicolons, tabs or bars. Lines above the header are skipped.
         directory: Where the file names start from. By default, the CSV file's folder.
         file_column: The header of the file names. Case, spaces and underscores do not matter.
-        label_column: The header of the labels, or `None` for images alone.
+        label_column: The header of the labels, or `None` for images alone. For
+            `label_mode="multi_label"`, also a list of columns that hold 0 or 1.
+        label_separator: What parts the tags in a cell, for `"multi_label"`. By default, spaces.
+        label_mode: Also `"multi_label"`, for a vector with a 1 for each of the image's classes.
         encoding: Needed only for a file that is neither UTF-8 nor UTF-16.
         class_names: All the classes, in the order of their indices. By default the labels are
             sorted, by value if all are numbers.
@@ -145,21 +150,52 @@ def image_dataset_from_csv(
     read = ImageReader(
         color_mode, image_size, interpolation, crop_to_aspect_ratio, pad_to_aspect_ratio
     )
-    check_choice("label_mode", label_mode, _LABEL_MODES)
+    check_choice("label_mode", label_mode, (*_LABEL_MODES, "multi_label"))
     path = Path(csv_file).expanduser()
-    label_columns = [] if label_column is None or label_mode is None else [label_column]
+    label_columns = _label_columns(label_column, label_mode, label_separator, class_names)
     rows = _csv.read_rows(path, [file_column, *label_columns], encoding)
     files = _csv.image_paths(rows, _existing_folder(directory or path.parent))
     targets: list[Any] | None = None
     names: list[str] = []
     if label_columns and label_mode == "float":
         targets = _csv.numbers(rows)
+    elif label_columns and not isinstance(label_column, str):
+        targets, names = _csv.flag_indices(rows, label_columns), label_columns
+    elif label_columns and label_mode == "multi_label":
+        targets, names = _csv.tag_indices(rows, label_separator, _as_names(class_names))
     elif label_columns:
         targets, names = _csv.class_indices(rows, _as_names(class_names))
     dataset = ImageDataset(files, targets, names, label_mode, read, augmentation, transform)
     _check_contents(dataset, path)
     chosen = select_subset(dataset, validation_split, subset, seed)
     return in_batches(chosen, batch_size, shuffle and subset != "validation")
+
+
+def _label_columns(
+    column: str | Sequence[str] | None, mode: str | None, separator: str | None, class_names: Any
+) -> list[str]:
+    if separator is not None and not (
+        separator and mode == "multi_label" and isinstance(column, str)
+    ):
+        raise ValueError(
+            f"label_separator is {separator!r}. It is the text between the tags in one "
+            "label_column, such as ';', and needs label_mode='multi_label'."
+        )
+    if column is None or mode is None:
+        return []
+    if isinstance(column, str):
+        return [column]
+    columns = [str(name) for name in column]
+    if (
+        mode != "multi_label"
+        or class_names is not None
+        or not 0 < len(set(columns)) == len(columns)
+    ):
+        raise ValueError(
+            f"label_column is {columns}. A list names one column of 0 and 1 for each class, in "
+            "order and once each. It needs label_mode='multi_label', and no class_names."
+        )
+    return columns
 
 
 def _existing_folder(directory: str | os.PathLike[str]) -> Path:
