@@ -35,7 +35,7 @@ def as_plain(learner: Learner) -> dict[str, Any]:
             "frozen_out": updater.frozen_out,
             "rate_asked": updater.rate_asked,
         }
-    return {"version": VERSION, **plain}
+    return {"version": VERSION, "class_names": learner.class_names, **plain}
 
 
 def from_plain(plain: dict[str, Any]) -> Learner:
@@ -46,6 +46,7 @@ def from_plain(plain: dict[str, Any]) -> Learner:
         )
     learner = Learner(plain["module"], plain["devices"], ALONE, History)
     vars(learner).update({name: plain[name] for name in _AS_THEY_ARE})
+    learner.class_names = plain.get("class_names", [])
     if (compiled := plain.get("compiled")) is None:
         return learner
     settings, optimizers = Settings(**compiled["settings"]), compiled["optimizers"]

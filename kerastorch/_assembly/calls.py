@@ -15,6 +15,7 @@ from kerastorch._base.layers import has_large_activations
 from kerastorch._base.messages import check_count
 from kerastorch._data.arrays import few_rows
 from kerastorch._data.batch import Batch, BatchFormat, Source
+from kerastorch._data.class_names import for_training, renumbered
 from kerastorch._data.columns import is_numbers
 from kerastorch._data.joining import Joiner, as_numpy
 from kerastorch._data.sources import (
@@ -177,6 +178,8 @@ class Assembly:
         self, asked: DataArguments, strategy: Strategy, method: str
     ) -> tuple[DataArguments, BatchFormat]:
         """Return the arguments and the format for a source whose batches go to `method`."""
+        if method != "predict_step":
+            asked = self._by_class_name(asked, method == "train_step")
         x, forward = asked.x, self.learner.forward
         form = self.learner.batch_format(strategy, asked.y, asked.training)
         form.check_finite = asked.check_finite
@@ -184,6 +187,14 @@ class Assembly:
         if several and not self.overrides(method) and not forward.names_labels:
             forward.bind(x)  # Now, since a list of rows would be read as that many columns.
         return replace(asked, y=None) if form.key_required else asked, form
+
+    def _by_class_name(self, asked: DataArguments, training: bool) -> DataArguments:
+        learner = self.learner
+        if training:
+            has_trained = learner.compiled().updater.counters.batches_done > 0
+            learner.class_names = for_training(asked.x, learner.class_names, has_trained)
+        names = learner.class_names
+        return replace(asked, x=renumbered(asked.x, names)) if names else asked
 
     def may_evaluate_in_bulk(self, steps: int | None) -> bool:
         custom = self.overrides("test_step", "compute_loss", "compute_metrics")

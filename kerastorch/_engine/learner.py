@@ -51,6 +51,7 @@ class Learner:
         self.missing: str | None = None  # Why a loaded model cannot train, and what to do.
         self.frozen: set[str] = set()  # Submodules that stay in eval mode.
         self.target_key: str | None = None
+        self.class_names: list[str] = []  # Of the training data, where it names them.
         self.history: Record | None = None
         self._new_history = new_history
         # Names this training across saves and loads, so a checkpoint knows its own best file.
@@ -152,6 +153,7 @@ class Learner:
         state: dict[str, Any] = {
             "frozen": sorted(self.frozen),
             "target_key": self.target_key,
+            "class_names": self.class_names,
             "lineage": self.training_id,
             "history": None if self.history is None else self.history.state_dict(),
         }
@@ -163,7 +165,7 @@ class Learner:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.frozen = set(state["frozen"])
+        self.frozen, self.class_names = set(state["frozen"]), state.get("class_names", [])
         self.target_key, self.training_id = state["target_key"], state["lineage"]
         if state["history"] is not None:
             self.history = self.history or self._new_history()
