@@ -1,7 +1,122 @@
-"""Losses with options that torch has no class for. Most losses are passed by name."""
+"""Keras's loss classes, and losses with options that torch has no class for.
 
-from kerastorch.losses._objects import Dice, Focal
-from kerastorch.losses._resolve import output_spec
+Most losses can also be passed by name.
+"""
+
+from typing import TYPE_CHECKING
+
+from kerastorch.losses._keras import Loss
+from kerastorch.losses._keras_arguments import left_out as _left_out
+from kerastorch.losses._keras_classes import (
+    CTC,
+    BinaryCrossentropy,
+    BinaryFocalCrossentropy,
+    CategoricalCrossentropy,
+    CategoricalFocalCrossentropy,
+    CategoricalGeneralizedCrossEntropy,
+    CategoricalHinge,
+    Circle,
+    CosineSimilarity,
+    Hinge,
+    Huber,
+    KLDivergence,
+    LogCosh,
+    MeanAbsoluteError,
+    MeanAbsolutePercentageError,
+    MeanSquaredError,
+    MeanSquaredLogarithmicError,
+    Poisson,
+    SparseCategoricalCrossentropy,
+    SparseCategoricalFocalCrossentropy,
+    SquaredHinge,
+    Tversky,
+)
+from kerastorch.losses._keras_functions import (
+    binary_crossentropy,
+    binary_focal_crossentropy,
+    categorical_crossentropy,
+    categorical_focal_crossentropy,
+    categorical_hinge,
+    cosine_similarity,
+    hinge,
+    huber,
+    kl_divergence,
+    log_cosh,
+    mean_absolute_error,
+    mean_absolute_percentage_error,
+    mean_squared_error,
+    mean_squared_logarithmic_error,
+    poisson,
+    sparse_categorical_crossentropy,
+    squared_hinge,
+)
+from kerastorch.losses._objects import Dice, Focal, Quantile
+from kerastorch.losses._resolve import Sum, output_spec
 from kerastorch.losses._spec import OutputSpec
 
-__all__ = ["Dice", "Focal", "OutputSpec", "output_spec"]
+__all__ = [
+    "CTC",
+    "BinaryCrossentropy",
+    "BinaryFocalCrossentropy",
+    "CategoricalCrossentropy",
+    "CategoricalFocalCrossentropy",
+    "CategoricalGeneralizedCrossEntropy",
+    "CategoricalHinge",
+    "Circle",
+    "CosineSimilarity",
+    "Dice",
+    "Focal",
+    "Hinge",
+    "Huber",
+    "KLDivergence",
+    "LogCosh",
+    "Loss",
+    "MeanAbsoluteError",
+    "MeanAbsolutePercentageError",
+    "MeanSquaredError",
+    "MeanSquaredLogarithmicError",
+    "OutputSpec",
+    "Poisson",
+    "Quantile",
+    "SparseCategoricalCrossentropy",
+    "SparseCategoricalFocalCrossentropy",
+    "SquaredHinge",
+    "Sum",
+    "Tversky",
+    "binary_crossentropy",
+    "binary_focal_crossentropy",
+    "categorical_crossentropy",
+    "categorical_focal_crossentropy",
+    "categorical_hinge",
+    "cosine_similarity",
+    "hinge",
+    "huber",
+    "kl_divergence",
+    "log_cosh",
+    "mean_absolute_error",
+    "mean_absolute_percentage_error",
+    "mean_squared_error",
+    "mean_squared_logarithmic_error",
+    "output_spec",
+    "poisson",
+    "sparse_categorical_crossentropy",
+    "squared_hinge",
+]
+
+_ADVICE = {
+    "get serialize deserialize": "Pass names and objects to compile(). Model.save stores them.",
+    "Reduction": "Pass the reduction as a string, such as reduction='sum'.",
+    "circle": "Use Circle(reduction='none').",
+    "ctc": "Use CTC(reduction='none').",
+    "dice": "Use Dice(), which takes logits first, or Tversky(), whose defaults give Keras's Dice.",
+    "tversky": "Use Tversky(reduction='none').",
+    "categorical_generalized_cross_entropy": "Use CategoricalGeneralizedCrossEntropy().",
+    "sparse_categorical_focal_crossentropy": "Use SparseCategoricalFocalCrossentropy().",
+    "MSE mse": "Use mean_squared_error.",
+    "MAE mae": "Use mean_absolute_error.",
+}
+
+if not TYPE_CHECKING:  # Or a type checker would accept every name.
+
+    def __getattr__(name):
+        raise _left_out(__name__, name, __all__, _ADVICE)

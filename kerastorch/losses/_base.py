@@ -24,12 +24,18 @@ class Loss:
     class_axis: int | None = None
     ignore_index: int | None = None
     named = False  # Follows compile's from_logits, class_axis and ignore_index.
+    fixed_scale = False  # But it has a from_logits of its own.
+    keras = False  # One of Keras's classes.
     per_sample = True  # Known not to depend on which rows share a batch.
     takes_trees = False
     label = "The loss"
 
     def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
         raise NotImplementedError
+
+    def smooth(self, amount: float) -> bool:
+        """Take `compile`'s label_smoothing, or say that it does not apply."""
+        return False
 
     def check_tensors(self, y_pred: Any, y_true: Any) -> None:
         if not isinstance(y_pred, Tensor):
@@ -58,3 +64,16 @@ def weighted_mean(values: Tensor, weight: Tensor | None, kept: Tensor | None = N
     if kept is None:
         return Term(values.mean(), values.numel())
     return mean_of(torch.where(kept, values, 0).sum(), kept.sum())
+
+
+def reduced(values: Tensor, weight: Any, kept: Tensor | None, reduction: str | None) -> Term:
+    """Reduce as Keras does. Training needs one number, so "none" is a mean too."""
+    if reduction != "sum" and (reduction != "mean_with_sample_weight" or weight is None):
+        return weighted_mean(values, weight, kept)
+    weight = torch.ones_like(values) if weight is None else spread(weight, values)
+    if kept is not None:
+        values, weight = torch.where(kept, values, 0), weight * kept
+    total = (values * weight).sum()
+    if reduction == "sum":
+        return Term(total, len(values) if values.ndim else 1, summed=True)
+    return mean_of(total, weight.sum())

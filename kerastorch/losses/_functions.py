@@ -12,8 +12,19 @@ from torch.overrides import TorchFunctionMode
 from kerastorch._base.messages import plain_name, warn
 from kerastorch.losses._spec import differ_by_a_column, parameter_names, takes_target_first
 
-_TARGET = re.compile(r"y?(target|label|true|truth|actual|real|gt|groundtruth|observed)s?")
-_PREDICTION = re.compile(r"y?(pred|predicted|prediction|hat)s?")
+_TARGET = re.compile(r"y?(target|label|true|truth|actual|real|gt|groundtruth|observed|obs)s?|yt")
+_PREDICTION = re.compile(r"y?(pred|predicted|prediction|hat|logit|prob|proba)s?|yp|yh")
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def sounds_swapped(first: str, second: str) -> bool:
+    """Say whether two names are those of a target and a prediction, in that order."""
+    first, second = plain_name(first), plain_name(second)
+    swapped = _TARGET.fullmatch(first) or _PREDICTION.fullmatch(second)
+    return bool(swapped or (first, second) == ("t", "p")) and not _PREDICTION.fullmatch(first)
 
 
 class _Squares(TorchFunctionMode):
@@ -34,14 +45,12 @@ class _Squares(TorchFunctionMode):
 
 
 class UserFunction:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], target_first: bool = False) -> None:
         self.function = function
-        self._target_first = takes_target_first(function)
+        self._target_first = target_first or takes_target_first(function)
         self._reshapes: bool | None = None
         names = parameter_names(function)
-        first, second, *_ = [*map(plain_name, names), "", ""]
-        swapped = _TARGET.fullmatch(first) or _PREDICTION.fullmatch(second)
-        if swapped and not (self._target_first or _PREDICTION.fullmatch(first)):
+        if not self._target_first and sounds_swapped(*[*names, "", ""][:2]):
             warn(
                 f"A loss or metric takes ({', '.join(names)}), but is given the prediction first. "
                 f"Swap its parameters, or rename {names[0]} to y_true to get the target first."

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,14 @@ def expected(values: Tensor, target: Tensor) -> Tensor:
         # A class that is masked to -inf must add 0, not NaN.
         return (torch.where(target > 0, values, 0) * target).sum(1)
     return values.gather(1, target.unsqueeze(1)).squeeze(1)
+
+
+def smoothed(target: Tensor, scores: Tensor, spec: OutputSpec, amount: float) -> Tensor:
+    """Spread `amount` of each target evenly over the classes, of which a binary output has two."""
+    if not amount:
+        return target
+    classes = scores.shape[1] if spec.kind == "categorical" else 2
+    return as_distribution(target, scores) * (1 - amount) + amount / classes
 
 
 def cross_entropy(scores: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
@@ -88,6 +97,11 @@ def cosine(y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> Tensor:
 
 def line_up(y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> tuple[Tensor, Tensor, Any]:
     """Return output and target ready for a formula, and which positions count (`None` for all)."""
+    if y_pred.is_complex() or y_true.is_complex():
+        raise TypeError(
+            "The output or the target is complex, and of the named losses only 'mse', 'mae', "
+            "'huber' and 'smooth_l1' take that. Pass one of them, or a function of your own."
+        )
     if spec.kind == "regression":
         return y_pred, align(y_pred, y_true).to(y_pred.dtype), None
     if spec.kind == "categorical":
@@ -110,9 +124,24 @@ class NamedLoss(Loss):
     # Torch's function, where there is one. It takes `reduction`, and the scale above.
     native: Callable[..., Tensor] | None = None
     named = True
+    smoothing = 0.0
+
+    def smooth(self, amount: float) -> bool:
+        if self.formula not in (cross_entropy, binary_cross_entropy, kl_divergence):
+            return False
+        self.smoothing = amount
+        return True
 
     def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
         native = self.native if spec.scale == self.scale or self.formula is None else None
+        if self.smoothing:
+            only_torchs = native is F.cross_entropy
+            native = (
+                partial(F.cross_entropy, label_smoothing=self.smoothing) if only_torchs else None
+            )
+        if self.formula is None and (y_pred.is_complex() or y_true.is_complex()):
+            y_pred = (y_pred - align(y_pred, y_true)).abs()
+            y_true = torch.zeros_like(y_pred)
         if native and weight is None and self.kind == "categorical":
             scores, labels = spec.classes(y_pred, y_true)
             if labels.ndim < scores.ndim:
@@ -122,9 +151,10 @@ class NamedLoss(Loss):
                 total = native(scores, labels, ignore_index=ignored, reduction="sum")
                 return mean_of(total, (labels != ignored).sum())
         y_pred, y_true, kept = line_up(y_pred, y_true, spec)
-        if native and weight is None and kept is None:
+        if native and weight is None and kept is None and self.kind != "categorical":
             return Term(native(y_pred, y_true), y_pred.numel())
         if self.formula is not None:
+            y_true = smoothed(y_true, y_pred, spec, self.smoothing)
             return weighted_mean(self.formula(y_pred, y_true, spec), weight, kept)
         assert native is not None
         return weighted_mean(native(y_pred, y_true, reduction="none"), weight, kept)

@@ -1,20 +1,24 @@
 """From what `compile` was given as a loss to something that gives a `Term`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from kerastorch._base.messages import check_choice, find_name, look_up, plain_name
+from kerastorch._base.messages import check_choice, check_number, find_name, look_up, plain_name
 from kerastorch._base.tree import describe
+from kerastorch.losses import _keras
 from kerastorch.losses import _named as formulas
 from kerastorch.losses._base import Loss, Term, weighted_mean
-from kerastorch.losses._functions import UserFunction
+from kerastorch.losses._functions import UserFunction, snake_case
+from kerastorch.losses._keras_arguments import checked_share, refuse_keras_object
+from kerastorch.losses._keras_functions import as_keras_object
 from kerastorch.losses._named import NamedLoss
-from kerastorch.losses._objects import Dice, Focal, ObjectLoss, TaskLoss
+from kerastorch.losses._objects import Dice, Focal, ObjectLoss, Quantile, QuantileLoss, TaskLoss
 from kerastorch.losses._spec import Kind, OutputSpec, Scale
+from kerastorch.losses._sum import SumLoss
 from kerastorch.losses._torch import TorchLoss, as_torch_object, torch_class
 
 
@@ -47,6 +51,7 @@ _SPELLINGS: dict[str, Callable[[], Any]] = {
     "binary_focal_crossentropy": partial(Focal, task="binary"),
     "categorical_focal_crossentropy": partial(Focal, alpha=0.25, task="categorical"),
     "dice": Dice,
+    "quantile pinball": Quantile,
 }
 NAMES = {name: make for names, make in _SPELLINGS.items() for name in names.split()}
 
@@ -105,14 +110,73 @@ class OwnLoss(Loss):
         return Term(loss.reshape(()), size)
 
 
+class Sum(nn.Module):
+    """Several losses of one output, added up under `weights`. Each is a name, object or function.
+
+    Example:
+        >>> import torch
+        >>> Sum("mse", "mae", weights=[1, 10])(torch.tensor([2.0]), torch.tensor([0.0])).item()
+        24.0
+    """
+
+    def __init__(self, *losses: Any, weights: Sequence[float] | None = None) -> None:
+        super().__init__()
+        weights = [1.0] * len(losses) if weights is None else weights
+        if not losses or any(loss is None for loss in losses):
+            raise ValueError(f"Sum needs losses, as in Sum('bce', 'dice'), but got {losses}.")
+        if isinstance(weights, Mapping | float | int) or len(weights) != len(losses):
+            raise ValueError(
+                f"weights must be a list with a number for each of the {len(losses)} losses, "
+                f"but got {weights!r}."
+            )
+        for weight in weights:
+            check_number("Each of weights", weight)
+        self.losses, self.weights = losses, [float(weight) for weight in weights]
+        # So that they move to the device, and their parameters are trained.
+        self.held = nn.ModuleList(loss for loss in losses if isinstance(loss, nn.Module))
+        self._resolved()  # Refuses parts that cannot go together.
+
+    def forward(self, y_pred: Tensor, y_true: Tensor) -> Tensor:
+        loss = self._resolved()
+        return loss.term(y_pred, y_true, None, spec_for(loss, None), len(y_pred)).value
+
+    def extra_repr(self) -> str:
+        return f"{[name_of(loss) for loss in self.losses]}, weights={self.weights}"
+
+    def _resolved(self) -> SumLoss:
+        parts: dict[str, Loss] = {}
+        for index, loss in enumerate(self.losses):
+            name = name_of(loss).removesuffix("_loss")
+            parts[f"{name}_{index + 1}" if name in parts else name] = resolve_loss(loss)
+        return SumLoss(self, parts)
+
+
+def name_of(given: Any) -> str:
+    """Return the name under which a loss or a metric's function is logged."""
+    if isinstance(given, str):
+        return given
+    if isinstance(given, _keras.Loss | Dice) and given.name:
+        return given.name
+    given = given if hasattr(given, "__name__") else getattr(given, "func", given)
+    return str(getattr(given, "__name__", snake_case(type(given).__name__))).strip("<>")
+
+
 def find_loss(name: str) -> Callable[[], Any] | None:
     return find_name(plain_name(name).removesuffix("loss"), NAMES)
 
 
 def known_loss(loss: Any) -> Loss | None:
     """Recognise our own objects, and torch's objects and functions."""
-    if isinstance(loss, TaskLoss) and type(loss).forward is TaskLoss.forward:
+    loss = as_keras_object(loss)
+    forward = getattr(type(loss), "forward", None)  # A subclass with its own is a function.
+    if isinstance(loss, TaskLoss) and forward in (TaskLoss.forward, Dice.forward):
         return ObjectLoss(loss)
+    if forward is Quantile.forward:
+        return QuantileLoss(loss)
+    if forward is Sum.forward:
+        return Sum._resolved(loss)
+    if forward is _keras.Loss.forward and type(loss).__call__ is nn.Module.__call__:
+        return _keras.KerasLoss(loss)
     loss = as_torch_object(loss)
     return None if torch_class(loss) is None else TorchLoss(loss)
 
@@ -127,11 +191,31 @@ def resolve_loss(loss: Any) -> Loss:
             return loss
     if isinstance(loss, type):
         raise TypeError(f"loss is the class {loss.__name__}. Pass an object: {loss.__name__}().")
+    refuse_keras_object(loss, "losses")
     if not callable(loss):
         raise TypeError(
             f"A loss must be a name, a torch loss or a function, but got {describe(loss)}."
         )
     return known_loss(loss) or FunctionLoss(loss)
+
+
+def smooth_labels(losses: Mapping[Any, Loss | None], asked: Any) -> None:
+    """Give `compile`'s label_smoothing, a number or a dict by output, to the losses."""
+    by_output = asked if isinstance(asked, Mapping) else {None: asked}
+    for name, amount in by_output.items():
+        if name is not None and name not in losses:
+            raise ValueError(
+                f"label_smoothing names the output {name!r}, which has no loss. Use loss's keys."
+            )
+        chosen = [loss for key, loss in losses.items() if loss and name in (None, key)]
+        if checked_share("label_smoothing", amount) and not sum(
+            loss.smooth(float(amount)) for loss in chosen
+        ):
+            raise ValueError(
+                f"label_smoothing={asked!r} would have no effect: it applies to the named "
+                "cross-entropies, 'nll', 'kl_divergence' and 'focal'. Pass the loss by name, or "
+                "give the smoothing to the loss's own object."
+            )
 
 
 def spec_for(
@@ -147,7 +231,7 @@ def spec_for(
     if asked is not None and scale != "margins":
         if scale == "log_rates" and loss.named:
             scale = scale if asked else None
-        elif loss.named or scale is None:
+        elif (loss.named and not loss.fixed_scale) or scale is None:
             scale = "logits" if asked else "probabilities"
         elif asked == (scale == "probabilities"):
             raise ValueError(
@@ -163,11 +247,11 @@ def spec_for(
         )
     if loss.class_axis is not None and axis not in (None, loss.class_axis):
         raise ValueError(
-            f"class_axis={axis} would not reach {loss.label}, which keeps classes on axis 1. "
-            "Pass the loss by name."
+            f"class_axis={axis} would not reach {loss.label}, which keeps classes on axis "
+            f"{loss.class_axis}. Pass the loss by name."
         )
     ignored = ignored if loss.ignore_index is None else loss.ignore_index
-    return OutputSpec(loss.kind, scale, loss.class_axis or axis, int(ignored))
+    return OutputSpec(loss.kind, scale, loss.class_axis or axis, int(ignored), keras=loss.keras)
 
 
 def output_spec(loss: Any, from_logits: bool | None = None) -> OutputSpec:

@@ -70,6 +70,9 @@ class OutputSpec:
     found_axis: int | None = None  # From an earlier batch, since a later one may have T == C.
     may_ignore: bool = True  # False once all targets are known to be free of ignore_index.
     targets_checked: bool = False
+    # The loss is one of Keras's classes. So are its habits: classes are last where two axes fit,
+    # and its metric classes read the output as it is.
+    keras: bool = False
 
     def classes(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
         """Return scores as `(N, C, ...)`, and either labels `(N, ...)` or floats `(N, C, ...)`."""
@@ -223,6 +226,8 @@ class OutputSpec:
             )
         if len(fitting) == 2 and target == shape and shape[1] != shape[-1]:
             fitting = _one_hot_axes(y_true)
+        elif len(fitting) == 2 and self.keras:
+            fitting = [-1]
         if len(fitting) != 1:
             raise ValueError(
                 f"With an output of shape {shape} and a target of shape {target}, the classes "

@@ -2,22 +2,18 @@
 
 import copy
 import math
-import re
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from kerastorch._base.tree import describe, named_leaves
+from kerastorch.losses._functions import snake_case
 from kerastorch.losses._spec import OutputSpec, differ_by_a_column, spread, takes_target_first
 from kerastorch.metrics._sums import Floats, Sums
 from kerastorch.metrics._torchmetrics import get_state, is_torchmetric, set_state
 
 _INNER = "inner metrics"  # A key that no attribute can have.
-
-
-def snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
 def _metrics_in(outer: "Metric") -> dict[str, Any]:

@@ -7,9 +7,10 @@ from typing import Any
 
 from kerastorch._base.messages import find_name, look_up, plain_name
 from kerastorch._base.tree import describe
+from kerastorch.losses._functions import snake_case
 from kerastorch.losses._resolve import find_loss, known_loss, resolve_loss
 from kerastorch.metrics._adapters import FunctionMetric, SklearnMetric, TorchMetric, name_of
-from kerastorch.metrics._base import Metric, snake_case
+from kerastorch.metrics._base import Metric
 from kerastorch.metrics._classification import F1, Accuracy, IoU, Precision, Recall, TopKAccuracy
 from kerastorch.metrics._losses import LossMetric, Perplexity
 from kerastorch.metrics._means import Mean, Sum
