@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from kerastorch._base.crew import current_task
 from kerastorch._base.isolation import open_blocks
 from kerastorch._engine.protocols import Trainer
@@ -11,6 +13,7 @@ from kerastorch._fast.channels_last import with_channels_last
 from kerastorch._fast.compiled.step import CompiledStep
 from kerastorch._fast.fused import FusedUpdate
 from kerastorch._fast.stacked.member import Member
+from kerastorch._fast.threads import OneThreadIfTiny
 from kerastorch._fast.torch_private import new_optimizer
 
 __all__ = ["add_shortcuts", "faster_trainer", "new_optimizer", "with_channels_last"]
@@ -36,7 +39,10 @@ def faster_trainer(
     """
     compiles = step.learner.compiled().settings.jit_compile
     compiled = CompiledStep(step, default, say) if compiles else None
+    trainer: Trainer | None = compiled
+    if torch.get_num_threads() > 1 and say is not None and default is not None:
+        trainer = OneThreadIfTiny(step, compiled or step)
     # Only a fit with random numbers of its own, as an estimator's has, may wait for others.
     if (task := current_task()) is not None and say is not None and open_blocks():
-        return Member(step, default, compiled or step, task)
-    return compiled
+        return Member(step, default, trainer or step, task)
+    return trainer

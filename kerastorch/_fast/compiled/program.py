@@ -20,7 +20,7 @@ from kerastorch._fast.compiled import compiler
 from kerastorch._fast.compiled.compiler import Captured, Capturer, Refusal, Runner
 from kerastorch._fast.compiled.cuda import Replay
 from kerastorch._fast.compiled.rules import Decisions
-from kerastorch._fast.compiled.updates import Recipe, hyperparameters, recipe_for, update_all
+from kerastorch._fast.compiled.updates import Recipe, clip, hyperparameters, recipe_for, update
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class WholeStep:
     """The forward pass, the loss, the metrics, the gradients, clipping and the update.
 
     Its inputs are the graph's, then the optimizer's state, then one tensor of hyperparameters.
-    Its outputs are the graph's, then the gradients.
+    Its outputs are the graph's, then the gradient's norm if it clips that, then the gradients.
     """
 
     def __init__(self, captured: Captured, recipe: Recipe, batch: list[int]) -> None:
@@ -85,6 +85,9 @@ class WholeStep:
             else:
                 self._array[:] = values
 
+    def norm_in(self, outputs: Sequence[Tensor]) -> Tensor | None:
+        return outputs[-len(self.updated) - 1] if self.recipe.clips_norm else None
+
     def run(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         with torch.set_grad_enabled(False):
             return self._run([*inputs, self._numbers])
@@ -108,7 +111,9 @@ class WholeStep:
         recipe, count = self.recipe, len(inputs) - len(self._state_keys) - 1
         results = self._traced(*inputs[:count])
         outputs, found = results[: -len(self.updated)], results[-len(self.updated) :]
-        gradients = dict(zip(self.updated, found, strict=True))
+        found, numbers = [gradient.clone() for gradient in found], inputs[-1].unbind()
+        norm = clip(recipe, numbers, found)
+        gradients = {place: one.clone() for place, one in zip(self.updated, found, strict=True)}
         states: dict[int, dict[str, Tensor]] = {place: {} for place in self.updated}
         for (place, key), tensor in zip(self._state_keys, inputs[count:-1], strict=True):
             states[place][key] = tensor
@@ -116,7 +121,8 @@ class WholeStep:
             [(inputs[i], gradients[i], states[i]) for i in places if i in gradients]
             for places in recipe.places
         ]
-        return [*outputs, *update_all(recipe, inputs[-1].unbind(), groups)]
+        update(recipe, numbers, groups)
+        return [*outputs, *([] if norm is None else [norm]), *found]
 
 
 class Cache:

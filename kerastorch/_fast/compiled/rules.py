@@ -104,6 +104,8 @@ def why_not_whole(step: Step, tensors: Sequence[Tensor]) -> str | None:
         return "several workers share their gradients."
     if any(updater.scalers.values()):
         return "float16 needs loss scaling."
+    if reason := updater.why_not_plain():
+        return reason
     if len(updater.names) > 1:
         return "there are several optimizers."
     optimizer = updater.optimizers[updater.names[0]]

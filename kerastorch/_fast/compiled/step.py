@@ -8,6 +8,7 @@ Before each batch Dynamo checks that the graph still holds. That check is skippe
 code of the user's can have run since the last one.
 """
 
+import atexit
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +35,7 @@ from kerastorch.optimizers._scheduling import note_step
 
 # Kept apart from the model, so that copying or saving one never meets compiled code.
 _CACHES: weakref.WeakKeyDictionary[Updater, Cache] = weakref.WeakKeyDictionary()
+atexit.register(_CACHES.clear)  # Freed any later, Dynamo's graphs fail to clean up, and say so.
 _NO_CHECKS = Checks()
 Repeat = Callable[[Batch], bool]  # Takes the last step again on another batch, if that is alike.
 
@@ -179,7 +181,7 @@ class CompiledStep:
         repeats = may_repeat and is_ours and rules.has_known_schedules(updater)
         for tensor, gradient in zip(trained, outputs[-len(trained) :], strict=True):
             tensor.grad = None if repeats else gradient
-        updater.note_update(updater.names)
+        updater.note_update(updater.names, whole.norm_in(outputs))
         return self._repeater(whole, inputs, notes, batch_tensors(batch)) if repeats else None
 
     def _repeater(
@@ -198,8 +200,8 @@ class CompiledStep:
                 inputs[place] = tensors[index]
             if is_scheduled:
                 whole.read_numbers(updater)
-            tell(tracker, notes, self._run_whole(whole, inputs, batch))
-            updater.note_update(names)
+            tell(tracker, notes, outputs := self._run_whole(whole, inputs, batch))
+            updater.note_update(names, whole.norm_in(outputs))
             decisions.usual += 1
             return True
 

@@ -2,6 +2,7 @@
 
 A rule reads one parameter group. What it puts in its fields shapes the graph. The `count`
 values of `numbers` are inputs of the graph, so a schedule or a grid search changes them for free.
+Rules work in the gradient's own memory: on a stack, a new tensor costs more than the arithmetic.
 """
 
 import math
@@ -37,11 +38,11 @@ class SGDRule:
     def apply(self, numbers: Sequence[Tensor], rows: list[Row], wide: torch.dtype) -> None:
         rate, decay, momentum, share = numbers
         for parameter, gradient, state in rows:
-            step = gradient + decay * parameter
+            step = gradient.addcmul_(parameter, decay)
             if self.momentum:
-                velocity = state["momentum_buffer"].mul_(momentum).add_(share * step)
-                step = step + momentum * velocity if self.nesterov else velocity
-            parameter.sub_(rate * step)
+                velocity = state["momentum_buffer"].mul_(momentum).addcmul_(step, share)
+                step = step.addcmul_(velocity, momentum) if self.nesterov else velocity
+            parameter.addcmul_(step, -rate)
 
 
 @dataclass(frozen=True)
@@ -66,20 +67,20 @@ class AdamRule:
         rate, decay, epsilon, first, second, log_first, log_second = numbers
         steps = torch.stack([state["step"].add_(1) for _, _, state in rows]).to(rate.device)
         sizes = rate / -(steps.to(wide) * log_first).expm1()
-        scales = (-(steps.to(wide) * log_second).expm1()).rsqrt()
+        roots = (-(steps.to(wide) * log_second).expm1()).sqrt()
         # Stacking stores them. Otherwise the compiler works them out again for every element.
-        corrections = torch.stack([sizes.to(rate.dtype), scales.to(rate.dtype)])
+        shifts, scales = torch.stack([epsilon * roots, 1 / (sizes * roots)]).to(rate.dtype)
         for index, (parameter, gradient, state) in enumerate(rows):
             if self.decoupled:
                 parameter.mul_(1 - rate * decay)
             else:
-                gradient = gradient + decay * parameter
-            mean = _move(state["exp_avg"], gradient, first)
-            square = _move(state["exp_avg_sq"], gradient * gradient, second)
+                gradient.addcmul_(parameter, decay)
+            mean = state["exp_avg"].lerp_(gradient, first)
+            square = state["exp_avg_sq"].lerp_(gradient.mul_(gradient), second)
             if self.amsgrad:
-                square = state["max_exp_avg_sq"].copy_(state["max_exp_avg_sq"].maximum(square))
-            spread = square.sqrt() * corrections[1, index] + epsilon
-            parameter.sub_(corrections[0, index] * mean / spread)
+                square = state["max_exp_avg_sq"].clamp_(min=square)
+            spread = torch.sqrt(square, out=gradient).add_(shifts[index]).mul_(scales[index])
+            parameter.addcdiv_(mean, spread, value=-1)
 
 
 @dataclass(frozen=True)
@@ -103,14 +104,14 @@ class RMSpropRule:
         rate, decay, epsilon, share, momentum = numbers
         for parameter, gradient, state in rows:
             state["step"].add_(1)
-            gradient = gradient + decay * parameter
-            square = _move(state["square_avg"], gradient * gradient, share)
+            gradient.addcmul_(parameter, decay)
+            square = state["square_avg"].lerp_(gradient * gradient, share)
             if self.centered:
-                square = square - _move(state["grad_avg"], gradient, share).square()
-            step = gradient / (square.sqrt() + epsilon)
+                square = square - state["grad_avg"].lerp_(gradient, share).square()
+            step = gradient.div_(square.sqrt().add_(epsilon))
             if self.momentum:
                 step = state["momentum_buffer"].mul_(momentum).add_(step)
-            parameter.sub_(rate * step)
+            parameter.addcmul_(step, -rate)
 
 
 Rule = SGDRule | AdamRule | RMSpropRule
@@ -163,31 +164,35 @@ def hyperparameters(updater: Updater, recipe: Recipe) -> list[float]:
     return values
 
 
-def update_all(
+def clip(
+    recipe: Recipe,
+    numbers: Sequence[Tensor],
+    gradients: list[Tensor],
+    total: Callable[[Tensor], Tensor] = torch.sum,
+) -> Tensor | None:
+    """Clip in place, and return the norm if it was needed. `total` sums one fit's values."""
+    norm = None
+    if recipe.clips_norm:  # The formula of torch.nn.utils.clip_grad_norm_.
+        norm = torch.stack([total(gradient.square()) for gradient in gradients]).sum(0).sqrt()
+    for gradient in gradients:
+        if norm is not None:
+            gradient.mul_((numbers[0] / (norm + 1e-6)).clamp(max=1))
+        if recipe.clips_value:
+            gradient.clamp_(-numbers[1], numbers[1])
+    return norm
+
+
+def update(
     recipe: Recipe,
     numbers: Sequence[Tensor],
     groups: list[list[Row]],
-    total: Callable[[Tensor], Tensor] = torch.sum,
     wide: torch.dtype = torch.float64,
-) -> list[Tensor]:
-    """Clip and update in place, and return the clipped gradients. `total` sums one fit's values."""
-    most_norm, most_value, *numbers = numbers
-    found = [gradient for rows in groups for _, gradient, _ in rows]
-    if recipe.clips_norm:  # The formula of torch.nn.utils.clip_grad_norm_.
-        norm = torch.stack([total(gradient.square()) for gradient in found]).sum(0).sqrt()
-        found = [gradient * (most_norm / (norm + 1e-6)).clamp(max=1) for gradient in found]
-    if recipe.clips_value:
-        found = [gradient.clamp(-most_value, most_value) for gradient in found]
-    clipped = iter(found)
+) -> None:
+    """Update in place. The gradients are overwritten."""
+    numbers = numbers[2:]
     for rows, rule in zip(groups, recipe.rules, strict=True):
         own, numbers = numbers[: rule.count], numbers[rule.count :]
-        rows = [(p, -next(clipped) if rule.maximize else next(clipped), s) for p, _, s in rows]
+        for _, gradient, _ in rows if rule.maximize else ():
+            gradient.neg_()
         if rows:
             rule.apply(own, rows, wide)
-    return found
-
-
-def _move(average: Tensor, value: Tensor, share: Tensor) -> Tensor:
-    """Move a running average towards `value`, in place."""
-    moved = average + share * (value - average)
-    return average.copy_(moved)

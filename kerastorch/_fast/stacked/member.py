@@ -167,12 +167,11 @@ class Member:
             self._task.hand_in(self)
         finally:
             self._share = None
-        for notes, outputs in share.results:
-            tell(step.tracker, notes, outputs)
+        tell(step.tracker, share.notes, ())
         if share.error is not None:
             raise share.error
         note_step(share.optimizer)
-        return len(share.results)
+        return share.done
 
     def serve(self, orders: Sequence["Member"]) -> None:
         alike: dict[Hashable, list[Member]] = {}

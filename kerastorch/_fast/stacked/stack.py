@@ -4,6 +4,7 @@ Tensors are copied in before a round of batches, and out after it. So between ro
 an ordinary one, whatever its callbacks do, and after an error each can go on alone.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,8 +20,10 @@ from kerastorch._engine.protocols import Checks
 from kerastorch._engine.step import Step
 from kerastorch._fast.compiled.compiler import Output, Refusal
 from kerastorch._fast.compiled.notes import Note, Notebook
-from kerastorch._fast.compiled.updates import Recipe, hyperparameters, update_all
+from kerastorch._fast.compiled.updates import Recipe, clip, hyperparameters, update
 from kerastorch._fast.stacked.likeness import Slot
+from kerastorch._fast.stacked.totals import notes_of_each
+from kerastorch.losses._named import NamedLoss
 
 
 @dataclass(eq=False)
@@ -33,8 +36,8 @@ class Share:
     recipe: Recipe  # Its places are among the slots.
     batches: list[Batch]
     tensors: list[list[Tensor]]  # Of each batch.
-    # For each batch that is done: what to tell the tracker.
-    results: list[tuple[list[Note], Sequence[Tensor]]] = field(default_factory=list)
+    done: int = 0
+    notes: list[Note] = field(default_factory=list)  # What to tell its tracker of those batches.
     error: Exception | None = None  # Of its schedule.
 
     def __post_init__(self) -> None:
@@ -44,6 +47,18 @@ class Share:
         self.own = [table[name] for table, name in self.slots]
 
 
+@dataclass
+class _Spell:
+    """Steps in a row that the same fits took, on batches of one size."""
+
+    rows: list[int]
+    size: int
+    notes: list[Note]
+    outputs: list[list[Tensor]] = field(default_factory=list)  # Of each step.
+    gradients: Sequence[Tensor] = ()  # Of the last.
+    norms: Tensor | None = None
+
+
 class Stack:
     """Each tensor has a row for each fit. A group's parameters lie end to end in one of them."""
 
@@ -51,6 +66,7 @@ class Stack:
         self._shares, self._lead = shares, shares[0]
         lead, places = self._lead, self._lead.recipe.places
         self._notebook = Notebook(lead.step.tracker)
+        self._losses = [_for_vmap(head.loss) for head in lead.step.objective.losses]
         trained = {id(lead.own[place]) for group in places for place in group}
         firsts = {id(tensor): place for place, tensor in reversed(list(enumerate(lead.own)))}
         self._others = [place for key, place in firsts.items() if key not in trained]
@@ -65,9 +81,13 @@ class Stack:
                 if not (rows == rows[:, :1]).all():
                     raise Refusal("the optimizer has taken more steps with some parameters.")
                 self._rows[key] = rows[:, :1].to(lead.own[places[key[0]][0]].device, copy=True)
+        self._scratch = [torch.empty_like(self._rows[i, "weights"]) for i in range(len(places))]
+        has_float64 = capabilities(self._scratch[0].device).float64
+        self._wide = torch.float64 if has_float64 else torch.float32
         self._numbers = [hyperparameters(share.updater, share.recipe) for share in shares]
         self._table: Tensor | None = None
-        self._gradients: dict[Share, tuple[int, Sequence[Tensor]]] = {}
+        self._scheduled = {row for row, share in enumerate(shares) if share.is_scheduled}
+        self._spells: list[_Spell] = []
 
     def _gather(self) -> dict[tuple[int, str], list[list[Tensor]]]:
         """Return each fit's tensors, by group and key of state, or by the slot of any other."""
@@ -96,6 +116,8 @@ class Stack:
                     self._take(index, rows)
         finally:
             self._copy_out()
+            for spell in self._spells:
+                self._report(spell)
 
     def _take(self, index: int, rows: list[int]) -> None:
         shares, held = [self._shares[row] for row in rows], self._rows
@@ -110,31 +132,33 @@ class Stack:
         changed = {key: one.clone() for key, one in held.items() if key[1] == "other"}
         columns = zip(*(share.tensors[index] for share in shares), strict=True)
         data = [torch.stack(column) for column in columns]
-        notes, outputs, gradients = self._forward(held | changed, shares[0].batches[index], data)
-        self._update(held, numbers, gradients)
+        example = shares[0].batches[index]
+        notes, outputs, gradients = self._forward(held | changed, example, data)
+        norms = self._update(held, numbers, gradients)
         if picked is None:
             self._rows |= changed
         else:
             for key, values in (held | changed).items():
                 self._rows[key].index_copy_(0, picked, values)
-        each = zip(*(output.detach().unbind() for output in outputs), strict=True)
-        for place, (row, share, own) in enumerate(zip(rows, shares, each, strict=True)):
-            share.results.append((notes, own))
-            self._gradients[share] = place, gradients
-            self._note_update(row, share)
+        last = self._spells[-1] if self._spells else None
+        if last is None or (last.rows, last.size) != (rows, example.size):
+            self._spells.append(last := _Spell(rows, example.size, notes))
+        last.outputs.append([output.detach() for output in outputs])
+        last.gradients, last.norms = gradients, norms
+        for place, row in enumerate(rows) if self._scheduled else ():
+            if row in self._scheduled:
+                self._move_schedule(row, None if norms is None else norms[place, 0])
 
     def _forward(
         self, held: dict[tuple[int, str], Tensor], example: Batch, data: list[Tensor]
     ) -> tuple[list[Note], Sequence[Tensor], Sequence[Tensor]]:
-        lead, count = self._lead, len(data[0])
+        lead = self._lead
         trained = [
-            part.view(count, *lead.own[place].shape).requires_grad_()
+            _shaped(part, lead.own[place]).requires_grad_()
             for index, places in enumerate(lead.recipe.places)
             for place, part in zip(places, self._split(held[index, "weights"], places), strict=True)
         ]
-        others = [
-            held[place, "other"].view(count, *lead.own[place].shape) for place in self._others
-        ]
+        others = [_shaped(held[place, "other"], lead.own[place]) for place in self._others]
         notes: list[Note] = []
 
         def one_fit(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -157,6 +181,9 @@ class Stack:
 
         step, thread = lead.step, lead.step.learner.this_thread
         before = step.tracker, step.checks, step.call_module
+        heads, losses = step.objective.losses, [head.loss for head in step.objective.losses]
+        for head, loss in zip(heads, self._losses, strict=True):
+            head.loss = loss
         step.tracker, step.checks, step.call_module = self._notebook, Checks(), step.learner.forward
         thread.step = step
         try:
@@ -165,6 +192,8 @@ class Stack:
                 return notes, outputs, torch.autograd.grad(outputs[0].sum(), trained)
         finally:
             step.tracker, step.checks, step.call_module = before
+            for head, loss in zip(heads, losses, strict=True):
+                head.loss = loss
             thread.step = None
             step.hold(None)
             self._notebook.notes.clear()
@@ -176,25 +205,42 @@ class Stack:
 
     def _update(
         self, held: dict[tuple[int, str], Tensor], numbers: Tensor, gradients: Sequence[Tensor]
-    ) -> None:
-        recipe, remaining = self._lead.recipe, iter(gradients)
+    ) -> Tensor | None:
+        """Return each fit's gradient norm, where clipping has needed it."""
+        recipe, remaining, count = self._lead.recipe, iter(gradients), len(numbers)
         groups = []
         for index, (places, rule) in enumerate(zip(recipe.places, recipe.rules, strict=True)):
-            joined = torch.cat([next(remaining).reshape(len(numbers), -1) for _ in places], 1)
-            state = {key: held[index, key] for key in rule.keys}
-            groups.append([(held[index, "weights"], joined, state)])
-        wide = torch.float64 if capabilities(numbers.device).float64 else torch.float32
-        update_all(recipe, numbers.split(1, 1), groups, lambda one: one.sum(1, keepdim=True), wide)
+            joined = self._scratch[index][:count]
+            torch.cat([_flat(next(remaining)) for _ in places], 1, out=joined)
+            groups.append(
+                [(held[index, "weights"], joined, {k: held[index, k] for k in rule.keys})]
+            )
+        columns, joined_all = numbers.split(1, 1), [rows[0][1] for rows in groups]
+        norms = clip(recipe, columns, joined_all, lambda one: one.sum(1, keepdim=True))
+        update(recipe, columns, groups, self._wide)
+        return norms
 
-    def _note_update(self, row: int, share: Share) -> None:
-        updater = share.updater
-        updater.counters.batches_done += 1
+    def _move_schedule(self, row: int, norm: Tensor | None) -> None:
+        share = self._shares[row]
         try:
-            updater.note_update(updater.names)
+            share.updater.note_update(share.updater.names, norm)
         except Exception as error:
             share.error = error
-        if share.is_scheduled:
-            self._numbers[row], self._table = hyperparameters(updater, share.recipe), None
+        self._numbers[row], self._table = hyperparameters(share.updater, share.recipe), None
+
+    def _report(self, spell: _Spell) -> None:
+        count = len(spell.outputs)
+        for place, notes in enumerate(notes_of_each(spell.notes, spell.outputs)):
+            share = self._shares[spell.rows[place]]
+            share.notes += notes
+            share.done += count
+            share.updater.counters.batches_done += count
+            for slot, gradient in zip(self._order, spell.gradients, strict=False):
+                share.own[slot].grad = gradient[place]  # Callbacks may look at them.
+            if not share.is_scheduled:
+                share.updater.counters.updates_done += count - 1
+                norm = None if spell.norms is None else spell.norms[place, 0]
+                share.updater.note_update(share.updater.names, norm)
 
     @torch.no_grad()
     def _copy_out(self) -> None:
@@ -206,16 +252,30 @@ class Stack:
                 columns = rows.split_with_sizes([tensor.numel() for tensor in first], 1)
             for column, tensors in zip(columns, zip(*originals, strict=True), strict=True):
                 if 0 not in tensors[0].stride():  # An expanded tensor cannot have been written to.
-                    values = column.reshape(len(tensors), *tensors[0].shape).unbind()
+                    values = _shaped(column, tensors[0]).unbind()
                     for tensor, value in zip(tensors, values, strict=True):
                         tensor.copy_(value)
-        for share, (row, gradients) in self._gradients.items():  # Callbacks may look at them.
-            for place, gradient in zip(self._order, gradients, strict=False):
-                share.own[place].grad = gradient[row]
+
+
+def _for_vmap(loss: Any) -> Any:
+    """Under vmap, torch's cross-entropy is a dozen operators in Python. Our formula is four."""
+    if isinstance(loss, NamedLoss) and loss.formula is not None and loss.kind == "categorical":
+        loss = copy.copy(loss)
+        loss.native = None
+    return loss
+
+
+def _flat(stacked: Tensor) -> Tensor:
+    """A matrix lies transposed, as `linear` multiplies by it and as its gradient arrives."""
+    return (stacked.mT if stacked.ndim == 3 else stacked).reshape(len(stacked), -1)
+
+
+def _shaped(rows: Tensor, like: Tensor) -> Tensor:
+    """Return a view of what `_flat` gave, in the shape that each fit has."""
+    if like.ndim == 2:
+        return rows.view(len(rows), *like.shape[::-1]).mT
+    return rows.view(len(rows), *like.shape)
 
 
 def _join(tensors: list[list[Tensor]]) -> Tensor:
-    columns = [
-        torch.stack(column).reshape(len(tensors), -1) for column in zip(*tensors, strict=True)
-    ]
-    return torch.cat(columns, 1)
+    return torch.cat([_flat(torch.stack(column)) for column in zip(*tensors, strict=True)], 1)
