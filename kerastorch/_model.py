@@ -27,7 +27,7 @@ from kerastorch._saving import Subject
 from kerastorch._spawning import fit_on_workers
 from kerastorch._tools import weights as weight_lists
 from kerastorch._tools.rate_finder import RateSweep, find_learning_rate
-from kerastorch._tools.summary import summarize
+from kerastorch._tools.summary import summary_of
 from kerastorch.callbacks import Callback, History
 from kerastorch.callbacks._history import with_model
 from kerastorch.losses._probabilities import Probabilities
@@ -481,14 +481,17 @@ class Model:
         depth: int | None = None,
         print_fn: Callable[[str], object] = print,
     ) -> None:
-        """Print the layers and their sizes. With an `example` batch, also their output shapes."""
+        """Print the layers and their sizes, with their output shapes for an `example` batch.
 
-        def run() -> None:
-            next(_assembly(self).iterate(one_batch(example), None, alone=True))
+        After a fit no example is needed, and the shapes are those for one sample.
+        """
+        learner = _learner(self)
+
+        def run(x: Data) -> None:
+            next(_assembly(self).iterate(one_batch(x), None, alone=True))
 
         if self.worker_rank == 0:
-            turns = _learner(self).turns
-            print_fn(turns.alone(summarize, self.module, None if example is None else run, depth))
+            print_fn(learner.turns.alone(summary_of, learner, run, example, depth))
 
     def find_learning_rate(
         self,

@@ -35,7 +35,12 @@ def as_plain(learner: Learner) -> dict[str, Any]:
             "frozen_out": updater.frozen_out,
             "rate_asked": updater.rate_asked,
         }
-    return {"version": VERSION, "class_names": learner.class_names, **plain}
+    return {
+        "version": VERSION,
+        "inputs": learner.inputs,
+        "class_names": learner.class_names,
+        **plain,
+    }
 
 
 def from_plain(plain: dict[str, Any]) -> Learner:
@@ -47,6 +52,7 @@ def from_plain(plain: dict[str, Any]) -> Learner:
     learner = Learner(plain["module"], plain["devices"], ALONE, History)
     vars(learner).update({name: plain[name] for name in _AS_THEY_ARE})
     learner.class_names = plain.get("class_names", [])
+    learner.inputs = plain.get("inputs")
     if (compiled := plain.get("compiled")) is None:
         return learner
     settings, optimizers = Settings(**compiled["settings"]), compiled["optimizers"]

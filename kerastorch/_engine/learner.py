@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from kerastorch._base.layers import BATCH_NORMS, first_parameter, set_frozen
+from kerastorch._base.tree import leaves, with_leaves
 from kerastorch._data.batch import BatchFormat
 from kerastorch._devices.ddp import strategy_for
 from kerastorch._devices.device import CPU
@@ -25,6 +26,8 @@ from kerastorch._engine.settings import Settings
 from kerastorch._engine.updater import Updater
 from kerastorch.optimizers._building import Construct, build_optimizers, construct_plainly
 from kerastorch.optimizers._scheduling import build_schedulings
+
+_PLAIN = (torch.Tensor, tuple, list, dict)  # Any file can hold these.
 
 
 @dataclass
@@ -52,6 +55,9 @@ class Learner:
         self.frozen: set[str] = set()  # Submodules that stay in eval mode.
         self.target_key: str | None = None
         self.class_names: list[str] = []  # Of the training data, where it names them.
+        self.inputs: Any = (
+            None  # Those of the latest fit, with no rows: `summary` needs their form.
+        )
         self.history: Record | None = None
         self._new_history = new_history
         # Names this training across saves and loads, so a checkpoint knows its own best file.
@@ -138,6 +144,14 @@ class Learner:
             form.target_key, form.key_required = y, True
         return form
 
+    def note_inputs(self, x: Any) -> None:
+        found = leaves(x)
+        is_plain = all(
+            type(one) is torch.Tensor and one.ndim and not one.is_sparse for one in found
+        )
+        empty = (torch.empty(0, *one.shape[1:], dtype=one.dtype, device=CPU) for one in found)
+        self.inputs = with_leaves(x, empty) if is_plain and type(x) in _PLAIN else None
+
     def check_trainable(self) -> None:
         self.compiled().updater.check_holds(self.module)
         self.strategy.precision.check_weights(self.module)
@@ -154,6 +168,7 @@ class Learner:
             "frozen": sorted(self.frozen),
             "target_key": self.target_key,
             "class_names": self.class_names,
+            "inputs": self.inputs,
             "lineage": self.training_id,
             "history": None if self.history is None else self.history.state_dict(),
         }
@@ -167,6 +182,7 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.frozen, self.class_names = set(state["frozen"]), state.get("class_names", [])
         self.target_key, self.training_id = state["target_key"], state["lineage"]
+        self.inputs = state.get("inputs")
         if state["history"] is not None:
             self.history = self.history or self._new_history()
             self.history.load_state_dict(state["history"])

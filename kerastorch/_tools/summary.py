@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,14 +11,30 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from kerastorch._base.messages import check_count
-from kerastorch._base.tree import leaves
+from kerastorch._base.tree import leaves, map_tensors
 from kerastorch._base.undo import dry_run
+from kerastorch._engine.learner import Learner
 
 
 @dataclass(slots=True)
 class _Calls:
     shapes: list[str] = field(default_factory=list)  # One entry for each call.
     output_bytes: int = 0
+
+
+def summary_of(
+    learner: Learner, run: Callable[[Any], None], example: Any, depth: int | None
+) -> str:
+    """`run` predicts on a batch. With no `example`, it gets a sample like the last fit's."""
+    if example is not None:
+        return summarize(learner.module, lambda: run(example), depth)
+    if learner.inputs is not None:
+        sample = map_tensors(lambda empty: empty.new_ones(1, *empty.shape[1:]), learner.inputs)
+        # A module may refuse made-up values, or a custom step may not have passed it these.
+        with suppress(RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+            text = summarize(learner.module, lambda: run(sample), depth)
+            return text.replace("for this example", "for one sample")
+    return summarize(learner.module, None, depth)
 
 
 def summarize(

@@ -21,6 +21,7 @@ _BLANK = vars(nn.Module())
 _HOOKS = [name for name in _BLANK if name.endswith("_hooks") and "state_dict" not in name]
 _BY_VALUE = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _BY_IDENTITY = (type, enum.Enum, types.BuiltinFunctionType, types.ModuleType, np.generic)
+HELD_ELSEWHERE = "a parameter is used through a list or another object, and not through its layer."
 _RUNNING_TOTALS = ("_sums", "_parts")
 
 
@@ -29,6 +30,7 @@ def survey(step: Step) -> tuple[Hashable, list[Slot]]:
     parts = [part for module in step.learner.modules().values() for part in parts_of(module)]
     known: dict[int, Hashable] = {id(part): index for index, part in enumerate(parts)}
     facts: list[Hashable] = []
+    firsts: dict[int, int] = {}
     slots: list[Slot] = []
     for part in parts:
         own = vars(part)
@@ -40,7 +42,7 @@ def survey(step: Step) -> tuple[Hashable, list[Slot]]:
                 if table is own and name in _BLANK:
                     continue
                 if isinstance(value, Tensor):  # The first slot of a tied one stands for them all.
-                    first = known.setdefault(id(value), ("slot", len(slots)))
+                    first = firsts.setdefault(id(value), len(slots))
                     facts += (
                         name,
                         first,
@@ -67,6 +69,8 @@ def describe(value: Any, known: Mapping[int, Hashable], depth: int = 0) -> Hasha
     if isinstance(value, _BY_IDENTITY):
         return kind, value
     if isinstance(value, Tensor):
+        if value.requires_grad:
+            raise Refusal(HELD_ELSEWHERE)
         value, kind = value.numpy(force=True), Tensor
     if isinstance(value, np.ndarray) and value.dtype.kind != "O":
         return kind, value.dtype, value.shape, value.tobytes()

@@ -21,7 +21,7 @@ from kerastorch._engine.step import Step
 from kerastorch._fast.compiled.compiler import Output, Refusal
 from kerastorch._fast.compiled.notes import Note, Notebook
 from kerastorch._fast.compiled.updates import Recipe, clip, hyperparameters, update
-from kerastorch._fast.stacked.likeness import Slot
+from kerastorch._fast.stacked.likeness import HELD_ELSEWHERE, Slot
 from kerastorch._fast.stacked.totals import notes_of_each
 from kerastorch.losses._named import NamedLoss
 
@@ -189,7 +189,14 @@ class Stack:
         try:
             with torch.enable_grad():
                 outputs = torch.vmap(one_fit, randomness="different")(*trained, *others, *data)
-                return notes, outputs, torch.autograd.grad(outputs[0].sum(), trained)
+                own = [tensor for tensor in lead.own if tensor.requires_grad and not self._spells]
+                total = outputs[0].sum()
+                if own and any(
+                    one is not None
+                    for one in torch.autograd.grad(total, own, None, True, allow_unused=True)
+                ):
+                    raise Refusal(HELD_ELSEWHERE)  # Every fit would have used the first one's.
+                return notes, outputs, torch.autograd.grad(total, trained)
         finally:
             step.tracker, step.checks, step.call_module = before
             for head, loss in zip(heads, losses, strict=True):
