@@ -6,6 +6,7 @@ from kerastorch.metrics._losses import Perplexity
 from kerastorch.metrics._means import Mean, Sum
 from kerastorch.metrics._ranking import AUC, AveragePrecision
 from kerastorch.metrics._regression import MAE, MAPE, MSE, R2, RMSE
+from kerastorch.metrics._rescaled import Rescaled
 
 __all__ = [
     "AUC",
@@ -23,6 +24,7 @@ __all__ = [
     "Perplexity",
     "Precision",
     "Recall",
+    "Rescaled",
     "Sum",
     "TopKAccuracy",
 ]

@@ -1,7 +1,9 @@
 """Torch networks as scikit-learn estimators, for pipelines, searches and ensembles."""
 
 from kerastorch.sklearn._classifier import TorchClassifier
+from kerastorch.sklearn._inputs import Inputs
 from kerastorch.sklearn._regressor import TorchRegressor
 from kerastorch.sklearn._together import train_together
+from kerastorch.sklearn._transformer import TorchTransformer
 
-__all__ = ["TorchClassifier", "TorchRegressor", "train_together"]
+__all__ = ["Inputs", "TorchClassifier", "TorchRegressor", "TorchTransformer", "train_together"]

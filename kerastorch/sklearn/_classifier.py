@@ -12,9 +12,11 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from kerastorch import Model
+from kerastorch._base.messages import warn
 from kerastorch.sklearn._class_weights import weigh_classes
-from kerastorch.sklearn._compiling import meaning_of
-from kerastorch.sklearn._estimator import TorchEstimator
+from kerastorch.sklearn._compiling import build_loss, check_output, meaning_of
+from kerastorch.sklearn._estimator import NO_DATA, TorchEstimator
 from kerastorch.sklearn._rows import Rows
 
 
@@ -22,7 +24,7 @@ def _gives_margins(classifier: "TorchClassifier") -> bool:
     if classifier.__sklearn_is_fitted__():
         return classifier._fitted.meaning.scale == "margins"
     try:
-        return meaning_of(classifier.loss, None).scale == "margins"
+        return meaning_of(getattr(classifier, "loss", None), None).scale == "margins"
     except (TypeError, ValueError):  # fit will explain.
         return False
 
@@ -42,13 +44,16 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         loss: `None` is cross-entropy, or binary cross-entropy for multi-label targets and for a
             module with one output.
         batch_size: "auto" is up to 200 rows.
-        validation_split: The share to hold out: shuffled, seeded and stratified.
-        callbacks: Copied for each fit. The copies are in `callbacks_`.
+        validation_split: The share to hold out: shuffled, seeded and stratified, or under
+            `shuffle=False` the last rows. Or one of scikit-learn's splitters.
+        callbacks: A list, or a dict by name. Each fit runs copies, which are in `callbacks_`.
         class_weight: "balanced", or a dict from label to weight.
         warm_start: Whether `fit` goes on from the fitted weights and optimizer state.
         random_state: Fixes the first weights, the order, the split and dropout.
+        model_class: A subclass of `Model`, for a custom loss or step.
+        allow_nan: Whether `X` may hold NaN, for a module that handles it.
         **part__option: Options of a part, such as `module__width`, `optimizer__weight_decay`,
-            `loss__label_smoothing`, `scheduler__warmup` and `callbacks__0__patience`.
+            `loss__label_smoothing`, `scheduler__warmup` and `callbacks__stop__patience`.
 
     The other arguments are those of `Model`, `Model.compile` and `Model.fit`.
 
@@ -74,7 +79,7 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         epochs: int = 100,
         batch_size: int | Literal["auto"] = "auto",
         shuffle: bool = True,
-        validation_split: float = 0.0,
+        validation_split: Any = 0.0,
         callbacks: Any = None,
         class_weight: Any = None,
         scheduler: Any = None,
@@ -89,12 +94,20 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         warm_start: bool = False,
         random_state: int | np.random.RandomState | None = None,
         verbose: int | Literal["auto"] = 0,
+        model_class: Any = None,
+        allow_nan: bool = False,
         **part__option: Any,
     ) -> None:
         self._store(locals())
 
     def partial_fit(
-        self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        classes: Any = None,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
     ) -> "TorchClassifier":
         """Train for one more epoch on these samples. The first call needs all the `classes`."""
         fresh = not self.__sklearn_is_fitted__()
@@ -108,13 +121,13 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
                 f"classes={np.unique(classes).tolist()} differs from the fitted classes "
                 f"{self.classes_.tolist()}. Leave it out, or start again with fit."
             )
-        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+        if isinstance(asked := self._settings()["class_weight"], str) and asked == "balanced":
             raise ValueError(
                 "class_weight='balanced' needs all the data, which partial_fit does not see. Pass "
                 "a dict, for example from sklearn.utils.class_weight.compute_class_weight."
             )
         with self._undone_on_error():
-            self._train((X, y, sample_weight), (None, None, None), fresh, True, classes)
+            self._train((X, y, sample_weight), NO_DATA, fresh, True, classes, groups)
         return self
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -187,6 +200,8 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         return "linear" if meaning.scale == "probabilities" else "exp"
 
     def _learn_task(self, y: NDArray[Any], classes: Any) -> int:
+        if y.ndim > 2:
+            raise ValueError(f"y has shape {y.shape}, but must hold a label or a row a sample.")
         check_classification_targets(y if classes is None else np.asarray(classes))
         multi_label = y.ndim == 2 and y.shape[1] > 1
         self._label_dtype = y.dtype if multi_label else None  # None unless it is multi-label.
@@ -220,9 +235,24 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         return np.asarray(np.array([numbers[label] for label in labels.tolist()], np.int64)[index])
 
     def _prepare(self, rows: Rows, fresh: bool) -> Rows:
-        if self.class_weight is None:
+        if (asked := self._settings()["class_weight"]) is None:
             return rows
-        return replace(rows, weight=weigh_classes(self.class_weight, self.classes_, rows))
+        return replace(rows, weight=weigh_classes(asked, self.classes_, rows))
+
+    def _split(self, rows: Rows, groups: Any, params: dict[str, Any]) -> tuple[Rows, Rows | None]:
+        rows, validation = super()._split(rows, groups, params)
+        if validation and rows.y.ndim == 1 and len(lost := np.setdiff1d(validation.y, rows.y)):
+            warn(
+                f"validation_split holds out every sample of the classes "
+                f"{self.classes_[lost[:5]].tolist()}, so they are never learned. If the rows are "
+                "sorted by class, use shuffle=True or a stratified splitter."
+            )
+        return rows, validation
+
+    def _inspect(self, model: Model, first: Any, output: Any, params: dict[str, Any]) -> Any:
+        loss = self._choose_loss(self._fitted.width, build_loss(params))
+        check_output(model, first, self._as_scores(output), loss, params)
+        return loss
 
     def _choose_loss(self, width: int, asked: Any) -> Any:
         count, multi_label = len(self.classes_), self._label_dtype is not None

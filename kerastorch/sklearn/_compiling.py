@@ -1,16 +1,19 @@
 """From an estimator's parameters to `Model.compile`, at first and when training goes on."""
 
-import copy
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
 from torch import nn
 from torch.optim import Optimizer
 
 from kerastorch import Model
-from kerastorch._base.messages import plain_name
 from kerastorch.losses import OutputSpec, output_spec
 from kerastorch.schedules import Schedule
+from kerastorch.sklearn._copying import copied
 from kerastorch.sklearn._options import configured, options_for
 
 _AS_GIVEN = (
@@ -25,14 +28,6 @@ _AS_GIVEN = (
     "jit_compile",
 )
 COMPILED = ("optimizer", "loss", "scheduler", *_AS_GIVEN)
-_RELATIVE_LOSSES = (
-    "mape",
-    "meanabsolutepercentageerror",
-    "msle",
-    "meansquaredlogarithmicerror",
-    "cosine",
-    "cosinesimilarity",
-)
 
 
 def changed_names(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -62,12 +57,38 @@ def meaning_of(loss: Any, from_logits: bool | None) -> OutputSpec:
     return output_spec(loss, from_logits)
 
 
-def needs_raw_targets(loss: Any) -> bool:
-    """Say whether a loss is known to change its sense when the targets are shifted."""
-    meaning = meaning_of(loss, None)
-    if meaning.scale is not None or isinstance(loss, nn.PoissonNLLLoss):
-        return True
-    return isinstance(loss, str) and plain_name(loss).removesuffix("loss") in _RELATIVE_LOSSES
+def moves_with_targets(loss: Any, width: int, n_targets: int) -> bool:
+    """Say whether a loss stays the same when every output and target moves by one amount.
+
+    Then each output is a place on the target's axis, and where zero is does not matter.
+    """
+    generator = np.random.default_rng(0)
+    outputs, targets = (generator.uniform(1, 2, (5, n)) for n in (width, n_targets))
+    model = Model(nn.Identity(), "cpu")
+    model.compile(None, copied(loss, "cpu"))
+    here, there = (model.test_on_batch(outputs + by, targets + by) for by in (0, 3))
+    return math.isclose(cast(float, here), cast(float, there), rel_tol=1e-3)
+
+
+def check_output(model: Model, first: Any, scores: NDArray[Any], loss: Any, params: Any) -> None:
+    """Refuse a classifier whose loss would take its output, and make false probabilities of it.
+
+    For a loss that is an object, `Model` only warns, as it then does what a plain loop would.
+    """
+    meaning = meaning_of(loss, params["from_logits"])
+    if meaning.scale == "log_probabilities":
+        totals = special.logsumexp(scores.astype(np.float64), axis=1)
+        if (np.abs(totals) > 0.1).any():
+            raise ValueError(
+                "The loss takes log-probabilities, but the module gives values such as "
+                f"{scores[0, :4].astype(float).round(3).tolist()}, which are none. End it in "
+                "log_softmax. Or leave loss out, with from_logits=False if it ends in a softmax."
+            )
+    guessed = params["from_logits"] is params["model_class"] is None
+    if guessed and meaning.scale == "logits" and not isinstance(loss, str):
+        named = Model(model.module, model.device)
+        named.compile(None, "bce" if meaning.kind == "binary" else "cross_entropy")
+        named.predict_proba(first, verbose=0)
 
 
 def compile_model(model: Model, params: Mapping[str, Any], loss: Any) -> None:
@@ -84,7 +105,7 @@ def compile_model(model: Model, params: Mapping[str, Any], loss: Any) -> None:
         loss,
         optimizer_options=options,
         scheduler=build_scheduler(params),
-        **{name: copy.deepcopy(params[name]) for name in _AS_GIVEN},
+        **{name: copied(params[name]) for name in _AS_GIVEN},
     )
 
 

@@ -1,34 +1,46 @@
 """What the classifier and the regressor share: fitting, going on, predicting and pickling."""
 
 from abc import ABCMeta, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy import sparse
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils import check_array, check_consistent_length, check_random_state
+from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
-from kerastorch import Model, device_capabilities
+from kerastorch import LoadError, Model, device_capabilities
+from kerastorch._base.isolation import seeded
 from kerastorch._base.messages import check_choice, check_count, check_number
+from kerastorch._base.tree import map_leaves
 from kerastorch._base.undo import refill
 from kerastorch.losses import OutputSpec
 from kerastorch.sklearn import _compiling as compiling
-from kerastorch.sklearn._isolation import copy_to, seeded
-from kerastorch.sklearn._network import as_scores, build_module
-from kerastorch.sklearn._options import configured, listed, options_for
+from kerastorch.sklearn._callbacks import callbacks_for_fit, new_fit_name
+from kerastorch.sklearn._copying import (
+    Memo,
+    copied,
+    is_parametrized,
+    parametrize_again,
+    without_parametrizations,
+)
+from kerastorch.sklearn._datasets import Samples, as_samples
+from kerastorch.sklearn._inputs import check_x, columns_of, count_rows, shape_of, take_rows
+from kerastorch.sklearn._network import as_scores, build_model, build_module
+from kerastorch.sklearn._options import arguments_of, options_for
 from kerastorch.sklearn._parameters import Parameters
-from kerastorch.sklearn._rows import Rows, as_weights, check_some_weight, hold_out
+from kerastorch.sklearn._rows import Rows, as_weights, check_some_weight, hold_out, is_splitter
 
 AUTO_BATCH_SIZE = 200
 AnyEstimator = TypeVar("AnyEstimator", bound="TorchEstimator")
 Given = tuple[Any, Any, Any]  # X, y and sample_weight, as the caller passed them.
-_ARRAYS = {"accept_sparse": "csr", "allow_nd": True}
+NO_DATA = (None, None, None)
+_BUILT_ONCE = ("module", "model_class", "scale_target")
 
 
 @dataclass
@@ -37,47 +49,56 @@ class Fitted:
 
     params: dict[str, Any]  # As they were at the latest call that trained.
     seed: int
-    input_shape: tuple[int, ...]
+    input_shape: Any  # Of a sample. For several inputs, a dict or list of shapes.
     default_network: bool
     width: int = 0  # Of the module's output.
     meaning: OutputSpec = field(default_factory=OutputSpec)
     device: Any = None  # The value of `device` that the model was last moved for.
-    parked: bool = False  # On the CPU only because it was pickled.
+    parked: bool = False  # On the CPU only because it was pickled or loaded.
     calls: int = 0
     weight_sum: float = 0.0
     weight_count: int = 0
+    name: str = ""  # What `{fit}` stands for.
+    columns: dict[str, list[str]] = field(default_factory=dict)  # Of the frames among `Inputs`.
 
 
 class TorchEstimator(Parameters, metaclass=ABCMeta):
     model_: Model
     history_: dict[str, list[Any]]
     _fitted: Fitted
+    # For pickles from before these parameters.
+    model_class: Any = None
+    allow_nan: bool = False
 
     def fit(
         self: AnyEstimator,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         *,
+        groups: Any = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
     ) -> AnyEstimator:
         """Train a new network for `epochs`, or with `warm_start` the fitted one for as many more.
 
-        `X_val` and `y_val` are validation data, in place of `validation_split`. A `Pipeline`
+        `y` may be left out for a `Dataset` of `(x, y)`. `validation_split` keeps the rows of each
+        of `groups` together. `X_val` and `y_val` are validation data, in its place. A `Pipeline`
         transforms `X_val` only if it has `transform_input=["X_val"]`.
         """
-        check_choice("warm_start", self.warm_start, [True, False])
-        fresh = not (self.warm_start and self.__sklearn_is_fitted__())
+        warm_start = self._settings()["warm_start"]
+        check_choice("warm_start", warm_start, [True, False])
+        fresh = not (warm_start and self.__sklearn_is_fitted__())
         with self._undone_on_error():
-            self._train((X, y, sample_weight), (X_val, y_val, sample_weight_val), fresh)
+            held_out = (X_val, y_val, sample_weight_val)
+            self._train((X, y, sample_weight), held_out, fresh, groups=groups)
         return self
 
     @property
     def n_iter_(self) -> int:
         """How many epochs the network has been trained for, over all calls."""
-        return len(self.history_.get("loss", ()))
+        return max(map(len, self.history_.values()), default=0)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -85,24 +106,48 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        tags.input_tags.allow_nan = self.allow_nan in (True,)
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        away = "model_" in state and self.model_.device.type != "cpu"
+        model = state.get("model_")
         # A parameter, such as a pretrained module, may be on a GPU too.
-        if away or torch.accelerator.is_available():
-            state = copy_to(state, "cpu")
-            if "model_" in state:
+        away = torch.accelerator.is_available() or (model and model.device.type != "cpu")
+        held = [*self.get_params(deep=False).values(), model and model.module]
+        modules = [one for one in held if isinstance(one, nn.Module)]
+        if away or any(is_parametrized(part) for one in modules for part in one.modules()):
+            memo: Memo = {}
+            state = copied(state, "cpu" if away else None, memo)
+            if model and away:
                 state["model_"].to("cpu")
                 state["_fitted"].parked = True
+            state["_parametrized"] = without_parametrizations(memo)
         # A pickle must name no private class, which could never move again.
         return {**state, "_fitted": vars(state["_fitted"])} if "_fitted" in state else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if isinstance(state.get("_fitted"), dict):
-            state = {**state, "_fitted": Fitted(**state["_fitted"])}
+        state = dict(state)
+        for module in state.pop("_parametrized", ()):
+            parametrize_again(module)
+        if "_fitted" in state:  # Release 0.1.0 pickled the record itself, with fewer fields.
+            state["_fitted"] = Fitted(**getattr(state["_fitted"], "__dict__", state["_fitted"]))
         super().__setstate__(state)
+
+    def __deepcopy__(self: AnyEstimator, memo: Memo) -> AnyEstimator:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copied(self.__getstate__(), memo=memo))
+        return twin
+
+    def _stored_state(self) -> dict[str, Any]:
+        state = super()._stored_state()
+        return {**state, "_fitted": dict(vars(self._fitted))} if "_fitted" in state else state
+
+    def _loaded(self, device: Any) -> None:
+        super()._loaded(device)
+        self._fitted.parked = True
+        if device is not None:
+            self._move()
 
     @abstractmethod
     def _learn_task(self, y: NDArray[Any], classes: Any) -> int:
@@ -124,6 +169,28 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
     def _targets(self, y: NDArray[Any]) -> NDArray[Any]:
         """Return encoded targets as the loss takes them."""
 
+    @abstractmethod
+    def _inspect(self, model: Model, first: Any, output: Any, params: dict[str, Any]) -> Any:
+        """Learn from a new model's output for the `first` rows, and return the loss."""
+
+    def _metrics(self, asked: Any) -> Any:
+        """Return the metrics as `compile` takes them."""
+        return asked
+
+    def _as_scores(self, output: Any) -> NDArray[Any]:
+        return as_scores(output)
+
+    def _settings(self) -> dict[str, Any]:
+        """Return the parameters, with the default of each that a subclass does not take."""
+        settings: dict[str, Any] = {}
+        for cls in reversed(type(self).__mro__):
+            if issubclass(cls, TorchEstimator) and cls.__module__.startswith("kerastorch."):
+                settings |= arguments_of(vars(cls).get("__init__"))
+        settings.pop("self", None)
+        # A subclass may have passed on values of its own, which are no parameters of its.
+        settings |= {name: value for name, value in vars(self).items() if name in settings}
+        return settings | self.get_params(deep=False)
+
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
         """Never leave new classes beside an old network. Ctrl-C keeps a new one that has begun."""
@@ -136,25 +203,42 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             raise
 
     def _train(
-        self, data: Given, held_out: Given, fresh: bool, partial: bool = False, classes: Any = None
+        self,
+        data: Given,
+        held_out: Given,
+        fresh: bool,
+        partial: bool = False,
+        classes: Any = None,
+        groups: Any = None,
     ) -> None:
-        params = self._checked_params()
-        self._check_values(params, held_out, partial)
+        self._checked_params(() if fresh else _BUILT_ONCE)
+        params = self._settings()
+        self._check_values(params, held_out, groups, partial)
         changed = [] if fresh else self._changes(params)
-        x, y = validate_data(self, data[0], data[1], reset=fresh, multi_output=True, **_ARRAYS)
-        n_outputs = self._learn_task(_dense(y), classes) if fresh else 0
+        x, y, weight = self._read(data, "", reset=fresh)
+        n_outputs = self._learn_task(y, classes) if fresh else 0
         if fresh:
-            self._fitted = Fitted(params, self._draw_seed(), x.shape[1:], self.module is None)
+            is_default = params["module"] is None and type(self)._network is TorchEstimator._network
+            self._fitted = Fitted(params, self._draw_seed(), shape_of(x), is_default)
+            self._fitted.columns = columns_of(data[0])
         elif "random_state" in changed:
             self._fitted.seed = self._draw_seed()
         fitted = self._fitted
-        rows, validation = self._split(self._rows(x, y, data[2], ""), held_out)
-        rows = self._prepare(rows, fresh)
+        rows = self._rows(x, y, weight, "")
+        validation: Rows | None
+        if held_out[0] is not None:
+            validation = self._rows(*self._read(held_out, "_val", reset=False), "_val")
+        else:
+            rows, validation = self._split(rows, groups, params)
+        if fresh:
+            self._learn_inputs(rows)
+        if validation is not None:
+            check_some_weight("validation", validation.weight)
+            validation = replace(validation, x=self._inputs(validation.x))
+        rows = self._prepare(replace(rows, x=self._inputs(rows.x)), fresh)
         check_some_weight("training", rows.weight)
-        callbacks = [
-            configured(callback, options_for(f"callbacks__{index}", params))
-            for index, callback in enumerate(listed(self.callbacks))
-        ]
+        fitted.name = (partial and fitted.name) or new_fit_name()
+        callbacks = callbacks_for_fit(params, fitted.name)
         device = Model(nn.Identity(), self.device).device
         seed = np.random.SeedSequence([fitted.seed, fitted.calls]).generate_state(1)
         with seeded(int(seed[0]), device):
@@ -167,23 +251,34 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             self.callbacks_ = callbacks
             self._run(rows, validation, partial)
 
-    def _check_values(self, params: dict[str, Any], held_out: Given, partial: bool) -> None:
+    def _check_values(
+        self, params: dict[str, Any], held_out: Given, groups: Any, partial: bool
+    ) -> None:
         """Check what `Model` will not see as it was given."""
-        check_count("epochs", self.epochs, 0)
-        check_number("validation_split", self.validation_split, below=1)
-        if not (isinstance(self.batch_size, str) and self.batch_size == "auto"):
-            check_count("batch_size, unless it is 'auto',", self.batch_size)
+        check_count("epochs", params["epochs"], 0)
+        check_choice("allow_nan", params["allow_nan"], [True, False])
+        split, batch_size = params["validation_split"], params["batch_size"]
+        if not is_splitter(split):
+            check_number("validation_split, unless it is a splitter,", split, below=1)
+        if not (isinstance(batch_size, str) and batch_size == "auto"):
+            check_count("batch_size, unless it is 'auto',", batch_size)
         if partial:
             compiling.check_open_ended(compiling.build_scheduler(params))
-        x_val, y_val, _ = held_out
-        if (x_val is None or y_val is None) and any(part is not None for part in held_out):
+        if held_out[0] is None and any(part is not None for part in held_out):
             raise ValueError("Validation data needs both X_val and y_val. Pass both, or neither.")
-        if x_val is not None and self.validation_split:
+        if held_out[0] is not None and split:
             raise ValueError("Both validation_split and X_val are given. Keep one.")
+        if groups is not None and not split:
+            raise ValueError(
+                "groups is only used to hold out rows, but there is no validation_split. Set that "
+                "to a share or a splitter, or leave groups out."
+            )
 
     def _changes(self, params: dict[str, Any]) -> list[str]:
-        changed = compiling.changed_names(self._fitted.params, params)
-        if fixed := [n for n in changed if n.partition("__")[0] in ("module", "scale_target")]:
+        before = {"model_class": None, "allow_nan": False, **self._fitted.params}
+        changed = compiling.changed_names(before, params)
+        fixed = [name for name in changed if name.partition("__")[0] in _BUILT_ONCE]
+        if fixed := [name for name in fixed if not isinstance(before.get(name), LoadError)]:
             raise ValueError(
                 f"{fixed[0]} has changed, but partial_fit and warm_start go on with the fitted "
                 "network, so it would have no effect. Set it back, or fit with warm_start=False."
@@ -199,48 +294,113 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
                 f"RandomState, but got {self.random_state!r}."
             ) from None
 
+    def _read(self, given: Given, suffix: str, reset: bool) -> tuple[Any, NDArray[Any], Any]:
+        X, y, weight = as_samples(given[0]), *given[1:]
+        if isinstance(X, Samples):
+            y, weight = X.targets(y, weight)
+        if y is None:
+            raise ValueError(
+                "Validation data needs both X_val and y_val. Pass both, or neither."
+                if suffix
+                else f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        x = self._check_x(X, reset)
+        y = y.detach().cpu() if isinstance(y, torch.Tensor) else y
+        y = check_array(
+            y, "csr", ensure_2d=False, allow_nd=True, dtype=None, input_name="y", estimator=self
+        )
+        check_consistent_length(range(count_rows(x)), y)
+        return x, np.asarray(y.toarray() if sparse.issparse(y) else y), weight
+
+    def _check_x(self, X: Any, reset: bool) -> Any:
+        """Check `X`, and return it as something whose rows can be picked."""
+        x = check_x(self, X, reset, self.allow_nan)
+        if reset:
+            return x
+        fitted = self._fitted
+        names, expected = (
+            set(shape) if isinstance(shape, dict) else None
+            for shape in (shape_of(x), fitted.input_shape)
+        )
+        if names != expected:
+            got, wanted = (
+                f"the inputs {sorted(n)}" if n else "no named inputs" for n in (names, expected)
+            )
+            raise ValueError(f"X has {got}, but {type(self).__name__} was fitted on {wanted}.")
+        for name, columns in columns_of(X).items():
+            if columns != fitted.columns.get(name, columns):
+                raise ValueError(
+                    f"X[{name!r}] has the columns {columns}, but was fitted with "
+                    f"{fitted.columns[name]}. Pass the same ones, in that order."
+                )
+        return {name: x[name] for name in fitted.input_shape} if isinstance(x, dict) else x
+
     def _rows(self, x: Any, y: Any, weight: Any, suffix: str) -> Rows:
-        y = self._encode(_dense(y), f"y{suffix}")
-        return Rows(self._inputs(x), y, as_weights(f"sample_weight{suffix}", weight, len(y)))
+        y = self._encode(y, f"y{suffix}")
+        return Rows(x, y, as_weights(f"sample_weight{suffix}", weight, len(y)))
+
+    def _learn_inputs(self, rows: Rows) -> None:
+        """Learn from the training rows of a new fit how `_inputs` is to prepare them."""
 
     def _inputs(self, x: Any) -> Any:
+        """Return checked rows as the model takes them."""
         fitted = self._fitted
-        # A module of the user's own may well take images of any size.
-        if fitted.default_network and x.shape[1:] != fitted.input_shape:
-            raise ValueError(
-                f"X has samples of shape {x.shape[1:]}, but {type(self).__name__} was fitted on "
-                f"samples of shape {fitted.input_shape}."
-            )
+        if fitted.default_network:
+            self._check_for_default_network(shape_of(x))
+        if isinstance(x, Samples):
+            return x
         if fitted.default_network and x.dtype.kind != "f":
             return x.astype(np.float64)
         # An Embedding refuses narrow integers.
+        if isinstance(x, dict):
+            return map_leaves(self._inputs, x)
         return x.astype(np.int32) if x.dtype in (np.int8, np.int16) else x
 
-    def _split(self, rows: Rows, held_out: Given) -> tuple[Rows, Rows | None]:
-        if held_out[0] is not None:
-            x, y = validate_data(self, *held_out[:2], reset=False, multi_output=True, **_ARRAYS)
-            validation = self._rows(x, y, held_out[2], "_val")
-        elif self.validation_split:
-            # The same seed in every call, or a warm start would train on what it held out before.
-            rows, validation = hold_out(rows, self.validation_split, self._fitted.seed)
-        else:
+    def _check_for_default_network(self, shape: Any) -> None:
+        if not isinstance(shape, tuple):
+            raise ValueError(
+                "X has several inputs, but the default network takes one. Pass a module whose "
+                "forward takes them all."
+            )
+        if self.allow_nan and self.model_class is None:
+            raise ValueError(
+                "allow_nan=True is for a module that handles NaN, which the default network does "
+                "not. Pass such a module, or use TabularClassifier or TabularRegressor."
+            )
+        if shape != self._fitted.input_shape:  # A module of the user's may take any image size.
+            raise ValueError(
+                f"X has samples of shape {shape}, but {type(self).__name__} was fitted on "
+                f"samples of shape {self._fitted.input_shape}."
+            )
+
+    def _split(self, rows: Rows, groups: Any, params: dict[str, Any]) -> tuple[Rows, Rows | None]:
+        if not (asked := params["validation_split"]):
             return rows, None
-        check_some_weight("validation", validation.weight)
-        return rows, validation
+        # The same seed in every call, or a warm start would train on what it held out before.
+        return hold_out(rows, asked, groups, params["shuffle"], self._fitted.seed)
+
+    def _network(self, x: Any, n_outputs: int, params: dict[str, Any]) -> nn.Module:
+        return build_module(params["module"], options_for("module", params), shape_of(x), n_outputs)
 
     def _build(self, x: Any, n_outputs: int, params: dict[str, Any]) -> None:
         fitted = self._fitted
-        module = build_module(self.module, options_for("module", params), x.shape[1:], n_outputs)
-        model = Model(module, self.device)
+        module = self._network(x, n_outputs, params)
+        options = options_for("model_class", params)
+        model = build_model(params["model_class"], options, module, self.device)
+        first = take_rows(x, np.arange(min(2, count_rows(x))))
         # Autocast would pass float64 by.
-        allows_float64 = device_capabilities(model.device).float64 and self.precision == "float32"
-        if fitted.default_network and x.dtype == np.float64 and allows_float64:
+        wide = device_capabilities(model.device).float64 and params["precision"] == "float32"
+        if fitted.default_network and wide and getattr(x, "dtype", None) == np.float64:
             module.double()
         # Before compile, since a lazy layer makes its parameters now.
-        fitted.width = as_scores(model.predict(x[:2], verbose=0)).shape[1]
-        loss = self._choose_loss(fitted.width, compiling.build_loss(params))
-        fitted.meaning = compiling.meaning_of(loss, self.from_logits)
-        compiling.compile_model(model, params, loss)
+        first = first.stacked(2) if isinstance(first, Samples) else first
+        output = model.predict(first, verbose=0)
+        fitted.width = self._as_scores(output).shape[1]
+        loss = self._inspect(model, first, output, params)
+        fitted.meaning = compiling.meaning_of(loss, params["from_logits"])
+        compiling.compile_model(
+            model, {**params, "metrics": self._metrics(params["metrics"])}, loss
+        )
         self.history_, self.model_ = {}, model
 
     def _update(self, params: dict[str, Any], changed: list[str]) -> None:
@@ -248,7 +408,8 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         self._move()
         if any(name.partition("__")[0] in compiling.COMPILED for name in changed):
             loss = self._choose_loss(fitted.width, compiling.build_loss(params))
-            meaning = compiling.meaning_of(loss, self.from_logits)
+            meaning = compiling.meaning_of(loss, params["from_logits"])
+            params = {**params, "metrics": self._metrics(params["metrics"])}
             compiling.recompile(self.model_, params, loss, changed)
             fitted.meaning = meaning
 
@@ -260,6 +421,16 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             self.model_.to(self.device)
             self._fitted.device, self._fitted.parked = self.device, False
 
+    def _fit_arguments(self, rows: Rows, params: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments of `Model.fit`, other than the data."""
+        size, callbacks = params["batch_size"], self.callbacks_
+        return {
+            "batch_size": AUTO_BATCH_SIZE if size == "auto" else size,
+            "callbacks": list(callbacks.values() if isinstance(callbacks, Mapping) else callbacks),
+            "check_finite": not params["allow_nan"],
+            **{name: params[name] for name in ("epochs", "shuffle", "verbose")},
+        }
+
     def _run(self, rows: Rows, validation: Rows | None, partial: bool) -> None:
         model, fitted = self.model_, self._fitted
         # Over all calls of partial_fit, so that a heavy chunk counts for more than a light one.
@@ -269,25 +440,18 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         fitted.weight_count += len(rows.y)
         mean = fitted.weight_sum / fitted.weight_count
         weight = np.ones(len(rows.y)) if rows.weight is None and mean != 1 else rows.weight
-        held_out: tuple[Any, ...] | None = None
+        x, y, weight = self._for_model(rows, None if weight is None else weight / mean)
+        arguments = self._fit_arguments(rows, fitted.params)
         if validation is not None:
-            held_out = (validation.x, self._targets(validation.y))
-            if validation.weight is not None:
-                held_out += (validation.weight / validation.weight.mean(),)
-        first, earlier = self.n_iter_ if partial else 0, model.history
+            own = validation.weight
+            held_out = self._for_model(validation, None if own is None else own / own.mean())
+            held_out_parts = tuple(part for part in held_out if part is not None)
+            arguments["validation_data"] = held_out_parts if held_out_parts[1:] else held_out[0]
+        if partial:
+            arguments.update(initial_epoch=self.n_iter_, epochs=self.n_iter_ + 1)
+        earlier = model.history
         try:
-            model.fit(
-                rows.x,
-                self._targets(rows.y),
-                batch_size=AUTO_BATCH_SIZE if self.batch_size == "auto" else self.batch_size,
-                epochs=first + 1 if partial else self.epochs,
-                verbose=self.verbose,
-                callbacks=self.callbacks_,
-                validation_data=held_out,
-                shuffle=self.shuffle,
-                sample_weight=None if weight is None else weight / mean,
-                initial_epoch=first,
-            )
+            model.fit(x, y, sample_weight=weight, **arguments)
         finally:
             if model.history is not None and model.history is not earlier:
                 for key, values in model.history.history.items():
@@ -296,24 +460,38 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             raise ValueError(
                 "Training diverged, and the network's weights are NaN. Scale X (StandardScaler) "
                 "and y, lower learning_rate, or set global_clipnorm."
+                + " With allow_nan=True, the module must replace each NaN."
+                * bool(self.allow_nan)
             )
 
-    def _call(self, method: str, X: Any, **options: Any) -> Any:
-        """Run one of the model's ways to predict."""
+    def _for_model(self, rows: Rows, weight: NDArray[Any] | None) -> tuple[Any, Any, Any]:
+        y = self._targets(rows.y)
+        if isinstance(rows.x, Samples):
+            return rows.x.joined(y, weight), None, None
+        return rows.x, y, weight
+
+    def _to_predict(self, X: Any) -> tuple[Any, int | None]:
+        """Return `X` as the model takes it, and a batch size. The model is then on its device."""
         check_is_fitted(self)
-        x = self._inputs(validate_data(self, X, reset=False, **_ARRAYS))
+        x = self._inputs(self._check_x(as_samples(X), reset=False))
         # A pickle from a GPU machine must predict where there is none.
         with suppress(ValueError) if self._fitted.device == self.device else nullcontext():
             self._move()
         # Tables go in large batches. For images and tokens, the user's size is known to fit.
-        is_table = x.ndim == 2 and x.dtype.kind == "f"
+        is_table = getattr(x, "ndim", 0) == 2 and x.dtype.kind == "f"
         batch_size = self._fitted.params["batch_size"]
-        batch_size = None if is_table or batch_size == "auto" else batch_size
-        return getattr(self.model_, method)(x, batch_size, verbose=0, **options)
+        return x, None if is_table or batch_size == "auto" else batch_size
+
+    def _call(self, method: str, X: Any, **options: Any) -> Any:
+        """Run one of the model's ways to predict."""
+        x, batch_size = self._to_predict(X)
+        output = getattr(self.model_, method)(x, batch_size, verbose=0, **options)
+        if self.allow_nan and np.isnan(self._as_scores(output)).any():
+            raise ValueError(
+                "The module gives NaN for some rows of X. With allow_nan=True it must replace each "
+                "NaN in its input, for example with torch.nan_to_num."
+            )
+        return output
 
     def _scores(self, X: Any) -> NDArray[Any]:
-        return as_scores(self._call("predict", X))
-
-
-def _dense(y: Any) -> NDArray[Any]:
-    return np.asarray(y.toarray() if sparse.issparse(y) else y)
+        return self._as_scores(self._call("predict", X))

@@ -1,6 +1,5 @@
 """Parameters such as `module__width`: which names exist, and how they reach their part."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from functools import partial
@@ -8,8 +7,10 @@ from typing import Any
 
 from torch import nn, optim
 
+from kerastorch import LoadError
 from kerastorch._base.messages import find_name, suggest
 from kerastorch._base.tree import describe
+from kerastorch.sklearn._copying import Memo, copied, shared_names
 
 REQUIRED = inspect.Parameter.empty
 
@@ -27,6 +28,10 @@ def arguments_of(function: Any) -> dict[str, Any]:
     return {p.name: p.default for p in _parameters(function) if p.kind in named}
 
 
+def takes_any_keyword(function: Any) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in _parameters(function))
+
+
 def _is_recipe(part: Any) -> bool:
     return isinstance(part, type | partial) or inspect.isroutine(part)
 
@@ -42,17 +47,21 @@ class Part:
         if prefix == "optimizer" and isinstance(given, str):
             classes = {name: one for name, one in vars(optim).items() if isinstance(one, type)}
             given = find_name(given, classes) or given
-        if prefix == "module" and isinstance(given, nn.Module):
+        if isinstance(given, LoadError):  # Its file could not hold it.
+            self.takes_any = True
+        elif prefix == "module" and isinstance(given, nn.Module):
             self.advice = "It is already built: pass its class instead."
         elif _is_recipe(given) or (prefix == "module" and callable(given)):
             self.options = arguments_of(given)
-            self.takes_any = any(p.kind is p.VAR_KEYWORD for p in _parameters(given))
+            self.takes_any = takes_any_keyword(given)
             # The leading arguments are the parameters, the optimizer, or the output and target.
             filled = {"optimizer": 1, "scheduler": 1, "loss": 2}.get(prefix, 0)
             if isinstance(given, type) and not {"params", "optimizer"} & set(self.options):
-                filled = 0
+                filled = int(prefix == "model_class")
             for parameter in _parameters(given)[:filled]:
                 self.options.pop(parameter.name, None)
+            if prefix == "model_class":
+                self.options.pop("device", None)
         elif not isinstance(given, str | None):
             names = arguments_of(type(given))
             self.options = {name: getattr(given, name) for name in names if hasattr(given, name)}
@@ -70,12 +79,6 @@ class Part:
         )
 
 
-def listed(callbacks: Any) -> list[Any]:
-    if isinstance(callbacks, list | tuple):
-        return list(callbacks)
-    return [] if callbacks is None else [callbacks]
-
-
 def options_for(prefix: str, params: Mapping[str, Any]) -> dict[str, Any]:
     start = f"{prefix}__"
     return {k.removeprefix(start): value for k, value in params.items() if k.startswith(start)}
@@ -83,7 +86,17 @@ def options_for(prefix: str, params: Mapping[str, Any]) -> dict[str, Any]:
 
 def configured(given: Any, options: Mapping[str, Any], *, build: bool = True) -> Any:
     """Return a copy of `given` with `options` in force. A class is built, if `build` says so."""
-    given, options = copy.deepcopy((given, options))
+    return with_options(copied(given), options, build=build)
+
+
+def with_options(
+    given: Any, options: Mapping[str, Any], *, build: bool = True, memo: Memo | None = None
+) -> Any:
+    """As `configured`, for a part that is a copy already."""
+    shared = shared_names(given)
+    options = {
+        k: value if k in shared else copied(value, memo=memo) for k, value in options.items()
+    }
     if isinstance(given, type) and build:
         return given(**options)
     if not options:

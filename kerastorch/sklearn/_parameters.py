@@ -1,59 +1,83 @@
 """scikit-learn's `get_params` and `set_params`, extended to names such as `module__width`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sklearn.base import BaseEstimator
-
+from kerastorch import LoadError
 from kerastorch._base.messages import suggest
+from kerastorch.sklearn._callbacks import named_callbacks
+from kerastorch.sklearn._copying import copied
 from kerastorch.sklearn._network import FROM_DATA, default_network
-from kerastorch.sklearn._options import REQUIRED, Part, listed
+from kerastorch.sklearn._options import REQUIRED, Part
+from kerastorch.sklearn._storing import Storable
 
 AnyEstimator = TypeVar("AnyEstimator", bound="Parameters")
+# What skorch, SciKeras and scikit-learn's MLP call our parameters.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "learning_rate_init": "learning_rate",
+    "criterion": "loss",
+    "max_epochs": "epochs",
+    "max_iter": "epochs",
+    "n_epochs": "epochs",
+    "num_epochs": "epochs",
+    "solver": "optimizer",
+    "model": "module",
+    "train_split": "validation_split",
+    "validation_fraction": "validation_split",
+    "early_stopping": "callbacks",
+    "seed": "random_state",
+    "hidden_layer_sizes": "module__width",
+    "weight_decay": "optimizer__weight_decay",
+    "alpha": "optimizer__weight_decay",
+    "momentum": "optimizer__momentum",
+    "iterator_train__shuffle": "shuffle",
+}
 
 
 def _is_nested(name: str) -> bool:
     return "__" in name and not name.startswith("_")
 
 
-def _parts(params: Mapping[str, Any]) -> dict[str, Part]:
-    given = {"module": default_network if params["module"] is None else params["module"]}
-    given |= {name: params[name] for name in ("optimizer", "loss", "scheduler")}
-    given |= {f"callbacks__{i}": one for i, one in enumerate(listed(params["callbacks"]))}
-    return {prefix: Part(prefix, part) for prefix, part in given.items()}
+def _our_name(name: str, known: Iterable[str]) -> str:
+    """Return a sentence with what we call another library's parameter, or nothing."""
+    head, dunder, option = name.partition("__")
+    ours = _OTHER_NAMES.get(name) or _OTHER_NAMES.get(head, "") + dunder + option
+    return f" Here it is called {ours!r}." if ours.partition("__")[0] in known else ""
 
 
-def _check_name(name: str, params: Mapping[str, Any]) -> None:
-    parts = _parts(params)
-    for prefix, part in parts.items():
-        if name.startswith(f"{prefix}__"):
-            return part.check(name.removeprefix(f"{prefix}__"))
-    raise ValueError(
-        f"{name} would have no effect: it must start with one of "
-        f"{', '.join(f'{prefix}__' for prefix in parts)}. A callback goes by its place in "
-        "callbacks, as in callbacks__0__patience."
-    )
+@dataclass
+class _Copy:
+    """Hands `clone` a copy that is made already."""
+
+    value: Any
+
+    def __sklearn_clone__(self) -> Any:
+        return self.value
 
 
-class Parameters(BaseEstimator):  # type: ignore[misc]
+class Parameters(Storable):
+    _default_network = staticmethod(default_network)
+
     def _store(self, arguments: dict[str, Any]) -> None:
         """Keep a constructor's `locals()` as attributes, unchanged and unchecked."""
-        nested = arguments["part__option"]
-        named = {k: v for k, v in arguments.items() if k not in ("self", "part__option")}
+        nested = arguments.get("part__option", {})
+        named = {k: v for k, v in arguments.items() if k != "self" and "__" not in k}
         for name in nested:
             if not _is_nested(name):
-                raise TypeError(
-                    f"{type(self).__name__} has no parameter {name!r}.{suggest(name, named)} "
-                    f"An argument of the module or optimizer is written module__{name} or "
+                advice = _our_name(name, named) or suggest(name, named) + (
+                    f" An argument of the module or optimizer is written module__{name} or "
                     f"optimizer__{name}."
-                )
+                ) * ("module" in named)
+                raise TypeError(f"{type(self).__name__} has no parameter {name!r}.{advice}")
         self.__dict__.update(named, **nested)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the parameters. `deep` adds the parts' options that are at their defaults."""
         params: dict[str, Any] = super().get_params(deep=False)
         params.update({name: value for name, value in vars(self).items() if _is_nested(name)})
-        for prefix, part in _parts(params).items() if deep else ():
+        for prefix, part in self._parts(params).items() if deep else ():
             for option, value in part.options.items():
                 if value is not REQUIRED and option not in (*FROM_DATA, "lr"):
                     params.setdefault(f"{prefix}__{option}", value)
@@ -66,14 +90,56 @@ class Parameters(BaseEstimator):  # type: ignore[misc]
             if not _is_nested(name):
                 raise ValueError(
                     f"Invalid parameter {name!r} for estimator {type(self).__name__}."
-                    f"{suggest(name, known)} Valid parameters are: {sorted(known)}."
+                    f"{_our_name(name, known) or suggest(name, known)} "
+                    f"Valid parameters are: {sorted(known)}."
                 )
-            _check_name(name, {**known, **params})
+            self._check_name(name, {**known, **params})
         self.__dict__.update(params)
         return self
 
-    def _checked_params(self) -> dict[str, Any]:
+    def __sklearn_clone__(self) -> Any:
+        # scikit-learn's own deep copy would copy a study, and fail on a file or on weight_norm.
         params = self.get_params(deep=False)
+        plain = copied({k: value for k, value in params.items() if not _clones_itself(value)})
+        stand_in = object.__new__(type(self))
+        vars(stand_in).update(vars(self), **{name: _Copy(value) for name, value in plain.items()})
+        return Storable.__sklearn_clone__(stand_in)
+
+    def _parts(self, params: Mapping[str, Any]) -> dict[str, Part]:
+        prefixes = ("module", "optimizer", "loss", "scheduler", "model_class")
+        given = {name: params[name] for name in prefixes if name in params}
+        if "module" in given and given["module"] is None:
+            given["module"] = self._default_network
+        given |= {f"callbacks__{name}": one for name, one in named_callbacks(params).items()}
+        return {prefix: Part(prefix, part) for prefix, part in given.items()}
+
+    def _check_name(self, name: str, params: Mapping[str, Any]) -> None:
+        parts = self._parts(params)
+        if name in parts:  # It replaces a callback.
+            return
+        for prefix, part in parts.items():
+            if name.startswith(f"{prefix}__"):
+                return part.check(name.removeprefix(f"{prefix}__"))
+        raise ValueError(
+            f"{name} would have no effect: it must start with one of "
+            f"{', '.join(f'{prefix}__' for prefix in parts)}.{_our_name(name, params)} A callback "
+            "goes by its key in a dict, as in callbacks__stop__patience, or by its place in a "
+            "list, as in callbacks__0__patience."
+        )
+
+    def _checked_params(self, spare: Iterable[str] = ()) -> dict[str, Any]:
+        """Return the parameters for a fit. It can do without the parts in `spare`."""
+        params = self.get_params(deep=False)
+        for name, value in params.items():
+            if isinstance(value, LoadError) and name.partition("__")[0] not in spare:
+                raise LoadError(
+                    f"This {type(self).__name__} was loaded without its {name}, which fit needs: "
+                    f"{value}. Call set_params({name}=...) first."
+                )
         for name in filter(_is_nested, params):
-            _check_name(name, params)
+            self._check_name(name, params)
         return params
+
+
+def _clones_itself(value: Any) -> bool:
+    return hasattr(value, "__sklearn_clone__") and not isinstance(value, type)

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.model_selection import TimeSeriesSplit
 from sklearn.utils import check_array
 
 from kerastorch._base.stratifying import held_out_first
+from kerastorch.sklearn._copying import copied
+from kerastorch.sklearn._inputs import take_rows
 
 
 @dataclass
@@ -20,7 +23,7 @@ class Rows:
 
     def take(self, index: NDArray[Any]) -> "Rows":
         weight = None if self.weight is None else self.weight[index]
-        return Rows(self.x[index], self.y[index], weight)
+        return Rows(take_rows(self.x, index), self.y[index], weight)
 
 
 def as_weights(name: str, given: Any, count: int) -> NDArray[Any] | None:
@@ -47,16 +50,63 @@ def check_some_weight(name: str, weight: NDArray[Any] | None) -> None:
         )
 
 
-def hold_out(rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
-    """Return the rows to train on, and a random `fraction` to validate on."""
-    count, stratify = len(rows.y), rows.y.ndim == 1
-    classes = rows.y if stratify else np.zeros(count, dtype=np.int64)
-    order, spare = held_out_first(classes, np.random.default_rng(seed).permutation(count))
-    wanted = math.ceil(count * fraction - 1e-9)
+def hold_out(rows: Rows, asked: Any, groups: Any, shuffle: bool, seed: int) -> tuple[Rows, Rows]:
+    """Return the rows to train on and those to validate on, by a share or by a splitter."""
+    count = len(rows.y)
+    if groups is not None and np.shape(groups) != (count,):
+        raise ValueError(
+            f"groups has shape {np.shape(groups)}, but must hold one group for each of the {count} "
+            "samples."
+        )
+    if is_splitter(asked):
+        training, validation = _by_splitter(rows, asked, groups, seed)
+        return rows.take(training), rows.take(validation)
+    wanted, stratify = math.ceil(count * asked - 1e-9), False
+    generator = np.random.default_rng(seed)
+    order, spare = np.arange(count)[::-1], count - 1
+    if groups is not None:
+        _, group = np.unique(np.asarray(groups), return_inverse=True)
+        turns = generator.permutation(group.max() + 1)
+        if not shuffle:  # The group that ends last goes first.
+            turns[group] = order
+        order = np.argsort(turns[group], kind="stable")
+        wanted = int((turns[group] <= turns[group][order[max(wanted, 1) - 1]]).sum())
+    elif shuffle:
+        stratify = rows.y.ndim == 1
+        classes = rows.y if stratify else np.zeros(count, dtype=np.int64)
+        order, spare = held_out_first(classes, generator.permutation(count))
     if not 0 < wanted <= spare:
         raise ValueError(
-            f"validation_split={fraction} holds out {wanted} of n_samples={count}, but at least "
-            f"one must be held out, and one{' of each class' * stratify} left to train on. "
-            "Change it, or add data."
+            f"validation_split={asked} holds out {wanted} of n_samples={count}"
+            f"{', in whole groups' * (groups is not None)}, but at least one must be held out, and "
+            f"one{' of each class' * stratify} left to train on. Change it, or add data."
         )
     return rows.take(np.sort(order[wanted:])), rows.take(np.sort(order[:wanted]))
+
+
+def is_splitter(value: Any) -> bool:
+    return hasattr(value, "split") and not isinstance(value, str | bytes | type)
+
+
+def _by_splitter(rows: Rows, splitter: Any, groups: Any, seed: int) -> tuple[Any, Any]:
+    splitter = copied(splitter)
+    if getattr(splitter, "random_state", 0) is None:
+        splitter.random_state = seed
+    routing = getattr(splitter, "get_metadata_routing", None)
+    if groups is None and routing and routing().consumes("split", ["groups"]):
+        raise ValueError(
+            f"validation_split is a {type(splitter).__name__}, but fit was given no groups. Pass "
+            "fit(X, y, groups=...). In a search, also turn on enable_metadata_routing and call "
+            "set_fit_request(groups=True)."
+        )
+    y = rows.y[:, 0] if rows.y.shape[1:] == (1,) else rows.y
+    splits = iter(splitter.split(rows.x, y, groups))
+    # The first split of a time series trains on little, and leaves the latest rows unused.
+    chosen = list(splits)[-1] if isinstance(splitter, TimeSeriesSplit) else next(splits, ((), ()))
+    training, validation = (np.arange(len(y))[list(part)] for part in chosen)
+    if not (len(training) and len(validation)):
+        raise ValueError(
+            f"validation_split={splitter!r} gives {len(training)} rows to train on and "
+            f"{len(validation)} to validate on, but each needs at least one."
+        )
+    return training, validation

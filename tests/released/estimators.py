@@ -120,5 +120,7 @@ def observe(name, whole):
     seen["weights"] = [array[:24] for array in weights(last.model_)]
     last.set_params(warm_start=True, epochs=1, learning_rate=0.01).fit(x, y)
     seen["loss after a change of rate"] = last.history_["loss"][-1]
-    seen["loss of a clone"] = clone(last).fit(x, y).history_["loss"]
+    # The release took a named loss for one that must not see standardised targets.
+    as_released = {"scale_target": False} if name == "named loss" else {}
+    seen["loss of a clone"] = clone(last).set_params(**as_released).fit(x, y).history_["loss"]
     return seen

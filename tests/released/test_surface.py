@@ -13,6 +13,7 @@ def extends(today, released):
         return True
     if isinstance(released, str) or isinstance(today, str):
         return today == released
+    today = [one[:2] if one[:2] in released else one for one in today]  # It has gained a default.
     added = [one for one in today if one not in released]
     return (
         [one for one in today if one in released] == released

@@ -17,7 +17,7 @@ from torch import nn
 from kerastorch import Model
 from kerastorch.callbacks import EarlyStopping
 from kerastorch.sklearn import TorchClassifier
-from kerastorch.sklearn._isolation import copy_to
+from kerastorch.sklearn._copying import copied as copy_to
 from tests.sklearn.networks import QUICK, Net, blobs, weights
 
 

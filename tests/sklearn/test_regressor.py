@@ -32,6 +32,7 @@ def test_the_default_network_does_not_care_about_the_units_of_y():
 
 
 @pytest.mark.parametrize(("scale_target", "first_loss"), [("auto", 10_001), (True, 1)])
+@pytest.mark.filterwarnings("ignore:y has a mean of 100")
 def test_a_users_module_sees_y_as_it_is_unless_asked(scale_target, first_loss):
     regressor = TorchRegressor(Constant, epochs=1, scale_target=scale_target)
     assert regressor.fit([[0], [0]], [99, 101]).history_["loss"] == [pytest.approx(first_loss)]

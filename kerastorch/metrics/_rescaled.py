@@ -1,0 +1,77 @@
+"""`Rescaled`: a metric in the target's own units, for a module that trains on scaled targets."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from kerastorch._base.tree import map_tensors
+from kerastorch._devices.transfer import to_float64
+from kerastorch.losses._spec import OutputSpec, differ_by_a_column
+from kerastorch.metrics._base import Metric
+from kerastorch.metrics._resolve import resolve_metric
+
+# Not an attribute, since a file or a pickle would then name the private class of an adapter.
+_RESOLVED: "WeakKeyDictionary[Rescaled, Metric]" = WeakKeyDictionary()
+
+
+class Rescaled(Metric):
+    """Gives `metric` each output and target as `value * scale + mean`, in float64.
+
+    `metric` is anything that `compile` takes as one, and keeps its name. `scale` and `mean` are
+    numbers, or have one entry for each target.
+
+    Example:
+        >>> metric = Rescaled("mae", scale=10, mean=150)
+        >>> metric.update_state(torch.tensor([0.5]), torch.tensor([1.0]))
+        >>> metric.name, metric.result()
+        ('mae', 5.0)
+    """
+
+    def __init__(self, metric: Any, scale: ArrayLike = 1.0, mean: ArrayLike = 0.0) -> None:
+        self.metric = metric
+        self.scale, self.mean = np.array(scale, np.float64), np.array(mean, np.float64)
+        inner = self._inner
+        super().__init__(inner.name)
+        self.direction = inner.direction
+        self._mergeable, self._per_sample = inner._mergeable, inner._per_sample
+
+    @property
+    def _inner(self) -> Metric:
+        if self not in _RESOLVED:
+            _RESOLVED[self] = resolve_metric(self.metric)
+        return _RESOLVED[self]
+
+    def reset_state(self) -> None:
+        self._inner.reset_state()
+
+    def update_state(self, y_pred: Any, y_true: Any, sample_weight: Any = None) -> None:
+        weight = None if sample_weight is None else torch.as_tensor(sample_weight)
+        self._update(torch.as_tensor(y_pred), torch.as_tensor(y_true), weight, OutputSpec())
+
+    def result(self) -> Any:
+        return self._inner.result()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._inner.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._inner.load_state_dict(state)
+
+    def _update(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
+        if differ_by_a_column(y_pred, y_true):
+            y_true = y_true.reshape(y_pred.shape)
+        y_pred, y_true = map_tensors(self._in_own_units, (y_pred, y_true))
+        self._inner._update(y_pred, y_true, map_tensors(to_float64, weight), spec)
+
+    def _merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        return self._inner._merged(states)
+
+    def _in_own_units(self, values: Tensor) -> Tensor:
+        values = to_float64(values)  # In float32, a large mean would swallow the errors.
+        if self.scale.size == self.mean.size == 1:
+            return values * float(self.scale.item()) + float(self.mean.item())
+        return values * values.new_tensor(self.scale) + values.new_tensor(self.mean)

@@ -1,0 +1,160 @@
+"""`Inputs`, and the check of each kind of `X`."""
+
+from collections.abc import KeysView, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.utils import _safe_indexing, check_array, indexable
+from sklearn.utils.validation import validate_data
+
+from kerastorch._base.tree import describe
+from kerastorch.sklearn._datasets import Samples
+
+
+class Inputs:
+    """Several inputs as one `X`, which scikit-learn can split by rows.
+
+    Each is an array, tensor, frame or sparse matrix, and goes to the parameter of `forward` that
+    has its name.
+
+    Example:
+        >>> X = Inputs(num=np.zeros((5, 3)), ids=np.arange(5))
+        >>> len(X), X[:2]["ids"].tolist()
+        (5, [0, 1])
+    """
+
+    def __init__(self, /, **inputs: Any) -> None:
+        self._inputs = {}
+        for name, value in inputs.items():
+            value = np.asarray(value) if isinstance(value, list | tuple | range) else value
+            if not len(getattr(value, "shape", ())):
+                raise TypeError(
+                    f"The input {name!r} must be an array, tensor, frame or list with one entry a "
+                    f"sample, but got {describe(value)}."
+                )
+            self._inputs[name] = indexable(value)[0]
+        counts = {name: value.shape[0] for name, value in self._inputs.items()}
+        if len(set(counts.values())) != 1:
+            raise ValueError(
+                f"Inputs needs one or more named arrays with the same number of rows, but got "
+                f"{counts or 'none'}."
+            )
+
+    @property
+    def shape(self) -> tuple[int]:
+        """The number of rows, which is all that the inputs have in common."""
+        return (len(self),)
+
+    def keys(self) -> KeysView[str]:
+        """Return the names, so that `dict(inputs)` gives the arrays."""
+        return self._inputs.keys()
+
+    def __len__(self) -> int:
+        return int(next(iter(self._inputs.values())).shape[0])
+
+    def __getitem__(self, key: Any) -> Any:
+        """Return the input of that name, or those rows of all inputs. One row is a dict."""
+        if isinstance(key, str):
+            return self._inputs[key]
+        if isinstance(key, tuple):
+            if len(key) != 2 or key[1] is not Ellipsis:
+                raise IndexError("Inputs has rows and names, but no columns. Index X['name'].")
+            key = key[0]
+        rows = np.arange(len(self))[key]
+        taken = {name: take_rows(value, rows) for name, value in self._inputs.items()}
+        return Inputs(**taken) if rows.ndim else taken
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"{self!r} cannot become one array. Transform each input before you put it in Inputs, "
+            "and pass that straight to a kerastorch estimator, or to a search over one."
+        )
+
+    def __repr__(self) -> str:
+        shapes = (f"{name}={tuple(value.shape)}" for name, value in self._inputs.items())
+        return f"Inputs({', '.join(shapes)})"
+
+
+def take_rows(x: Any, index: NDArray[Any]) -> Any:
+    if isinstance(x, Samples):
+        return x.take(index)
+    if isinstance(x, Mapping):
+        return {name: take_rows(value, index) for name, value in x.items()}
+    return _safe_indexing(x, index if index.ndim else int(index))
+
+
+def count_rows(x: Any) -> int:
+    if isinstance(x, Mapping):
+        return count_rows(next(iter(x.values())))
+    return int(x.shape[0]) if hasattr(x, "shape") else len(x)
+
+
+def shape_of(x: Any) -> Any:
+    """Return a sample's shape, or for several inputs a dict or list of their shapes."""
+    if isinstance(x, Samples):
+        return shape_of(x.stacked(1))
+    if isinstance(x, Mapping):
+        return {name: shape_of(value) for name, value in x.items()}
+    if isinstance(x, list | tuple):
+        return [shape_of(value) for value in x]
+    return tuple(getattr(x, "shape", ()))[1:]
+
+
+def columns_of(X: Any) -> dict[str, list[str]]:
+    """Return the column names of those among several inputs that are frames."""
+    named = dict(X) if isinstance(X, Inputs | Mapping) else {}
+    return {k: list(map(str, one.columns)) for k, one in named.items() if hasattr(one, "columns")}
+
+
+def check_x(estimator: Any, X: Any, reset: bool, allow_nan: bool) -> Any:
+    """Return `X` as an array, a sparse matrix, a dict of these, or `Samples`."""
+    finite = "allow-nan" if allow_nan else True
+    rules = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": finite}
+    if not isinstance(X, Samples | Inputs | Mapping) or hasattr(X, "tocsr"):  # A dok is a dict.
+        try:
+            return validate_data(estimator, _on_host(X), reset=reset, **rules)
+        except (TypeError, ValueError) as error:
+            if not (raw := _raw_parts(X, allow_nan)):
+                raise
+            kind = "Classifier" if hasattr(estimator, "class_weight") else "Regressor"
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(
+                f"{str(error).splitlines()[0].rstrip('.')}. {type(estimator).__name__} needs "
+                f"numbers, but {raw} text, dates or missing values. kerastorch.sklearn."
+                f"Tabular{kind} takes such a table as it is. Or encode and impute it first, or "
+                "pass allow_nan=True for a module that handles NaN."
+            ) from error
+    for name in ("n_features_in_", "feature_names_in_") if reset else ():
+        vars(estimator).pop(name, None)
+    if isinstance(X, Samples):
+        return X
+    if not all(isinstance(name, str) for name in X.keys()):  # noqa: SIM118
+        raise TypeError(f"X is {describe(X)}, but its keys must name the parameters of forward.")
+    return {
+        name: check_array(_on_host(value), ensure_2d=False, input_name=f"X[{name!r}]", **rules)
+        for name, value in dict(Inputs(**X)).items()
+    }
+
+
+def _on_host(value: Any) -> Any:
+    return value.detach().cpu() if isinstance(value, torch.Tensor) else value
+
+
+def _raw_parts(X: Any, allow_nan: bool) -> str | None:
+    """Name what, in a table, is not numbers."""
+
+    def is_raw(values: Any) -> bool:
+        values = np.asarray(values)
+        if values.dtype.kind not in "fO":
+            return values.dtype.kind in "mMSU"
+        try:
+            return not allow_nan and bool(np.isnan(values.astype(np.float64)).any())
+        except (TypeError, ValueError):
+            return True
+
+    if hasattr(X, "columns"):
+        columns = X.items() if hasattr(X, "items") else ((name, X[name]) for name in X.columns)
+        raw = [name for name, values in columns if is_raw(values)]
+        return f"the columns {raw[:8]} hold" if raw else None
+    return "X holds" if isinstance(X, np.ndarray) and X.ndim == 2 and is_raw(X) else None

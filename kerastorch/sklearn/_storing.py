@@ -1,0 +1,297 @@
+"""`save` and `load`. The file is the `Model`'s, and the rest travels as an attribute of plain data.
+
+There, a list `[kind, ...]` stands for whatever the format cannot be given as it is. So a class or
+function that is missing costs one parameter, and not the whole file.
+"""
+
+import copy
+import datetime
+import inspect
+import sys
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import partial
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.model_selection import BaseCrossValidator, BaseShuffleSplit
+from sklearn.utils.validation import check_is_fitted
+from torch import nn, optim
+
+from kerastorch import LoadError, Model
+from kerastorch._base.messages import warn
+from kerastorch.callbacks import Callback
+from kerastorch.metrics import Metric
+from kerastorch.schedules import Schedule
+from kerastorch.typing import Device, PathLike
+
+AnyEstimator = TypeVar("AnyEstimator", bound="Storable")
+_ATTRIBUTE = "kerastorch_estimator"
+_VERSION = 1
+_AS_THEY_ARE = (bool, int, float, str, bytes, type(None), PurePath, torch.dtype, torch.Tensor)
+_FROM_TEXT: dict[Any, Any] = {
+    datetime.datetime: datetime.datetime.fromisoformat,
+    datetime.date: datetime.date.fromisoformat,
+    datetime.time: datetime.time.fromisoformat,
+    Decimal: Decimal,
+    torch.device: torch.device,
+}
+_COLLECTIONS = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
+_SPLITTERS = (BaseCrossValidator, BaseShuffleSplit)
+_PARTS = (nn.Module, optim.Optimizer, optim.lr_scheduler.LRScheduler, Model)
+
+
+class Storable(BaseEstimator):  # type: ignore[misc]
+    def save(self, path: PathLike) -> None:
+        """Write the fitted estimator to one HDF5 file, with no pickle.
+
+        It holds the parameters, the labels, any scaling and all that `Model.save` does.
+        """
+        check_is_fitted(self)
+        model = copy.copy(self._stored_model())  # It shares all but its attributes.
+        writer = _Writer(self._stored_model())
+        setattr(model, _ATTRIBUTE, {"version": _VERSION, "estimator": writer.write(self)})
+        model.save(path)
+        if writer.lost:
+            warn(
+                f"The estimator is saved, but {' and '.join(writer.lost.values())}. It will load "
+                "and predict; to fit it again, pass that to set_params first."
+            )
+
+    @classmethod
+    def load(
+        cls: type[AnyEstimator],
+        path: PathLike,
+        device: Device | None = None,
+        custom_objects: Any = None,
+    ) -> AnyEstimator:
+        """Return the estimator that `save` wrote. `device` replaces the one that it was given.
+
+        `custom_objects` is as for `Model.load`. A parameter that needs more is only missed by
+        `fit`.
+        """
+        model = Model.load(path, "cpu", custom_objects)
+        stored = vars(model).pop(_ATTRIBUTE, None)
+        if stored is None:
+            raise LoadError(f"{path} holds a Model, and no estimator. Use Model.load(path).")
+        if stored["version"] > _VERSION:
+            raise LoadError(f"{path} is from a later release. Upgrade kerastorch to open it.")
+        if not isinstance(custom_objects, Mapping):
+            custom_objects = {one.__name__: one for one in custom_objects or ()}
+        own = {} if cls.__module__.startswith("kerastorch.") else {cls.__name__: cls}
+        estimator = _Reader(model, {**own, **custom_objects}).read(stored["estimator"])
+        if not isinstance(estimator, cls):
+            found = type(estimator).__name__
+            raise LoadError(f"{path} holds a {found}, not a {cls.__name__}. Use {found}.load.")
+        estimator._loaded(device)
+        return estimator
+
+    def _stored_model(self) -> Model:
+        model: Model = self.model_
+        return model
+
+    def _stored_state(self) -> dict[str, Any]:
+        """Return the attributes that a file holds. `__setstate__` takes them up."""
+        # The callbacks that ran hold open files and spare weights.
+        return {k: [] if k == "callbacks_" else value for k, value in vars(self).items()}
+
+    def _loaded(self, device: Any) -> None:
+        """Finish loading. The model is on the CPU."""
+        if device is not None:
+            self.device = device
+
+
+_OBJECTS = (Storable, Callback, Metric, Schedule, *_SPLITTERS)
+
+
+def _name_of(value: Any) -> str:
+    module = getattr(value, "__module__", None) or "builtins"
+    if module.partition(".")[0] in ("kerastorch", "sklearn"):  # Their private modules may move.
+        public = module.partition("._")[0]
+        module = public if _imported(f"{public}:{value.__qualname__}") is value else module
+    elif module == "torch._C._nn" or getattr(nn.functional, value.__name__, None) is value:
+        return f"torch.nn.functional:{value.__name__}"
+    return f"{'__main__' if module == '__mp_main__' else module}:{value.__qualname__}"
+
+
+def _imported(name: str) -> Any:
+    module, _, qualified = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in qualified.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+class _Writer:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._done: dict[int, tuple[Any, Any]] = {}  # What was one object is loaded as one.
+        self.lost: dict[str, str] = {}
+
+    def write(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            if value.dtype.kind in "biufcU" or (value.dtype.kind == "S" and value.ndim):
+                return np.asarray(value) if isinstance(value, np.ndarray) else value
+        elif isinstance(value, (*_AS_THEY_ARE, nn.Module, np.random.RandomState)):
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, None
+            try:
+                self._done[id(value)] = value, list(self._node(value))
+            except TypeError:
+                del self._done[id(value)]
+                raise
+        if (node := self._done[id(value)][1]) is None:
+            raise TypeError("an object that holds itself")
+        return node
+
+    def _node(self, value: Any) -> tuple[Any, ...]:
+        cls = type(value)
+        if value is self._model:
+            return ("model",)
+        if cls in _COLLECTIONS.values():
+            return cls.__name__, [self.write(item) for item in value]
+        if isinstance(value, Mapping):
+            return "dict", [(self.write(key), self.write(item)) for key, item in value.items()]
+        if cls in _FROM_TEXT:
+            return "text", cls.__name__, str(value)
+        if isinstance(value, np.dtype):
+            return "dtype", value.str
+        if isinstance(value, np.ndarray | np.generic):
+            flat = np.ravel(value)
+            items = flat.view(np.int64) if flat.dtype.kind in "mM" else flat.tolist()
+            dtype = "O" if flat.dtype.kind == "T" else flat.dtype.str
+            return "array", dtype, value.shape, self.write(items)
+        if cls is partial:
+            return "partial", self.write((value.func, value.args, value.keywords))
+        if isinstance(value, type) or (inspect.isroutine(value) and not inspect.ismethod(value)):
+            if value.__name__ == "<lambda>":
+                raise TypeError("a lambda")
+            return "name", _name_of(value)
+        if isinstance(value, Storable):
+            return "object", _name_of(cls), self._estimator(value)
+        if isinstance(value, _OBJECTS) or cls.__module__.startswith("kerastorch."):
+            state = value.__reduce_ex__(2)[2:3] or [{}]
+            return "object", _name_of(cls), self.write(state[0] or {})
+        raise TypeError(f"a {cls.__name__}")
+
+    def _estimator(self, estimator: Storable) -> Any:
+        """Write its attributes. Any of its parameters may be lost, and nothing else."""
+        params = estimator.get_params(deep=False)
+        state = {k: v for k, v in estimator._stored_state().items() if k not in _SCIKIT_LEARNS}
+        # As they were at the latest fit.
+        earlier = state["_fitted"].pop("params") if "_fitted" in state else {}
+        state = {name: value for name, value in state.items() if name not in params}
+        try:
+            return self._parameters(params), self._parameters(earlier), self.write(state)
+        except TypeError as error:
+            raise TypeError(
+                f"{type(estimator).__name__} cannot be saved, since its fitted state holds "
+                f"{error}. Keep that as plain data, or use pickle."
+            ) from None
+
+    def _parameters(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        written = {}
+        for name, value in params.items():
+            try:
+                if isinstance(value, LoadError):
+                    written[name] = ["lost", str(value)]
+                else:
+                    written[name] = self.write(value)
+            except TypeError as error:
+                self.lost[name] = f"{name} is or holds {error}, which a file cannot hold"
+                written[name] = ["lost", self.lost[name]]
+        return written
+
+
+# What set_fit_request and a meta-estimator leave on an estimator.
+_SCIKIT_LEARNS = ("_metadata_request", "_skl_callbacks", "_parent_callback_ctx")
+
+
+class _Reader:
+    def __init__(self, model: Model, custom_objects: Mapping[str, Any]) -> None:
+        self._model, self._custom = model, custom_objects
+        self._done: dict[int, Any] = {}
+
+    def read(self, node: Any) -> Any:
+        if not isinstance(node, list):
+            return node
+        if id(node) not in self._done:
+            self._done[id(node)] = self._value(*node)
+        return self._done[id(node)]
+
+    def _value(self, kind: str, *parts: Any) -> Any:
+        match kind:
+            case "model":
+                return self._model
+            case _ if kind in _COLLECTIONS:
+                return _COLLECTIONS[kind](map(self.read, parts[0]))
+            case "dict":
+                return {self.read(key): self.read(item) for key, item in parts[0]}
+            case "text":
+                return {cls.__name__: make for cls, make in _FROM_TEXT.items()}[parts[0]](parts[1])
+            case "dtype":
+                return np.dtype(parts[0])
+            case "array":
+                items = self.read(parts[2])
+                flat = np.fromiter(items, object) if isinstance(items, list) else items
+                return flat.astype(parts[0]).reshape(parts[1])[()]
+            case "partial":
+                function, arguments, keywords = self.read(parts[0])
+                return partial(function, *arguments, **keywords)
+            case "name":
+                return self._find(parts[0])
+            case "object":
+                return self._object(self._find(parts[0]), parts[1])
+        raise LoadError(parts[0] if kind == "lost" else f"it has the unknown kind {kind!r}")
+
+    def _object(self, cls: type, stored: Any) -> Any:
+        value: Any = object.__new__(cls)
+        if isinstance(value, Storable):
+            params, earlier = map(self._parameters, stored[:2])
+            state = {**params, **self.read(stored[2])}
+            if "_fitted" in state:
+                # The same objects, or going on would take them for changes.
+                lost = {k: params[k] for k in params if isinstance(earlier.get(k), LoadError)}
+                state["_fitted"]["params"] = earlier | lost
+        else:
+            state = self.read(stored)
+        if hasattr(value, "__setstate__"):
+            value.__setstate__(state)
+        else:  # A class with slots gives them second in a pair.
+            for part in state if isinstance(state, tuple) else [state]:
+                for name, item in (part or {}).items():
+                    object.__setattr__(value, name, item)
+        return value
+
+    def _parameters(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        params = {}
+        for name, node in stored.items():
+            try:
+                params[name] = self.read(node)
+            except LoadError as error:
+                params[name] = LoadError(str(error))
+        return params
+
+    def _find(self, name: str) -> Any:
+        """Return what the caller has passed, or what is imported and of a kind that is a part."""
+        module, _, qualified = name.partition(":")
+        full, short, found = f"{module}.{qualified}", qualified.rpartition(".")[2], _imported(name)
+        if isinstance(found, type):
+            is_part = issubclass(found, (*_OBJECTS, *_PARTS)) or module in _OUR_PARTS
+        else:
+            is_part = callable(found) and module in ("torch.nn.functional", "sklearn.metrics")
+        if is_part and module.partition(".")[0] in ("kerastorch", "torch", "sklearn"):
+            return found
+        for key in (full, qualified, short):
+            if key in self._custom:
+                return self._custom[key]
+        if is_part:
+            return found
+        raise LoadError(f"it needs {full}, so load it with custom_objects={{{short!r}: {short}}}")
+
+
+_OUR_PARTS = tuple(f"kerastorch{part}" for part in ("", ".losses", ".optimizers", ".regularizers"))
