@@ -231,6 +231,7 @@ class Model:
         from_logits: bool | Mapping[str, bool] | None = None,
         class_axis: int | Mapping[str, int] | None = None,
         ignore_index: int | Mapping[str, int] = -100,
+        label_smoothing: float | Mapping[str, float] = 0.0,
         precision: str = "float32",
         gradient_accumulation_steps: int = 1,
         global_clipnorm: float | None = None,

@@ -24,6 +24,7 @@ class Settings:
     from_logits: Any = None
     class_axis: Any = None
     ignore_index: Any = -100
+    label_smoothing: Any = 0.0
     precision: str = "float32"
     gradient_accumulation_steps: int = 1
     global_clipnorm: float | None = None
