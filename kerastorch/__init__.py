@@ -1,10 +1,25 @@
 """Keras's compile, fit, evaluate, predict, save and load, on any PyTorch module."""
 
-from kerastorch import _legacy, callbacks, losses, metrics, models, schedules, typing
+from typing import TYPE_CHECKING
+
+from kerastorch import (
+    _legacy,
+    callbacks,
+    losses,
+    metrics,
+    models,
+    optimizers,
+    regularizers,
+    schedules,
+    typing,
+    utils,
+)
+from kerastorch._base.left_out import explain_missing
 from kerastorch._base.random import set_random_seed
 from kerastorch._devices.device import capabilities as device_capabilities
 from kerastorch._model import Model
 from kerastorch._saving import LoadError
+from kerastorch._tools import keras_names
 from kerastorch._tools.rate_finder import RateSweep
 
 load_model = Model.load
@@ -23,7 +38,13 @@ __all__ = [
     "losses",
     "metrics",
     "models",
+    "optimizers",
+    "regularizers",
     "schedules",
     "set_random_seed",
     "typing",
+    "utils",
 ]
+
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+    __getattr__ = explain_missing(__name__, keras_names.ADVICE)

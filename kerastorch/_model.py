@@ -25,13 +25,16 @@ from kerastorch._engine.settings import Settings
 from kerastorch._engine.step import Step
 from kerastorch._saving import Subject
 from kerastorch._spawning import fit_on_workers
+from kerastorch._tools import attributes
 from kerastorch._tools import weights as weight_lists
+from kerastorch._tools.attributes import Offered
 from kerastorch._tools.rate_finder import RateSweep, find_learning_rate
 from kerastorch._tools.summary import summary_of
 from kerastorch.callbacks import Callback, History
 from kerastorch.callbacks._history import with_model
 from kerastorch.losses._probabilities import Probabilities
 from kerastorch.optimizers._rates import get_rate
+from kerastorch.optimizers.schedules import LearningRateSchedule
 from kerastorch.typing import (
     Data,
     Device,
@@ -134,6 +137,13 @@ class Model:
 
     stop_training = False  # A callback sets it to end the fit.
 
+    layers = Offered(attributes.layers)
+    trainable = attributes.Trainable()
+    trainable_weights = Offered(attributes.trainable_weights)
+    get_layer = attributes.method(attributes.get_layer)
+    count_params = attributes.method(attributes.count_params)
+    parameters = attributes.method(attributes.parameters)
+
     def __init__(
         self,
         module: nn.Module,
@@ -163,6 +173,10 @@ class Model:
         learner = vars(self)[_LEARNER] = Learner(module, devices, workers, History)
         learner.move(devices, workers, self)
 
+    def __call__(self, x: Any, training: bool | None = None) -> Any:
+        """Return the module's tensors for one batch, with gradients. `None` keeps its mode."""
+        return attributes.call(_learner(self), x, training)
+
     @property
     def module(self) -> nn.Module:
         return _learner(self).module
@@ -190,7 +204,9 @@ class Model:
     @property
     def optimizers(self) -> dict[str, Optimizer]:
         """The torch optimizers, under the names that `compile` gave them."""
-        return dict(_learner(self).compiled().updater.optimizers)
+        updater = _learner(self).compiled().updater
+        updater.sync_rates()
+        return dict(updater.optimizers)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -221,8 +237,9 @@ class Model:
         loss: LossLike = None,
         metrics: MetricsLike = None,
         *,
-        learning_rate: float | Mapping[str, float] | None = None,
-        weight_decay: float | None = None,
+        learning_rate: float | Mapping[Any, float] | LearningRateSchedule | None = None,
+        weight_decay: float | Mapping[Any, float] | None = None,
+        regularizers: Mapping[Any, str | Callable[[Tensor], Tensor] | None] | None = None,
         optimizer_options: Options = None,
         scheduler: SchedulerLike = None,
         scheduler_interval: Literal["epoch", "update", "step"] | None = None,
@@ -234,15 +251,18 @@ class Model:
         label_smoothing: float | Mapping[str, float] = 0.0,
         precision: str = "float32",
         gradient_accumulation_steps: int = 1,
+        clipnorm: float | None = None,
         global_clipnorm: float | None = None,
         clipvalue: float | None = None,
         jit_compile: bool = False,
+        run_eagerly: bool = False,
     ) -> None:
         """Choose how to train. A second call starts a fresh optimizer.
 
         The optimizer, the loss and each metric may be a name, an object or a function. Named losses
         take logits, unless `from_logits=False`. With `loss=None` the module's own loss is used.
-        `learning_rate` may map name patterns to rates: `{"backbone.*": 1e-5, "*": 1e-3}`.
+        `learning_rate`, `weight_decay` and `regularizers` may have name patterns or module classes
+        as keys: `{"backbone.*": 1e-5, "*": 1e-3}`.
         `from_logits`, `class_axis` and `ignore_index` may each map outputs' names to values.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
@@ -251,6 +271,8 @@ class Model:
                 "compile() was called during fit(), which would go on with the old optimizer. Set "
                 "model.learning_rate, call freeze() or unfreeze(), or compile between two fits."
             )
+        if arguments.pop("run_eagerly") and jit_compile:
+            raise ValueError("run_eagerly=True and jit_compile=True ask for opposites. Keep one.")
         _learner(self).compile(Settings(**arguments), _fast.new_optimizer)
 
     def fit(
@@ -433,7 +455,9 @@ class Model:
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
     ) -> Tensor:
         """Return the batch's loss. Override it to add a penalty, or to replace it."""
-        return _step(self).loss(x, y, y_pred, sample_weight)
+        step = _step(self)
+        loss, penalty = step.loss(x, y, y_pred, sample_weight), step.learner.compiled().penalty
+        return loss if penalty is None else penalty.added_to(loss)
 
     def compute_metrics(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None

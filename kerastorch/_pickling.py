@@ -16,6 +16,7 @@ from kerastorch._engine.settings import Settings
 from kerastorch._engine.updater import Updater
 from kerastorch.callbacks import History
 from kerastorch.optimizers._scheduling import build_schedulings
+from kerastorch.regularizers._penalty import penalty_for
 
 VERSION = 1
 _AS_THEY_ARE = ("missing", "frozen", "target_key", "history", "training_id", "warned")
@@ -69,7 +70,9 @@ def from_plain(plain: dict[str, Any]) -> Learner:
     updater = Updater(optimizers, schedulings, settings, precision, compiled["known"])
     updater.load_progress(compiled["updater"])
     updater.frozen_out, updater.rate_asked = compiled["frozen_out"], compiled["rate_asked"]
-    learner.setup = Setup(settings, objective, updater)
+    learner.setup = Setup(
+        settings, objective, updater, penalty_for(settings.regularizers, learner.module)
+    )
     return learner
 
 

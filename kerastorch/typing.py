@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from kerastorch.metrics import Metric
+from kerastorch.optimizers import Optimizer as KerasOptimizer
 from kerastorch.schedules import Schedule
 
 __all__ = [
@@ -33,8 +34,13 @@ class _Indexed(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
-_Optimizer: TypeAlias = str | Optimizer | Callable[..., Optimizer]
-_Scheduler: TypeAlias = Schedule | LRScheduler | Callable[..., LRScheduler] | None
+class _TimmScheduler(Protocol):
+    def step_update(self, num_updates: int) -> None: ...
+
+
+_Optimizer: TypeAlias = str | KerasOptimizer | Optimizer | Callable[..., Optimizer]
+_Built: TypeAlias = LRScheduler | _TimmScheduler
+_Scheduler: TypeAlias = Schedule | _Built | Callable[..., _Built] | None
 _Loss: TypeAlias = str | Callable[..., Any] | None
 _Metric: TypeAlias = str | Metric | Callable[..., Any] | None
 _Metrics: TypeAlias = _Metric | Sequence[_Metric]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kerastorch import _checks, _fast
+from kerastorch._assembly.schedule_free import ScheduleFree
 from kerastorch._base.hints import add_hint
 from kerastorch._base.layers import has_large_activations
 from kerastorch._base.messages import check_count
@@ -151,6 +152,7 @@ class Assembly:
         step = Step(self.learner, self.model, strategy, training)
         own_step = self.overrides("train_step" if training else "test_step")
         step.is_default = not (own_step or self.overrides("compute_loss", "compute_metrics"))
+        step.is_default &= self.learner.compiled().penalty is None
         step.same_shapes = source is not None and source.in_memory
         if self.overrides("compute_loss"):  # It may want the labels itself, and forward not at all.
             step.passes_labels &= self.learner.forward.names_labels
@@ -166,7 +168,8 @@ class Assembly:
 
     def trainer(self, step: Step, say: Callable[[str], None] | None) -> Any:
         default = None if self.overrides("train_step", "update") else self.base.test_step
-        return _fast.faster_trainer(step, default, say) or step
+        trainer = _fast.faster_trainer(step, default, say) or step
+        return ScheduleFree(trainer, step) if step.updater.with_modes else trainer
 
     def check_trainable(self, strategy: Strategy) -> None:
         self.learner.check_trainable()

@@ -3,7 +3,7 @@
 import secrets
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -25,7 +25,9 @@ from kerastorch._engine.protocols import Record
 from kerastorch._engine.settings import Settings
 from kerastorch._engine.updater import Updater
 from kerastorch.optimizers._building import Construct, build_optimizers, construct_plainly
-from kerastorch.optimizers._scheduling import build_schedulings
+from kerastorch.optimizers._recipe import moved_arguments
+from kerastorch.optimizers._scheduling import apply_rate_scales, build_schedulings
+from kerastorch.regularizers._penalty import Penalty, penalty_for
 
 _PLAIN = (torch.Tensor, tuple, list, dict)  # Any file can hold these.
 
@@ -37,6 +39,7 @@ class Setup:
     settings: Settings  # With the optimizers and schedulers that they gave, in place of recipes.
     objective: Objective
     updater: Updater
+    penalty: Penalty | None
 
 
 class Learner:
@@ -74,19 +77,22 @@ class Learner:
         return self.devices[0]
 
     def compile(self, settings: Settings, construct: Construct = construct_plainly) -> None:
+        settings = replace(settings, **moved_arguments(vars(settings)))
         settings.check()
         objective, module = Objective(settings), self.module
         strategy = strategy_for(self.device, settings.precision, self.strategy.workers)
         strategy.precision.check_weights(module)
         for one in (module, *objective.modules().values()):
             move([one], device_of(one) or (self.device if one is module else CPU), self.device)
+        penalty = penalty_for(settings.regularizers, module)
         of_losses = objective.parameters_besides(module)
         rate, options = settings.learning_rate, settings.all_optimizer_options()
         built = build_optimizers(settings.optimizer, module, of_losses, rate, options, construct)
         schedulings = build_schedulings(settings.scheduler, built, settings.scheduler_interval)
+        apply_rate_scales(built, schedulings)
         known = [*module.parameters(), *of_losses.values()]
         updater = Updater(built, schedulings, settings, strategy.precision, known)
-        self.setup = Setup(settings.as_built(built, schedulings), objective, updater)
+        self.setup = Setup(settings.as_built(built, schedulings), objective, updater, penalty)
         self.strategy, self.missing, self.training_id = strategy, None, secrets.token_hex(8)
 
     def compiled(self) -> Setup:

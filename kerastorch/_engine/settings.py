@@ -14,8 +14,8 @@ class Settings:
     optimizer: Any = "adam"
     loss: Any = None
     metrics: Any = None
-    learning_rate: float | Mapping[str, float] | None = None
-    weight_decay: float | None = None
+    learning_rate: Any = None
+    weight_decay: float | Mapping[Any, float] | None = None
     optimizer_options: Mapping[str, Any] | None = None
     scheduler: Any = None
     scheduler_interval: str | None = None
@@ -30,6 +30,8 @@ class Settings:
     global_clipnorm: float | None = None
     clipvalue: float | None = None
     jit_compile: bool = False
+    clipnorm: float | None = None
+    regularizers: Any = None
 
     def by_output(self) -> dict[str, Mapping[str | None, Any]]:
         """Return those of the arguments that say how to read an output which name their outputs."""
@@ -44,7 +46,7 @@ class Settings:
         ]
 
     def all_optimizer_options(self) -> dict[str, Any]:
-        decay = {} if self.weight_decay is None else {"weight_decay": float(self.weight_decay)}
+        decay = {} if self.weight_decay is None else {"weight_decay": self.weight_decay}
         return {**(self.optimizer_options or {}), **decay}
 
     def as_built(self, optimizers: dict[str, Any], schedulings: dict[str, Any]) -> "Settings":
@@ -68,9 +70,13 @@ class Settings:
         """Check the plain values. The other arguments are checked as they are built."""
         check_choice("jit_compile", self.jit_compile, [True, False])
         check_count("gradient_accumulation_steps", self.gradient_accumulation_steps)
-        for name in ("global_clipnorm", "clipvalue", "weight_decay"):
+        for name in ("clipnorm", "global_clipnorm", "clipvalue"):
             if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), positive=name != "weight_decay")
+                check_number(name, getattr(self, name), positive=True)
+        if not isinstance(self.weight_decay, Mapping | None):
+            check_number("weight_decay", self.weight_decay)
+        if self.clipnorm and self.global_clipnorm:
+            raise ValueError("Both clipnorm and global_clipnorm are given. Keep one.")
         if not isinstance(self.optimizer_options, Mapping | None):
             raise TypeError(
                 "optimizer_options must be a dict such as {'momentum': 0.9}, "

@@ -17,8 +17,17 @@ from kerastorch._engine.settings import Settings
 from kerastorch.losses._base import Term
 from kerastorch.optimizers._clipping import clip, keeps_gradients, norm_of
 from kerastorch.optimizers._fusing import align_state, prepare_step
+from kerastorch.optimizers._habits import sync_rate, warn_of_trainable
 from kerastorch.optimizers._rates import get_rate, parameters_of, set_rate
+from kerastorch.optimizers._recipe import built_from
 from kerastorch.optimizers._scheduling import Scheduling, first_options
+from kerastorch.optimizers._stepping import (
+    decay_weights,
+    decays,
+    repair_copy,
+    set_modes,
+    with_modes,
+)
 
 Names = tuple[str, ...]
 
@@ -46,18 +55,24 @@ class Updater:
         """`known` is every parameter of the module and the losses."""
         self.optimizers, self.schedulings, self.known = optimizers, schedulings, known
         self.names: Names = tuple(optimizers)
+        for optimizer in optimizers.values():
+            repair_copy(optimizer)
+        self.with_modes = with_modes(optimizers.values())  # In eval mode, unless a step runs.
+        self._decaying = {name for name, one in optimizers.items() if decays(one)}
         held = set(map(id, self.parameters(self.names)))
         # Unlike a trainable parameter that was left out, these were not left out on purpose.
         self.frozen_out = [p for p in known if not p.requires_grad and id(p) not in held]
         self.first_options = first_options(optimizers, schedulings)
         self.accumulation_steps = int(settings.gradient_accumulation_steps)
         self.clipnorm, self.clipvalue = settings.global_clipnorm, settings.clipvalue
-        self.clipnorm_each: float | None = None
+        self.clipnorm_each = settings.clipnorm
         self._limits = (self.clipnorm_each, self.clipnorm, self.clipvalue)
         self._norm: Tensor | Names | None = None  # Or whose `.grad` still shows it.
         # By name: takes an optimizer's step more quickly and says True, or says False.
         self.shortcuts: dict[str, Callable[[], bool]] = {}
         self.counters = Counters()
+        self._first_batch = 0  # Of the run, whose schedules count the updates a batch from there.
+        self._warned: set[str] = set()
         self._skipped: Any = 0  # Updates that overflowed, counted on the device until someone asks.
         self.rate_used: float | None = None
         self.rate_asked: float | None = None  # Set by hand since the last fit ended.
@@ -73,6 +88,7 @@ class Updater:
                 "LBFGS evaluates one batch many times a step, so it cannot be combined with "
                 "gradient accumulation, clipping or float16 loss scaling. Remove those."
             )
+        self.sync_rates()
 
     def set_precision(self, precision: Precision) -> None:
         states = {name: scaler.state_dict() for name, scaler in self.scalers.items() if scaler}
@@ -87,7 +103,7 @@ class Updater:
         if optimizer is None:
             return self.names
         for name, known in self.optimizers.items():
-            if optimizer is known or optimizer == name:
+            if optimizer is known or optimizer == name or built_from(optimizer) is known:
                 return (name,)
         raise ValueError(
             f"update() got the optimizer {optimizer!r}, but the model's are "
@@ -105,10 +121,21 @@ class Updater:
         )
 
     def set_rate(self, rate: float) -> None:
+        self.sync_rates()
         set_rate(list(self.optimizers.values()), rate)
+        self.sync_rates()
+        self._note_rate_set(rate, self.names)
+
+    def sync_rates(self) -> None:
+        """Take up what has been assigned to `optimizer.learning_rate`, and keep that true."""
+        for name, optimizer in self.optimizers.items():
+            if sync_rate(optimizer):
+                self._note_rate_set(get_rate(optimizer), (name,))
+
+    def _note_rate_set(self, rate: float, names: Names) -> None:
         self.rate_asked = float(rate)
-        for scheduling in self.schedulings.values():
-            if not scheduling.keeps_changes:
+        for name, scheduling in self.schedulings.items():
+            if name in names and not scheduling.keeps_changes:
                 warn(
                     f"The scheduler {type(scheduling.scheduler).__name__} will undo this rate at "
                     "its next step. Pass the rate to compile(), or use kerastorch.schedules."
@@ -123,7 +150,11 @@ class Updater:
                 "in a plain list, and pass an optimizer."
             )
         held = set(map(id, self.parameters(self.names)))
-        present = (p for part in parts_of(module) for p in part._parameters.values())
+        self.sync_rates()
+        parts = parts_of(module)
+        if any("trainable" in part.__dict__ for part in parts):
+            warn_of_trainable(module, self._warned)
+        present = (p for part in parts for p in part._parameters.values())
         if all(id(p) in held or p is None or not p.requires_grad for p in present):
             return
         known, frozen_out = set(map(id, self.known)), set(map(id, self.frozen_out))
@@ -170,6 +201,8 @@ class Updater:
         """Take in one batch's loss, and step the optimizers `names` if that fills the window."""
         gradients, parameters = self._gradients(names, strategy), self.parameters(names)
         gradients.add(loss, parts, parameters, is_filler, retain_graph)
+        if self.schedulings:
+            self._count_call(names)
         if gradients.batches == self.accumulation_steps:
             self._apply(names, gradients, parameters)
 
@@ -192,16 +225,26 @@ class Updater:
                 return strategy.workers.add(share) / strategy.workers.count
             return loss.detach()
 
+        self._count_call(names)
         for name in names:
             prepare_step(self.optimizers[name])
             self.optimizers[name].step(closure)
-        self.note_update(names)
+        self._after_update(names, None)
+
+    def _count_call(self, names: Names) -> None:
+        for name in names:
+            if (scheduling := self.schedulings.get(name)) and scheduling.per_update:
+                scheduling.count_call(self.counters.batches_done - self._first_batch)
 
     def flush(self) -> None:
         """Apply what has accumulated, however little."""
         for names, gradients in self._open.items():
             if gradients.batches:
-                self._apply(names, gradients, self.parameters(names))
+                set_modes(self.with_modes, True)
+                try:
+                    self._apply(names, gradients, self.parameters(names))
+                finally:
+                    set_modes(self.with_modes, False)
 
     def discard(self) -> None:
         """Drop the gradients, and what was set up to gather them."""
@@ -211,15 +254,18 @@ class Updater:
 
     def _apply(self, names: Names, gradients: Gradients, parameters: list[nn.Parameter]) -> None:
         gradients.finish(parameters)
+        self.sync_rates()
         if (scaler := gradients.scaler) is not None:
             return self._apply_scaled(names, scaler, parameters)
         norm = self._clip(parameters)
         for name in names:
             optimizer, shortcut = self.optimizers[name], self.shortcuts.get(name)
+            if name in self._decaying:
+                decay_weights(optimizer)
             if shortcut is None or not shortcut():
                 prepare_step(optimizer)
                 optimizer.step()
-        self.note_update(names, norm)
+        self._after_update(names, norm)
 
     def _apply_scaled(
         self, names: Names, scaler: torch.amp.GradScaler, parameters: list[nn.Parameter]
@@ -234,12 +280,14 @@ class Updater:
             scaler.step(self.optimizers[name])
         scaler.update()
         skipped = scaler.scale(one) < scale
+        for name in self._decaying.intersection(names):
+            decay_weights(self.optimizers[name], skipped)
         if any(name in self.schedulings and self.schedulings[name].per_update for name in names):
             if skipped:  # A schedule has to know now.
                 return
         elif names[0] == self.names[0]:
             self._skipped = self._skipped + skipped
-        self.note_update(names, norm)
+        self._after_update(names, norm)
 
     def _clip(self, parameters: list[nn.Parameter]) -> Tensor | None:
         """Return the norm from before, if it had to be taken."""
@@ -257,10 +305,17 @@ class Updater:
 
     def why_not_plain(self) -> str | None:
         """Return what an update does besides `clipnorm`, `clipvalue` and the optimizer's step."""
+        if self._decaying:
+            return "the weight decay is applied apart from the optimizer's step."
         return "clipnorm clips each gradient by itself." if self.clipnorm_each else None
 
     def note_update(self, names: Names, norm: Tensor | None = None) -> None:
-        """Count an update that has happened, and move the schedules on."""
+        """Count an update that a compiled step has made by itself."""
+        if self.schedulings:
+            self._count_call(names)
+        self._after_update(names, norm)
+
+    def _after_update(self, names: Names, norm: Tensor | None) -> None:
         self._norm = names if norm is None and self._keeps_gradients else norm
         # A step with two updates would otherwise go on using casts of the old weights.
         torch.clear_autocast_cache()
@@ -271,6 +326,7 @@ class Updater:
             scheduling = self.schedulings.get(name)
             if scheduling is not None and scheduling.per_update:
                 scheduling.step()
+                sync_rate(self.optimizers[name])
 
     def updates_done(self) -> int:
         self.counters.updates_done -= int(self._skipped)
@@ -282,14 +338,17 @@ class Updater:
         first = self.optimizers[self.names[0]]
         rate = get_rate(first) if self.rate_used is None else self.rate_used
         self.counters.epochs_done += 1
+        self.sync_rates()
         for scheduling in self.schedulings.values():
             if not scheduling.per_update:
                 scheduling.step(logs)
+        self.sync_rates()
         return rate
 
     def end_fit(self) -> None:
         for scheduling in self.schedulings.values():
             scheduling.end()
+        self._first_batch = self.counters.batches_done
         self.rate_asked, self.is_watched = None, False
         self.discard()
 
@@ -299,18 +358,21 @@ class Updater:
 
     def state_dict(self) -> dict[str, Any]:
         self.updates_done()
+        self.sync_rates()
         return {
             "optimizers": {name: one.state_dict() for name, one in self.optimizers.items()},
             "schedulers": {name: one.state_dict() for name, one in self.schedulings.items()},
             "scalers": {name: one.state_dict() for name, one in self.scalers.items() if one},
             "progress": asdict(self.counters),
             "rate_used": self.rate_used,
+            "first_batch": self._first_batch,
             "first_options": self.first_options,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
+        set_modes(self.with_modes, False)  # It may have been saved in the middle of a step.
         self.load_progress(state)
         self.discard()
         self.align()
@@ -323,6 +385,8 @@ class Updater:
         self.counters, self._skipped = Counters(**state["progress"]), 0
         self.rate_used = state["rate_used"]
         self.first_options = state.get("first_options", {})
+        self._first_batch = state.get("first_batch", self.counters.batches_done)
+        self.sync_rates()
 
     def _load_scalers(self, states: dict[str, Any]) -> None:
         for name, scaler in self.scalers.items():

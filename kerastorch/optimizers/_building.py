@@ -2,18 +2,23 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from kerastorch._base.layers import check_patterns, matches
+from kerastorch._base.layers import matches
 from kerastorch._base.messages import check_number, look_up, suggest, warn
 from kerastorch._base.tree import describe
 from kerastorch.optimizers._fusing import fused_options
+from kerastorch.optimizers._groups import Grouping, split
+from kerastorch.optimizers._habits import warn_of_default_rate
+from kerastorch.optimizers._muon import MuonWithAdamW, check_sized, outer_matrices
 from kerastorch.optimizers._rates import SCHEDULED, parameters_of, set_group_rate
+from kerastorch.optimizers._recipe import Optimizer as Recipe
+from kerastorch.optimizers._recipe import arrange, note_built, options_of
 
 NAMES = {
     name.lower(): value
@@ -39,7 +44,8 @@ def build_optimizers(
 ) -> dict[str, Optimizer]:
     """Return the optimizers by name. The first also trains the parameters `of_losses`."""
     own = dict(module.named_parameters())
-    _check_rates(rate, [*own, *of_losses])
+    options = _with_rate(options, rate)
+    grouping = Grouping(options, module, of_losses)
     if isinstance(asked, str):
         look_up("optimizer", asked, NAMES)
     if asked is None or not (own or of_losses):
@@ -58,10 +64,16 @@ def build_optimizers(
         parameters = parameters if optimizers else {**parameters, **of_losses}
         floats = {k: p for k, p in parameters.items() if p.is_floating_point() or p.is_complex()}
         one = asked[name] if isinstance(asked, Mapping) else asked
+        if isinstance(one, Optimizer | Recipe):
+            _check_unused(one, options)
         if isinstance(one, Optimizer):
-            _adopt(one, rate, options)
+            _adopt(one)
+        elif isinstance(one, Recipe):
+            one = _follow(one, list(floats.values()), module, of_losses, construct)
         else:
-            one = _build(one, floats, rate, dict(options), construct)
+            if "lr" not in options:
+                warn_of_default_rate(one)
+            one = _build(one, list(floats.values()), grouping, module, construct)
         if {id(p) for p in parameters_of(one)}.isdisjoint(map(id, floats.values())):
             raise ValueError(
                 f"This {type(one).__name__} holds none of the module's parameters, so training "
@@ -82,36 +94,21 @@ def build_optimizers(
     return optimizers
 
 
-def _check_rates(learning_rate: Any, names: list[str]) -> None:
-    if isinstance(learning_rate, Mapping):
-        check_patterns("learning_rate", learning_rate, names)
-        for pattern, rate in learning_rate.items():
-            check_number(f"learning_rate[{pattern!r}]", rate)
-    elif learning_rate is not None:
-        if hasattr(learning_rate, "factor"):
-            raise TypeError(
-                "learning_rate is a schedule, but must be a number. Pass the peak rate as "
-                "learning_rate, and the schedule as scheduler=."
-            )
-        check_number("learning_rate", learning_rate)
-
-
-def _groups(parameters: Mapping[str, nn.Parameter], rates: Mapping[str, float]) -> list[Any]:
-    """Give each parameter to the first pattern that it matches, and the rest their own group."""
-    members: dict[str, list[nn.Parameter]] = {pattern: [] for pattern in rates}
-    rest: list[nn.Parameter] = []
-    for name, parameter in parameters.items():
-        # "*" means everything else, wherever it stands.
-        fitting = sorted((p for p in rates if matches(name, p)), key=lambda p: p == "*")
-        (members[fitting[0]] if fitting else rest).append(parameter)
-    for pattern, group in members.items():
-        if not group and pattern != "*" and any(matches(n, pattern) for n in parameters):
-            raise ValueError(
-                f"learning_rate[{pattern!r}] would apply to nothing, since earlier patterns take "
-                "all that it matches. Put the more specific pattern first."
-            )
-    groups = [{"params": own, "lr": rates[pattern]} for pattern, own in members.items() if own]
-    return [*groups, {"params": rest}] if rest else groups
+def _with_rate(options: Mapping[str, Any], rate: Any) -> dict[str, Any]:
+    if isinstance(decay := options.get("weight_decay"), Real):
+        options = {**options, "weight_decay": float(decay)}
+    if rate is None:
+        return dict(options)
+    if hasattr(rate, "factor"):
+        raise TypeError(
+            "learning_rate is a schedule, but must be a number. Pass the peak rate as "
+            "learning_rate, and the schedule as scheduler=."
+        )
+    if "lr" in options:
+        raise ValueError("Both learning_rate and optimizer_options['lr'] are given. Keep one.")
+    if not isinstance(rate, Mapping):
+        check_number("learning_rate", rate)
+    return {**options, "lr": rate if isinstance(rate, Mapping) else float(rate)}
 
 
 def _check_options(optimizer_class: type, options: Mapping[str, Any]) -> None:
@@ -127,50 +124,75 @@ def _check_options(optimizer_class: type, options: Mapping[str, Any]) -> None:
             )
 
 
-def _adopt(optimizer: Optimizer, learning_rate: Any, options: Mapping[str, Any]) -> None:
-    given = {**options, **({} if learning_rate is None else {"learning_rate": learning_rate})}
-    if given:
+def _check_unused(optimizer: Optimizer | Recipe, options: Mapping[str, Any]) -> None:
+    if given := sorted("learning_rate" if name == "lr" else name for name in options):
         raise ValueError(
-            f"The optimizer is a {type(optimizer).__name__} that is already built, so "
-            f"{sorted(given)} would do nothing. Pass them to its constructor, or pass the "
-            "optimizer by name."
+            f"The optimizer is a {type(optimizer).__name__} that is already built, so {given} "
+            "would do nothing. Pass them to its constructor, or pass the optimizer by name."
         )
+
+
+def _adopt(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:  # Left as an earlier schedule ended, it may be 0.
-        rate, peak = group.pop(SCHEDULED, (None, None))
-        if peak is not None and rate == group["lr"]:
-            set_group_rate(group, peak)
+        if isinstance(group.get(SCHEDULED), tuple):  # Schedule-free optimizers have that key too.
+            rate, peak = group.pop(SCHEDULED)
+            if rate == group["lr"]:
+                set_group_rate(group, peak)
+
+
+def _follow(
+    recipe: Recipe,
+    parameters: list[nn.Parameter],
+    module: nn.Module,
+    of_losses: Mapping[str, nn.Parameter],
+    construct: Construct,
+) -> Optimizer:
+    grouping = Grouping(options_of(recipe), module, of_losses)
+    groups = arrange(recipe, grouping.groups(parameters), grouping.shared, module)
+    optimizer = _construct(recipe._kind, groups, parameters, grouping.shared, construct)
+    note_built(recipe, optimizer)
+    return optimizer
+
+
+def _construct(
+    kind: type,
+    groups: list[Any],
+    parameters: list[nn.Parameter],
+    options: Mapping[str, Any],
+    construct: Construct,
+) -> Optimizer:
+    if issubclass(kind, torch.optim.Adagrad | MuonWithAdamW):
+        check_sized(parameters, kind.__name__)
+    return construct(kind, groups, **{**options, **fused_options(kind, parameters, options)})
 
 
 def _build(
     asked: Any,
-    parameters: Mapping[str, nn.Parameter],
-    learning_rate: Any,
-    options: dict[str, Any],
+    parameters: list[nn.Parameter],
+    grouping: Grouping,
+    module: nn.Module,
     construct: Construct,
 ) -> Optimizer:
     """`parameters` includes the frozen ones, so that thawing them needs no new optimizer."""
     make = look_up("optimizer", asked, NAMES) if isinstance(asked, str) else asked
+    if isinstance(make, type) and issubclass(make, Recipe):
+        raise TypeError(f"optimizer is the class {make.__name__}. Pass {make.__name__}().")
     if not callable(make) or (isinstance(make, type) and not issubclass(make, Optimizer)):
+        is_keras = type(make).__module__.startswith("keras.")
         raise TypeError(
-            "optimizer must be a name such as 'adam', a torch optimizer or its class, or a "
-            f"function from parameters to one, but got {describe(asked)}."
+            "optimizer must be a name such as 'adam', one of kerastorch.optimizers, a torch "
+            "optimizer or its class, or a function from parameters to one, but got "
+            + (f"Keras's own {type(make).__name__}." if is_keras else f"{describe(asked)}.")
         )
-    groups: list[Any] = list(parameters.values())
-    if isinstance(learning_rate, Mapping):
-        groups = _groups(parameters, learning_rate)
-    elif learning_rate is not None:
-        if "lr" in options:
-            raise ValueError("Both learning_rate and optimizer_options['lr'] are given. Keep one.")
-        options["lr"] = float(learning_rate)
+    groups, options = grouping.groups(parameters), dict(grouping.shared)
+    if make is torch.optim.Muon:
+        check_sized(parameters, "Muon")
+    if make is torch.optim.Muon and any(parameter.ndim != 2 for parameter in parameters):
+        _check_options(make, {k: value for k, value in options.items() if k != "adamw_options"})
+        make, groups = MuonWithAdamW, split(groups, outer_matrices(module), use_muon=False)
     if isinstance(make, type):
-        _check_options(make, options)
-        options.update(fused_options(make, parameters.values(), options))
-        if issubclass(make, torch.optim.Adagrad) and any(map(is_lazy, parameters.values())):
-            raise ValueError(
-                "Adagrad sizes its state at once, but the module has lazy layers with no size yet. "
-                "Call predict() on one sample before compile()."
-            )
-        return construct(make, groups, **options)
+        _check_options(make, {**options, **grouping.patterns})
+        return _construct(make, groups, parameters, options, construct)
     rate = options.pop("lr", None)
     if options:
         raise ValueError(
@@ -180,6 +202,20 @@ def _build(
     optimizer = make(groups)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"The optimizer function returned {describe(optimizer)}, not an optimizer.")
+    _check_taken(optimizer, groups, grouping)
     for group in optimizer.param_groups if rate is not None else ():
         set_group_rate(group, rate)
     return optimizer
+
+
+def _check_taken(optimizer: Optimizer, groups: list[Any], grouping: Grouping) -> None:
+    """Refuse decays by pattern that a function's optimizer would not apply."""
+    if "weight_decay" in grouping.patterns:
+        held = {id(p): g.get("weight_decay") for g in optimizer.param_groups for p in g["params"]}
+        kept = (held.get(id(p)) == g.get("weight_decay") for g in groups for p in g["params"])
+        if "weight_decay" not in optimizer.defaults or not all(kept):
+            raise ValueError(
+                f"The function's {type(optimizer).__name__} does not use the groups that "
+                "weight_decay has made. Build it from the function's argument, with a class that "
+                "has weight_decay."
+            )

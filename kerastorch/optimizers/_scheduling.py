@@ -10,6 +10,7 @@ from torch.optim import Optimizer, lr_scheduler
 from kerastorch._base.messages import check_choice, warn
 from kerastorch._base.tree import describe
 from kerastorch.optimizers._rates import SCHEDULED, get_rate, remember_rates, set_group_rate
+from kerastorch.optimizers.schedules import LearningRateSchedule
 from kerastorch.schedules import Schedule
 
 # These work from the current rate, so a change that something else makes to it lasts.
@@ -38,9 +39,38 @@ def note_step(optimizer: Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
-class TorchScheduling:
-    steps_done = 0  # It keeps its own count.
+class Scheduling:
+    """Drives one optimizer's rates. A step of the run is a window of batches, or an epoch."""
 
+    scheduler: Any
+    per_update: bool
+    steps_done = 0
+    needs_validation = False
+    keeps_changes = False  # A rate that something else sets lasts.
+
+    def begin(self, step: int | None, total: int | None) -> None:
+        """Start a run of `total` steps at `step`, or go on where that is `None`."""
+
+    def lengthen(self, steps: int) -> None:
+        """Follow a resumed run whose end has moved."""
+
+    def count_call(self, batch: int) -> None:
+        """Hear of a call of `update`, which a custom step may make any number of times."""
+
+    def end(self) -> None:
+        pass
+
+    def step(self, logs: Mapping[str, Any] | None = None) -> None:
+        raise NotImplementedError
+
+    def state_dict(self) -> Any:
+        return self.scheduler.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.scheduler.load_state_dict(state)
+
+
+class TorchScheduling(Scheduling):
     def __init__(self, scheduler: Any, per_update: bool) -> None:
         self.scheduler, self.per_update = scheduler, per_update
         self.needs_validation = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
@@ -58,34 +88,85 @@ class TorchScheduling:
         if not self.needs_validation:
             StepTracker(self.scheduler.optimizer)  # A copied optimizer has lost the patch.
 
-    def lengthen(self, steps: int) -> None:
-        pass
-
-    def end(self) -> None:
-        pass
-
     def step(self, logs: Mapping[str, Any] | None = None) -> None:
         if not self.needs_validation:
             self.scheduler.step()
         elif logs is not None and "val_loss" in logs:
             self.scheduler.step(logs["val_loss"])
 
+
+class TimmScheduling(Scheduling):
+    """timm's schedulers keep no count, and know themselves whether they go by epochs."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler, self.per_update = scheduler, not getattr(scheduler, "t_in_epochs", True)
+        self.needs_validation = _plateau_of(scheduler) is not None
+
+    def step(self, logs: Mapping[str, Any] | None = None) -> None:
+        self.steps_done += 1
+        if self.per_update:
+            self.scheduler.step_update(self.steps_done)
+        else:
+            self.scheduler.step(self.steps_done, (logs or {}).get("val_loss"))
+
     def state_dict(self) -> Any:
-        return self.scheduler.state_dict()
+        plateau = _plateau_of(self.scheduler)  # Its own state leaves the patience out.
+        return {
+            "step": self.steps_done,
+            "scheduler": self.scheduler.state_dict(),
+            "plateau": plateau and plateau.state_dict(),
+        }
 
     def load_state_dict(self, state: Any) -> None:
-        self.scheduler.load_state_dict(state)
+        self.steps_done = state["step"]
+        self.scheduler.load_state_dict(state["scheduler"])
+        if plateau := _plateau_of(self.scheduler):
+            plateau.load_state_dict(state["plateau"])
 
 
-class OwnScheduling:
+def _plateau_of(scheduler: Any) -> lr_scheduler.ReduceLROnPlateau | None:
+    inner = getattr(scheduler, "lr_scheduler", scheduler)
+    return inner if isinstance(inner, lr_scheduler.ReduceLROnPlateau) else None
+
+
+class KerasScheduling(Scheduling):
+    """Sets the rate itself, from the count of steps since `compile`."""
+
+    def __init__(
+        self, schedule: LearningRateSchedule, optimizer: Optimizer, per_update: bool
+    ) -> None:
+        self.scheduler, self.per_update, self._optimizer = schedule, per_update, optimizer
+        self._apply()
+
+    def step(self, logs: Mapping[str, Any] | None = None) -> None:
+        self.steps_done += 1
+        self._apply()
+
+    def _apply(self) -> None:
+        rate = self.scheduler.factor(self.steps_done, None)
+        for group in self._optimizer.param_groups:
+            set_group_rate(group, rate * group.get("lr_scale", 1))
+
+    def state_dict(self) -> Any:
+        return {"step": self.steps_done}
+
+    def load_state_dict(self, state: Any) -> None:
+        self.steps_done = state["step"]
+        self._apply()
+
+
+class OwnScheduling(Scheduling):
     """Keeps each group's rate at its peak rate times the schedule's factor."""
 
-    needs_validation = False
     keeps_changes = True
 
     def __init__(self, schedule: Schedule, optimizer: Optimizer, per_update: bool) -> None:
         self.scheduler, self.per_update, self._optimizer = schedule, per_update, optimizer
         self.steps_done, self._total = 0, getattr(schedule, "total_steps", None)
+        # The run's total counts updates up to `_start`, and from there steps of `_pace` updates.
+        # `_skipped` steps before it were never taken, as with initial_epoch on a fresh model.
+        self._start, self._skipped, self._pace = 0, 0, 1.0
+        self._calls = (0, 0, 0)  # The last call's batch, the calls before that batch, and all.
         self._peaks: list[float] = []
         self._set: list[float] = []  # What we last wrote, to notice a change by someone else.
 
@@ -99,6 +180,8 @@ class OwnScheduling:
         pairs = zip(self._peaks, self._set, strict=True)
         goes_on = all(math.isclose(peak * factor, rate, rel_tol=1e-6) for peak, rate in pairs)
         self._absorb(as_peak=step == 0 or not goes_on)
+        self._start, self._pace = (place, 1.0) if place == self.steps_done else (0, 1.0)
+        self._skipped = place - self._start
         self.steps_done, self._total = place, total
         self._apply()
 
@@ -109,8 +192,22 @@ class OwnScheduling:
             self._total += steps
             self._apply()
 
+    def count_call(self, batch: int) -> None:
+        """Stretch the curve by the mean number of calls a batch, so that it spans the run."""
+        last, earlier, calls = self._calls
+        earlier = earlier if batch == last else calls
+        self._calls = (batch, earlier, calls + 1)
+        # This batch may bring more, so it can only raise the mean of the finished ones.
+        pace = max(batch and earlier / batch, (calls + 1) / (batch + 1))
+        if pace != self._pace and not getattr(self.scheduler, "total_steps", None):
+            self._absorb()
+            self.steps_done += round(self._skipped * pace) - round(self._skipped * self._pace)
+            self._pace = pace
+            self._apply()
+
     def end(self) -> None:
         self._absorb()
+        self._calls = (0, 0, 0)
 
     def step(self, logs: Mapping[str, Any] | None = None) -> None:
         self._absorb()
@@ -130,7 +227,8 @@ class OwnScheduling:
                 self._set[index] = rate
 
     def _apply(self) -> None:
-        factor = self.scheduler.factor(self.steps_done, self._total)
+        total = self._total and self._start + round((self._total - self._start) * self._pace)
+        factor = self.scheduler.factor(self.steps_done, total)
         if not factor:
             remember_rates(self._optimizer.param_groups)
         for index, group in enumerate(self._optimizer.param_groups):
@@ -144,18 +242,29 @@ class OwnScheduling:
             "total": self._total,
             "peaks": self._peaks[:],
             "set": self._set[:],
+            "pace": (self._start, self._skipped, self._pace, self._calls),
         }
 
     def load_state_dict(self, state: Any) -> None:
         self.steps_done, self._total = state["step"], state["total"]
         self._peaks, self._set = list(state["peaks"]), list(state["set"])
+        pace = state.get("pace", (0, 0, 1.0, (0, 0, 0)))
+        self._start, self._skipped, self._pace, self._calls = pace
 
 
-Scheduling = TorchScheduling | OwnScheduling
+def _counts_updates(scheduler: Any) -> bool:
+    """Say whether a torch scheduler is of a kind that is stepped after each update."""
+    functions = (getattr(one, "func", one) for one in getattr(scheduler, "lr_lambdas", ()))
+    homes = {getattr(function, "__module__", None) for function in functions}
+    return isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) or bool(
+        homes & {"transformers.optimization", "diffusers.optimization"}
+    )
 
 
 def _build(asked: Any, optimizer: Optimizer, interval: str | None) -> Scheduling:
     check_choice("scheduler_interval", interval, [None, "epoch", "update", "step"])
+    if isinstance(asked, LearningRateSchedule):
+        return KerasScheduling(asked, optimizer, per_update=interval != "epoch")
     if isinstance(asked, Schedule):
         return OwnScheduling(asked, optimizer, per_update=interval != "epoch")
     if hasattr(asked, "on_epoch_end"):
@@ -165,11 +274,20 @@ def _build(asked: Any, optimizer: Optimizer, interval: str | None) -> Scheduling
         )
     if isinstance(asked, type) and issubclass(asked, Schedule):
         raise TypeError(f"scheduler is the class {asked.__name__}. Pass {asked.__name__}().")
-    scheduler = asked(optimizer) if callable(asked) and not hasattr(asked, "optimizer") else asked
-    if not isinstance(scheduler, lr_scheduler.LRScheduler):
+    if type(asked).__module__.startswith("keras."):
         raise TypeError(
-            "scheduler must be a torch scheduler, a function from an optimizer to one, or one of "
-            f"kerastorch.schedules, but got {describe(scheduler)}."
+            f"scheduler is Keras's own {type(asked).__name__}. Pass the one in "
+            "kerastorch.optimizers.schedules, as the learning_rate."
+        )
+    scheduler = asked(optimizer) if callable(asked) and not hasattr(asked, "optimizer") else asked
+    is_timms = hasattr(scheduler, "step_update") and hasattr(scheduler, "optimizer")
+    if not (is_timms or isinstance(scheduler, lr_scheduler.LRScheduler)):
+        pair = " timm's create_scheduler_v2 returns a pair: take its [0]."
+        raise TypeError(
+            "scheduler must be a torch scheduler or timm's, a function from an optimizer to one, "
+            f"or one of kerastorch.schedules, but got {describe(scheduler)}."
+            + pair
+            * isinstance(scheduler, tuple)
         )
     if scheduler.optimizer is not optimizer:
         raise ValueError(
@@ -177,23 +295,28 @@ def _build(asked: Any, optimizer: Optimizer, interval: str | None) -> Scheduling
             "would do nothing. Pass that optimizer to compile() too, or pass a function: "
             f"scheduler=lambda optimizer: {type(scheduler).__name__}(optimizer, ...)."
         )
-    cyclic = isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
-    scheduling = TorchScheduling(scheduler, cyclic if interval is None else interval != "epoch")
+    per_update = _counts_updates(scheduler) if interval is None else interval != "epoch"
+    scheduling = TimmScheduling(scheduler) if is_timms else TorchScheduling(scheduler, per_update)
+    if interval is not None and scheduling.per_update != per_update:
+        raise ValueError(
+            f"scheduler_interval is {interval!r}, but this {type(scheduler).__name__} has "
+            f"t_in_epochs={per_update}, which decides. Leave scheduler_interval out."
+        )
     if scheduling.needs_validation and scheduling.per_update:
         raise ValueError(
             "ReduceLROnPlateau watches val_loss, which comes once an epoch. "
             f"Remove scheduler_interval={interval!r}."
         )
-    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) and scheduler.mode == "max":
+    if (plateau := _plateau_of(scheduler)) and plateau.mode == "max":
         raise ValueError(
-            "ReduceLROnPlateau has mode='max', but as a scheduler it watches val_loss. To watch a "
-            "metric, pass kerastorch.callbacks.ReduceLROnPlateau(monitor=...) to fit()."
+            f"{type(scheduler).__name__} has mode='max', but as a scheduler it watches val_loss. "
+            "To watch a metric, pass kerastorch.callbacks.ReduceLROnPlateau(monitor=...) to fit()."
         )
-    if interval is None and not cyclic and not get_rate(optimizer):
+    if interval is None and not (per_update or is_timms) and not get_rate(optimizer):
         warn(
             f"This {type(scheduler).__name__} starts at a rate of 0 and steps once an epoch, so "
-            "the first epoch would train nothing. If it counts updates, as Hugging Face's warm-up "
-            "schedules do, pass scheduler_interval='update'."
+            "the first epoch would train nothing. If it counts updates, pass "
+            "scheduler_interval='update'."
         )
     return scheduling
 
@@ -210,6 +333,26 @@ def build_schedulings(
         )
     given = {name: one for name, one in by_name.items() if one is not None}
     return {name: _build(one, optimizers[name], interval) for name, one in given.items()}
+
+
+def apply_rate_scales(optimizers: dict[str, Optimizer], schedulings: dict[str, Scheduling]) -> None:
+    """Apply the `lr_scale` of timm's layer-wise groups, which only timm's schedulers look at."""
+    for name, optimizer in optimizers.items():
+        groups, scheduling = optimizer.param_groups, schedulings.get(name)
+        scales = [group.get("lr_scale", 1) for group in groups]
+        if len(set(scales)) == 1 or isinstance(scheduling, TimmScheduling | KerasScheduling):
+            continue
+        if len({(float(one["lr"]), float(one.get("initial_lr", 0))) for one in groups}) > 1:
+            continue  # They have been applied, by the user or by an earlier compile.
+        for group, scale in zip(groups, scales, strict=True):
+            for key in group.keys() & {"lr", "initial_lr", "max_lr", "min_lr"}:
+                group[key] = group[key] * scale
+        schedulers = [scheduling.scheduler] if isinstance(scheduling, TorchScheduling) else []
+        for scheduler in schedulers:
+            own = vars(scheduler)
+            schedulers += own.get("_schedulers", ())
+            for key in own.keys() & {"base_lrs", "max_lrs", "_last_lr"}:
+                own[key] = [rate * scale for rate, scale in zip(own[key], scales, strict=True)]
 
 
 def first_options(

@@ -1,0 +1,17 @@
+"""Penalties on weights, which count in the loss: `compile(regularizers={"*.weight": L2(1e-4)})`."""
+
+from kerastorch.regularizers._classes import L1, L1L2, L2, OrthogonalRegularizer, Regularizer
+
+l1, l2, l1_l2, orthogonal_regularizer = L1, L2, L1L2, OrthogonalRegularizer
+
+__all__ = [
+    "L1",
+    "L1L2",
+    "L2",
+    "OrthogonalRegularizer",
+    "Regularizer",
+    "l1",
+    "l1_l2",
+    "l2",
+    "orthogonal_regularizer",
+]

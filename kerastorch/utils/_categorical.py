@@ -1,0 +1,41 @@
+"""Class labels as one-hot rows."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kerastorch._base.messages import check_count
+
+
+def to_categorical(x: Any, num_classes: int | None = None) -> NDArray[np.float32] | torch.Tensor:
+    """Return a one-hot row for each label: a tensor for a tensor, else a NumPy array.
+
+    As in Keras, a last axis of length 1 gives way to the classes.
+
+    Example:
+        >>> to_categorical([0, 2]).tolist()
+        [[1.0, 0.0, 0.0], [0.0, 0.0, 1.0]]
+    """
+    if isinstance(x, torch.Tensor):
+        return torch.as_tensor(to_categorical(x.numpy(force=True), num_classes)).to(x.device)
+    check_count("num_classes", num_classes, optional=True)
+    given = np.asarray(x)
+    given = given[..., 0] if given.ndim > 1 and given.shape[-1] == 1 else given
+    try:
+        values = given.astype(np.float64)  # OpenML's labels, for one, are digits as text.
+    except ValueError as error:
+        raise ValueError(
+            f"to_categorical needs class numbers ({error}). Use sklearn's LabelEncoder first."
+        ) from error
+    wrong = ~((values >= 0) & (values < (num_classes or np.inf)) & (values == np.floor(values)))
+    if wrong.any():
+        most = f" to {num_classes - 1}" if num_classes else ""
+        raise ValueError(
+            f"to_categorical needs whole numbers from 0{most}, but got {values[wrong].flat[0]:g}."
+        )
+    labels = values.astype(np.int64)
+    rows = np.zeros((*labels.shape, num_classes or labels.max(initial=-1) + 1), np.float32)
+    np.put_along_axis(rows, labels[..., None], 1, axis=-1)
+    return rows
