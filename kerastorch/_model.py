@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kerastorch import _fast, _legacy, _pickling, _saving
+from kerastorch import _checks, _fast, _legacy, _pickling, _saving
 from kerastorch._assembly import fitting
 from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments
@@ -28,6 +28,7 @@ from kerastorch._spawning import fit_on_workers
 from kerastorch._tools import attributes
 from kerastorch._tools import weights as weight_lists
 from kerastorch._tools.attributes import Offered
+from kerastorch._tools.loss_weights import LossWeights
 from kerastorch._tools.rate_finder import RateSweep, find_learning_rate
 from kerastorch._tools.summary import summary_of
 from kerastorch.callbacks import Callback, History
@@ -83,10 +84,15 @@ def _step(model: "Model") -> Step:
     return step or _assembly(model).step(None, learner.strategy.alone(), training=True)
 
 
-def _scores(logs: dict[str, Any], return_dict: bool) -> Scores:
-    if return_dict:
-        return logs
-    return next(iter(logs.values())) if len(logs) == 1 else list(logs.values())
+class _MetricsNames:
+    """The log keys of `evaluate`'s list, in its order. A custom step's show once it has run."""
+
+    def __get__(self, model: "Model | None", cls: type) -> Any:  # So a subclass may set its own.
+        if model is None or (setup := _learner(model).setup) is None:
+            return self if model is None else []
+        objective = setup.objective
+        known = ["loss", *objective.loss_keys(), *(one.key for one in objective.metrics)]
+        return list(dict.fromkeys(objective.listed or known))
 
 
 class _Load:
@@ -225,6 +231,26 @@ class Model:
         check_number("learning_rate", rate)
         _learner(self).compiled().updater.set_rate(rate)
 
+    @property
+    def loss_weights(self) -> Any:
+        """The weights of the outputs' losses and of loss terms. Change an item at any time."""
+        if "loss_weights" in vars(self):
+            return vars(self)["loss_weights"]
+        if (setup := _learner(self).setup) is None:
+            raise AttributeError("The model has no loss_weights yet. Call compile() first.")
+        return LossWeights(setup.objective, _assembly(self).adds_terms())
+
+    @loss_weights.setter
+    def loss_weights(self, weights: Any) -> None:
+        setup = _learner(self).setup if _LEARNER in vars(self) else None
+        is_ours = setup and (setup.settings.loss_weights is not None or type(self) is Model)
+        if is_ours and "loss_weights" not in vars(self) and isinstance(weights, Mapping):
+            self.loss_weights.update(weights)
+        else:  # A subclass's own attribute.
+            vars(self)["loss_weights"] = weights
+
+    metrics_names = _MetricsNames()
+
     def to(self: AnyModel, device: Device) -> AnyModel:
         """Move the module, the loss, the optimizer's state and a subclass's own tensors."""
         learner, devices = _learner(self), resolve_devices(device, local_rank())
@@ -255,6 +281,8 @@ class Model:
         global_clipnorm: float | None = None,
         clipvalue: float | None = None,
         jit_compile: bool = False,
+        shift_labels: bool | Mapping[str, bool] | None = None,
+        validation_metrics: MetricsLike = None,
         run_eagerly: bool = False,
     ) -> None:
         """Choose how to train. A second call starts a fresh optimizer.
@@ -264,6 +292,8 @@ class Model:
         `learning_rate`, `weight_decay` and `regularizers` may have name patterns or module classes
         as keys: `{"backbone.*": 1e-5, "*": 1e-3}`.
         `from_logits`, `class_axis` and `ignore_index` may each map outputs' names to values.
+        `shift_labels` says whether each position predicts the next token. `validation_metrics`
+        are computed only in `evaluate` and validation.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         if _learner(self).run is not None:
@@ -273,7 +303,8 @@ class Model:
             )
         if arguments.pop("run_eagerly") and jit_compile:
             raise ValueError("run_eagerly=True and jit_compile=True ask for opposites. Keep one.")
-        _learner(self).compile(Settings(**arguments), _fast.new_optimizer)
+        check = partial(_checks.check_objective, adds_terms=_assembly(self).adds_terms())
+        _learner(self).compile(Settings(**arguments), _fast.new_optimizer, check)
 
     def fit(
         self,
@@ -333,7 +364,7 @@ class Model:
         data = DataArguments(
             x, y, sample_weight, batch_size, False, loader_options, False, check_finite
         )
-        return _scores(_assembly(self).evaluate(data, verbose, steps, callbacks), return_dict)
+        return _assembly(self).evaluate(data, verbose, steps, callbacks, return_dict)
 
     def predict(
         self,
@@ -344,20 +375,23 @@ class Model:
         callbacks: Callbacks = None,
         *,
         loader_options: Options = None,
+        pad_value: float | None = None,
     ) -> Outputs:
         """Return the module's output for each sample of `x`, in order, as NumPy.
 
-        No activation is added: a module that ends in a linear layer gives logits.
+        No activation is added: a module that ends in a linear layer gives logits. `pad_value`
+        pads lengths that vary between batches. Caches and scalars are left out.
 
         Example:
             >>> Model(torch.nn.Linear(3, 2)).predict(torch.zeros(5, 3), verbose=0).shape
             (5, 2)
         """
         is_plain = verbose == 0 and batch_size is steps is callbacks is loader_options is None
+        is_plain = is_plain and pad_value is None
         if is_plain and (output := _assembly(self).predict_few(x, joins=True)) is not None:
             return output
         data = DataArguments(x, None, None, batch_size, False, loader_options)
-        return _assembly(self).predict(data, verbose, steps, callbacks)
+        return _assembly(self).predict(data, verbose, steps, callbacks, None, pad_value)
 
     def predict_proba(
         self,
@@ -404,7 +438,7 @@ class Model:
     ) -> Scores:
         """Train on all of `x` as one batch, and return its values as `evaluate` does."""
         data = one_batch(x, y, sample_weight, training=True, check_finite=True)
-        return _scores(_assembly(self).train_on_batch(data, class_weight), return_dict)
+        return _assembly(self).train_on_batch(data, class_weight, return_dict)
 
     def test_on_batch(
         self,
@@ -415,7 +449,7 @@ class Model:
     ) -> Scores:
         """Evaluate all of `x` as one batch."""
         data = one_batch(x, y, sample_weight, check_finite=True)
-        return _scores(_assembly(self).evaluate(data, 0, None, None), return_dict)
+        return _assembly(self).evaluate(data, 0, None, None, return_dict)
 
     def predict_on_batch(self, x: Data) -> Outputs:
         """Return the module's output for all of `x` as one batch."""
@@ -432,32 +466,44 @@ class Model:
         """
         step = _step(self)
         x, y, y_pred, sample_weight = step.forward(batch)
-        loss = self.compute_loss(x, y, y_pred, sample_weight)
+        options = step.loss_options
+        loss = step.total(self.compute_loss(x, y, y_pred, sample_weight, **options))
         # Before the update, which would change an output that is a view of a parameter.
         extra = self.compute_metrics(x, y, y_pred, sample_weight)
         if step.updater.needs_closure:  # LBFGS asks for the loss again and again.
             ready = [loss]
-            self.update(lambda: ready.pop() if ready else self.compute_loss(*step.forward(batch)))
+            again = partial(self.compute_loss, **options)
+            self.update(lambda: ready.pop() if ready else again(*step.forward(batch)))
         else:
             self.update(loss)
         return {"loss": loss, **extra}
 
     def test_step(self, batch: Any) -> Mapping[str, Any]:
         """Evaluate a batch, and return a dict of its means."""
-        arguments = _step(self).forward(batch)
-        return {"loss": self.compute_loss(*arguments), **self.compute_metrics(*arguments)}
+        step = _step(self)
+        arguments = step.forward(batch)
+        loss = step.total(self.compute_loss(*arguments, **step.loss_options))
+        return {"loss": loss, **self.compute_metrics(*arguments)}
 
     def predict_step(self, batch: Any) -> Any:
         """Return the output for a batch of inputs."""
         return _learner(self).forward(unpack(batch)[0])
 
     def compute_loss(
-        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
-    ) -> Tensor:
-        """Return the batch's loss. Override it to add a penalty, or to replace it."""
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        """Return the batch's loss. Override it to add a penalty, or to replace it.
+
+        An override may return a mapping of terms, and is told `training` if it names that.
+        """
         step = _step(self)
         loss, penalty = step.loss(x, y, y_pred, sample_weight), step.learner.compiled().penalty
-        return loss if penalty is None else penalty.added_to(loss)
+        return loss if penalty is None or loss is None else penalty.added_to(loss)
 
     def compute_metrics(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
@@ -471,7 +517,7 @@ class Model:
 
     def update(
         self,
-        loss: Tensor | Callable[[], Tensor],
+        loss: Tensor | Mapping[str, Tensor] | Callable[[], Any],
         optimizer: Optimizer | str | None = None,
         *,
         retain_graph: bool = False,

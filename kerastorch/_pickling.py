@@ -38,6 +38,7 @@ def as_plain(learner: Learner) -> dict[str, Any]:
         }
     return {
         "version": VERSION,
+        "columns": learner.columns,
         "inputs": learner.inputs,
         "class_names": learner.class_names,
         **plain,
@@ -54,13 +55,14 @@ def from_plain(plain: dict[str, Any]) -> Learner:
     vars(learner).update({name: plain[name] for name in _AS_THEY_ARE})
     learner.class_names = plain.get("class_names", [])
     learner.inputs = plain.get("inputs")
+    learner.columns = plain.get("columns", {})
     if (compiled := plain.get("compiled")) is None:
         return learner
     settings, optimizers = Settings(**compiled["settings"]), compiled["optimizers"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They were given when the original was compiled.
         learner.strategy = strategy_for(learner.device, settings.precision, ALONE)
-        objective = Objective(settings)
+        objective = Objective(settings, learner.forward)
         schedulings = build_schedulings(settings.scheduler, optimizers, settings.scheduler_interval)
     for key, loss in objective.modules().items():  # Some are made anew, from a name or a function.
         if loss is not compiled["losses"][key]:

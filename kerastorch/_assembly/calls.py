@@ -1,5 +1,6 @@
 """What every call is made of, and the calls other than `fit`."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,11 +9,12 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from torch.nn.utils.rnn import PackedSequence
 
 from kerastorch import _checks, _fast
 from kerastorch._assembly.schedule_free import ScheduleFree
 from kerastorch._base.hints import add_hint
-from kerastorch._base.layers import has_large_activations
+from kerastorch._base.layers import activation_size, has_large_activations
 from kerastorch._base.messages import check_count
 from kerastorch._data.arrays import few_rows
 from kerastorch._data.batch import Batch, BatchFormat, Source
@@ -28,14 +30,15 @@ from kerastorch._data.sources import (
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine import loops
 from kerastorch._engine.learner import Learner
+from kerastorch._engine.own_metrics import OwnMetrics
 from kerastorch._engine.predictor import Predictor
 from kerastorch._engine.run import Validation
 from kerastorch._engine.step import Step
-from kerastorch._engine.tracker import Logs
 from kerastorch.callbacks._display import Display
 from kerastorch.callbacks._list import CallbackList
 from kerastorch.losses._class_weights import ClassWeights
 from kerastorch.losses._probabilities import Probabilities
+from kerastorch.metrics._base import Metric
 
 
 @dataclass(slots=True)
@@ -51,7 +54,11 @@ class Assembly:
                 return True
         return False
 
-    def train_on_batch(self, asked: DataArguments, class_weight: Any) -> Logs:
+    def adds_terms(self) -> bool:
+        """Say whether code of the model's own may give a mapping of losses."""
+        return self.overrides("compute_loss", "train_step")
+
+    def train_on_batch(self, asked: DataArguments, class_weight: Any, return_dict: bool) -> Any:
         learner, strategy = self.learner, self.learner.strategy_for_call()
         self.check_trainable(strategy)
         source = open_source(*self.format(asked, strategy, "train_step"))
@@ -61,12 +68,18 @@ class Assembly:
         if not step.updater.counters.batches_done:
             strategy.synchronize(learner.modules().values())
         with self.calling(CallbackList(None), Display(0, 0), 1, 1), step.active():
+            step.tracker.own.reset()
             self.trainer(step, None).run(source.batches(), 1)
-        return step.tracker.results()
+        return step.tracker.scores(step.tracker.results(), return_dict)
 
     def evaluate(
-        self, asked: DataArguments, verbose: Any, steps: int | None, callbacks: Any
-    ) -> Logs:
+        self,
+        asked: DataArguments,
+        verbose: Any,
+        steps: int | None,
+        callbacks: Any,
+        return_dict: bool,
+    ) -> Any:
         check_count("steps", steps, optional=True)
         strategy, hooks = self.learner.strategy_for_call(), CallbackList(callbacks)
         display = Display(verbose, self.learner.strategy.workers.rank)
@@ -77,7 +90,13 @@ class Assembly:
         strategy.synchronize(self.learner.modules().values())
         display.begin("Evaluate", count := _shortest(steps, source.steps))
         with self.calling(hooks, display, 1, count):
-            return loops.evaluate(step, source, steps, hooks, display)
+            logs = loops.evaluate(step, source, steps, hooks, display)
+        if not (logs or step.has_loss):
+            raise ValueError(
+                "A detector has no loss in eval mode, and this one has no metrics either. Pass "
+                "compile(validation_metrics=[torchmetrics.detection.MeanAveragePrecision()])."
+            )
+        return step.tracker.scores(logs, return_dict)
 
     def predict(
         self,
@@ -86,13 +105,15 @@ class Assembly:
         steps: int | None,
         callbacks: Any,
         probabilities: Probabilities | None = None,
+        pad_value: float | None = None,
     ) -> Any:
         learner, hooks = self.learner, CallbackList(callbacks)
         display = Display(verbose, learner.strategy.workers.rank)
         if steps is None:
             asked.allows_large_batches = self._may_predict_in_bulk
         predictor, source = self.predictor(asked, steps, learner.strategy_for_call(), probabilities)
-        joiner = Joiner(source.rows if steps is None else None, learner.module)
+        rows = source.rows if steps is None else None
+        joiner = Joiner(rows, learner.module, learner.forward.takes_samples, pad_value)
         batches = islice(source.batches(), steps)
         display.begin("Predict", count := _shortest(steps, source.steps))
         with self.calling(hooks, display, 1, count):
@@ -111,7 +132,7 @@ class Assembly:
             output = as_numpy(predictor.output(batch), batch.size, True)
         if not joins or (type(output) is np.ndarray and output.shape[:1] == (batch.size,)):
             return output
-        joiner = Joiner(batch.size, learner.module)
+        joiner = Joiner(batch.size, learner.module, learner.forward.takes_samples)
         joiner.add(output, batch.size)
         return joiner.result()
 
@@ -156,6 +177,14 @@ class Assembly:
         step.same_shapes = source is not None and source.in_memory
         if self.overrides("compute_loss"):  # It may want the labels itself, and forward not at all.
             step.passes_labels &= self.learner.forward.names_labels
+            if "training" in inspect.signature(self.model.compute_loss).parameters:
+                step.loss_options = {"training": training}
+        step.adds_terms = self.adds_terms()
+        is_detector = step.detects and not (training or step.same_shapes)
+        step.has_loss = not is_detector or self.overrides("test_step", "compute_loss")
+        listed = getattr(self.model, "metrics", None) if not step.is_default else None
+        if isinstance(listed, list | tuple):
+            step.tracker.own = OwnMetrics([one for one in listed if isinstance(one, Metric)])
         if class_weight is not None and source is not None:
             weights = ClassWeights(class_weight, source.targets(), step.objective.losses[0].spec)
             if own_step:
@@ -185,8 +214,12 @@ class Assembly:
             asked = self._by_class_name(asked, method == "train_step")
         x, forward = asked.x, self.learner.forward
         form = self.learner.batch_format(strategy, asked.y, asked.training)
-        form.check_finite = asked.check_finite
+        form.check_finite, form.takes_samples = asked.check_finite, forward.takes_samples
+        form.parameters = tuple(forward.signature.parameters)
+        form.activations = partial(activation_size, self.learner.module)
+        _checks.check_columns(self.learner.columns, x, asked.y, asked.training)
         several = isinstance(x, list | tuple) and is_in_memory(x) and not is_numbers(x)
+        several = several and not (forward.takes_samples or isinstance(x, PackedSequence))
         if several and not self.overrides(method) and not forward.names_labels:
             forward.bind(x)  # Now, since a list of rows would be read as that many columns.
         return replace(asked, y=None) if form.key_required else asked, form

@@ -16,11 +16,16 @@ _HINTS = {
     ),
     ("shapes cannot be multiplied",): (
         "A Linear layer gets another width than it was built for. Correct its in_features, add "
-        "nn.Flatten() before it, or use nn.LazyLinear. A single feature needs the shape (N, 1)."
+        "nn.Flatten() before it, or use nn.LazyLinear. A single feature needs the shape (N, 1), "
+        "and a single sample its first axis: x[:1] rather than x[0]."
     ),
     ("stack expects each tensor to be equal size",): (
         "The dataset's samples differ in shape. Resize or pad them, or pass "
         "loader_options={'collate_fn': ...}."
+    ),
+    ("either decoder_input_ids", "one of decoder_input_ids"): (
+        "An encoder-decoder model gives logits only for given labels: keep 'labels' among the "
+        "inputs, and leave y out. For new text, override predict_step to call module.generate."
     ),
     ("argument #1 'indices'",): (
         "An Embedding takes integer ids, but the input is floating. Pass x.astype('int64')."

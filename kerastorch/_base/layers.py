@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from kerastorch._base.messages import suggest
 
@@ -47,6 +48,15 @@ def first_parameter(module: nn.Module) -> nn.Parameter | None:
 
 def has_large_activations(module: nn.Module) -> bool:
     return any(isinstance(part, _NOT_FOR_TABLES) for part in module.modules())
+
+
+def activation_size(module: nn.Module, width: int) -> int:
+    """Return about how many numbers the widest layer makes of a table's row of this width."""
+    shapes = [p.shape for p in module.parameters() if not is_lazy(p) and p.ndim > 1]
+    widest = max((shape.numel() // (min(shape[-2:]) or 1) for shape in shapes), default=1)
+    # A first layer that does not take the whole row may be applied to each feature.
+    by_feature = bool(shapes) and len(shapes[0]) == 2 and shapes[0][1] != width
+    return max(1, widest) * (width if by_feature else 1)
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -14,7 +14,7 @@ from kerastorch._data.batch import Source
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.modes import switch
 from kerastorch._engine.step import Step
-from kerastorch.losses._resolve import own_loss_of
+from kerastorch.losses._own import total_of
 
 _NEEDS_TEST_STEP = "train_step is overridden, but validation runs test_step. Override that too."
 
@@ -47,6 +47,11 @@ def check_validation(
     module, forward = tester.learner.module, tester.learner.forward
     if half and inspect.getattr_static(module, "forward") is nn.Module.forward:
         raise TypeError(f"The module has no forward. {_NEEDS_TEST_STEP}")
+    if not tester.has_loss and any(s.needs_validation for s in tester.updater.schedulings.values()):
+        raise ValueError(
+            "The scheduler ReduceLROnPlateau watches val_loss, but a detector has no loss in eval "
+            "mode. Use the callback: ReduceLROnPlateau(monitor='val_map', mode='max')."
+        )
     if not (isinstance(training, Arrays) and isinstance(held_out, Arrays)):
         return
     if held_out.table.y is None and training.table.y is not None:
@@ -62,7 +67,8 @@ def check_validation(
     if half and tester.objective.own_loss and not own_loss:
         batch = held_out.first_rows(2)
         with suppress(RuntimeError, TypeError, AttributeError), dry_run(module):
-            loss = own_loss_of(forward(batch.x, batch.y if tester.passes_labels else None))
+            output = forward(batch.x, batch.y if tester.passes_labels else None)
+            loss = total_of(output, tester.objective.term_weights)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise ValueError(
                     f"Neither compile() nor the module gives a loss. {_NEEDS_TEST_STEP}"

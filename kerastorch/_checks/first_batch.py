@@ -1,5 +1,6 @@
 """The checks that a pass makes on its first batch, before any weight changes."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from kerastorch._data.batch import Batch, Source
 from kerastorch._engine.protocols import Checks
 from kerastorch._engine.step import Step
 from kerastorch.losses._heads import Head
+from kerastorch.losses._own import predicts_next_token
 
 
 def add_checks(step: Step, source: Source | None, own_step: bool, other: Step | None) -> None:
@@ -24,7 +26,7 @@ def add_checks(step: Step, source: Source | None, own_step: bool, other: Step | 
     step.checks = checks = FirstBatch(step, source, own_step, other and other.checks)
     if checks.spans is not None and step.is_default:
         pairs = zip(checks.heads, checks.spans, strict=True)
-        step.unpadded = tuple(head.spec for head, span in pairs if not span.has_ignored)
+        step.unpadded = tuple(h.spec for h, span in pairs if not (span.has_ignored or h.next_token))
 
 
 def watching_activations(
@@ -77,6 +79,8 @@ class FirstBatch(Checks):
             except ValueError:  # They are not arranged by output, which such a step may see to.
                 if step.is_default:
                     raise
+        self._bounded = self.heads  # With the bounds of this pass's own kind of target.
+        self._x: Any = None
         self._given: list[tuple[int, int]] = []
         self._activations: Activations | None = None
         self._inspected = self._warned = False
@@ -92,6 +96,8 @@ class FirstBatch(Checks):
             elif not all(head.checked for head in self.heads) and _can_watch_activations(module):
                 self._activations = stack.enter_context(Activations())
                 stack.callback(setattr, self, "_activations", None)
+            self._x = batch.x
+            stack.callback(setattr, self, "_x", None)
             self._given = [] if self._sees_targets else _state_of(batch.y)
             yield
 
@@ -103,7 +109,7 @@ class FirstBatch(Checks):
             for head, span in zip(self.heads, self.spans, strict=True):
                 inspection.check_span(head, span)
         if batch.unchecked is not None:
-            for head in self.heads:
+            for head in self._bounded:
                 target = head.target(batch.unchecked)
                 # On a GPU, reading them would make every step wait.
                 if isinstance(target, Tensor) and target.is_cpu:
@@ -128,7 +134,26 @@ class FirstBatch(Checks):
             inspection.check_span(head, span)
             if other and other.spans and not other._own_step and self._sees_targets:
                 inspection.check_span(head, other.spans[index])
-        self._inspected = True
+        self._bounded, self._inspected = list(map(copy.copy, self.heads)), True
+        if settings.shift_labels is None and "shift_labels" not in self._learner.warned:
+            self._check_shift(y_pred, y)
+
+    def _check_shift(self, y_pred: Any, y: Any) -> None:
+        """Warn where the labels are the inputs, and nothing says whether to shift them."""
+        objective = self._objective
+        if objective.own_loss:
+            heads = [head for head in objective.losses if head.next_token is None]
+            effect = "the metrics and the count of tokens take each output for its own position's"
+        else:
+            heads = [head for head in self.heads if head.spec.kind == "categorical"]
+            effect = "the module learns to copy its input"
+        copies = any(inspection.is_copying(self._x, h.output(y_pred), h.target(y)) for h in heads)
+        if copies and predicts_next_token(self._learner.module) is not False:
+            self._learner.warned.add("shift_labels")
+            warn(
+                f"The labels are the input's own tokens, so {effect}. If each position predicts "
+                "the next token, pass shift_labels=True to compile(). If not, pass False."
+            )
 
     def end_epoch(self, has_updated: bool) -> None:
         """Warn if the settings of `update` have had no effect."""

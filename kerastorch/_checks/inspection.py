@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kerastorch._base.messages import warn
+from kerastorch._base.tree import leaves
 from kerastorch.losses._heads import Head
+from kerastorch.losses._own import is_tokens
 from kerastorch.losses._spec import OutputSpec
 
 # Autograd nodes that only rearrange, convert or bound their input.
@@ -89,6 +91,10 @@ def check_activation(head: Head, output: Tensor, activations: Activations | None
     head.checked = True
 
 
+def _axes(target: Tensor) -> int:
+    return sum(length > 1 for length in target.shape[1:])
+
+
 @dataclass
 class Span:
     """What some targets hold, leaving the ignored ones aside."""
@@ -97,10 +103,12 @@ class Span:
     high: float = -math.inf
     whole: bool = True
     has_ignored: bool = False
+    axes: int | None = None
 
     def include(self, target: Any, spec: OutputSpec) -> "Span":
         if not isinstance(target, Tensor) or not target.numel():
             return self
+        self.axes = _axes(target) if self.axes is None else self.axes
         values = target.to(torch.int16) if target.element_size() == 1 else target
         low, high = (value.item() for value in values.aminmax())
         if low <= spec.ignore_index <= high:
@@ -130,7 +138,7 @@ def learn_bounds(head: Head, output: Tensor, target: Tensor) -> None:
     """Work out from one batch which targets the loss can take, and check what can be seen in it."""
     spec, loss = head.spec, head.loss
     assert loss is not None
-    output = output.detach()
+    output, head.bounds_for = output.detach(), None
     if spec.kind == "regression":  # Of counts.
         head.bounds = (0, math.inf, False)
         return
@@ -152,6 +160,7 @@ def learn_bounds(head: Head, output: Tensor, target: Tensor) -> None:
             "classes. End it in a softmax, or in a linear layer and leave from_logits out. For "
             "several labels a sample, use loss='binary_cross_entropy'."
         )
+    head.bounds_for = _axes(target)
     if arranged.ndim < scores.ndim:
         head.bounds = (0, scores.shape[1] - 1, True)
     elif loss.named:
@@ -177,8 +186,19 @@ def check_shared_ignore_index(head: Head, output: Tensor) -> None:
         )
 
 
+def is_copying(x: Any, output: Any, target: Any) -> bool:
+    """Say whether each position's label is the very token that the module gets there."""
+    if not is_tokens(target) or getattr(output, "ndim", 0) != 3:
+        return False
+    real = target >= 0
+    return bool(real.sum() > 1) and any(
+        is_tokens(ids) and ids.shape == target.shape and bool((ids == target)[real].all())
+        for ids in leaves(x)
+    )
+
+
 def check_span(head: Head, span: Span) -> None:
-    if head.bounds is None:
+    if head.bounds is None or head.bounds_for not in (None, span.axes):
         return
     low, high, whole = head.bounds
     if whole and not span.whole:

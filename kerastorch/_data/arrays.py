@@ -1,12 +1,14 @@
 """In-memory data, sliced by whole batches."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
+from kerastorch._base.messages import warn
 from kerastorch._base.tree import leaves, named_leaves, with_leaves
 from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite
 from kerastorch._data.columns import (
@@ -76,6 +78,18 @@ class Arrays(Source):
         self.generators = own_generators(order.sampler)
         self._columns = table.columns
         self._row_bytes = sum(column.row_bytes for column in table.columns)
+        self._rounds = self.form.dtype is not torch.float64 and any(
+            column.values.dtype in (torch.float64, np.float64)
+            for column in table.columns[table.inputs :]
+        )
+        for column in table.columns if order.shuffle and self.steps != 1 else ():
+            if isinstance(column, StoredColumn) and column.unpacks_again():
+                warn(
+                    f"{column.name} is compressed in chunks of many rows, and a shuffled batch "
+                    "unpacks a whole chunk for each row, which is many times slower. Read it into "
+                    "memory (dataset[:]), store it uncompressed or with one row a chunk, or pass "
+                    "shuffle=False."
+                )
         if self.form.check_finite:
             table.check_finite(order.rows, self.form.dtype)
         counts = self.form.workers.gather(table.rows)
@@ -143,12 +157,20 @@ class Arrays(Source):
                 split = [values.unsafe_split_with_sizes(block) for values in taken]
                 pieces = list(zip(*split, strict=True))  # type: ignore[arg-type]
             for index in range(max(0, skip - first), len(block)):
-                yield self._assemble(pieces[index], block[index])
+                batch = self._assemble(pieces[index], block[index])
+                if self._rounds:
+                    batch.read_exact = partial(self._exact, rows, starts[first + index], batch.size)
+                yield batch
+
+    def _exact(self, rows: range | torch.Tensor, start: int, size: int) -> Any:
+        part = torch.as_tensor(rows[start : start + size])
+        return with_leaves(self.table.y, [column.take(part) for column in leaves(self.table.y)])
 
     def _share(self, rows: torch.Tensor) -> Batch:
         own, is_filler = share_rows(rows, self.form)
         batch = self._assemble(self._take(own), len(own))
         batch.is_filler, batch.share = is_filler, len(own) / len(rows)
+        batch.read_exact = partial(self._exact, own, 0, len(own)) if self._rounds else None
         return batch
 
     def _take(self, rows: Rows) -> list[torch.Tensor]:

@@ -1,13 +1,15 @@
 """A batch, where batches come from, and the dtype and device that they arrive in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from kerastorch._base.tree import describe
+from kerastorch._data.samples import is_batch_object
 from kerastorch._devices.device import CPU
 from kerastorch._devices.transfer import send
 from kerastorch._devices.workers import ALONE, Workers
@@ -25,6 +27,8 @@ class Batch:
     share: float | None = None
     # The targets before they left the CPU, where they could not be checked ahead of the run.
     unchecked: Any = None
+    # Reads the targets again, where some were float64 before they were placed.
+    read_exact: Callable[[], Any] | None = None
 
     def packed(self) -> Any:
         """Return the batch as a custom step receives it."""
@@ -37,7 +41,7 @@ class Batch:
 
 def unpack(batch: Any) -> tuple[Any, Any, Any]:
     """Split `x`, `(x, y)` or `(x, y, sample_weight)` into its three parts."""
-    if not isinstance(batch, tuple | list):
+    if not isinstance(batch, tuple | list) or type(batch) is PackedSequence:
         return batch, None, None
     if len(batch) == 2:
         return batch[0], batch[1], None
@@ -64,6 +68,9 @@ class BatchFormat:
     least_rows: int = 1  # 2 for BatchNorm, which cannot train on a single row.
     workers: Workers = ALONE
     unchanging: bool = False  # No callback writes to the data, so a copy of it stays right.
+    takes_samples: bool = False  # A list of images is one input, as for a detector.
+    parameters: tuple[str, ...] = ()  # Of `forward`.
+    activations: Callable[[int], int] = int  # How many numbers a table's row of this width makes.
 
     def take_target(self, x: Any, y: Any) -> tuple[Any, Any]:
         """Move the entry named by `target_key` from `x` to `y`."""
@@ -71,6 +78,8 @@ class BatchFormat:
         if key is not None and isinstance(x, Mapping) and key in x:
             y = x[key] if y is None else y
             x = {name: value for name, value in x.items() if name != key}
+        elif key is not None and is_batch_object(x) and key in set(x.keys()):
+            y = x[key] if y is None else y
         elif self.key_required:
             raise ValueError(
                 f"y={key!r} names the target's key in dict samples, but the data gives "

@@ -96,6 +96,13 @@ class StoredColumn(Column):
         unique, inverse = np.unique(rows.numpy(), return_inverse=True)
         return from_numpy(self.values[unique][inverse])
 
+    def unpacks_again(self) -> bool:
+        """Say whether rows that are read out of order cost a compressed chunk each."""
+        if not getattr(self.values, "compression", None) or self.values.chunks[0] == 1:
+            return False
+        cache: int = self.values.id.get_access_plist().get_chunk_cache()[1]
+        return self.shape[0] * self.row_bytes > cache
+
 
 class SparseColumn(Column):
     in_ram = False  # Not in its dense form.

@@ -63,6 +63,8 @@ class Indexed(Stream):
         self, dataset: Any, order: Order | Any, form: BatchFormat, options: Mapping[str, Any]
     ) -> None:
         self._indices = _Indices()
+        if form.inputs_only or form.workers.count > 1:
+            options = {name: one for name, one in options.items() if name != "in_order"}
         super().__init__(DataLoader(dataset, batch_sampler=self._indices, **options), form)
         self._order, self._has_processes = order, bool(options.get("num_workers"))
         if isinstance(order, Order):
@@ -85,8 +87,9 @@ class Indexed(Stream):
                 yield share
 
         self._indices.start = indices
+        self._tell_datasets(number)
         self._draw_as_if_new()
-        items = ((item, fillers.popleft()) for item in self.data)
+        items = ((item, fillers.popleft()) for item in self._items())
         deque(islice(items, replayed), maxlen=0)
         return (self.deliver(replace(self.read(item), is_filler=idle)) for item, idle in items)
 
@@ -95,12 +98,28 @@ class Indexed(Stream):
         return super().targets()
 
 
+def _warn_of_order(loader: DataLoader[Any], picker: Any) -> None:
+    sampler = getattr(picker, "sampler", picker)
+    if not isinstance(sampler, SequentialSampler) or getattr(picker, "drop_last", False):
+        cause = f"picks its rows with {type(sampler).__name__}"
+    elif loader.num_workers > 1 and not loader.in_order:
+        cause = "has in_order=False"
+    else:
+        return
+    warn(
+        f"This loader {cause}, so the predictions follow its order, not the dataset's, and may "
+        "leave rows out. Pass loader.dataset to get every row in order."
+    )
+
+
 def from_loader(loader: DataLoader[Any], form: BatchFormat, training: bool) -> Source:
     """Use the user's loader as it is, unless rows would be lost, repeated or out of order."""
     batch_sampler = loader.batch_sampler
     if isinstance(loader.dataset, IterableDataset) or batch_sampler is None:
         if form.inputs_only and loader.drop_last:
             warn("This loader has drop_last=True, so its last rows get no prediction.")
+        if form.inputs_only and not isinstance(loader.dataset, IterableDataset):
+            _warn_of_order(loader, loader.sampler)
         return Stream(loader, form)
     sampler = getattr(batch_sampler, "sampler", None)
     options = {name: getattr(loader, name) for name in _CARRIED_OVER}
@@ -118,12 +137,8 @@ def from_loader(loader: DataLoader[Any], form: BatchFormat, training: bool) -> S
             rows = range(len(loader.dataset))  # type: ignore[arg-type]
             order = Order(rows, size, form, sampler=sampler if in_order else None)
             return Indexed(loader.dataset, order, form, options)
-    if form.inputs_only and (loader.drop_last or not isinstance(sampler, SequentialSampler)):
-        warn(
-            f"This loader picks its rows with {type(sampler or batch_sampler).__name__}, so the "
-            "predictions follow its order, not the dataset's, and may leave rows out. "
-            "Pass loader.dataset to get every row in order."
-        )
+    if form.inputs_only:
+        _warn_of_order(loader, batch_sampler)
     if several and type(loader) is DataLoader and not sharded:
         return Indexed(loader.dataset, batch_sampler, form, options)
     return Stream(loader, form, sharded)

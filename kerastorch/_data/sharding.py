@@ -18,6 +18,7 @@ from kerastorch._base.random import (
 from kerastorch._base.tree import leaves, map_tensors
 from kerastorch._data.batch import Batch, BatchFormat
 from kerastorch._data.order import share_rows
+from kerastorch._data.samples import is_images, is_records
 from kerastorch._devices.device import CPU
 
 
@@ -46,6 +47,10 @@ def _fingerprint(batch: Batch) -> list[int]:
 
 def _split(batch: Batch, form: BatchFormat) -> Batch:
     parts = (batch.x, batch.y, batch.weight)
+    if form.takes_samples and (is_images(batch.x) or is_records(batch.y)):
+        rows, is_filler = share_rows(range(batch.size), form)
+        x, y, weight = (None if one is None else one[rows.start : rows.stop] for one in parts)
+        return Batch(x, y, weight, len(rows), is_filler)
     if not all(torch.is_tensor(leaf) and leaf.shape[:1] == (batch.size,) for leaf in leaves(parts)):
         # No way to cut it by rows, so one worker takes it all.
         return replace(batch, is_filler=form.workers.rank > 0)

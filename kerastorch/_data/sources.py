@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from kerastorch._base.messages import check_count, check_number, warn
 from kerastorch._base.tree import describe
+from kerastorch._data import samples
 from kerastorch._data.arrays import Arrays, Table
 from kerastorch._data.batch import BatchFormat, Source, unpack
 from kerastorch._data.columns import Column, is_array, is_numbers
@@ -37,13 +39,15 @@ class DataArguments:
 
 
 def is_in_memory(x: Any) -> bool:
+    if isinstance(x, list) and x and samples.is_batch_object(x[0]):
+        return False
     if isinstance(x, list) and x and isinstance(x[0], tuple | list | Mapping):
         return is_numbers(x)  # Otherwise it is a list of batches.
     return is_array(x) or isinstance(x, tuple | list | range | Mapping)
 
 
 def one_batch(x: Any, y: Any = None, weight: Any = None, **flags: bool) -> DataArguments:
-    if not is_in_memory(x):
+    if not (is_in_memory(x) or samples.is_batch_object(x)):
         raise TypeError(
             f"This call takes one batch of arrays, but got {describe(x)}. "
             "Datasets and loaders go to fit, evaluate and predict."
@@ -60,7 +64,10 @@ def _is_dataset(x: Any) -> bool:
 
 
 def validation_arguments(
-    data: Any, training: DataArguments, batch_size: int | None
+    data: Any,
+    training: DataArguments,
+    batch_size: int | None,
+    loader_options: Mapping[str, Any] | None = None,
 ) -> DataArguments:
     """Read `validation_data`. It is loaded like the training data, but whole and in order."""
     x, y, weight = data, None, None
@@ -70,19 +77,29 @@ def validation_arguments(
     options = dict(training.loader_options or {}) if is_dataset else {}
     for name in (*_ORDER_OPTIONS, "batch_sampler"):
         options.pop(name, None)
-    if is_dataset or is_in_memory(x):
+    chosen = options if loader_options is None else loader_options
+    if (is_dataset or is_in_memory(x)) and "batch_sampler" not in chosen:
         batch_size = batch_size or training.batch_size
     return DataArguments(
-        x, y, weight, batch_size, loader_options=options, check_finite=training.check_finite
+        x, y, weight, batch_size, loader_options=chosen, check_finite=training.check_finite
     )
 
 
 def open_source(asked: DataArguments, form: BatchFormat) -> Source:
     check_count("batch_size", asked.batch_size, optional=True)
+    if isinstance(asked.x, PackedSequence) or samples.is_batch_object(asked.x):  # One batch.
+        batch = (asked.x, asked.y, asked.sample_weight)
+        return Stream([batch], form)
     rows = _indexable(asked, form)
     if rows is None:
-        return _open_stream(asked, form)
-    return _open_rows(rows, range(_length(rows)), asked, form)
+        return _told(_open_stream(asked, form), asked)
+    return _told(_open_rows(rows, range(_length(rows)), asked, form), asked)
+
+
+def _told(source: Source, asked: DataArguments) -> Source:
+    if isinstance(source, Stream):
+        source.is_training = asked.training
+    return source
 
 
 def open_split(
@@ -106,7 +123,7 @@ def open_split(
             f"{count - cut} for validation. Each needs at least one: change it, or add data."
         )
     return (
-        _open_rows(rows, range(cut), asked, form),
+        _told(_open_rows(rows, range(cut), asked, form), asked),
         _open_rows(rows, range(cut, count), held_out, replace(form, least_rows=1)),
     )
 
@@ -123,6 +140,11 @@ def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
             f"loader_options={options!r} must be a dict of DataLoader arguments other than "
             "batch_size and shuffle, which are arguments of the call itself."
         )
+    if form.takes_samples and asked.sample_weight is None:
+        if samples.is_records(asked.y) or (asked.y is None and samples.is_images(x)):
+            return samples.Samples(x, asked.y)
+        if isinstance(x, list) and x and samples.is_annotated_image(x[0]):
+            return samples.Samples(*zip(*x, strict=True))
     if is_in_memory(x):
         if unused := set(options).difference(_ORDER_OPTIONS):
             raise ValueError(
@@ -152,16 +174,30 @@ def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
     return x
 
 
-def _batch_size(data: Any, asked: DataArguments) -> int:
+def _batch_size(data: Any, asked: DataArguments, form: BatchFormat) -> int:
     if asked.batch_size is not None:
         return int(asked.batch_size)
     is_table = isinstance(data, Table) and isinstance(data.x, Column) and len(data.x.shape) == 2
     width = data.x.shape[1] if is_table and asked.allows_large_batches() else None
-    return max(DEFAULT_BATCH_SIZE, min(4096, 2**19 // width)) if width else DEFAULT_BATCH_SIZE
+    if not width or data.rows <= DEFAULT_BATCH_SIZE:
+        return DEFAULT_BATCH_SIZE
+    return max(DEFAULT_BATCH_SIZE, min(4096, 2**19 // width, 2**21 // form.activations(width)))
+
+
+def _with_collator(data: Any, asked: DataArguments, form: BatchFormat) -> dict[str, Any]:
+    """Return the options of a `DataLoader` over `data`."""
+    options = dict(asked.loader_options or {})
+    if isinstance(data, samples.Samples):
+        options.setdefault("collate_fn", samples.as_lists)
+    elif form.takes_samples:
+        options.setdefault("collate_fn", samples.collate_detections)
+    elif options.get("collate_fn") and hasattr(data, "column_names"):
+        options["collate_fn"] = samples.WithoutLeftovers(options["collate_fn"])
+    return options
 
 
 def _open_rows(data: Any, rows: range, asked: DataArguments, form: BatchFormat) -> Source:
-    options = dict(asked.loader_options or {})
+    options = _with_collator(data, asked, form)
     if "batch_sampler" in options:
         if asked.batch_size is not None:
             raise ValueError("A batch_sampler makes the batches, so leave batch_size out.")
@@ -174,7 +210,7 @@ def _open_rows(data: Any, rows: range, asked: DataArguments, form: BatchFormat) 
         )
     if form.inputs_only and (sampler is not None or drop_last):
         warn("With a sampler or drop_last, the predictions are not every row in order.")
-    order = Order(rows, _batch_size(data, asked), form, asked.shuffle, sampler, drop_last)
+    order = Order(rows, _batch_size(data, asked, form), form, asked.shuffle, sampler, drop_last)
     if isinstance(data, Table):
         return Arrays(data, order)
     return Indexed(data, order, form, options)
@@ -183,6 +219,7 @@ def _open_rows(data: Any, rows: range, asked: DataArguments, form: BatchFormat) 
 def _open_stream(asked: DataArguments, form: BatchFormat) -> Source:
     x, options = asked.x, asked.loader_options or {}
     if isinstance(x, IterableDataset):
+        options = _with_collator(x, asked, form)
         loader = DataLoader(x, asked.batch_size or DEFAULT_BATCH_SIZE, **options)
         return from_loader(loader, form, asked.training)
     if options or asked.batch_size not in (None, getattr(x, "batch_size", None)):

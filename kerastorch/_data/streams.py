@@ -3,6 +3,7 @@
 import numbers
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -16,6 +17,7 @@ from kerastorch._base.tree import describe, leaves, map_leaves, named_leaves
 from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite, unpack
 from kerastorch._data.columns import as_column, is_array
 from kerastorch._data.order import own_generators, set_epoch
+from kerastorch._data.samples import is_images, is_records
 from kerastorch._data.sharding import drawing_alike, share_stream
 from kerastorch._devices.device import CPU
 
@@ -55,6 +57,21 @@ def _count_rows(x: Any, y: Any) -> int:
     )
 
 
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _naming(columns: list[str], items: Iterator[Any]) -> Iterator[Any]:
+    try:
+        yield from items
+    except (ValueError, TypeError, RuntimeError) as error:
+        error.args = (
+            f"{error}\nThe dataset has the columns {columns}, which forward does not take. If the "
+            f"collator does not need them either, pass dataset.remove_columns({columns}).",
+        )
+        raise
+
+
 def is_keras_sequence(data: Any) -> bool:
     marks = ("__getitem__", "__len__", "on_epoch_end")
     return not isinstance(data, Dataset) and all(hasattr(data, mark) for mark in marks)
@@ -79,7 +96,19 @@ class KerasSequence:
         yield from ()
 
 
+def _datasets_in(data: Any) -> Iterator[Any]:
+    """Yield `data`, and the datasets inside loaders, subsets and concatenations."""
+    yield data
+    own = getattr(data, "__dict__", {})
+    inner = own.get("datasets") if isinstance(own.get("datasets"), list) else [own.get("dataset")]
+    for one in inner or ():
+        if one is not None and one is not data:
+            yield from _datasets_in(one)
+
+
 class Stream(Source):
+    is_training = False  # Only then are datasets told the epoch: validation may share them.
+
     def __init__(self, data: Iterable[Any], form: BatchFormat, sharded: bool = False) -> None:
         self.data, self.form, self._sharded = data, form, sharded
         try:
@@ -97,10 +126,11 @@ class Stream(Source):
     def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
         for sampler in self._samplers:
             set_epoch(sampler, number)
+        self._tell_datasets(number)
 
         def start() -> Iterator[Batch]:
             self._draw_as_if_new()
-            return map(self.read, self.data)
+            return map(self.read, self._items())
 
         if self.form.workers.count == 1:
             batches = start()
@@ -109,6 +139,16 @@ class Stream(Source):
             batches = share_stream(batches, self.form, self._sharded)
         deque(islice(batches, skip), maxlen=0)
         return map(self.deliver, batches)
+
+    def _tell_datasets(self, number: int) -> None:
+        for dataset in _datasets_in(self.data) if self.is_training else ():
+            set_epoch(dataset, number)
+
+    def _items(self) -> Iterator[Any]:
+        columns = getattr(getattr(self.data, "dataset", None), "column_names", None)
+        taken = (*self.form.parameters, self.form.target_key, "label", "label_ids")
+        left = [name for name in columns if name not in taken] if type(columns) is list else []
+        return _naming(left, iter(self.data)) if left else iter(self.data)
 
     def _draw_as_if_new(self) -> None:
         """Persistent workers draw their seed only once, so a resumed run would be a draw ahead."""
@@ -130,7 +170,8 @@ class Stream(Source):
 
     def read(self, item: Any) -> Batch:
         """Take one of the stream's items apart, still on the CPU."""
-        x, y, weight = unpack(item)
+        by_sample = self.form.takes_samples
+        x, y, weight = (item, None, None) if by_sample and is_images(item) else unpack(item)
         x, y = self.form.take_target(x, y)
         if isinstance(y, numbers.Number) or getattr(y, "ndim", 1) == 0:
             raise ValueError(
@@ -139,10 +180,15 @@ class Stream(Source):
             )
         x, y = _as_tensors("x", x), _as_tensors("y", y)
         weight = None if self.form.inputs_only else _as_tensors("sample_weight", weight)
+        if by_sample and (is_images(x) or is_records(y)):
+            x = list(x) if isinstance(x, tuple) else x
+            return Batch(x, list(y) if isinstance(y, tuple) else y, weight, len(x))
         return Batch(x, y, weight, _count_rows(x, y))
 
     def deliver(self, batch: Batch) -> Batch:
-        batch.unchecked = batch.y
+        batch.unchecked = y = batch.y
+        if not isinstance(y, torch.Tensor) or y.dtype is torch.float64:
+            batch.read_exact = None if y is None else partial(_itself, y)
         batch.x = self._place("x", batch.x)
         batch.y = self._place("y", batch.y)
         batch.weight = self._place("sample_weight", batch.weight)

@@ -12,8 +12,11 @@ from torch import nn
 from kerastorch._base.layers import BATCH_NORMS, CONVOLUTIONS
 from kerastorch._base.messages import warn
 from kerastorch._base.tree import describe, leaves
+from kerastorch._data.samples import is_batch_object, is_images, is_records, takes_samples
 
 _NEED_FLOATS = (nn.Linear, *CONVOLUTIONS, *BATCH_NORMS)
+_NEED_IDS = (nn.Embedding, nn.EmbeddingBag)
+_TOO_SMALL_FOR_IDS = (torch.int8, torch.uint8, torch.int16)
 
 
 class Forward:
@@ -32,6 +35,7 @@ class Forward:
         self.takes_labels = self.names_labels or any(
             p.kind is p.VAR_KEYWORD for p in parameters.values()
         )
+        self.takes_samples = takes_samples(self.signature)
         self._forms: dict[Any, str] = {}
 
     def __call__(self, x: Any, labels: Any = None) -> Any:
@@ -41,8 +45,14 @@ class Forward:
         return self.module(*inputs, **keywords)
 
     def bind(self, x: Any, labels: Any = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.takes_samples and (is_images(x) or is_records(labels)):
+            return ((x,) if labels is None else (x, labels)), {}
         extra = {} if labels is None else {"labels": labels}
         key: Any = None
+        if not isinstance(x, torch.Tensor) and is_batch_object(x):
+            named = {key: x[key] for key in set(x.keys()) & set(self.signature.parameters)}
+            if not self._fits(x, **extra) and self._fits(**named | extra):
+                return (), named | extra
         if isinstance(x, Mapping):
             key = tuple(x)
         elif isinstance(x, list | tuple) and not isinstance(x, nn.utils.rnn.PackedSequence):
@@ -88,7 +98,7 @@ class Forward:
 
 
 class IntegerCasts:
-    """Makes floats of integer inputs as they enter a layer that needs floats.
+    """Makes floats of integer inputs as they enter a layer that needs floats, and widens ids.
 
     Casting the batch instead would break an Embedding. The hooks are there only during a step,
     and only on the layers that the first batch showed to need them.
@@ -100,8 +110,11 @@ class IntegerCasts:
         self._warned, self._thread = warned, 0
         if isinstance(x, torch.Tensor) and x.is_floating_point():
             return
-        if not all(leaf.is_floating_point() for leaf in leaves(x) if torch.is_tensor(leaf)):
+        dtypes = {leaf.dtype for leaf in leaves(x) if torch.is_tensor(leaf)}
+        if not all(dtype.is_floating_point for dtype in dtypes):
             self.layers = list(_float_layers(module))
+        if dtypes.intersection(_TOO_SMALL_FOR_IDS):
+            self.layers += [part for part in module.modules() if isinstance(part, _NEED_IDS)]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -120,7 +133,11 @@ class IntegerCasts:
             return None
         if threading.get_ident() != self._thread:  # It has hooks of its own, which must see this.
             return None
+        if isinstance(layer, _NEED_IDS) and x.dtype not in _TOO_SMALL_FOR_IDS:
+            return None
         self._needed[layer] = None
+        if isinstance(layer, _NEED_IDS):
+            return x.long(), *inputs[1:]
         if x.dtype is torch.uint8 and "uint8" not in self._warned:
             self._warned.add("uint8")
             warn(

@@ -61,6 +61,7 @@ class Learner:
         self.inputs: Any = (
             None  # Those of the latest fit, with no rows: `summary` needs their form.
         )
+        self.columns: dict[str, list[str]] = {}  # Of the frames that it was trained on.
         self.history: Record | None = None
         self._new_history = new_history
         # Names this training across saves and loads, so a checkpoint knows its own best file.
@@ -76,10 +77,16 @@ class Learner:
     def device(self) -> torch.device:
         return self.devices[0]
 
-    def compile(self, settings: Settings, construct: Construct = construct_plainly) -> None:
+    def compile(
+        self,
+        settings: Settings,
+        construct: Construct = construct_plainly,
+        check: Callable[[Objective], object] = bool,
+    ) -> None:
         settings = replace(settings, **moved_arguments(vars(settings)))
         settings.check()
-        objective, module = Objective(settings), self.module
+        objective, module = Objective(settings, self.forward), self.module
+        check(objective)
         strategy = strategy_for(self.device, settings.precision, self.strategy.workers)
         strategy.precision.check_weights(module)
         for one in (module, *objective.modules().values()):
@@ -173,6 +180,7 @@ class Learner:
         state: dict[str, Any] = {
             "frozen": sorted(self.frozen),
             "target_key": self.target_key,
+            "columns": self.columns,
             "class_names": self.class_names,
             "inputs": self.inputs,
             "lineage": self.training_id,
@@ -189,6 +197,7 @@ class Learner:
         self.frozen, self.class_names = set(state["frozen"]), state.get("class_names", [])
         self.target_key, self.training_id = state["target_key"], state["lineage"]
         self.inputs = state.get("inputs")
+        self.columns = dict(state.get("columns", {}))
         if state["history"] is not None:
             self.history = self.history or self._new_history()
             self.history.load_state_dict(state["history"])

@@ -7,12 +7,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kerastorch._base.messages import check_number
+from kerastorch._base.messages import check_choice, check_number
 from kerastorch._base.tree import describe
+from kerastorch._engine.forward import Forward
 from kerastorch._engine.settings import Settings
 from kerastorch.losses._base import Loss, Term
 from kerastorch.losses._heads import Head
-from kerastorch.losses._resolve import OwnLoss, resolve_loss, spec_for
+from kerastorch.losses._own import ModuleLoss, predicts_next_token
+from kerastorch.losses._resolve import resolve_loss, smooth_labels, spec_for
 from kerastorch.metrics._base import Metric
 from kerastorch.metrics._resolve import resolve_metric
 
@@ -23,6 +25,7 @@ class Tracked:
     metric: Metric
     head: Head
     weighted: bool
+    in_training: bool = True
 
 
 def _by_output(argument: str, given: Any, names: list[str | None]) -> dict[str | None, Any]:
@@ -38,15 +41,19 @@ def _by_output(argument: str, given: Any, names: list[str | None]) -> dict[str |
 
 def _head(name: str | None, loss: Loss | None, settings: Settings) -> Head:
     from_logits, axis, ignored = settings.spec_arguments(name)
-    return Head(
-        name, loss, spec_for(loss, from_logits, axis, ignored), guessing=from_logits is None
-    )
+    shift = settings.shift_labels
+    shift = shift.get(name, False) if isinstance(shift, Mapping) else shift
+    check_choice("shift_labels", shift, [None, True, False])
+    spec = spec_for(loss, from_logits, axis, ignored)
+    return Head(name, loss, spec, guessing=from_logits is None, next_token=shift)
 
 
 class Objective:
     """The losses and metrics of all outputs."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, forward: Forward) -> None:
+        self.term_weights: dict[str, float] = {}  # Of the entries of a mapping of losses.
+        self.weights_read = False  # By a user's own loss, which may apply them itself.
         given = settings.loss
         self._listed = len(given) if isinstance(given, list | tuple) else 0
         if isinstance(given, list | tuple):
@@ -55,26 +62,38 @@ class Objective:
         if isinstance(given, Mapping):
             losses = {k: None if loss is None else resolve_loss(loss) for k, loss in given.items()}
         else:
-            losses = {None: resolve_loss(given)}
+            losses = {None: ModuleLoss(self.term_weights) if given is None else resolve_loss(given)}
+        smooth_labels(losses, settings.label_smoothing)
         self._heads = {name: _head(name, loss, settings) for name, loss in losses.items()}
         self.losses = [head for head in self._heads.values() if head.loss is not None]
         if not self.losses:
             raise ValueError(f"loss={settings.loss!r} holds no loss. Give at least one output one.")
         self.several = None not in losses
-        self.own_loss = isinstance(self.losses[0].loss, OwnLoss)
+        self.has_parts = self.several or bool(self.losses[0].parts)
+        self.own_loss = isinstance(self.losses[0].loss, ModuleLoss)
+        if self.own_loss:
+            self.losses[0].is_given_labels = forward.names_labels
+            if settings.shift_labels is None:
+                self.losses[0].next_token = predicts_next_token(forward.module)
         if settings.loss_weights is not None:
-            self._weigh(_by_output("loss_weights", settings.loss_weights, list(losses)))
+            for pair in _by_output("loss_weights", settings.loss_weights, list(losses)).items():
+                self.set_weight(*pair)
         self.metrics: list[Tracked] = []
-        self._track("metrics", settings, list(losses))
-        self._track("weighted_metrics", settings, list(losses))
+        for argument in ("metrics", "weighted_metrics", "validation_metrics"):
+            self._track(argument, settings, list(losses))
         self.heads = list(self._heads.values())
+        for head in self.heads:
+            head.outputs = [name for name, loss in losses.items() if name and loss]
+        self.listed: list[str] | None = None  # The keys of the latest list of scores.
         for argument, named in settings.by_output().items():
-            self._check_names(argument, named)
+            self.check_names(argument, named)
+        if isinstance(settings.shift_labels, Mapping):
+            self.check_names("shift_labels", settings.shift_labels)
 
     def terms(self, y_pred: Any, y: Any, weight: Any, size: int) -> list[Term]:
         if self.several or self._listed:
             self._check_outputs(y_pred, y, weight)
-        return [head.term(y_pred, y, weight, size) for head in self.losses]
+        return [term for head in self.losses for term in head.terms(y_pred, y, weight, size)]
 
     def _check_outputs(self, y_pred: Any, y: Any, weight: Any) -> None:
         """Refuse outputs, targets and weights that no loss would ever look at."""
@@ -94,13 +113,14 @@ class Objective:
                 )
 
     def weighted(self, terms: list[Term]) -> list[Term]:
+        weights = [h.weight * part for h in self.losses for part in h.parts.values() or [1]]
         return [
-            term if head.weight == 1 else term._replace(value=term.value * head.weight)
-            for head, term in zip(self.losses, terms, strict=True)
+            term if weight == 1 else term._replace(value=term.value * weight)
+            for weight, term in zip(weights, terms, strict=True)
         ]
 
     def total(self, terms: list[Term]) -> Tensor:
-        if len(terms) == 1 and self.losses[0].weight == 1:
+        if not self.has_parts and self.losses[0].weight == 1:
             return terms[0].value
         first, *rest = (term.value for term in self.weighted(terms))
         return sum(rest, first)
@@ -127,7 +147,7 @@ class Objective:
         """Say whether no reported value can depend on the batch size."""
         return self.losses_are_per_sample() and all(one.metric._per_sample for one in self.metrics)
 
-    def _check_names(self, argument: str, names: Iterable[str | None]) -> None:
+    def check_names(self, argument: str, names: Iterable[str | None]) -> None:
         for name in names:
             if name not in self._heads:
                 raise ValueError(
@@ -135,11 +155,18 @@ class Objective:
                     f"{list(self._heads) if self.several else 'a single one'}. Use the same keys."
                 )
 
-    def _weigh(self, weights: dict[str | None, Any]) -> None:
-        self._check_names("loss_weights", weights)
-        for name, weight in weights.items():
-            check_number("Each of loss_weights", weight)
+    def weights(self) -> dict[str, float]:
+        """Return the weight of each output, and of each term that has been given one."""
+        heads = (head for head in self.losses if self.several or head.weight != 1)
+        return {head.name or "loss": head.weight for head in heads} | self.term_weights
+
+    def set_weight(self, name: str | None, weight: Any) -> None:
+        check_number("Each of loss_weights", weight)
+        name = None if name == "loss" and not self.several else name
+        if name is None or (self.several and name in self._heads):
             self._heads[name].weight = float(weight)
+        else:
+            self.term_weights[name] = float(weight)
 
     def _track(self, argument: str, settings: Settings, names: list[str | None]) -> None:
         given = getattr(settings, argument)
@@ -156,9 +183,11 @@ class Objective:
             for entry in entries if isinstance(entries, list | tuple) else [entries]:
                 if entry is not None:
                     metric = resolve_metric(entry)
-                    self._add(metric, self._heads[name], argument != "metrics")
+                    self._add(metric, self._heads[name], argument)
 
-    def _add(self, metric: Metric, head: Head, weighted: bool) -> None:
+    def _add(self, metric: Metric, head: Head, argument: str) -> None:
+        weighted = argument == "weighted_metrics"
+
         def core(metric: Metric) -> Any:
             return getattr(metric, "metric", metric)
 
@@ -172,9 +201,10 @@ class Objective:
         if key in taken:
             raise ValueError(
                 f"Two values would be logged as {key!r}. Give each metric its own name: "
-                "name= for an object, and __name__ for a lambda or a partial."
+                "name= for one of ours, and for a function or a torchmetrics object set its "
+                "attribute: metric.__name__ = 'top_2'."
             )
-        self.metrics.append(Tracked(key, metric, head, weighted))
+        self.metrics.append(Tracked(key, metric, head, weighted, argument != "validation_metrics"))
 
     def state_dict(self) -> list[dict[str, Any]]:
         """Return what the data has shown about each output."""
@@ -184,6 +214,8 @@ class Objective:
                 "found_axis": head.spec.found_axis,
                 "checked": head.checked,
                 "bounds": head.bounds,
+                "bounds_for": head.bounds_for,
+                "weights": self.weights(),
                 "scale": head.spec.scale,
                 "next_token": head.next_token,
             }
@@ -194,6 +226,10 @@ class Objective:
         for head, saved in zip(self.heads, state, strict=False):
             head.spec.kind, head.spec.found_axis = saved["kind"], saved["found_axis"]
             head.checked, head.bounds = saved["checked"], saved["bounds"]
-            if isinstance(head.loss, OwnLoss):
+            head.bounds_for = saved.get("bounds_for")
+            for pair in saved.get("weights", {}).items():
+                self.set_weight(*pair)
+            if isinstance(head.loss, ModuleLoss):
                 head.spec.scale = head.spec.scale or saved.get("scale")
-                head.next_token = saved.get("next_token")
+                if head.next_token is None:
+                    head.next_token = saved.get("next_token")

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from kerastorch._base.hints import add_hint
+from kerastorch._base.tree import leaves
 from kerastorch._data.batch import Batch
 from kerastorch._data.joining import as_numpy
+from kerastorch._data.samples import is_batch_object
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.forward import IntegerCasts
 from kerastorch._engine.learner import Learner
@@ -47,8 +49,10 @@ class Predictor:
 
     def __call__(self, batch: Batch, copy: bool) -> list[tuple[Any, int]]:
         """Return each worker's output for the batch, as NumPy, with its number of rows."""
-        output = self.output(batch)
+        output, size = self.output(batch), batch.size
+        if not torch.is_tensor(batch.x) and is_batch_object(batch.x):  # Graphs, or their nodes.
+            size = next((len(one) for one in leaves(output) if getattr(one, "ndim", 0)), size)
         if self._convert is not None:
-            output = self._convert(output, batch.size)
-        own = None if batch.is_filler else (as_numpy(output, batch.size, copy), batch.size)
+            output = self._convert(output, size)
+        own = None if batch.is_filler else (as_numpy(output, size, copy), size)
         return [part for part in self._strategy.workers.gather(own) if part is not None]

@@ -30,6 +30,8 @@ class Settings:
     global_clipnorm: float | None = None
     clipvalue: float | None = None
     jit_compile: bool = False
+    shift_labels: Any = None
+    validation_metrics: Any = None
     clipnorm: float | None = None
     regularizers: Any = None
 

@@ -7,14 +7,16 @@ make back: the forward pass, the loss, the metrics and the update.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import islice
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from kerastorch._base.tree import describe, leaves, with_batch_axis
+from kerastorch._base.tree import describe, leaves, with_batch_axis, with_leaves
 from kerastorch._data.batch import Batch, unpack
+from kerastorch._data.samples import is_records
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.forward import IntegerCasts
 from kerastorch._engine.learner import Learner
@@ -24,6 +26,7 @@ from kerastorch._engine.protocols import Checks, Methods
 from kerastorch._engine.tracker import Tracker
 from kerastorch.losses._base import Term
 from kerastorch.losses._class_weights import ClassWeights
+from kerastorch.losses._own import entry, scalars, total_of
 from kerastorch.losses._spec import OutputSpec
 
 
@@ -37,6 +40,9 @@ class Step:
     is_default = False  # The model overrides neither the step, nor its loss or metrics.
     same_shapes = False  # Every row of the data has them.
     unpadded: tuple[OutputSpec, ...] = ()  # Outputs whose targets hold no ignore_index.
+    loss_options: Mapping[str, Any] = MappingProxyType({})  # For an override of compute_loss.
+    has_loss = True  # A detector has none in eval mode.
+    adds_terms = False  # The model's own compute_loss or step may give a mapping of losses.
 
     def __init__(self, learner: Learner, model: Methods, strategy: Strategy, training: bool):
         setup = learner.compiled()
@@ -44,11 +50,27 @@ class Step:
         self.objective, self.updater = setup.objective, setup.updater
         self.call_module: Callable[[Any, Any], Any] = learner.forward
         self.passes_labels = self.objective.own_loss and learner.forward.takes_labels
-        self.tracker = Tracker(self.objective, strategy.workers, copies=bool(learner.steps))
+        self.detects = self.objective.own_loss and learner.forward.takes_samples
+        self.tracker = Tracker(self.objective, strategy.workers, bool(learner.steps), training)
         self.casts: IntegerCasts | None = None  # Known from the first batch on.
         self.batch: Batch | None = None
-        self.losses: list[tuple[Tensor, list[Term]]] = []  # From compute_loss, for this batch.
+        # From compute_loss, for this batch. The flag says that it got the batch's own targets.
+        self.losses: list[tuple[Tensor, list[Term], bool]] = []
         self._has_updated = False
+
+    def log_keys(self) -> dict[str, str | None]:
+        """Return the keys that are known in advance, each with whether min or max is better."""
+        losses = ["loss", *self.objective.loss_keys()] if self.has_loss else []
+        metrics = {tracked.key: tracked.metric.direction for tracked in self.tracker.metrics}
+        return {**dict.fromkeys(losses, "min"), **metrics}
+
+    def knows_keys(self) -> bool:
+        """Say whether those are all. A module may add terms, and a metric several values."""
+        single = all(
+            one.metric._mergeable and not getattr(one.metric, "_several", False)
+            for one in self.tracker.metrics
+        )
+        return single and self.is_default and not self.objective.own_loss
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -64,6 +86,8 @@ class Step:
             undo.enter_context(torch.set_grad_enabled(self.training))
             outer = getattr(learner.this_thread, "step", None)
             undo.callback(setattr, learner.this_thread, "step", outer)
+            if learner.steps and self.tracker.own.metrics:
+                undo.enter_context(self.tracker.own.borrowed())
             learner.this_thread.step = self
             learner.steps.append(self)
             undo.callback(learner.steps.remove, self)
@@ -111,6 +135,9 @@ class Step:
             self._call_model(batch)
         if self.training:
             learner.check_trainable()  # The forward pass may have made new parameters.
+            learner.note_inputs(batch.x)
+            if not (batch.is_filler or self.tracker.has_entries(self.objective.term_weights)):
+                self._refuse_weights()
 
     def _call_model(self, batch: Batch) -> None:
         if self.prepare is not None:
@@ -126,11 +153,14 @@ class Step:
                 "must return a dict of the batch's means, such as {'loss': loss}."
             )
         self.record(result, batch.size)
+        if self.tracker.own.metrics:
+            self.tracker.own.match(result)
 
     def forward(self, batch: Any) -> tuple[Any, Any, Any, Any]:
         """Run the module, and return the arguments of `compute_loss`."""
         x, y, weight = unpack(batch)
-        y_pred = self.call_module(x, y if self.passes_labels else None)
+        passes = self.training if self.detects and is_records(y) else self.passes_labels
+        y_pred = self.call_module(x, y if passes else None)
         if y is None and self.objective.own_loss and isinstance(x, Mapping):
             y = x.get("labels")
         if self.class_weights is not None:
@@ -140,23 +170,68 @@ class Step:
             weight = self.class_weights.apply(y, output, weight)
         return x, y, y_pred, weight
 
-    def loss(self, x: Any, y: Any, y_pred: Any, weight: Any) -> Tensor:
-        size = self._size(x, y, y_pred)
+    def loss(self, x: Any, y: Any, y_pred: Any, weight: Any) -> Any:
+        """Return the compiled loss, or None for a detector's detections."""
+        if self.detects and not self.training and is_records(y_pred):
+            return None
+        size, batch = self._size(x, y, y_pred), self.batch
         with self.strategy.precision.full():
             self.checks.loss_arguments(y_pred, y, size)
-            terms = self.objective.terms(y_pred, y, weight, size)
+            terms = self.objective.terms(y_pred, self._unrounded(y, y_pred), weight, size)
             total = self.objective.total(terms)
-        if self.objective.several:
+        if self.objective.has_parts:
             total = total.clone()  # The caller may add to it in place, and the terms must stay.
-        if self.batch is not None:
-            self.losses.append((total, terms))
+        if self.objective.own_loss:
+            is_finished = self.objective.term_weights and entry(y_pred, "loss", y_pred) is not None
+            if is_finished and not self.adds_terms:
+                self._refuse_weights()
+            self._log_entries(y_pred, terms[0].count, not self.losses)
+        if batch is not None:
+            self.losses.append((total, terms, y is batch.y and weight is batch.weight))
         return total
 
+    def total(self, loss: Any, logs: bool = True) -> Any:
+        """Return what `compute_loss` gave as one number: it may be a mapping of terms."""
+        if isinstance(loss, Tensor) or not isinstance(loss, Mapping):
+            return loss
+        total = total_of(loss, self.objective.term_weights)
+        if total is None or len(scalars(loss)) + ("loss" in loss) < len(loss):
+            shapes = {key: describe(value) for key, value in loss.items()}
+            raise ValueError(f"Each loss term must be a tensor of one number, but got {shapes}.")
+        if "loss" in loss and self.objective.term_weights and not self.objective.own_loss:
+            self._refuse_weights()
+        if logs and self.batch is not None:
+            terms = self._terms_of(total) or []
+            self._log_entries(loss, terms[0].count if len(terms) == 1 else self.batch.size, True)
+        return total
+
+    def _log_entries(self, output: Any, count: Any, is_first: bool) -> None:
+        batch, repeats = self.batch, self.updater.needs_closure and not is_first
+        if batch is not None and not (batch.is_filler or repeats):
+            self.tracker.add_entries(scalars(output), count, batch.size)
+
+    def _refuse_weights(self) -> None:
+        if not (self.adds_terms and self.objective.weights_read):
+            raise ValueError(
+                f"loss_weights names {list(self.objective.term_weights)}, but the loss is one "
+                "number. Return a mapping of the terms alone, with no 'loss' entry."
+            )
+
     def measure(self, x: Any, y: Any, y_pred: Any, weight: Any) -> None:
-        if self.tracker.metrics:
-            is_filler = self.batch is not None and self.batch.is_filler
+        if self.tracker.metrics and not (self.detects and self.training and is_records(y)):
+            size, is_filler = self._size(x, y, y_pred), bool(self.batch and self.batch.is_filler)
             with self.strategy.precision.full():
-                self.tracker.measure(y_pred, y, weight, self._size(x, y, y_pred), is_filler)
+                self.tracker.measure(y_pred, self._unrounded(y, y_pred), weight, size, is_filler)
+
+    def _unrounded(self, y: Any, y_pred: Any) -> Any:
+        """Return the targets, in float64 again if they were so and the output is."""
+        batch = self.batch
+        if batch is None or batch.read_exact is None or y is not batch.y:
+            return y
+        if not any(map(_is_float64, [y_pred] if torch.is_tensor(y_pred) else leaves(y_pred))):
+            return y
+        pairs = zip(leaves(y), leaves(batch.read_exact()), strict=False)
+        return with_leaves(y, [b.to(a.device) if _is_same(a, b) else a for a, b in pairs])
 
     def update(self, loss: Any, optimizer: Any, retain_graph: bool) -> None:
         updater, precision = self.updater, self.strategy.precision
@@ -170,7 +245,7 @@ class Step:
 
         def compute() -> tuple[Tensor, list[Term]]:
             with precision.autocast():
-                value = loss() if callable(loss) else loss
+                value = self.total(loss() if callable(loss) else loss, logs=False)
             return value, self.parts_of(value)
 
         if updater.needs_closure and updater.searches(names):
@@ -178,7 +253,7 @@ class Step:
                 raise TypeError("LBFGS computes the loss many times: pass update() a function.")
             with precision.full():
                 return updater.search(compute, names, self.strategy, is_filler)
-        value = loss() if callable(loss) else loss
+        value = self.total(loss() if callable(loss) else loss, logs=False)
         with precision.full():
             parts = self.parts_of(value)
             updater.update(value, parts, names, self.strategy, is_filler, retain_graph)
@@ -213,24 +288,29 @@ class Step:
 
     def record(self, result: Mapping[str, Any], size: int) -> None:
         """Give the tracker what a step has returned."""
-        loss, tracker = result.get("loss"), self.tracker
+        loss: Any = self.total(result.get("loss"))
+        tracker = self.tracker
         terms = self._terms_of(loss)
         logged = terms or (self.losses[0][1] if len(self.losses) == 1 else None)
-        if logged and (self.objective.several or loss is None):
+        if logged and (self.objective.has_parts or loss is None):
             tracker.add_terms(logged, self.objective.total(logged), loss)
         for key, value in result.items():
-            if key == "loss" and terms is not None and len(terms) == 1:
-                tracker.add_term(key, Term(value, *terms[0][1:]))
-            else:
+            if key != "loss":
                 tracker.add_term(key, Term(value, size))
+            elif terms is not None and len(terms) == 1:
+                tracker.add_term(key, Term(loss, *terms[0][1:]))
+            elif loss is not None:
+                tracker.add_term(key, Term(loss, size))
 
     def _terms_of(self, loss: Any) -> list[Term] | None:
         """Return the terms that `loss` was made from: with a penalty, it still counts by tokens."""
-        # After several calls there is no telling, and a sum may since have been divided.
-        if len(self.losses) == 1 and not any(term.summed for term in self.losses[0][1]):
-            return self.losses[0][1]
+        # Calls on other targets have other counts, and a sum may since have been divided.
+        calls = self.losses
+        alike = len(calls) == 1 or (calls and all(own and len(t) == 1 for _, t, own in calls))
+        if alike and not any(term.summed for term in calls[0][1]):
+            return calls[0][1]
         may_be_detached = isinstance(loss, Tensor) and not torch.compiler.is_compiling()
-        for total, terms in self.losses:
+        for total, terms, _ in calls:
             if loss is total or (may_be_detached and loss.is_set_to(total)):
                 return terms
         return None
@@ -253,6 +333,15 @@ class Step:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+def _is_float64(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.float64
+
+
+def _is_same(placed: Any, exact: Any) -> bool:
+    """Say whether `placed` is still `exact`, rounded: a step may have changed it in place."""
+    return _is_float64(exact) and torch.equal(placed, exact.to(placed))
 
 
 def _split(loss: Tensor, terms: list[Term], rows: int) -> list[Term]:

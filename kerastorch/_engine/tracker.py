@@ -1,59 +1,94 @@
 """The running losses and metrics of one pass over the data."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kerastorch._base.tree import describe, map_tensors
 from kerastorch._devices.workers import Workers
 from kerastorch._engine.objective import Objective, Tracked
+from kerastorch._engine.own_metrics import OwnMetrics
 from kerastorch.losses._base import Term
+from kerastorch.metrics._base import Metric
 from kerastorch.metrics._sums import Sums
 
 Logs = dict[str, Any]
 _ADJUSTED = ""  # Among the means: how often the step's loss was not the sum of its terms.
+_TERM = "\n"  # Among the means, it starts the keys of the entries of a mapping of losses.
 
 
 def _beside(tensor: Tensor, value: Any) -> Any:
     return value.to(tensor.device) if isinstance(value, Tensor) else float(value)
 
 
-def _as_number(key: str, value: Any) -> float:
+def _values(key: str, value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yield a metric's result as floats under their log keys, and matrices as they are."""
+    if isinstance(value, Mapping):
+        for name, one in value.items():
+            # The labels that a detection metric has met are no score.
+            if name != "classes" or not torch.is_tensor(one) or one.is_floating_point():
+                yield from _values(f"{prefix}{name}", one, f"{prefix}{name}_")
+        return
     try:
-        return float(value)
+        array = np.array(map_tensors(lambda one: one.detach().cpu().tolist(), value), float)
     except (TypeError, ValueError, RuntimeError):
+        array = None
+    if array is None or value is None:
         raise TypeError(
-            f"The metric {key!r} gave {describe(value)}, but logs hold single numbers. "
-            "Average it (average='macro'), or return a dict of numbers."
-        ) from None
+            f"The metric {key!r} gave {describe(value)}, but logs hold numbers. Return a number, "
+            "a vector, a matrix, or a dict of them."
+        )
+    if array.size == 1:
+        yield key, array.item()
+    elif array.ndim == 1:
+        yield from ((f"{key}_{index}", one) for index, one in enumerate(array.tolist()))
+    else:
+        yield key, array
 
 
 class Tracker:
-    def __init__(self, objective: Objective, workers: Workers, copies: bool = False) -> None:
+    def __init__(
+        self, objective: Objective, workers: Workers, copies: bool = False, training: bool = False
+    ) -> None:
         """`copies` leaves the metric objects to a pass that is still under way."""
         self._objective, self.workers = objective, workers
         self._loss_keys = objective.loss_keys()
         self.metrics = [
             replace(tracked, metric=copy.deepcopy(tracked.metric)) if copies else tracked
             for tracked in objective.metrics
+            if tracked.in_training or not training
+        ]
+        self._terms: set[str] = set()  # As of the latest results. So are the matrices.
+        self._matrices: Logs = {}
+        self.own = OwnMetrics()
+        pairs = zip(objective.losses, self._loss_keys, strict=True)
+        self._part_keys = [  # For each output, the key among the means of each of its terms.
+            [f"{_TERM}{key.removesuffix('loss')}{name}_loss" for name in head.parts] or [key]
+            for head, key in pairs
         ]
         self.reset()
 
     def reset(self) -> None:
         self._means: dict[str, Sums] = {}
+        self.latest: dict[str, tuple[Any, Any]] = {}  # The last batch's means and counts.
+        self._first_weights: dict[str, float] | None = None
         self.measured = False  # A custom step need not call compute_metrics.
         for tracked in self.metrics:
             tracked.metric.reset_state()
+        self.own.reset()
 
     def add(self, key: str, mean: Any, count: Any) -> None:
         sums = self._means.get(key)
         if sums is None:
             sums = self._means[key] = Sums(means=True)
-        sums.add((mean, count))
+            self._first_weights = self._first_weights or self._objective.weights()
+        self.latest[key] = row = (mean, count)
+        sums.add(row)
 
     def add_term(self, key: str, term: Term) -> None:
         """The term's value may be anything that a step returns: a number, an array, a tensor."""
@@ -67,10 +102,21 @@ class Tracker:
 
     def add_terms(self, terms: list[Term], total: Tensor, loss: Any) -> None:
         """Take each output's term. `loss` is what the step has made of their `total`, or None."""
-        for key, term in zip(self._loss_keys, terms, strict=True):
+        for key, term in zip([k for keys in self._part_keys for k in keys], terms, strict=True):
             self.add_term(key, term)
         if loss is not None:
             self.add_term(_ADJUSTED, Term(total != _beside(total, loss), 1))
+
+    def add_entries(self, entries: Mapping[str, Tensor], count: Any, size: int) -> None:
+        """Take the scalars of a mapping of losses."""
+        # What is a scalar only in a batch of one row is an output that was squeezed.
+        takes_new = size > 1 or not self._means
+        for key, value in entries.items():
+            if takes_new or _TERM + key in self._means:
+                self.add_term(_TERM + key, Term(value, count))
+
+    def has_entries(self, keys: Iterable[str]) -> bool:
+        return all(_TERM + key in self._means for key in keys)
 
     def measure(self, y_pred: Any, y: Any, weight: Any, size: int, is_filler: bool) -> None:
         self.measured = True
@@ -100,22 +146,48 @@ class Tracker:
             logs[key] = float(total / count) if count else 0.0
         # Each term is exact over its own count, so their sum is the best figure if it is the loss.
         is_their_sum = not logs.pop(_ADJUSTED, "loss" in logs)
-        if is_their_sum and self._loss_keys[0] in logs:
-            pairs = zip(self._objective.losses, self._loss_keys, strict=True)
-            logs["loss"] = sum(head.weight * logs[key] for head, key in pairs)
+        if "loss" in logs and self._first_weights not in (None, self._objective.weights()):
+            is_their_sum = False  # They were weighed otherwise earlier in the pass.
+        if self._part_keys[0][0] in logs:
+            heads, totals = self._objective.losses, {}
+            for head, key, parts in zip(heads, self._loss_keys, self._part_keys, strict=True):
+                factors = zip(head.parts.values() or [1], parts, strict=True)
+                totals[key] = sum(factor * logs[part] for factor, part in factors)
+            logs = totals | logs
+            if is_their_sum:
+                logs["loss"] = sum(
+                    h.weight * t for h, t in zip(heads, totals.values(), strict=True)
+                )
+        logs |= self.own.results()
+        terms = {key[1:]: logs.pop(key) for key in list(logs) if key.startswith(_TERM)}
+        self._terms = terms.keys() - logs.keys()
+        logs |= {key: value for key, value in terms.items() if key in self._terms}
         return {"loss": logs.pop("loss"), **logs} if "loss" in logs else logs
 
     def own_results(self) -> Logs:
         """Return the values of this worker's rows. It waits for no other worker."""
-        logs = self.means()
+        logs, self._matrices, taken = self.means(), {}, {"loss", *self._loss_keys}
         for tracked in self.metrics if self.measured else ():
-            value = tracked.metric.result()
             prefix = tracked.key.removesuffix(tracked.metric.name)
-            if isinstance(value, Mapping):
-                logs.update({prefix + k: _as_number(k, one) for k, one in value.items()})
-            else:
-                logs[tracked.key] = _as_number(tracked.key, value)
+            for key, value in _values(tracked.key, tracked.metric.result(), prefix):
+                if key in taken:
+                    raise ValueError(
+                        f"Two values would be logged as {key!r}, one of them from the metric "
+                        f"{tracked.key!r}. Give each metric, and each key of a dict, its own name."
+                    )
+                taken.add(key)
+                if key in self._terms:  # The metric takes its place, also in evaluate's list.
+                    self._terms.remove(key)
+                    del logs[key]
+                (logs if isinstance(value, float) else self._matrices)[key] = value
         return logs
+
+    def scores(self, logs: Logs, return_dict: bool) -> Any:
+        """Return the latest results as `evaluate` gives them."""
+        names = self._objective.listed = [key for key in logs if key not in self._terms]
+        if return_dict:
+            return logs | self._matrices
+        return logs[names[0]] if len(names) == 1 else [logs[key] for key in names]
 
     def results(self) -> Logs:
         """Return the values of all workers' rows."""
@@ -131,19 +203,20 @@ class Tracker:
     def state_dict(self) -> dict[str, Any]:
         """Return the state of all workers as one, so that any number can take it up."""
         own = self._own_state()
-        sent = {tracked.key for tracked in self.metrics if tracked.metric._mergeable}
+        sent = {key: metric for key, metric in self._stateful().items() if metric._mergeable}
         # Any other metric has seen every worker's rows, and its tensors stay where they are.
         states = self.workers.gather(own | {"metrics": {key: own["metrics"][key] for key in sent}})
         means = {key: Sums() for state in states for key in state["means"]}
         for key, sums in means.items():
             sums.load_state_dict(*(state["means"].get(key, []) for state in states))
         merged = {
-            tracked.key: tracked.metric._merged([state["metrics"][tracked.key] for state in states])
-            for tracked in self.metrics
-            if tracked.key in sent
+            key: metric._merged([state["metrics"][key] for state in states])
+            for key, metric in sent.items()
         }
         return {
             "means": {key: sums.state_dict() for key, sums in means.items()},
+            "weights": states[0]["weights"],
+            "sources": states[0]["sources"],
             "measured": any(state["measured"] for state in states),
             "metrics": own["metrics"] | merged,
         }
@@ -151,31 +224,35 @@ class Tracker:
     def load_state_dict(self, state: dict[str, Any], device: torch.device | None) -> None:
         """With a `device`, the tensors of the user's own metrics go there."""
         self._load(state)
-        for tracked in self.metrics:
-            if not tracked.metric._mergeable:
-                saved = map_tensors(
-                    lambda t: t.to(device or t.device), state["metrics"][tracked.key]
-                )
-                tracked.metric.load_state_dict(saved)
+        for key, metric in self._stateful().items():
+            if not metric._mergeable and key in state["metrics"]:
+                saved = map_tensors(lambda t: t.to(device or t.device), state["metrics"][key])
+                metric.load_state_dict(saved)
         if self.workers.rank > 0:  # Worker 0 carries everyone's totals from here on.
             self._means = {}
-            for tracked in self.metrics:
-                if tracked.metric._mergeable:
-                    tracked.metric.reset_state()
+            for metric in self._stateful().values():
+                if metric._mergeable:
+                    metric.reset_state()
+
+    def _stateful(self) -> dict[str, Metric]:
+        return {tracked.key: tracked.metric for tracked in self.metrics} | self.own.metrics
 
     def _own_state(self) -> dict[str, Any]:
         return {
             "means": {key: sums.state_dict() for key, sums in self._means.items()},
             "measured": self.measured,
-            "metrics": {tracked.key: tracked.metric.state_dict() for tracked in self.metrics},
+            "weights": self._first_weights,
+            "metrics": {key: metric.state_dict() for key, metric in self._stateful().items()},
+            "sources": self.own.sources,
         }
 
     def _load(self, state: dict[str, Any]) -> None:
         """Take up the means, and the metrics whose states can be joined."""
         self._means = {key: Sums(means=True) for key in state["means"]}
+        self._first_weights, self.own.sources = state.get("weights"), dict(state.get("sources", {}))
         self.measured = state["measured"]
         for key, sums in self._means.items():
             sums.load_state_dict(state["means"][key])
-        for tracked in self.metrics:
-            if tracked.metric._mergeable:
-                tracked.metric.load_state_dict(state["metrics"][tracked.key])
+        for key, metric in self._stateful().items():
+            if metric._mergeable and key in state["metrics"]:
+                metric.load_state_dict(state["metrics"][key])

@@ -1,20 +1,19 @@
 """One of the module's outputs, with its target and its loss."""
 
-import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kerastorch._base.tree import describe, map_tensors, with_batch_axis
 from kerastorch._devices.precision import at_least_float32
 from kerastorch.losses._base import Loss, Term
-from kerastorch.losses._resolve import OwnLoss, own_loss_of
+from kerastorch.losses._own import ModuleLoss, entry, is_tokens
 from kerastorch.losses._spec import OutputSpec
+from kerastorch.losses._sum import SumLoss
 
 
 def _entry(tree: Any, name: str, what: str) -> Any:
@@ -32,21 +31,6 @@ def _entry(tree: Any, name: str, what: str) -> Any:
     )
 
 
-def _predicts_next_token(loss: Any, logits: Tensor, labels: Tensor) -> bool | None:
-    """Say whether `loss` compares each step with the next label. `None` if it cannot tell yet."""
-    if not isinstance(loss, Tensor) or labels.max() >= logits.shape[2]:
-        return False
-    labels = labels.long().masked_fill(labels < 0, -100)
-    with torch.no_grad():
-        same, shifted = (
-            abs(F.cross_entropy(scores.flatten(0, 1), target.flatten()).item() - loss.item())
-            for scores, target in ((logits, labels), (logits[:, :-1], labels[:, 1:]))
-        )
-    if math.isnan(same + shifted) or same == shifted:
-        return None
-    return shifted < min(same, 1e-4 * loss.item())
-
-
 @dataclass
 class Head:
     name: str | None  # None for the whole output.
@@ -56,7 +40,15 @@ class Head:
     guessing: bool = True  # from_logits was left unset for this output.
     checked: bool = False  # The output has been seen not to come from a softmax.
     bounds: tuple[float, float, bool] | None = None  # Least and greatest target; whole numbers.
-    next_token: bool | None = None  # The module's own loss shifts the labels, as a GPT's does.
+    bounds_for: int | None = None  # The axes of those targets: soft labels have one more.
+    next_token: bool | None = None  # Each position predicts the next label. None if nothing tells.
+    is_given_labels: bool = False  # The module's forward names `labels`.
+    outputs: list[str] = field(default_factory=list)  # The names of all that have a loss.
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """The weight of each loss in a sum of losses, which count by different things."""
+        return self.loss.weights if isinstance(self.loss, SumLoss) else {}
 
     def output(self, y_pred: Any) -> Any:
         if self.name is not None:
@@ -73,6 +65,13 @@ class Head:
             return y
         if what != "y" and isinstance(y, Mapping):
             return y.get(self.name)
+        if type(y) in (list, tuple) and not self.name.startswith("output_"):
+            entries = ", ".join(f"{name!r}: ..." for name in self.outputs)
+            raise ValueError(
+                f"compile() names the output {self.name!r}, but {what} is {describe(y)}. Keras "
+                "would pair it with the names in alphabetical order, which is easy to get wrong. "
+                f"Pass a dict: {what}={{{entries}}}."
+            )
         return _entry(y, self.name, what)
 
     def pick(self, y_pred: Any, y: Any, weight: Any, size: int) -> tuple[Any, Any, Any]:
@@ -81,33 +80,58 @@ class Head:
             output = with_batch_axis(output, size)
         if self.name is not None:
             y, weight = self.target(y), self.target(weight, "sample_weight")
-        elif isinstance(self.loss, OwnLoss) and not isinstance(y_pred, Tensor):
-            output, y = self._as_own_loss_reads(y_pred, output, y)
+        elif isinstance(self.loss, ModuleLoss) and not isinstance(y_pred, Tensor):
+            self._read_as_logits(output, y)
         if weight is not None and not isinstance(weight, Tensor):
             raise TypeError(f"sample_weight must be one array, but got {describe(weight)}.")
+        if self.next_token and isinstance(output, Tensor):
+            if weight is not None and is_tokens(y) and weight.shape == y.shape:
+                weight = F.pad(weight[:, 1:], (0, 1))
+            y = self._shifted(y)
+            if isinstance(self.loss, ModuleLoss) and is_tokens(y) and output.ndim == 3:
+                output = output[:, -y.shape[1] :]  # A learnt prompt comes before the tokens.
         return output, y, weight
 
-    def _as_own_loss_reads(self, y_pred: Any, logits: Any, y: Any) -> tuple[Any, Any]:
-        """Line an output's `logits` entry up with the labels, for the metrics."""
+    def _read_as_logits(self, logits: Any, y: Any) -> None:
+        """Tell the metrics what the `logits` entry beside a module's own loss is."""
         if not isinstance(logits, Tensor) or not isinstance(y, Tensor):
-            return logits, y
+            return
         if self.spec.scale is None:
             self.spec.scale = "logits"
-        if logits.ndim != 3 or y.shape != logits.shape[:2] or y.is_floating_point():
-            return logits, y
-        if self.next_token is None:
-            self.next_token = _predicts_next_token(own_loss_of(y_pred), logits, y)
-        if not self.next_token:
-            return logits, y
-        return logits, F.pad(y[:, 1:], (0, 1), value=self.spec.ignore_index)
+        if self.spec.found_axis is None and is_tokens(y) and y.shape == logits.shape[:-1]:
+            self.spec.found_axis = -1
 
-    def term(self, y_pred: Any, y: Any, weight: Any, size: int) -> Term:
+    def _shifted(self, y: Any) -> Any:
+        """Return the label that each position predicts. The last one predicts padding."""
+        if is_tokens(y):
+            return F.pad(y[:, 1:].long(), (0, 1), value=self.spec.ignore_index)
+        if isinstance(self.loss, ModuleLoss):
+            return y
+        raise ValueError(
+            f"shift_labels=True needs integer labels of shape (rows, steps), but got {describe(y)}."
+            " With several outputs, name those that it is for: shift_labels={'name': True}."
+        )
+
+    def _own_labels(self, y_pred: Any, y: Any) -> Tensor | None:
+        """Return the labels that the module's own loss is the mean over, if it has one for each."""
+        if not isinstance(y, Tensor) or y.is_floating_point():
+            return None
+        logits = entry(y_pred, "logits")
+        if self.next_token and is_tokens(y):
+            return y[:, 1:]
+        if not isinstance(logits, Tensor):
+            return y if self.is_given_labels and is_tokens(y) else None
+        return y if y.shape in (logits.shape[:-1], logits.shape[:1] + logits.shape[2:]) else None
+
+    def terms(self, y_pred: Any, y: Any, weight: Any, size: int) -> list[Term]:
         loss = self.loss
         assert loss is not None
-        if isinstance(loss, OwnLoss):
-            output = y_pred
+        if isinstance(loss, ModuleLoss):
+            output, y = y_pred, self._own_labels(y_pred, y)
         else:
             output, y, weight = self.pick(y_pred, y, weight, size)
         if not loss.takes_trees:
             loss.check_tensors(output, y)
-        return loss.term(output, y, weight, self.spec, size)
+        if isinstance(loss, SumLoss):
+            return list(loss.terms(output, y, weight, self.spec, size).values())
+        return [loss.term(output, y, weight, self.spec, size)]

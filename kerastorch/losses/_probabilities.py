@@ -9,7 +9,7 @@ from kerastorch._base.messages import check_choice
 from kerastorch._base.tree import describe, with_batch_axis
 from kerastorch._devices.precision import at_least_float32
 from kerastorch.losses._heads import Head
-from kerastorch.losses._resolve import OwnLoss
+from kerastorch.losses._own import ModuleLoss
 from kerastorch.losses._spec import OutputSpec
 
 _ELEMENTWISE: dict[str, Any] = {"sigmoid": torch.sigmoid, "exp": torch.exp, "linear": torch.clone}
@@ -24,7 +24,7 @@ class Probabilities:
         self._heads = known if activation is None or (known and len(heads) > 1) else heads
         self.guessed = [head for head in self._heads if activation is None and head.guessing]
         # A module with its own loss may call a regression's output "logits" too.
-        if not self._heads or any(isinstance(head.loss, OwnLoss) for head in self.guessed):
+        if not self._heads or any(isinstance(head.loss, ModuleLoss) for head in self.guessed):
             raise self._unknown()
 
     def __call__(self, output: Any, size: int) -> Any:
