@@ -58,7 +58,7 @@ class Updater:
         for optimizer in optimizers.values():
             repair_copy(optimizer)
         self.with_modes = with_modes(optimizers.values())  # In eval mode, unless a step runs.
-        self._decaying = {name for name, one in optimizers.items() if decays(one)}
+        self.decaying = {name for name, one in optimizers.items() if decays(one)}
         held = set(map(id, self.parameters(self.names)))
         # Unlike a trainable parameter that was left out, these were not left out on purpose.
         self.frozen_out = [p for p in known if not p.requires_grad and id(p) not in held]
@@ -260,7 +260,7 @@ class Updater:
         norm = self._clip(parameters)
         for name in names:
             optimizer, shortcut = self.optimizers[name], self.shortcuts.get(name)
-            if name in self._decaying:
+            if name in self.decaying:
                 decay_weights(optimizer)
             if shortcut is None or not shortcut():
                 prepare_step(optimizer)
@@ -280,7 +280,7 @@ class Updater:
             scaler.step(self.optimizers[name])
         scaler.update()
         skipped = scaler.scale(one) < scale
-        for name in self._decaying.intersection(names):
+        for name in self.decaying.intersection(names):
             decay_weights(self.optimizers[name], skipped)
         if any(name in self.schedulings and self.schedulings[name].per_update for name in names):
             if skipped:  # A schedule has to know now.
@@ -305,14 +305,14 @@ class Updater:
 
     def why_not_plain(self) -> str | None:
         """Return what an update does besides `clipnorm`, `clipvalue` and the optimizer's step."""
-        if self._decaying:
+        if self.decaying:
             return "the weight decay is applied apart from the optimizer's step."
         return "clipnorm clips each gradient by itself." if self.clipnorm_each else None
 
     def note_update(self, names: Names, norm: Tensor | None = None) -> None:
         """Count an update that a compiled step has made by itself."""
-        if self.schedulings:
-            self._count_call(names)
+        for scheduling in self.schedulings.values():
+            scheduling.count_call(None)  # Such steps may count their batches only afterwards.
         self._after_update(names, norm)
 
     def _after_update(self, names: Names, norm: Tensor | None) -> None:

@@ -221,9 +221,6 @@ class Adafactor(Optimizer):
         epsilons = (math.sqrt(self.epsilon_1), self.epsilon_2)  # Torch squares the first.
         return {"beta2_decay": self.beta_2_decay, "eps": epsilons, "d": self.clip_threshold}
 
-    def _decays_apart(self) -> bool:
-        return True
-
 
 class Muon(Optimizer):
     """Muon for the matrices, and AdamW for other shapes, embeddings and `exclude_layers`.

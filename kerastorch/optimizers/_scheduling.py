@@ -54,8 +54,8 @@ class Scheduling:
     def lengthen(self, steps: int) -> None:
         """Follow a resumed run whose end has moved."""
 
-    def count_call(self, batch: int) -> None:
-        """Hear of a call of `update`, which a custom step may make any number of times."""
+    def count_call(self, batch: int | None) -> None:
+        """Hear of a call of `update` in the run's `batch`, or None if each batch makes one."""
 
     def end(self) -> None:
         pass
@@ -192,9 +192,10 @@ class OwnScheduling(Scheduling):
             self._total += steps
             self._apply()
 
-    def count_call(self, batch: int) -> None:
+    def count_call(self, batch: int | None) -> None:
         """Stretch the curve by the mean number of calls a batch, so that it spans the run."""
         last, earlier, calls = self._calls
+        batch = calls if batch is None else batch
         earlier = earlier if batch == last else calls
         self._calls = (batch, earlier, calls + 1)
         # This batch may bring more, so it can only raise the mean of the finished ones.
