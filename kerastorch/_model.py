@@ -14,7 +14,7 @@ from kerastorch import _checks, _fast, _legacy, _pickling, _saving
 from kerastorch._assembly import fitting
 from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments
-from kerastorch._base.messages import check_number, warn
+from kerastorch._base.messages import as_count, check_number, warn
 from kerastorch._base.tree import describe
 from kerastorch._data.batch import unpack
 from kerastorch._data.sources import DataArguments, one_batch
@@ -334,6 +334,7 @@ class Model:
         is the target's key. `validation_split` holds out the last rows, before any shuffling.
         `check_finite=False` lets NaN and infinity in the data through.
         """
+        steps_per_epoch, validation_steps = as_count(steps_per_epoch), as_count(validation_steps)
         data = DataArguments(
             x, y, sample_weight, batch_size, shuffle, loader_options, True, check_finite
         )
@@ -361,6 +362,7 @@ class Model:
         check_finite: bool = True,
     ) -> Scores:
         """Return the whole data's loss, or a list of it and the metrics, or a dict of them."""
+        steps = as_count(steps)
         data = DataArguments(
             x, y, sample_weight, batch_size, False, loader_options, False, check_finite
         )
@@ -386,6 +388,7 @@ class Model:
             >>> Model(torch.nn.Linear(3, 2)).predict(torch.zeros(5, 3), verbose=0).shape
             (5, 2)
         """
+        steps = as_count(steps)
         is_plain = verbose == 0 and batch_size is steps is callbacks is loader_options is None
         is_plain = is_plain and pad_value is None
         if is_plain and (output := _assembly(self).predict_few(x, joins=True)) is not None:
@@ -409,6 +412,7 @@ class Model:
         Where the loss does not tell what the output means, `activation` does: "softmax",
         "sigmoid", "exp", "linear" or a function.
         """
+        steps = as_count(steps)
         data, setup = (
             DataArguments(x, None, None, batch_size, False, loader_options),
             _learner(self).setup,
@@ -425,6 +429,7 @@ class Model:
         loader_options: Options = None,
     ) -> Iterator[Outputs]:
         """Yield each batch's output as NumPy, for results that are too large or ragged to join."""
+        steps = as_count(steps)
         data = DataArguments(x, None, None, batch_size, False, loader_options)
         return _assembly(self).iterate(data, steps)
 

@@ -170,3 +170,14 @@ def test_utils_has_our_own_functions():
 def test_to_categorical_refuses_what_is_no_class(labels):
     with pytest.raises(ValueError, match="to_categorical needs"):
         kt.utils.to_categorical(labels, 3)
+
+
+def test_a_count_of_steps_may_be_a_whole_float():
+    model, data, seen = compiled(mlp(), "adam", "cross_entropy"), table(), []
+    count = LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(batch))
+    steps = {"steps_per_epoch": 8.0, "validation_steps": np.ceil(1.5)}
+    model.fit(*data, 2, 1, 0, [count], validation_data=data, **steps)
+    assert seen == list(range(8))
+    assert len(model.predict(data[0], 2, 0, np.float32(3))) == 6
+    with pytest.raises(ValueError, match="whole number"):
+        model.fit(*data, steps_per_epoch=8.5)

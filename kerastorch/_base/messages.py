@@ -57,6 +57,12 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
         raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}.")
 
 
+def as_count(value: Any) -> Any:
+    """Return a whole float, such as `np.ceil` gives, as an int, and anything else as it is."""
+    is_float = isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
+    return int(value) if is_float and float(value).is_integer() else value
+
+
 def check_count(name: str, value: Any, least: int = 1, *, optional: bool = False) -> None:
     if value is None and optional:
         return
