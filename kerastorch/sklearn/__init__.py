@@ -3,7 +3,16 @@
 from kerastorch.sklearn._classifier import TorchClassifier
 from kerastorch.sklearn._inputs import Inputs
 from kerastorch.sklearn._regressor import TorchRegressor
+from kerastorch.sklearn._tabular import TabularClassifier, TabularRegressor
 from kerastorch.sklearn._together import train_together
 from kerastorch.sklearn._transformer import TorchTransformer
 
-__all__ = ["Inputs", "TorchClassifier", "TorchRegressor", "TorchTransformer", "train_together"]
+__all__ = [
+    "Inputs",
+    "TabularClassifier",
+    "TabularRegressor",
+    "TorchClassifier",
+    "TorchRegressor",
+    "TorchTransformer",
+    "train_together",
+]

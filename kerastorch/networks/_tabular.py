@@ -1,0 +1,234 @@
+"""`TabularEnsemble`, and the `Model` that trains each of its members on rows of its own."""
+
+import math
+from itertools import pairwise
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from kerastorch import Model
+from kerastorch._base.messages import check_choice, check_count, check_number
+
+_STEP_SIZE = 0.3  # Under Adam all of a number's bins move at once, so each has to count for less.
+_LEVEL_COST = 0.2  # A level has one effect to lose, where a number has a whole curve.
+
+
+class TabularEnsemble(nn.Module):
+    """Several small networks for a table, computed as one. Each adds to a linear model of its own.
+
+    Each number is scaled by its quartiles, clipped softly, and embedded as a few piecewise linear
+    curves. Call `adapt` first, which places their bins. The linear path is zero until `set_linear`.
+    It is not trained and not clipped, so it is what extrapolates.
+
+    Args:
+        n_numbers: How many columns `numbers` has. They should be standardised, and not NaN.
+        n_levels: How many levels all categories have together. `levels` has a column for each
+            category, and numbers the levels from 1 to `n_levels`. 0 is an unknown one.
+        n_frequent: The hidden layers see only the levels up to this one. `None` is all.
+        logits_of: With "sigmoid" or "softmax", the outputs are logits, and it is the members'
+            probabilities that are averaged. `smoothing` of that is then spread over all classes.
+        sparsity: The weight of `penalty`.
+
+    Example:
+        >>> numbers, levels = torch.randn(20, 3), torch.randint(1, 5, (20, 1))
+        >>> network = TabularEnsemble(3, 2, n_levels=4, logits_of="softmax")
+        >>> network.adapt(numbers)
+        >>> network(numbers, levels).shape
+        torch.Size([20, 2])
+    """
+
+    center: Tensor
+    spread: Tensor
+    bin_centers: Tensor
+    bin_slopes: Tensor
+    linear_weight: Tensor
+    linear_levels: Tensor
+    linear_bias: Tensor
+    gain: Tensor
+
+    def __init__(
+        self,
+        n_numbers: int,
+        n_outputs: int,
+        *,
+        n_levels: int = 0,
+        n_frequent: int | None = None,
+        members: int = 8,
+        width: int = 64,
+        depth: int = 2,
+        dropout: float = 0.0,
+        logits_of: Literal["sigmoid", "softmax"] | None = None,
+        smoothing: float = 0.0,
+        sparsity: float = 0.0,
+    ) -> None:
+        super().__init__()
+        n_frequent = n_levels if n_frequent is None else n_frequent
+        for name in ("n_outputs", "members", "width", "depth"):
+            check_count(name, locals()[name])
+        for name in ("n_numbers", "n_levels", "n_frequent"):
+            check_count(name, locals()[name], 0)
+        check_number("dropout", dropout, below=1)
+        check_number("smoothing", smoothing, below=1)
+        check_number("sparsity", sparsity)
+        check_choice("logits_of", logits_of, ["sigmoid", "softmax"] + [None] * (not smoothing))
+        members, width, self.n_frequent = int(members), int(width), int(n_frequent)
+        self.members, self.dropout, self.sparsity = members, float(dropout), float(sparsity)
+        self.logits_of, self.smoothing = logits_of, float(smoothing)
+        # A wide table gets less for each column, to bound the cost.
+        curves, bins = min(4, max(128 // max(n_numbers, 1), 1)), 32 if n_numbers <= 128 else 8
+        for name, value in {
+            "center": torch.zeros(n_numbers, 1, 1),
+            "spread": torch.ones(n_numbers, 1, 1),
+            "bin_centers": torch.zeros(n_numbers, bins, 1),
+            "bin_slopes": torch.zeros(n_numbers, bins, 1),
+            "linear_weight": torch.zeros(n_numbers, members * n_outputs),
+            "linear_levels": torch.zeros(1 + n_levels, members * n_outputs),
+            "linear_bias": torch.zeros(members * n_outputs),
+            "gain": torch.ones(n_outputs, 1),
+        }.items():
+            self.register_buffer(name, value)
+        # Each curve starts as a line: its slope is first, and then its step over each bin.
+        embedding = torch.zeros(n_numbers, curves, members, 1 + bins)
+        embedding[..., 0].normal_(std=curves**-0.5)
+        self.embedding = nn.Parameter(embedding)
+        self.level_scale = nn.Parameter(torch.ones(members, 1, n_frequent))
+        self.level_weight = nn.Parameter(torch.randn(members, width, n_frequent))
+        # Weights are of size 1, and scaled as they are used, so one learning rate suits any width.
+        sizes = [n_numbers * curves + n_outputs, *[width] * depth, n_outputs]
+        self.scales = [(n_numbers + n_outputs + n_frequent**0.5) ** -0.5, *[width**-0.5] * depth]
+        self.weights = nn.ParameterList(torch.randn(members, b, a) for a, b in pairwise(sizes))
+        self.biases = nn.ParameterList(0.3 * torch.randn(members, b, 1) for b in sizes[1:])
+        nn.init.zeros_(self.weights[-1])  # So training starts from the linear model.
+        nn.init.zeros_(self.biases[-1])
+
+    @torch.no_grad()
+    def adapt(self, numbers: Any) -> None:
+        """Learn each column's quartiles and bins from the training rows."""
+        numbers, bins = torch.as_tensor(numbers).cpu().float(), self.bin_slopes.shape[1]
+        if numbers.shape[1:] != self.center.shape[:1] or not numbers.isfinite().all():
+            raise ValueError(
+                f"adapt needs rows of {len(self.center)} finite numbers, but got shape "
+                f"{tuple(numbers.shape)} with {int((~numbers.isfinite()).sum())} that are not."
+            )
+        for index, column in enumerate(numbers.T):
+            column = column.sort().values
+            low, middle, high = column[[len(column) * k // 4 for k in (1, 2, 3)]].tolist()
+            self.center[index] = middle
+            self.spread[index] = max(high - low, column.std(correction=0).item() / 2) or 1.0
+            edges = column.unique_consecutive()
+            if len(edges) > bins + 1:
+                edges = column[torch.arange(bins + 1) * (len(column) - 1) // bins].unique()
+            used = slice(len(edges) - 1)
+            self.bin_slopes[index] = 0
+            self.bin_centers[index, used, 0] = (edges[1:] + edges[:-1]) / 2
+            self.bin_slopes[index, used, 0] = 1 / edges.diff().clamp(min=1e-12)
+
+    @torch.no_grad()
+    def set_linear(self, numbers: Any, levels: Any, bias: Any, gain: Any = 1.0) -> None:
+        """Set the linear path. The last two axes of each part are the members and the outputs.
+
+        `gain` multiplies what the hidden layers add, and should be about the size of the errors.
+        """
+        shape = (self.members, len(self.gain))
+        for own, given in (
+            (self.linear_weight, numbers),
+            (self.linear_levels[1:], levels),
+            (self.linear_bias, bias),
+        ):
+            own.unflatten(-1, shape).copy_(torch.as_tensor(given, dtype=own.dtype))
+        self.gain[:, 0] = torch.as_tensor(gain, dtype=self.gain.dtype)
+
+    def forward(
+        self, numbers: Tensor, levels: Tensor | None = None, members: Tensor | None = None
+    ) -> Tensor:
+        """Return the members' average, of shape (rows, outputs).
+
+        Or with `members`, which lists some members' numbers for each row, their own outputs, of
+        shape (rows, listed, outputs).
+        """
+        rows = len(numbers)
+        levels = numbers.new_zeros(rows, 0, dtype=torch.int64) if levels is None else levels
+        linear = self.linear_bias + numbers @ self.linear_weight
+        linear = linear + functional.embedding(levels, self.linear_levels).sum(1)
+        # From here on the axes are member, feature and row, which needs no further transposing.
+        linear = linear.T.reshape(self.members, -1, rows)
+        # Given the linear output, the layers need only bend it, as for a skewed target.
+        inputs = torch.cat([self._embedded(numbers), _soft_clip(linear)], 1)
+        hidden = torch.baddbmm(self.biases[0], self.weights[0] * self.scales[0], inputs)
+        if self.n_frequent:
+            hot = numbers.new_zeros(self.n_frequent + 2, rows)
+            hot = hot.scatter_(0, levels.T.clamp(max=self.n_frequent + 1), 1.0)[1:-1]
+            weight = self.level_weight * (self.level_scale * self.scales[0])
+            hidden = hidden + (weight.flatten(0, 1) @ hot).view_as(hidden)
+        for layer in range(1, len(self.scales)):
+            hidden = functional.dropout(hidden.relu(), self.dropout, self.training)
+            weight = self.weights[layer] * self.scales[layer]
+            hidden = torch.baddbmm(self.biases[layer], weight, hidden)
+        outputs = (linear + hidden * self.gain).permute(2, 0, 1)
+        if members is None:
+            return self._averaged(outputs)
+        return outputs.gather(1, members[:, :, None].expand(-1, -1, outputs.shape[2]))
+
+    def penalty(self) -> Tensor:
+        """Return a group lasso, which lets each member drop the columns that it does not need."""
+        sizes = (self._curves().square().sum((1, 3)) + 1e-6).sqrt()
+        total = sizes.sum() + _LEVEL_COST * self.level_scale.abs().sum()
+        return total * (self.sparsity / self.members)
+
+    def _curves(self) -> Tensor:
+        return torch.cat([self.embedding[..., :1], self.embedding[..., 1:] * _STEP_SIZE], 3)
+
+    def _embedded(self, numbers: Tensor) -> Tensor:
+        columns = numbers.T.contiguous()[:, None]
+        ramps = ((columns - self.bin_centers) * self.bin_slopes).clamp(-0.5, 0.5)
+        basis = torch.cat([_soft_clip((columns - self.center) / self.spread), ramps], 1)
+        curves = self._curves()
+        embedded = torch.bmm(curves.flatten(1, 2), basis).unflatten(1, curves.shape[1:3])
+        return embedded.flatten(0, 1).transpose(0, 1)
+
+    def _averaged(self, outputs: Tensor) -> Tensor:
+        if self.logits_of is None:
+            return outputs.mean(1)
+        if self.logits_of == "sigmoid":
+            outputs = torch.stack([torch.zeros_like(outputs), outputs], -1)
+        logs = outputs.log_softmax(-1).logsumexp(1) + math.log((1 - self.smoothing) / self.members)
+        if self.smoothing:
+            logs = logs.logaddexp(torch.full_like(logs, math.log(self.smoothing / logs.shape[-1])))
+        return logs[..., 1] - logs[..., 0] if self.logits_of == "sigmoid" else logs
+
+
+class TabularModel(Model):
+    """Trains a `TabularEnsemble`, with its penalty in the training loss.
+
+    Where the input `members` lists members for a row, the loss and the metrics count the row once
+    for each of them. So one member can validate on the rows that the others train on.
+    """
+
+    def compute_loss(
+        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
+    ) -> Tensor:
+        loss = super().compute_loss(x, *_for_each_member(y, y_pred, sample_weight))
+        network = cast(TabularEnsemble, self.module)
+        return loss + network.penalty() if network.training and network.sparsity else loss
+
+    def compute_metrics(
+        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
+    ) -> dict[str, Any]:
+        return super().compute_metrics(x, *_for_each_member(y, y_pred, sample_weight))
+
+
+def _for_each_member(y: Tensor, y_pred: Tensor, weight: Tensor | None) -> tuple[Any, Any, Any]:
+    if y_pred.ndim < 3:
+        return y, y_pred, weight
+
+    def repeated(rows: Tensor) -> Tensor:
+        return rows[:, None].expand(-1, y_pred.shape[1], *rows.shape[1:]).flatten(0, 1)
+
+    return repeated(y), y_pred.flatten(0, 1), None if weight is None else repeated(weight)
+
+
+def _soft_clip(values: Tensor) -> Tensor:
+    """Leave small values as they are, and keep all between -3 and 3."""
+    return values * torch.rsqrt(1 + (values / 3).square())

@@ -1,0 +1,129 @@
+"""From columns to what `TabularEnsemble` takes: standardised numbers, and numbered levels.
+
+What is learned is plain data. scikit-learn's fitted transformers could be saved only by pickle.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kerastorch.sklearn._tabular_columns import Column
+
+Encoding = dict[str, Any]
+# Both in units of a column's range, from its least ordinary value to its greatest.
+_EXTRAPOLATION = 2  # Beyond this, a prediction stops following the value.
+_WILD = 20  # Beyond this, the value is a slip or a code such as -999, and counts as missing.
+_FREQUENT_ROWS, _FREQUENT_LEVELS = 10, 256  # The hidden layers would memorise rarer levels.
+
+
+def learn_encoding(columns: list[Column]) -> Encoding:
+    """Learn each column's scale or levels. Level 0 stands for all that were seen once or never."""
+    kinds = [None if np.isnan(one.values).all() else one.kind for one in columns]
+    numbers: list[dict[str, Any]] = []
+    categories: list[dict[str, Any]] = []
+    for place, part in enumerate(_parts(columns, kinds)):
+        if part.kind == "number":
+            scaling = _learn_scaling(part.values)
+            if scaling["scale"] > 0:
+                numbers.append({"part": place, **scaling})
+            part = _gaps(part, scaling)
+            source = {"part": place, "scaling": scaling}
+        else:
+            source = {"part": place}
+        # The first count is of the missing values, which are a level too.
+        counts = np.bincount(np.nan_to_num(part.values + 1).astype(np.int64))
+        kept = np.flatnonzero((counts > 1) & (counts < counts.sum()))
+        if len(kept):
+            texts = [part.texts[index - 1] if index else None for index in kept.tolist()]
+            categories.append({**source, "texts": texts, "counts": counts[kept]})
+    counts = np.concatenate([np.zeros(0, np.int64), *(one["counts"] for one in categories)])
+    numbered = np.argsort(np.argsort(-counts, kind="stable")) + 1  # The most frequent first.
+    for one in categories:
+        one["levels"], numbered = np.split(numbered, [len(one["texts"])])
+    return {
+        "kinds": kinds,
+        "numbers": numbers,
+        "categories": categories,
+        "n_levels": len(counts),
+        "n_frequent": min(int((counts >= _FREQUENT_ROWS).sum()), _FREQUENT_LEVELS),
+    }
+
+
+def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]:
+    parts, rows = list(_parts(columns, encoding["kinds"])), len(columns[0].values)
+    numbers = np.empty((rows, len(encoding["numbers"])), np.float32)
+    for index, one in enumerate(encoding["numbers"]):
+        values, reach = parts[one["part"]].values, _EXTRAPOLATION * (one["high"] - one["low"])
+        values = np.where(_is_ordinary(values, one), values, one["median"])
+        values = values.clip(one["low"] - reach, one["high"] + reach)
+        numbers[:, index] = (values - one["mean"]) / one["scale"]
+    levels = np.empty((rows, len(encoding["categories"])), np.int64)
+    for index, one in enumerate(encoding["categories"]):
+        part = parts[one["part"]]
+        part = _gaps(part, one["scaling"]) if "scaling" in one else part
+        known = dict(zip(one["texts"], one["levels"].tolist(), strict=True))
+        table = np.array([known.get(text, 0) for text in (None, *part.texts)])
+        levels[:, index] = table[np.nan_to_num(part.values + 1).astype(np.int64)]
+    return {"numbers": numbers, "levels": levels}
+
+
+def _as_kind(column: Column, kind: Any) -> Column:
+    if kind is None or np.isnan(column.values).all():  # An empty column's type means nothing.
+        return Column(column.name, kind or "number", np.full(len(column.values), np.nan))
+    if (column.kind, kind) == ("number", "text"):
+        return column.as_text()
+    if column.kind != kind:
+        example = f", such as {column.texts[-1]!r}" if column.texts else ""
+        raise TypeError(
+            f"Column {column.name} has values of the kind {column.kind!r}{example}, but those "
+            f"in training were of the kind {kind!r}. Convert it to the type that it had then."
+        )
+    return column
+
+
+def _parts(columns: list[Column], kinds: list[Any]) -> Iterator[Column]:
+    """Yield the columns, with each date as a trend, a season, a time of day and a weekday."""
+    for column in map(_as_kind, columns, kinds):
+        days = column.values
+        if column.kind == "date":
+            season = 2 * np.pi * np.floor(days) / 365.2425
+            for values in (days, np.sin(season), np.cos(season), (days % 1).round(8)):
+                yield Column(column.name, "number", values)
+            yield Column(column.name, "text", np.floor(days) % 7, list("4560123"))
+        else:
+            yield column
+
+
+def _learn_scaling(values: NDArray[Any]) -> dict[str, float]:
+    values = values[np.isfinite(values)]
+    values = values if len(values) else np.zeros(1)
+    distinct = np.unique(values)
+    low, high = -_last_ordinary(-distinct[::-1]), _last_ordinary(distinct)
+    values = values[(low <= values) & (values <= high)]
+    # Rounding errors are no spread. Dividing by the range first keeps the squares finite.
+    varies = high - low > 1e-13 * max(abs(low), abs(high))
+    scale = float((values / (high - low)).std() * (high - low)) if varies else 0.0
+    center = {"mean": float(values.mean()), "median": float(np.median(values))}
+    return {"low": low, "high": high, "scale": scale, **center}
+
+
+def _last_ordinary(distinct: NDArray[Any]) -> float:
+    """Return the last sorted value before a gap that dwarfs the range of all those below it."""
+    first = max(len(distinct) * 4 // 5, 9)  # Fewer values than that say little of the range.
+    tail = distinct[first:]
+    gaps = np.flatnonzero(np.diff(tail) / _WILD > tail[:-1] - distinct[len(distinct) // 5])
+    return float(tail[gaps[0]] if len(gaps) else distinct[-1])
+
+
+def _is_ordinary(values: NDArray[Any], scaling: dict[str, float]) -> NDArray[Any]:
+    low, high = scaling["low"], scaling["high"]
+    reach = _WILD * (high - low)
+    return (low - reach <= values) & (values <= high + reach)
+
+
+def _gaps(column: Column, scaling: dict[str, float]) -> Column:
+    """Return whether each number is missing, as a category."""
+    values = np.where(_is_ordinary(column.values, scaling), 0.0, np.nan)
+    return Column(column.name, "text", values, ["present"])

@@ -1,0 +1,147 @@
+"""The regularised linear model that each member starts from, all fitted at once.
+
+One solver serves the three losses and any fold, also one that lacks a class. Fitting scikit-learn's
+models for every member and penalty would take longer than training the network.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import optimize, sparse, special
+
+Array = NDArray[Any]
+_PENALTIES = (1e4, 1e3, 100.0, 20.0, 4.0, 1.0, 0.2, 0.02, 1e-3)
+_WHITENED = 400  # More columns than that cost more to decorrelate than it saves.
+_SPARSE_ROWS, _SPARSE_LEVELS = 50, 20  # A column of many small levels gets a penalty of its own.
+_CELLS = 2**18  # How many outputs are computed at a time.
+
+
+@dataclass
+class Task:
+    """Encoded rows, and for each the weight that each member trains or validates on it with."""
+
+    numbers: Array
+    levels: Array
+    n_levels: int
+    y: Array  # Class numbers for cross-entropy, else a column for each output.
+    n_outputs: int
+    loss: str
+    weight: Array  # One column, or one for each output.
+    trains: Array  # Booleans, a column for each member. The other rows are its validation data.
+
+
+def fit_linear(task: Task) -> tuple[Array, Array, Array, float]:
+    """Return the effects of the numbers and the levels, the bias, and the mean validation loss."""
+    solver, width = _Solver(task), task.numbers.shape[1]
+    groups = [np.unique(column[column > 0]) for column in task.levels.T]
+    rare = [g for g in groups if len(g) > max(_SPARSE_LEVELS, len(task.y) / _SPARSE_ROWS)]
+    penalty = np.ones(width + 1 + task.n_levels)  # For the numbers, the bias and the levels.
+    shared = np.arange(len(penalty)) != width
+    penalty[width] = 1e-3  # Enough to keep the bias of an absent class finite.
+    for group in rare:
+        penalty[width + group], shared[width + group] = 1e6, False
+    found = np.zeros((len(penalty), task.trains.shape[1] * task.n_outputs))
+    found, loss = solver.descend(found, np.inf, penalty, shared, _PENALTIES, patience=2)
+    for group in rare:
+        found, loss = solver.descend(found, loss, penalty, width + group, _PENALTIES[2:-1], 1)
+    found = found.reshape(len(found), task.n_outputs, -1).swapaxes(1, 2)
+    each = {"cross_entropy": 1, "mse": task.n_outputs / 2}.get(task.loss, task.n_outputs)
+    loss /= each * (task.weight.mean(1) @ ~task.trains).sum()
+    return found[:width], found[width + 1 :], found[width], loss
+
+
+class _Solver:
+    def __init__(self, task: Task) -> None:
+        self.task, self.width = task, task.numbers.shape[1]
+        # Level 0 has no effect, so its place is free for the bias.
+        rows, columns = np.nonzero(task.levels)
+        every = np.arange(len(task.y))
+        places = np.r_[every, rows], np.r_[0 * every, task.levels[rows, columns]]
+        hot = sparse.csr_array((np.ones(len(places[0])), places), (len(every), 1 + task.n_levels))
+        size = max(_CELLS // (task.trains.shape[1] * task.n_outputs), 256)
+        cuts = [slice(start, start + size) for start in range(0, len(every), size)]
+        self.chunks = [(cut, hot[cut], hot[cut].T) for cut in cuts]
+        weight = task.weight.mean(1) * task.trains.mean(1)
+        weight = weight * (1 if task.loss == "mse" else 0.15)  # The loss's usual curvature.
+        self.diagonal = np.r_[np.full(self.width, weight.sum()), hot.T @ weight]
+        few = every[:: 1 + len(every) // 5000]
+        head = task.numbers[few, :_WHITENED]
+        head = np.hstack([head, hot[few][:, : _WHITENED - head.shape[1]].toarray()])
+        self.gram = (head.T * weight[few]) @ head * (len(every) / len(few))
+
+    def descend(
+        self,
+        best: Array,
+        least: float,
+        penalty: Array,
+        which: Array,
+        tried: Iterable[float],
+        patience: int,
+    ) -> tuple[Array, float]:
+        """Lower `penalty[which]` for as long as that helps, and leave it at its best."""
+        found, trial, failures = best, penalty.copy(), 0
+        for value in tried:
+            trial[which] = value
+            found = self._solve(found, trial)
+            loss = self._loss(found, training=False)[0]
+            failures = 0 if loss < least * (1 - 1e-4) else failures + (value < 1e3)
+            if loss < least:
+                best, least, penalty[:] = found, loss, trial
+            if failures == patience:
+                break
+        return best, least
+
+    def _solve(self, start: Array, penalty: Array) -> Array:
+        """Minimise by L-BFGS, along axes in which the loss is about equally steep."""
+        head = len(self.gram)
+        steepness, axes = np.linalg.eigh(self.gram + np.diag(penalty[:head]))
+        axes = axes / np.sqrt(steepness.clip(1e-6))
+        scale = (self.diagonal + penalty)[head:, None] ** -0.5
+
+        def moved(step: Array) -> Array:
+            step = step.reshape(start.shape)
+            return start + np.vstack([axes @ step[:head], scale * step[head:]])
+
+        def objective(step: Array) -> tuple[float, Array]:
+            at = moved(step)
+            loss, slope = self._loss(at, training=True)
+            pull = penalty[:, None] * at
+            slope += pull
+            slope = np.vstack([axes.T @ slope[:head], scale * slope[head:]])
+            return loss + np.vdot(pull, at) / 2, slope.ravel()
+
+        options = {"maxiter": 40, "maxcor": 5, "ftol": 1e-5}
+        zero = np.zeros(start.size)
+        return moved(
+            optimize.minimize(objective, zero, jac=True, method="L-BFGS-B", options=options).x
+        )
+
+    def _loss(self, at: Array, training: bool) -> tuple[float, Array]:
+        """Return the members' summed loss on their own rows or on the others, and its gradient."""
+        task, total, slope = self.task, 0.0, np.zeros_like(at)
+        for cut, hot, hot_transposed in self.chunks:
+            numbers, y = task.numbers[cut].astype(np.float64), task.y[cut]
+            outputs = numbers @ at[: self.width] + hot @ at[self.width :]
+            outputs = outputs.reshape(len(y), task.n_outputs, -1)
+            if task.loss == "cross_entropy":
+                outputs -= outputs.max(1, keepdims=True)
+                errors, right = np.exp(outputs), (np.arange(len(y)), y)
+                sums = errors.sum(1, keepdims=True)
+                losses = np.log(sums) - outputs[right][:, None]
+                errors /= sums
+                errors[right] -= 1
+            elif task.loss == "mse":
+                errors = outputs - y[:, :, None]
+                losses = errors**2 / 2
+            else:
+                errors = special.expit(outputs) - y[:, :, None]
+                losses = np.log1p(np.exp(-abs(outputs))) + outputs.clip(0) - outputs * y[:, :, None]
+            weight = task.weight[cut, :, None] * (task.trains[cut, None] == training)
+            total += (losses * weight).sum()
+            errors = (errors * weight).reshape(len(y), -1)
+            slope[: self.width] += numbers.T @ errors
+            slope[self.width :] += hot_transposed @ errors
+        return total, slope
