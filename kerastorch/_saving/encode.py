@@ -31,7 +31,8 @@ class Encoder:
     object, like a tied weight or a parameter that an optimizer holds, comes back as one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, packers: dict[str, rows.Packer] | None = None) -> None:
+        self._packers = {} if packers is None else packers  # By place, from an earlier file.
         self._sections: dict[str, Any] = {}
         self._table: list[Any] = []
         self._tensors: dict[str, Tensor] = {}
@@ -167,9 +168,12 @@ class Encoder:
         cls = type(value)
         if isinstance(value, Tensor):
             return self._tensor(value, where, depth)
-        if cls is list and self._data_only and (packed := rows.pack(value)):
-            self._version = 2
-            return {"rows": self._each(packed, where, depth)}
+        if cls is list and self._data_only and len(value) >= rows.FEWEST and type(value[0]) is dict:
+            packer = self._packers.pop(where, None) or rows.Packer()  # Ours alone meanwhile.
+            packed, self._packers[where] = packer.pack(value), packer
+            if packed:
+                self._version = 2
+                return {"rows": self._each(packed, where, depth)}
         if cls in (list, set):
             return {cls.__name__: self._each(value, where, depth)}
         if cls is deque:

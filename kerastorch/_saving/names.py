@@ -67,6 +67,7 @@ _FUNCTIONS = {
         trunc_normal_ uniform_ xavier_normal_ xavier_uniform_ zeros_""",
     "torch.optim.lr_scheduler": """CyclicLR._exp_range_scale_fn CyclicLR._triangular2_scale_fn
         CyclicLR._triangular_scale_fn""",
+    "torchvision.models.optical_flow.raft": "_pass_through_h",
     "torch.utils.checkpoint": "checkpoint",
     "torch.optim.swa_utils": "SWALR._cosine_anneal SWALR._linear_anneal",
     "transformers.optimization": """_get_constant_lambda _get_wsd_scheduler_lambda

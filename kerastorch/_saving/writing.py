@@ -1,12 +1,14 @@
 """Saving a whole model. `docs/file-format.md` lists the sections."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from kerastorch._base.files import PathLike, model_path
 from kerastorch._base.messages import warn
 from kerastorch._saving import snapshot, variables
 from kerastorch._saving.encode import Encoder
 from kerastorch._saving.objects import without_shadows
+from kerastorch._saving.rows import Packer
 from kerastorch._saving.snapshot import Subject
 from kerastorch._saving.weights import plain_names, weights_to_save
 
@@ -14,6 +16,7 @@ OBJECT_ARGUMENTS = (
     "optimizer", "scheduler", "loss", "metrics", "weighted_metrics", "validation_metrics",
     "regularizers",
 )  # fmt: skip
+_PACKERS: WeakKeyDictionary[object, dict[str, Packer]] = WeakKeyDictionary()
 
 
 def save_model(
@@ -30,7 +33,7 @@ def save_model(
     if setup is not None:
         training["updater"]["schedulers"] = _without_functions(training["updater"]["schedulers"])
 
-    encoder = Encoder()
+    encoder = Encoder(_PACKERS.setdefault(learner, {}))
     encoder.add_weights(weights_to_save(learner.module))
     # These come first, and on their own, as they must load even where the classes cannot.
     in_state = encoder.add("training", training, data_only=True)

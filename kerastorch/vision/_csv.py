@@ -19,7 +19,7 @@ from kerastorch.vision._folders import is_image
 _DELIMITERS = ",;\t|"
 _MISSING = {"", "#n/a", "n/a", "na", "nan", "null", "<na>", "-", "?"}
 _FORMULA_ERROR = re.compile(r"#.+[!?]|##+|#(NV|N/D)|Err:\d+")  # Such as #DIV/0!, in any language.
-_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_FLAGS = {"false": 0.0, "true": 1.0}
 
 
 class Row(NamedTuple):
@@ -197,7 +197,7 @@ def tag_indices(
         tags = filter(None, map(str.strip, row.label.split(separator)))
         tagged.append([row._replace(cells=(tag,)) for tag in tags])
     indices, names = _indices([tag for tags in tagged for tag in tags], class_names)
-    if not names:
+    if rows and not names:
         raise ValueError("No image has a tag. Pass the column of the tags as label_column=.")
     each = iter(indices)
     return [tuple(sorted({next(each) for _ in tags})) for tags in tagged], names
@@ -207,12 +207,16 @@ def flag_indices(rows: Sequence[Row], columns: Sequence[str]) -> list[tuple[int,
     """Return, for each row, the places of the columns that hold a 1."""
     for row in rows:
         for column, cell in zip(columns, row.cells, strict=True):
-            if cell.casefold() not in _FLAGS:
+            if _flag(cell) not in (0, 1):
                 raise ValueError(
                     f"{row.place} has {cell!r} under {column!r}, but each of several label "
                     "columns must hold 0 or 1. Correct the line, or remove it."
                 )
-    return [tuple(i for i, cell in enumerate(row.cells) if _FLAGS[cell.casefold()]) for row in rows]
+    return [tuple(i for i, cell in enumerate(row.cells) if _flag(cell)) for row in rows]
+
+
+def _flag(cell: str) -> float | None:
+    return _FLAGS.get(cell.casefold(), _number(cell))
 
 
 def _warn_of_tags(rows: Sequence[Row], names: Sequence[str]) -> None:

@@ -1,5 +1,7 @@
 """Long histories are stored as arrays, and only files that need version 2 have it."""
 
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
@@ -32,6 +34,20 @@ def test_a_long_history_comes_back_with_its_gaps_and_types(tmp_path, value, vers
     loaded = Model.load(tmp_path / "m.h5").history
     assert repr((loaded.epoch, loaded.rows)) == repr((model.history.epoch, model.history.rows))
     assert found == version
+
+
+def test_the_file_that_first_had_version_2_still_opens():
+    history = Model.load(Path(__file__).with_name("version_2.h5")).history
+    assert history.epoch == list(range(33))
+    assert history.history["square"] == [epoch**2 for epoch in range(1, 33, 2)]
+
+
+def test_a_row_that_changes_between_two_saves_is_stored_anew(tmp_path):
+    model, *_ = saved(path := tmp_path / "m.h5", 33)
+    model.history.rows[3]["loss"] = -1.0
+    model.history.set_row(33, {"late": 2})
+    model.save(path)
+    assert Model.load(path).history.rows == model.history.rows
 
 
 def test_the_manifest_gains_little_more_than_a_number_for_each_epoch(tmp_path):

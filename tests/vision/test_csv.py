@@ -71,9 +71,9 @@ def test_a_csv_that_could_be_misread_is_an_error_that_names_the_cause(load, text
 
 def test_a_missing_image_is_named_before_training(load):
     with pytest.raises(
-        FileNotFoundError, match="Line 3 .*'img/b'.*nearest there is 'b.png'.*1 of 3"
+        FileNotFoundError, match="Line 3 .*'img/b.jpg'.*nearest there is 'b.png'.*1 of 3"
     ):
-        load(CLEAN.replace("b.png", "b"))
+        load(CLEAN.replace("b.png", "b.jpg"))
 
 
 def test_columns_folder_and_encoding_can_be_named(load, tmp_path):

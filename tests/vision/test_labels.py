@@ -114,7 +114,7 @@ def test_an_id_means_the_one_image_with_that_stem(tmp_path):
     [
         ("label", ["wood  mist", "wood", ""], {}),
         ("label", ["wood | mist|", "wood|wood", ""], {"label_separator": "|"}),
-        ("Wood,mist", ["1,TRUE", "1.0,0", "0,0"], {"label_column": ["mist", "wood"]}),
+        ("Wood,mist", ["1,TRUE", "1E+00,0", "0,0"], {"label_column": ["mist", "wood"]}),
     ],
 )
 def test_tags_and_columns_give_a_vector_with_a_one_for_each_class(tmp_path, header, cells, options):
