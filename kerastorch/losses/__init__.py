@@ -5,8 +5,8 @@ Most losses can also be passed by name.
 
 from typing import TYPE_CHECKING
 
+from kerastorch._base.left_out import explain_missing as _explain_missing
 from kerastorch.losses._keras import Loss
-from kerastorch.losses._keras_arguments import left_out as _left_out
 from kerastorch.losses._keras_classes import (
     CTC,
     BinaryCrossentropy,
@@ -117,6 +117,4 @@ _ADVICE = {
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept every name.
-
-    def __getattr__(name):
-        raise _left_out(__name__, name, __all__, _ADVICE)
+    __getattr__ = _explain_missing(__name__, _ADVICE)

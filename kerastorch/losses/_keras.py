@@ -1,6 +1,6 @@
 """Keras's `Loss`, and the way in which it and its subclasses give a `Term`."""
 
-import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ class Loss(nn.Module):
     def call(self, y_true: Any, y_pred: Any) -> Tensor:
         """Return the loss of each sample, before any weights and reduction."""
         y_true, y_pred = _as_tensors(y_true, y_pred)
-        values, kept = self._averaged(*self._values(y_pred, y_true, self._spec_alone(y_pred)))
+        values, kept = self._averaged(*self._values(y_pred, y_true, self._spec_alone()))
         return values if kept is None else values.where(kept, 0)
 
     def forward(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
@@ -56,7 +56,7 @@ class Loss(nn.Module):
         if self._has_own_call():
             values, kept = self.call(y_true, y_pred), None
         else:
-            values, kept = self._averaged(*self._values(y_pred, y_true, self._spec_alone(y_pred)))
+            values, kept = self._averaged(*self._values(y_pred, y_true, self._spec_alone()))
         weight = None
         if sample_weight is not None:
             weight = torch.as_tensor(sample_weight, dtype=values.dtype, device=values.device)
@@ -84,7 +84,7 @@ class Loss(nn.Module):
             return values.mean(axis), None
         return values.where(kept, 0).sum(axis) / kept.sum(axis).clamp(min=1), kept.any(axis)
 
-    def _spec_alone(self, y_pred: Any) -> OutputSpec:
+    def _spec_alone(self) -> OutputSpec:
         ignored = getattr(self, "ignore_class", None)
         axis = getattr(self, "axis", -1) if self._kind == "categorical" else None
         return OutputSpec(self._kind, self._scale, axis, -100 if ignored is None else ignored)
@@ -126,9 +126,8 @@ class KerasLoss(_base.Loss):
                     "computed with torch, so that it has a gradient."
                 )
         else:
-            if spec.kind != self.kind and self.kind is not None:
-                spec = copy.copy(spec)
-                spec.kind = self.kind
+            if self.kind not in (None, spec.kind):  # As a metric, beside another loss.
+                spec = replace(spec, kind=self.kind)
             values, kept = module._values(y_pred, y_true, spec)
             if module.reduction == "sum":
                 values, kept = module._averaged(values, kept)

@@ -1,9 +1,8 @@
 """What the losses and metrics with Keras's names have in common."""
 
-from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kerastorch._base.messages import check_choice, suggest
+from kerastorch._base.messages import check_choice
 
 REDUCTIONS = ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none", None]
 
@@ -44,11 +43,3 @@ def refuse_keras_object(given: Any, package: str) -> None:
                 else f"Derive it from {ours} instead, and compute with torch."
             )
         )
-
-
-def left_out(
-    package: str, name: str, known: Iterable[str], advice: Mapping[str, str]
-) -> AttributeError:
-    """Return the error for a missing name. `advice` maps names of Keras's to what to use."""
-    fix = next((f" {text}" for names, text in advice.items() if name in names.split()), None)
-    return AttributeError(f"{package} has no attribute {name!r}.{fix or suggest(name, known)}")

@@ -1,30 +1,33 @@
 """Functions, scikit-learn's metrics and torchmetrics objects, as a `Metric`."""
 
+import copy
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kerastorch._base.random import keeping_random_state
 from kerastorch._base.tree import describe, leaves
-from kerastorch.losses._functions import UserFunction
-from kerastorch.losses._spec import OutputSpec, align, differ_by_a_column
+from kerastorch._devices.device import CPU
+from kerastorch._devices.transfer import to_float64
+from kerastorch.losses._functions import UserFunction, snake_case
+from kerastorch.losses._resolve import name_of
+from kerastorch.losses._spec import OutputSpec, align
 from kerastorch.metrics._base import (
     Kept,
     Metric,
     Summed,
     position_weights,
-    snake_case,
     total_and_count,
 )
-from kerastorch.metrics._classification import by_label, predicted_and_true
+from kerastorch.metrics._classification import predicted_and_true
+from kerastorch.metrics._thresholds import by_label
 from kerastorch.metrics._torchmetrics import get_state, set_state, stateful_parts
-
-
-def name_of(function: Any) -> str:
-    function = function if hasattr(function, "__name__") else getattr(function, "func", function)
-    return str(getattr(function, "__name__", snake_case(type(function).__name__))).strip("<>")
+from kerastorch.metrics._torchmetrics_inputs import check_can_be_fed, prepare, wants_of
 
 
 def cannot_weigh(name: str, reason: str) -> ValueError:
@@ -32,6 +35,18 @@ def cannot_weigh(name: str, reason: str) -> ValueError:
         f"{name!r} is in weighted_metrics, but {reason}, so the weights cannot be applied. "
         "Move it to metrics."
     )
+
+
+def _several(name: str, result: Any, fix: str) -> TypeError:
+    what = f"{len(result)} different things" if isinstance(result, tuple) else describe(result)
+    return TypeError(f"The metric {name!r} gives {what}, which a log cannot hold. {fix}")
+
+
+def _rows(*sides: Any) -> int:
+    for side in sides:  # A list has an item for each sample, such as a string or a dict.
+        if isinstance(side, list | tuple) and not any(hasattr(item, "ndim") for item in side):
+            return len(side)
+    return next((len(leaf) for leaf in leaves(sides) if getattr(leaf, "ndim", 0)), 1)
 
 
 class FunctionMetric(Summed):
@@ -48,7 +63,9 @@ class FunctionMetric(Summed):
         self._add(y_pred, y_true, weight, spec)
 
     def _statistics(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> Any:
-        result = self._call(y_pred, y_true)
+        result, rows = self._call(y_pred, y_true), _rows(y_true, y_pred)
+        if isinstance(result, tuple) and (type(result) is not tuple or len(result) != rows):
+            raise _several(self.name, result, "Return only the one to log, such as result[0].")
         try:
             values = torch.as_tensor(result).detach()
         except (TypeError, RuntimeError):
@@ -56,7 +73,6 @@ class FunctionMetric(Summed):
                 f"The metric {self.name!r} returned {describe(result)}. "
                 "Return a number, or one value a sample."
             ) from None
-        rows = next(len(leaf) for leaf in leaves((y_true, y_pred)) if getattr(leaf, "ndim", 0))
         if values.ndim and (len(values) == rows or values.numel() > 1):
             return total_and_count(values, weight)
         if weight is not None:
@@ -64,17 +80,56 @@ class FunctionMetric(Summed):
         return values.reshape(()) * rows, rows
 
 
-class SklearnMetric(Kept):
-    """A function of `sklearn.metrics`, called once on the labels or scores of the whole data."""
+class ScipyMetric(Kept):
+    """The statistic of a function of `scipy.stats`, called once on the whole data."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(name_of(function))
         self._function = function
-        parameters = list(inspect.signature(function).parameters)
+        correlations = ("pearsonr", "spearmanr", "kendalltau", "weightedtau", "pointbiserialr")
+        if name_of(getattr(function, "func", function)) in correlations:
+            self.direction = "max"
+
+    def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
+        if weight is not None:
+            raise cannot_weigh(self.name, "scipy takes no sample weights")
+        if y_pred.numel() != len(y_pred):
+            raise ValueError(
+                f"{self.name} compares two lists of numbers, but the output has shape "
+                f"{tuple(y_pred.shape)}. Choose the column in a subclass of Metric."
+            )
+        y_true = align(y_pred, y_true).flatten()
+        kept = spec.kept_flags(y_true) if spec.kind == "binary" else None
+        kept = torch.ones_like(y_true, dtype=torch.bool) if kept is None else kept
+        self._keep(spec.values(to_float64(y_pred)).flatten(), y_true, kept)
+
+    def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:
+        if weight.sum() < 2:  # The bar may ask after a single row.
+            return np.nan
+        result = self._function(y_pred[weight], y_true[weight].astype(np.float64))
+        return getattr(result, "statistic", result)
+
+
+class SklearnMetric(Kept):
+    """A function of `sklearn.metrics`, called once on the labels or scores of the whole data."""
+
+    _classes = 0  # As the output has shown. 0 where it is not a choice between classes.
+    _is_array: bool | None = None  # Known once the function has been tried.
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(name_of(function))
+        self._function = function
+        parameters = [*inspect.signature(function).parameters, "", ""]
         if parameters[0] == "estimator":
             raise TypeError(
                 f"The metric {function!r} is a scorer, which takes an estimator. Pass the "
                 "function of sklearn.metrics itself, with any options in functools.partial."
+            )
+        self._of_features = parameters[:2] == ["X", "labels"]
+        if parameters[0] not in ("y_true", "y1", "labels_true") and not self._of_features:
+            raise TypeError(
+                f"{self.name} takes ({', '.join(parameters[:2])}), not targets and predictions, "
+                "so it cannot be a metric. Call it from a function of (y_pred, y_true)."
             )
         self._takes_weights = "sample_weight" in parameters
         inner = getattr(function, "func", function)
@@ -84,17 +139,27 @@ class SklearnMetric(Kept):
         self._names_classes = "labels" in set(parameters) - set(getattr(function, "keywords", ()))
         self._of_classes = not self._regression
         self._wants_margins = parameters[1] == "pred_decision"
-        is_cost = original.endswith(("_loss", "_error", "_deviance"))
+        # top_k_accuracy_score guesses a threshold from the range of binary scores.
+        self._ranks = parameters[1] == "y_score" and "top_k" not in original
+        self._of_gains = "dcg" in original
+        is_cost = original.endswith(("_loss", "_error", "_deviance", "bouldin_score"))
         self.direction = "min" if is_cost else "max"
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
         if weight is not None and not self._takes_weights:
             raise cannot_weigh(self.name, "it takes no sample_weight")
-        if self._regression:
-            guess, true, kept = spec.values(y_pred), align(y_pred, y_true), None
-            guess, true = by_label(guess, spec), by_label(true, spec)
+        if self._of_features:
+            guess, true = y_pred.reshape(len(y_pred), -1), y_true.reshape(len(y_pred), -1)
+            kept = spec.kept(true[:, 0])
+        elif self._regression or (self._of_gains and y_pred.shape == y_true.shape):
+            guess = spec.values(y_pred) if self._regression else y_pred
+            guess, true = by_label(guess, spec), by_label(align(y_pred, y_true), spec)
+            kept = spec.kept_flags(true) if spec.kind == "binary" else None
+            kept = None if kept is None else kept.all(1)
         else:
             guess, true, kept = self._classify(y_pred, y_true, spec)
+        if self._is_array is None:
+            self._is_array = self._try(guess, true)
         rows = true[:, 0]
         weight = None if weight is None else weight.flatten()
         if weight is not None and len(rows) % len(weight) == 0:
@@ -105,70 +170,142 @@ class SklearnMetric(Kept):
     def _classify(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> tuple[Any, Any, Any]:
         kind = spec.kind_for(y_pred, y_true, self.name)
         raw = self._wants_margins or spec.scale in (None, "margins")
+        # In float32, the probabilities of logits from 17 up are all 1.
         if self._wants_scores and kind == "binary":
-            guess = y_pred if raw else spec.probabilities(y_pred, kind, self.name)
-            true, kept = spec.flags(y_pred, y_true, self.name)
+            # Raw scores rank as their probabilities do.
+            raw = raw or self._ranks
+            guess = y_pred if raw else spec.probabilities(to_float64(y_pred), kind, self.name)
+            (true, kept), classes = spec.flags(y_pred, y_true, self.name), 2
         elif self._wants_scores:
             guess, true, kept = spec.labels(y_pred, y_true)
-            guess = guess if raw else spec.probabilities(guess, kind, self.name)
-            guess = guess[:, 1:] - raw * guess[:, :1] if guess.shape[1] == 2 else guess
+            classes = guess.shape[1]
+            raw = raw or (self._ranks and classes == 2)
+            if not raw and spec.scale != "probabilities":
+                guess = spec.probabilities(to_float64(guess), kind, self.name)
+            guess = guess[:, 1:] - raw * guess[:, :1] if classes == 2 else guess
             guess = guess.movedim(1, -1).flatten(0, -2)
         else:
-            guess, true, kept, _ = predicted_and_true(y_pred, y_true, spec, None, self.name)
+            guess, true, kept, classes = predicted_and_true(y_pred, y_true, spec, None, self.name)
             guess = guess.long() if kind == "binary" else guess.reshape(-1, 1)
+        self._classes = classes or 2
         if kind == "binary":
             kept = None if kept is None else by_label(kept, spec).all(1)
             return by_label(guess, spec), by_label(true.long(), spec), kept
         return guess, true.reshape(-1, 1), None if kept is None else kept.flatten()
 
+    def _try(self, guess: Tensor, true: Tensor) -> bool:
+        """Call the function on made-up rows like these, so that it fails before the pass does.
+
+        The first batch would not do, as it may lack a class. Say whether the result is an array.
+        """
+        options = getattr(self._function, "keywords", {})
+        if any(np.ndim(options.get(name)) for name in ("sample_weight", "labels")):
+            return False  # They describe the real rows.
+        random, classes = np.random.default_rng(0), self._classes or 3
+        steps = np.arange(max(2 * classes, 8))[:, None]
+        y_true = (steps + np.arange(true.shape[1])) % classes + self._regression
+        y_pred = random.uniform(0.1, 0.9, (len(steps), guess.shape[1]))
+        if not guess.is_floating_point():
+            y_pred = y_true
+        elif guess.shape[1] > true.shape[1]:
+            y_pred /= y_pred.sum(1, keepdims=True)
+        try:
+            with warnings.catch_warnings(), keeping_random_state(CPU):
+                warnings.simplefilter("ignore")
+                result = self._call(y_pred, y_true, {})
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"The metric {self.name!r} cannot score this output: {error} To give it options, "
+                "pass functools.partial(function, ...)."
+            ) from error
+        if isinstance(result, tuple | str | dict) or (self._of_features and np.ndim(result)):
+            raise _several(self.name, result, "Use a function that gives one score.")
+        return bool(np.ndim(result))
+
     def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:
-        y_pred, y_true = (v[:, 0] if v.shape[1] == 1 else v for v in (y_pred, y_true))
         y_pred, y_true, weight = y_pred[weight > 0], y_true[weight > 0], weight[weight > 0]
-        options = {} if (weight == 1).all() else {"sample_weight": weight}
-        if self._wants_scores and self._names_classes and y_true.ndim == 1:
+        if self._wants_scores and self._classes > 2 and y_pred.dtype == np.float64:
+            # Rows from a backup of 0.1.0 were float32, and scikit-learn checks their sums.
+            sums = y_pred.sum(1, keepdims=True)
+            y_pred = y_pred / np.where(abs(sums - 1) < 1e-5, sums, 1)
+        return self._call(y_pred, y_true, {} if (weight == 1).all() else {"sample_weight": weight})
+
+    def _call(self, y_pred: Any, y_true: Any, options: dict[str, Any]) -> Any:
+        if self._of_features:
+            return self._function(y_pred, y_true[:, 0] if y_true.shape[1] == 1 else y_true)
+        y_pred, y_true = (v[:, 0] if v.shape[1] == 1 else v for v in (y_pred, y_true))
+        if self._names_classes and y_true.ndim == 1:
             # Otherwise they are taken from the targets, which may lack one.
-            options["labels"] = list(range(2 if y_pred.ndim == 1 else y_pred.shape[1]))
+            if self._wants_scores:
+                options["labels"] = list(range(2 if y_pred.ndim == 1 else y_pred.shape[1]))
+            elif self._is_array:
+                options["labels"] = list(range(self._classes))
         return self._function(y_true, y_pred, **options)
 
 
 class TorchMetric(Metric):
-    """A torchmetrics object. It gets probabilities where the loss tells how to make them."""
+    """A torchmetrics object, or a collection of them, each fed as its family needs."""
+
+    _device: torch.device | None = None
+    _tried = False
 
     def __init__(self, metric: Any) -> None:
-        super().__init__(snake_case(type(metric).__name__))
+        super().__init__(vars(metric).get("__name__") or snake_case(type(metric).__name__))
+        check_can_be_fed(metric)
         self.metric = metric
         better = getattr(metric, "higher_is_better", None)
         self.direction = None if better is None else "max" if better else "min"
+        self._is_collection = hasattr(metric, "compute_groups")
+        members = list(metric.values(copy_state=False)) if self._is_collection else [metric]
+        self._fed = [(member, wants_of(member)) for member in members]
+        if len({wants for _, wants in self._fed}) == 1:  # Its members may then share their work.
+            self._fed = [(metric, self._fed[0][1])]
+        elif any(len(group) > 1 for group in metric.compute_groups.values()):
+            raise ValueError(
+                "The members of this collection need different inputs, so they cannot share "
+                "their states. Build it with compute_groups=False."
+            )
 
     def reset_state(self) -> None:
         self.metric.reset()
+        self._device = None
+
+    def _log_names(self) -> list[str]:
+        return list(self.metric.keys()) if self._is_collection else [self.name]
 
     def _update(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
         if weight is not None:
             raise cannot_weigh(self.name, "torchmetrics takes no sample weights")
-        if isinstance(y_pred, Tensor) and isinstance(y_true, Tensor):
-            self.metric.to(y_pred.device)
-            y_pred, y_true = self._prepare(y_pred, y_true, spec)
-            if not y_true.numel():  # All of it was padding.
-                return
-        self.metric.update(y_pred, y_true)
+        if not isinstance(y_pred, Tensor) or not isinstance(y_true, Tensor):
+            self.metric.update(y_pred, y_true)
+            return
+        made = {
+            wants: prepare(wants, y_pred, y_true, spec, self.name)
+            for wants in dict.fromkeys(wants for _, wants in self._fed)
+        }
+        # Float64 scores come on the CPU where the device has none.
+        device = next((p.device for p, _ in made.values() if p.is_cpu), y_pred.device)
+        if device != self._device:  # Moving walks all that the metric has kept.
+            self.metric.to(device)
+            self._device = device
+        for member, wants in self._fed:
+            if made[wants][1].numel():  # Else all of it was padding.
+                member.update(*(one.to(device) for one in made[wants]))
+        if not self._tried:
+            self._try()
+            self._tried = True
 
-    def _prepare(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> tuple[Tensor, Tensor]:
-        kept = None
-        if spec.kind == "categorical" and "perplexity" not in self.name:
-            y_pred, y_true, kept = spec.labels(y_pred, y_true)
-        elif differ_by_a_column(y_pred, y_true):
-            shape = min(y_pred.shape, y_true.shape, key=len)
-            y_pred, y_true = y_pred.reshape(shape), y_true.reshape(shape)
-        classifies = any(
-            ".classification." in type(part).__module__ for part in stateful_parts(self.metric)
-        )
-        if classifies and spec.kind in ("binary", "categorical") and spec.scale != "margins":
-            # Left to itself, torchmetrics guesses from each batch's values whether they are logits.
-            y_pred, y_true = spec.probabilities(y_pred, spec.kind, self.name), y_true.long()
-        if kept is not None and not kept.all():
-            y_pred, y_true = y_pred.movedim(1, -1)[kept], y_true[kept]
-        return y_pred, y_true
+    def _try(self) -> None:
+        """Refuse a result that cannot be logged now, and not after a whole pass."""
+        try:
+            with warnings.catch_warnings(), keeping_random_state(CPU):
+                warnings.simplefilter("ignore")
+                result = copy.deepcopy(self).result()  # Some remember what they have computed.
+        except Exception:  # One batch may be too little for it.
+            return
+        for name, one in (result if isinstance(result, dict) else {self.name: result}).items():
+            if isinstance(one, tuple):
+                raise _several(name, one, "Choose one by indexing the metric: metric[0].")
 
     def result(self) -> Any:
         parts = stateful_parts(self.metric)
@@ -187,3 +324,4 @@ class TorchMetric(Metric):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         set_state(self.metric, state)
+        self._device = None

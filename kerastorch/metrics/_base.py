@@ -1,14 +1,18 @@
 """The `Metric` base class, and the two ways in which our own metrics keep their state."""
 
 import copy
+import inspect
 import math
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kerastorch._base.messages import warn
 from kerastorch._base.tree import describe, named_leaves
-from kerastorch.losses._functions import snake_case
+from kerastorch._devices.precision import at_least_float32
+from kerastorch.losses._functions import snake_case, sounds_swapped
 from kerastorch.losses._spec import OutputSpec, differ_by_a_column, spread, takes_target_first
 from kerastorch.metrics._sums import Floats, Sums
 from kerastorch.metrics._torchmetrics import get_state, is_torchmetric, set_state
@@ -58,7 +62,7 @@ class Metric:
         raise NotImplementedError(f"{type(self).__name__} must define update_state().")
 
     def result(self) -> Any:
-        """Return the value so far: a number, or a dict of numbers."""
+        """Return the value so far: a number, an array, or a dict of them."""
         raise NotImplementedError(f"{type(self).__name__} must define result().")
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,9 +88,40 @@ class Metric:
         pair = (y_true, y_pred) if takes_target_first(self.update_state) else (y_pred, y_true)
         self.update_state(*pair, **({} if weight is None else {"sample_weight": weight}))
 
+    def _log_names(self) -> list[str]:
+        """Return the names of its values, as far as they are known before it has any."""
+        return [self.name]
+
     def _merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         """Join the workers' states, if the metric is mergeable."""
         raise NotImplementedError
+
+
+def _beside(y_pred: Tensor, value: Any) -> Any:
+    if value is None:
+        return None
+    tensor = torch.as_tensor(value).detach()
+    if tensor.device != y_pred.device and tensor.is_floating_point():
+        tensor = tensor.to(y_pred.dtype)  # The device may have no float64.
+    return tensor.to(y_pred.device)
+
+
+def _check_order(metric: Metric, first: Any, second: Any) -> None:
+    """Warn of a call in Keras's order, which the gradients or the caller's names give away."""
+    frame = inspect.currentframe()
+    caller = frame and frame.f_back and frame.f_back.f_back
+    variables = list(caller.f_locals.items()) if caller else []
+    firsts, seconds = ([k for k, v in variables if v is one] or [""] for one in (first, second))
+    grads = [getattr(one, "requires_grad", False) for one in (first, second)]
+    if grads == [False, True] or all(sounds_swapped(a, b) for a in firsts for b in seconds):
+        warn(
+            f"{type(metric).__name__}.update_state takes (y_pred, y_true), but seems to be given "
+            "the target first, as in Keras. Swap the two, or pass them by keyword."
+        )
+
+
+def _plain(value: Any) -> Any:
+    return np.asarray(value, np.float64) if np.ndim(value) else float(value)
 
 
 class BuiltIn(Metric):
@@ -95,15 +130,32 @@ class BuiltIn(Metric):
     _mergeable = True
     _per_sample = True
     _alone = OutputSpec(scale="logits")
+    _order_checked = False
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
         self.reset_state()
 
     def update_state(self, y_pred: Any, y_true: Any, sample_weight: Any = None) -> None:
-        weight = None if sample_weight is None else torch.as_tensor(sample_weight)
-        y_pred, y_true = torch.as_tensor(y_pred).detach(), torch.as_tensor(y_true)
-        self._add(y_pred, y_true, weight, copy.copy(self._alone))
+        if not self._order_checked and "_alone" not in vars(self):
+            self._order_checked = True
+            _check_order(self, y_pred, y_true)
+        self._add_alone(y_pred, y_true, sample_weight)
+
+    def _add_alone(self, y_pred: Any, y_true: Any, weight: Any) -> None:
+        y_pred = torch.as_tensor(y_pred).detach()
+        if not y_pred.is_complex():
+            y_pred = at_least_float32(y_pred) if y_pred.is_floating_point() else y_pred.float()
+        y_true, weight = (_beside(y_pred, one) for one in (y_true, weight))
+        spec = self._alone if "_alone" in vars(self) else self._spec_alone()
+        self._add(y_pred, y_true, weight, copy.copy(spec))
+
+    def _spec_alone(self) -> OutputSpec:
+        return self._alone
+
+    def _is_plain(self) -> bool:
+        """Say whether `update_state` is our own, so that `_add` may be called in its place."""
+        return type(self).update_state is BuiltIn.update_state
 
     def _update(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
         if not isinstance(y_pred, Tensor) or not isinstance(y_true, Tensor):
@@ -112,7 +164,7 @@ class BuiltIn(Metric):
                 f"{describe(y_pred)} and {describe(y_true)}. Pass targets, and for several outputs "
                 "pass metrics as a dict, such as {'output_1': ['accuracy']}."
             )
-        if type(self).update_state is BuiltIn.update_state:
+        if self._is_plain():
             return self._add(y_pred, y_true, weight, spec)
         self._alone = spec  # For the subclass's call of super().update_state.
         try:
@@ -127,8 +179,10 @@ class BuiltIn(Metric):
 class Summed(BuiltIn):
     """A metric that is a function of a few sums, so it needs no memory of the rows."""
 
+    _sums_class = Sums
+
     def reset_state(self) -> None:
-        self._sums = Sums()
+        self._sums = self._sums_class()
 
     def __getstate__(self) -> dict[str, Any]:
         own = vars(self).items()  # No private class goes into a pickle.
@@ -136,13 +190,13 @@ class Summed(BuiltIn):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if isinstance(state.get("_sums"), list):
-            self._sums = Sums()
-            self._sums.load_state_dict(state["_sums"])
+        if (sums := state.get("_sums")) is not None:  # Release 0.1.0 pickled the object.
+            self._sums = self._sums_class()
+            self._sums.load_state_dict(sums if isinstance(sums, list) else sums.state_dict())
 
-    def result(self) -> float:
+    def result(self) -> Any:
         totals = self._sums.totals()
-        return float(self._finish(*totals)) if totals else math.nan
+        return _plain(self._finish(*totals)) if totals else math.nan
 
     def state_dict(self) -> dict[str, Any]:
         return {"sums": self._sums.state_dict()}
@@ -151,7 +205,7 @@ class Summed(BuiltIn):
         self._sums.load_state_dict(state["sums"])
 
     def _merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        sums = Sums()
+        sums = self._sums_class()
         sums.load_state_dict(*(state["sums"] for state in states))
         return {"sums": sums.state_dict()}
 
@@ -175,14 +229,14 @@ class Kept(BuiltIn):
     def reset_state(self) -> None:
         self._parts: list[tuple[Tensor, ...]] = []
 
-    def result(self) -> float:
+    def result(self) -> Any:
         rows = self.state_dict()["rows"]
         if not rows or not len(rows[0]):
             return math.nan
-        return float(self._finish(*(column.numpy() for column in rows)))
+        return _plain(self._finish(*(column.numpy() for column in rows)))
 
     def state_dict(self) -> dict[str, Any]:
-        if len(self._parts) > 1 or (self._parts and not self._parts[0][0].is_cpu):
+        if len(self._parts) > 1 or not all(t.is_cpu for part in self._parts for t in part):
             columns = zip(*self._parts, strict=True)
             self._parts = [tuple(torch.cat([part.cpu() for part in column]) for column in columns)]
         return {"rows": list(self._parts[0]) if self._parts else []}
@@ -197,7 +251,7 @@ class Kept(BuiltIn):
     def _keep(self, *columns: Tensor) -> None:
         # Copies, since a module may return a buffer that it goes on to reuse.
         self._parts.append(tuple(column.clone() for column in columns))
-        if not columns[0].is_cpu and len(self._parts) % 256 == 0:
+        if len(self._parts) % 256 == 0:
             self._parts[-256:] = [tuple(t.cpu() for t in part) for part in self._parts[-256:]]
 
     def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:

@@ -1,6 +1,7 @@
 """Metrics of predicted labels."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
@@ -9,9 +10,21 @@ import torch
 from torch import Tensor
 
 from kerastorch._base.messages import check_choice, check_count, check_number
+from kerastorch.losses._keras_arguments import check_dtype
 from kerastorch.losses._spec import OutputSpec
-from kerastorch.metrics._base import Summed, position_weights, total_and_count
+from kerastorch.metrics._base import Summed, total_and_count
 from kerastorch.metrics._sums import Floats
+from kerastorch.metrics._thresholds import (
+    Overlap,
+    Thresholds,
+    as_table,
+    by_label,
+    checked_thresholds,
+    count_classes,
+    count_outcomes,
+    share,
+    weights_to_count,
+)
 
 Average = Literal["auto", "binary", "micro", "macro", "weighted"]
 
@@ -42,13 +55,6 @@ def predicted_and_true(
     return (positive > threshold).long(), labels, kept, 2
 
 
-def by_label(values: Tensor, spec: OutputSpec) -> Tensor:
-    """Return binary values as `(positions, labels)`. A map has one, unless an axis is named."""
-    if values.ndim > 2 and spec.class_axis is not None:
-        return values.movedim(spec.class_axis, -1).flatten(0, -2)
-    return values if values.ndim == 2 else values.reshape(-1, 1)
-
-
 def _checked(threshold: float | None) -> float | None:
     if threshold is not None:
         check_number("threshold", threshold, below=1)
@@ -76,8 +82,10 @@ class Accuracy(Summed):
         *,
         task: Literal["auto", "binary", "categorical"] = "auto",
         name: str | None = None,
+        dtype: Any = None,
     ) -> None:
         super().__init__(name)
+        check_dtype(dtype)
         check_choice("task", task, ["auto", "binary", "categorical"])
         self.threshold, self.task = _checked(threshold), task
 
@@ -128,11 +136,7 @@ class _Confusion(Summed):
         predicted, true, kept, classes = predicted_and_true(
             y_pred, y_true, spec, self.threshold, self.name
         )
-        weight = position_weights(true, weight, kept)
-        if weight is None:
-            weight = torch.ones_like(true, dtype=torch.int64)
-        elif not weight.is_floating_point():
-            weight = weight.long()  # Counted in their own dtype, small integers would wrap round.
+        weight = weights_to_count(true, weight, kept)
         is_map = true.ndim <= 2 or 1 in (true.shape[1], true.shape[-1])
         if not (classes or is_map or spec.class_axis or self.average in ("auto", "binary")):
             raise ValueError(
@@ -147,12 +151,15 @@ class _Confusion(Summed):
             return (torch.stack([by_label(flag * weight, spec).sum(0) for flag in flags]), 1)
         if self.average == "binary" and classes > 2:
             raise self._not_binary(f"{classes} classes")
-        true = (true if kept is None else true * kept).flatten().long()
-        predicted, weight = predicted.flatten().long(), weight.flatten()
-        empty = weight.new_zeros(classes or 2)
-        hits = empty.index_add(0, true, weight * (predicted == true))
-        counts = [hits, empty.index_add(0, predicted, weight), empty.index_add(0, true, weight)]
-        return (torch.stack(counts), 0)
+        true = true if kept is None else true * kept
+        return (count_classes(predicted, true, weight, classes or 2), 0)
+
+    def _check_alone(self, keywords: str) -> None:
+        if self.average != "auto" or self.threshold is not None:
+            raise ValueError(
+                f"{type(self).__name__} counts as Keras does when it has {keywords}, so average "
+                "and threshold would have no effect. Pass one set of arguments or the other."
+            )
 
     def _not_binary(self, what: str) -> ValueError:
         return ValueError(
@@ -168,8 +175,7 @@ class _Confusion(Summed):
             counts = counts.sum(1, keepdims=True)
         elif not multi_label:
             counts = counts[:, counts[1] + counts[2] > 0]  # As scikit-learn: the classes seen.
-        top, bottom = self._ratio(*counts)
-        scores = np.divide(top, bottom, out=np.zeros_like(top), where=bottom > 0)
+        scores = share(*self._ratio(*counts))
         if self.average == "weighted" and counts[2].sum():
             return np.average(scores, weights=counts[2])
         return scores.mean() if len(scores) else math.nan
@@ -178,14 +184,62 @@ class _Confusion(Summed):
         raise NotImplementedError
 
 
-class Precision(_Confusion):
+class _Rate(_Confusion):
+    thresholds: list[float] | None = None
+    top_k: int | None = None
+    class_id: int | None = None
+
+    def __init__(
+        self,
+        average: Average = "auto",
+        threshold: float | None = None,
+        *,
+        thresholds: Thresholds = None,
+        top_k: int | None = None,
+        class_id: int | None = None,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        """`average` is scikit-learn's. "auto" is "binary" for two classes, and else "macro".
+
+        With `thresholds`, `top_k` or `class_id` it counts as Keras does instead: each output is
+        a yes or a no of its own, and a list of thresholds gives a value for each.
+        """
+        super().__init__(average, threshold, name=name)
+        check_dtype(dtype)
+        check_count("top_k", top_k, optional=True)
+        check_count("class_id", class_id, 0, optional=True)
+        self.thresholds, self.top_k, self.class_id = checked_thresholds(thresholds), top_k, class_id
+        if self._as_keras():
+            self._check_alone("thresholds, top_k or class_id")
+
+    def _as_keras(self) -> bool:
+        return (self.thresholds, self.top_k, self.class_id) != (None, None, None)
+
+    def _spec_alone(self) -> OutputSpec:
+        return OutputSpec(keras=True) if self._as_keras() else self._alone
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        if not self._as_keras():
+            return super()._statistics(y_pred, y_true, weight, spec)
+        labelled = (self.top_k, self.class_id) != (None, None)
+        table = as_table(y_pred, y_true, weight, spec, self.name, labelled)
+        return (count_outcomes(table, self.thresholds, self.top_k, self.class_id),)
+
+    def _finish(self, *totals: Floats) -> Any:
+        if not self._as_keras():
+            return super()._finish(*totals)
+        return share(*self._ratio(*totals[0][:3])).squeeze()
+
+
+class Precision(_Rate):
     """Of the samples predicted to be in a class, the share that are."""
 
     def _ratio(self, hits: Floats, predicted: Floats, true: Floats) -> tuple[Floats, Floats]:
         return hits, predicted
 
 
-class Recall(_Confusion):
+class Recall(_Rate):
     """Of the samples in a class, the share that are predicted to be."""
 
     def _ratio(self, hits: Floats, predicted: Floats, true: Floats) -> tuple[Floats, Floats]:
@@ -203,6 +257,52 @@ class IoU(_Confusion):
     """Intersection over union of the predicted and the true positions (the Jaccard index)."""
 
     name = "iou"
+    num_classes: int | None = None
+
+    def __init__(
+        self,
+        average: Average = "auto",
+        threshold: float | None = None,
+        *,
+        num_classes: int | None = None,
+        target_class_ids: Sequence[int] | None = None,
+        ignore_class: int | None = None,
+        sparse_y_true: bool = True,
+        sparse_y_pred: bool = True,
+        axis: int = -1,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        """`average` is scikit-learn's. "auto" is "binary" for two classes, and else "macro".
+
+        With `num_classes` it is Keras's instead: the mean over `target_class_ids`.
+        """
+        if isinstance(average, int):
+            raise TypeError(f"Name Keras's arguments: IoU(num_classes={average}, ...).")
+        super().__init__(average, threshold, name=name)
+        check_dtype(dtype)
+        check_count("num_classes", num_classes, optional=True)
+        others = (target_class_ids, ignore_class, sparse_y_true, sparse_y_pred, axis)
+        if num_classes is not None:
+            self._check_alone("num_classes")
+            ids = list(range(num_classes) if target_class_ids is None else target_class_ids)
+            vars(self).update(Overlap(num_classes, ids, *others[1:])._asdict())
+            Overlap.of(self).check()
+        elif others != (None, None, True, True, -1):
+            raise ValueError("IoU needs num_classes for Keras's other arguments to have an effect.")
+
+    def _spec_alone(self) -> OutputSpec:
+        return self._alone if self.num_classes is None else OutputSpec(keras=True)
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        if self.num_classes is None:
+            return super()._statistics(y_pred, y_true, weight, spec)
+        return (Overlap.of(self).count(y_pred, y_true, weight, spec),)
+
+    def _finish(self, *totals: Floats) -> Any:
+        if self.num_classes is None:
+            return super()._finish(*totals)
+        return Overlap.of(self).mean(totals[0])
 
     def _ratio(self, hits: Floats, predicted: Floats, true: Floats) -> tuple[Floats, Floats]:
         return hits, predicted + true - hits

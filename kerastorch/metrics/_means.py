@@ -23,7 +23,12 @@ class _OfValues(Summed):
             sample_weight = torch.as_tensor(sample_weight, device=values.device).detach()
         self._sums.add(self._totals(values, sample_weight))
 
-    def result(self) -> float:
+    def __call__(self, values: Any, sample_weight: Any = None) -> Any:
+        """Take in values, and return the result so far."""
+        self.update_state(values, sample_weight)
+        return self.result()
+
+    def result(self) -> Any:
         return super().result() if self._sums.totals() else 0.0
 
     def _totals(self, values: torch.Tensor, weight: Any) -> tuple[Any, ...]:

@@ -8,8 +8,9 @@ from typing import Any
 from kerastorch._base.messages import find_name, look_up, plain_name
 from kerastorch._base.tree import describe
 from kerastorch.losses._functions import snake_case
-from kerastorch.losses._resolve import find_loss, known_loss, resolve_loss
-from kerastorch.metrics._adapters import FunctionMetric, SklearnMetric, TorchMetric, name_of
+from kerastorch.losses._keras_arguments import refuse_keras_object
+from kerastorch.losses._resolve import find_loss, known_loss, name_of, resolve_loss
+from kerastorch.metrics._adapters import FunctionMetric, ScipyMetric, SklearnMetric, TorchMetric
 from kerastorch.metrics._base import Metric
 from kerastorch.metrics._classification import F1, Accuracy, IoU, Precision, Recall, TopKAccuracy
 from kerastorch.metrics._losses import LossMetric, Perplexity
@@ -74,6 +75,7 @@ def resolve_metric(metric: Any) -> Metric:
         return metric
     if isinstance(metric, type):
         raise TypeError(f"The metric {metric.__name__} is a class. Pass {metric.__name__}().")
+    refuse_keras_object(metric, "metrics")
     if is_torchmetric(metric):
         return TorchMetric(metric)
     if not callable(metric):
@@ -81,4 +83,6 @@ def resolve_metric(metric: Any) -> Metric:
             f"A metric must be a name, a Metric or a function, but got {describe(metric)}."
         )
     source = getattr(getattr(metric, "func", metric), "__module__", None) or ""
+    if source.startswith("scipy.stats"):
+        return ScipyMetric(metric)
     return SklearnMetric(metric) if source.startswith("sklearn.") else FunctionMetric(metric)

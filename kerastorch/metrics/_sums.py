@@ -63,10 +63,13 @@ class Sums:
             if self._totals:
                 pairs = zip(self._totals, columns, strict=True)
                 columns = [np.concatenate([total[None], column]) for total, column in pairs]
-            # cumsum adds strictly in order, so when we read cannot change the rounding.
             with np.errstate(invalid="ignore", over="ignore"):
-                self._totals = [np.array(column.cumsum(0)[-1]) for column in columns]
+                self._totals = self._added(columns)
         return self._totals
+
+    def _added(self, columns: list[Floats]) -> list[Floats]:
+        # cumsum adds strictly in order, so when we read cannot change the rounding.
+        return [np.array(column.cumsum(0)[-1]) for column in columns]
 
     def state_dict(self) -> list[torch.Tensor]:
         return [torch.tensor(total) for total in self.totals()]
@@ -75,4 +78,4 @@ class Sums:
         """Start from the sum of `states`, of which there is one a worker."""
         columns = zip(*(state for state in states if state), strict=True)
         self._rows, self._blocks, self._held = [], (), 0
-        self._totals = [torch.stack(column).sum(0).numpy() for column in columns]
+        self._totals = self._added([torch.stack(column).numpy() for column in columns])

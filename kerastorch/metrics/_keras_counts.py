@@ -1,0 +1,323 @@
+"""Keras's metric classes that count hits and misses, with its arguments and defaults."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerastorch._base.messages import check_choice, check_count, check_number, warn
+from kerastorch.losses._keras_arguments import checked_share
+from kerastorch.losses._spec import OutputSpec
+from kerastorch.metrics._keras import KerasMetric
+from kerastorch.metrics._sums import Floats
+from kerastorch.metrics._thresholds import (
+    Overlap,
+    Thresholds,
+    above,
+    as_table,
+    checked_thresholds,
+    column,
+    count_classes,
+    count_outcomes,
+    share,
+)
+
+
+class _Counting(KerasMetric):
+    direction = "max"
+    _of_classes = True
+
+
+class _Outcome(_Counting):
+    _signs: tuple[int, ...]  # Of true positives, predicted positives, positives and all.
+
+    def __init__(
+        self, thresholds: Thresholds = None, name: str | None = None, dtype: Any = None
+    ) -> None:
+        """A list of `thresholds` gives a count for each."""
+        super().__init__(name, dtype)
+        self.thresholds = checked_thresholds(thresholds)
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        table = as_table(y_pred, y_true, weight, spec, self.name)
+        return (count_outcomes(table, self.thresholds, None, None),)
+
+    def _finish(self, *totals: Floats) -> Any:
+        return (np.array(self._signs) @ totals[0]).squeeze()
+
+
+class TruePositives(_Outcome):
+    """The number of outputs above the threshold whose target says yes.
+
+    Example:
+        >>> TruePositives()([0, 1, 1, 1], [0.9, 0.2, 0.8, 0.7])
+        2.0
+    """
+
+    _signs = (1, 0, 0, 0)
+
+
+class FalsePositives(_Outcome):
+    """The number of outputs above the threshold whose target says no."""
+
+    direction, _signs = "min", (-1, 1, 0, 0)
+
+
+class FalseNegatives(_Outcome):
+    """The number of outputs not above the threshold whose target says yes."""
+
+    direction, _signs = "min", (-1, 0, 1, 0)
+
+
+class TrueNegatives(_Outcome):
+    """The number of outputs not above the threshold whose target says no."""
+
+    _signs = (1, -1, -1, 1)
+
+
+class _BestAt(_Counting):
+    """The highest value of one rate, over the thresholds at which another reaches `value`."""
+
+    _best: str
+    _given: str
+
+    def _configure(self, value: float, num_thresholds: int, class_id: int | None) -> None:
+        check_count("num_thresholds", num_thresholds)
+        check_count("class_id", class_id, 0, optional=True)
+        self.value = checked_share(self._given, value)
+        self.num_thresholds, self.class_id = num_thresholds, class_id
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        table = as_table(y_pred, y_true, weight, spec, self.name, self.class_id is not None)
+        p, truth, counts = (
+            column(one, self.class_id, self.name).flatten()
+            for one in (table.probabilities(), table.truth, table.weight)
+        )
+        # How many of the evenly spaced thresholds each output is above.
+        steps = self.num_thresholds - 1
+        passed = ((p.nan_to_num().clamp(0, 1) * steps).ceil() if steps else p > 0.5).long()
+        bins = counts.new_zeros(2 * (steps + 2))
+        return (bins.index_add(0, passed + truth * (steps + 2), counts).reshape(2, -1),)
+
+    def _finish(self, *totals: Floats) -> Any:
+        at_least = totals[0][:, ::-1].cumsum(1)[:, ::-1]
+        (negatives, positives), (false, true) = at_least[:, :1], at_least[:, 1:]
+        rates = {
+            "precision": share(true, true + false),
+            "recall": share(true, positives),
+            "sensitivity": share(true, positives),
+            "specificity": share(negatives - false, negatives),
+        }
+        # In Keras's float32, a rate that equals the value on paper reaches it.
+        return rates[self._best].max(initial=0, where=rates[self._given] >= self.value - 1e-7)
+
+
+class PrecisionAtRecall(_BestAt):
+    """The best precision at any threshold with at least this recall."""
+
+    _best, _given = "precision", "recall"
+
+    def __init__(
+        self,
+        recall: float,
+        num_thresholds: int = 200,
+        class_id: int | None = None,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        self._configure(recall, num_thresholds, class_id)
+
+
+class RecallAtPrecision(_BestAt):
+    """The best recall at any threshold with at least this precision."""
+
+    _best, _given = "recall", "precision"
+
+    def __init__(
+        self,
+        precision: float,
+        num_thresholds: int = 200,
+        class_id: int | None = None,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        self._configure(precision, num_thresholds, class_id)
+
+
+class SensitivityAtSpecificity(_BestAt):
+    """The best sensitivity at any threshold with at least this specificity."""
+
+    _best, _given = "sensitivity", "specificity"
+
+    def __init__(
+        self,
+        specificity: float,
+        num_thresholds: int = 200,
+        class_id: int | None = None,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        self._configure(specificity, num_thresholds, class_id)
+
+
+class SpecificityAtSensitivity(_BestAt):
+    """The best specificity at any threshold with at least this sensitivity."""
+
+    _best, _given = "specificity", "sensitivity"
+
+    def __init__(
+        self,
+        sensitivity: float,
+        num_thresholds: int = 200,
+        class_id: int | None = None,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        self._configure(sensitivity, num_thresholds, class_id)
+
+
+class FBetaScore(_Counting):
+    """The F-score in which recall counts `beta` times as much as precision.
+
+    With `average=None` there is one a class. With `threshold=None`, a row's highest score says yes.
+    """
+
+    def __init__(
+        self,
+        average: str | None = None,
+        beta: float = 1.0,
+        threshold: float | None = None,
+        name: str = "fbeta_score",
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        check_choice("average", average, [None, "micro", "macro", "weighted"])
+        check_number("beta", beta, positive=True)
+        self.average, self.beta = average, beta
+        self.threshold = None if threshold is None else checked_share("threshold", threshold)
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        table = as_table(y_pred, y_true, weight, spec, self.name, labelled=True)
+        if self.threshold is not None:
+            yes = above(table, self.threshold)
+        else:
+            yes = table.raw >= table.raw.amax(1, keepdim=True)
+            if yes.shape[1] == 1:
+                warn(
+                    f"{self.name} takes each row's highest score for a yes, as in Keras, so a "
+                    "single output always says yes. Pass threshold=0.5."
+                )
+        flags = (yes & table.truth, yes, table.truth)
+        return (torch.stack([(flag * table.weight).sum(0) for flag in flags]),)
+
+    def _finish(self, *totals: Floats) -> Any:
+        counts = totals[0].sum(1, keepdims=True) if self.average == "micro" else totals[0]
+        hits, predicted, true = counts
+        scores = share((1 + self.beta**2) * hits, self.beta**2 * true + predicted)
+        if self.average is None:
+            return scores.squeeze()
+        weighted = self.average == "weighted" and true.any()
+        return np.average(scores, weights=true if weighted else None)
+
+
+class F1Score(FBetaScore):
+    """`FBetaScore` with a `beta` of 1."""
+
+    def __init__(
+        self,
+        average: str | None = None,
+        threshold: float | None = None,
+        name: str = "f1_score",
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(average, 1.0, threshold, name, dtype)
+
+
+class MeanIoU(_Counting):
+    """Intersection over union, averaged over the classes that occur.
+
+    An output with a score for each class is reduced to labels, whatever `sparse_y_pred` says.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        name: str | None = None,
+        dtype: Any = None,
+        ignore_class: int | None = None,
+        sparse_y_true: bool = True,
+        sparse_y_pred: bool = True,
+        axis: int = -1,
+    ) -> None:
+        super().__init__(name, dtype)
+        check_count("num_classes", num_classes)
+        self.num_classes, self.target_class_ids = num_classes, list(range(num_classes))
+        self.ignore_class, self.axis = ignore_class, axis
+        self.sparse_y_true, self.sparse_y_pred = sparse_y_true, sparse_y_pred
+
+    def _choose(self, target_class_ids: Sequence[int]) -> None:
+        self.target_class_ids = list(target_class_ids)
+        Overlap.of(self).check()
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        return (Overlap.of(self).count(y_pred, y_true, weight, spec),)
+
+    def _finish(self, *totals: Floats) -> Any:
+        return Overlap.of(self).mean(totals[0])
+
+
+class OneHotMeanIoU(MeanIoU):
+    """`MeanIoU` for one-hot targets."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        name: str | None = None,
+        dtype: Any = None,
+        ignore_class: int | None = None,
+        sparse_y_pred: bool = False,
+        axis: int = -1,
+    ) -> None:
+        super().__init__(num_classes, name, dtype, ignore_class, False, sparse_y_pred, axis)
+
+
+class OneHotIoU(MeanIoU):
+    """`OneHotMeanIoU` over the classes in `target_class_ids`."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        target_class_ids: Sequence[int],
+        name: str | None = None,
+        dtype: Any = None,
+        ignore_class: int | None = None,
+        sparse_y_pred: bool = False,
+        axis: int = -1,
+    ) -> None:
+        super().__init__(num_classes, name, dtype, ignore_class, False, sparse_y_pred, axis)
+        self._choose(target_class_ids)
+
+
+class BinaryIoU(MeanIoU):
+    """`MeanIoU` of outputs that say yes from `threshold` up."""
+
+    def __init__(
+        self,
+        target_class_ids: Sequence[int] = (0, 1),
+        threshold: float = 0.5,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(2, name, dtype)
+        self._choose(target_class_ids)
+        self.threshold = float(threshold)
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        table = as_table(y_pred, y_true, weight, spec, self.name)
+        return (count_classes(above(table, self.threshold, True), table.truth, table.weight, 2),)

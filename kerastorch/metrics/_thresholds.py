@@ -1,0 +1,190 @@
+"""Counting hits and misses as Keras does: each output on its own, against a threshold."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerastorch._base.messages import warn
+from kerastorch.losses._keras_arguments import checked_share
+from kerastorch.losses._spec import OutputSpec, align
+from kerastorch.metrics._base import position_weights
+from kerastorch.metrics._sums import Floats
+
+Thresholds = float | Sequence[float] | None
+
+
+def by_label(values: Tensor, spec: OutputSpec) -> Tensor:
+    """Return binary values as `(positions, labels)`. A map has one, unless an axis is named."""
+    if values.ndim > 2 and spec.class_axis is not None:
+        return values.movedim(spec.class_axis, -1).flatten(0, -2)
+    return values if values.ndim == 2 else values.reshape(-1, 1)
+
+
+def weights_to_count(values: Tensor, weight: Any, kept: Tensor | None) -> Tensor:
+    counts = position_weights(values, weight, kept)
+    if counts is None:
+        return torch.ones_like(values, dtype=torch.int64)
+    # Counted in their own dtype, small integers would wrap round.
+    return counts if counts.is_floating_point() else counts.long()
+
+
+class Table(NamedTuple):
+    """A batch with a row for each position, and a column for each class or label."""
+
+    raw: Tensor
+    truth: Tensor
+    weight: Tensor
+    spec: OutputSpec
+    user: str
+
+    def probabilities(self) -> Tensor:
+        if self.spec.scale not in ("logits", "log_probabilities"):
+            return self.raw
+        return self.spec.probabilities(self.raw, self.spec.kind or "binary", self.user)
+
+
+def as_table(
+    y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec, user: str, labelled: bool = False
+) -> Table:
+    """`labelled` says that the columns will be told apart, and not only added up."""
+    is_known = spec.scale in ("logits", "log_probabilities") or y_pred.numel() != y_true.numel()
+    if spec.kind == "categorical" or (is_known and spec.kind_for(y_pred, y_true, user) != "binary"):
+        scores, labels, kept = spec.labels(y_pred, y_true)
+        raw = scores.movedim(1, -1).flatten(0, -2)
+        truth = labels.reshape(-1, 1) == torch.arange(raw.shape[1], device=raw.device)
+        counts = weights_to_count(labels, weight, kept).reshape(-1, 1).expand(raw.shape)
+        return Table(raw, truth, counts, replace(spec, kind="categorical"), user)
+    truth, kept = spec.flags(y_pred, y_true, user)
+    if labelled and truth.ndim > 2 and spec.class_axis is None and truth.shape[1] > 1:
+        if not spec.keras:
+            raise ValueError(
+                f"{user} goes by label, but an output of shape {tuple(truth.shape)} does not show "
+                "which axis holds them. Pass class_axis=1 or class_axis=-1 to compile()."
+            )
+        spec = replace(spec, class_axis=-1)
+    counts = weights_to_count(truth, weight, kept)
+    raw, truth, counts = (by_label(one, spec) for one in (y_pred, truth, counts))
+    return Table(raw, truth, counts, spec, user)
+
+
+def above(table: Table, threshold: float, or_at: bool = False) -> Tensor:
+    """Return which outputs say yes. Under one of Keras's loss classes, they are read raw."""
+    is_probability = 0 < threshold < 1
+    is_raw = table.spec.keras and table.spec.scale == "logits"
+    if is_raw and is_probability and not torch.compiler.is_compiling():
+        warn(
+            f"{table.user} compares logits with its threshold of {threshold}, as in Keras, "
+            "since the loss has from_logits=True. For a probability of 0.5, give it a "
+            "threshold of 0, or pass the metric by name."
+        )
+    scores = table.probabilities() if is_probability and not table.spec.keras else table.raw
+    return scores >= threshold if or_at else scores > threshold
+
+
+def column(values: Tensor, class_id: int | None, user: str) -> Tensor:
+    if class_id is not None and not class_id < values.shape[1]:
+        raise ValueError(
+            f"{user} has class_id={class_id}, but the output has {values.shape[1]} columns. "
+            "Number them from 0. For a single output, leave class_id out."
+        )
+    return values if class_id is None else values[:, class_id : class_id + 1]
+
+
+def checked_thresholds(thresholds: Thresholds) -> list[float] | None:
+    if thresholds is None:
+        return None
+    values = np.ravel(thresholds).tolist() or [thresholds]
+    return [checked_share("Each of thresholds", one) for one in values]
+
+
+def count_outcomes(
+    table: Table, thresholds: list[float] | None, top_k: int | None, class_id: int | None
+) -> Tensor:
+    """Return true positives, predicted positives, positives and all, for each threshold."""
+    said = [above(table, one) for one in thresholds or [0.5] * (top_k is None)]
+    if top_k is not None:
+        best = table.raw.topk(min(top_k, table.raw.shape[1]), dim=1).indices
+        among = torch.zeros_like(table.raw).scatter(1, best, 1.0) > 0
+        said = [yes & among for yes in said] or [among]
+    truth, weight = (column(one, class_id, table.user) for one in (table.truth, table.weight))
+    rows = []
+    for yes in said:
+        predicted = weight * column(yes, class_id, table.user)
+        parts = (predicted * truth, predicted, weight * truth, weight)
+        rows.append(torch.stack([part.sum() for part in parts]))
+    return torch.stack(rows, 1)
+
+
+def count_classes(predicted: Tensor, true: Tensor, weight: Tensor, classes: int) -> Tensor:
+    """Return each class's hits, times predicted and times true."""
+    predicted, true, weight = predicted.flatten().long(), true.flatten().long(), weight.flatten()
+    empty = weight.new_zeros(classes)
+    hits = empty.index_add(0, true, weight * (predicted == true))
+    return torch.stack(
+        [hits, empty.index_add(0, predicted, weight), empty.index_add(0, true, weight)]
+    )
+
+
+def share(top: Floats, bottom: Floats) -> Floats:
+    """Divide, with 0 where there is nothing to divide by."""
+    ratio: Floats = np.divide(top, bottom, out=np.zeros_like(top), where=bottom > 0)
+    return ratio
+
+
+class Overlap(NamedTuple):
+    """The arguments of Keras's IoU classes."""
+
+    num_classes: int
+    target_class_ids: Sequence[int]
+    ignore_class: int | None
+    sparse_y_true: bool
+    sparse_y_pred: bool
+    axis: int
+
+    @classmethod
+    def of(cls, metric: Any) -> "Overlap":
+        return cls(*(getattr(metric, name) for name in cls._fields))
+
+    def check(self) -> None:
+        ids, classes = self.target_class_ids, self.num_classes
+        if not ids or not all(one in range(classes) for one in ids):
+            raise ValueError(
+                f"target_class_ids must be among the classes 0 to {classes - 1}, but got {ids!r}."
+            )
+
+    def count(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Tensor:
+        predicted, true, kept = self._labels(y_pred, y_true, spec)
+        valid = (true >= 0) & (true < self.num_classes)
+        valid = valid & (predicted >= 0) & (predicted < self.num_classes)
+        if self.ignore_class is not None:
+            valid = valid & (true != self.ignore_class)
+        counts = weights_to_count(true, weight, valid if kept is None else valid & kept)
+        return count_classes(predicted * valid, true * valid, counts, self.num_classes)
+
+    def mean(self, counts: Floats) -> Any:
+        hits, predicted, true = counts[:, list(self.target_class_ids)]
+        union = predicted + true - hits
+        return share(hits, union).sum() / max((union > 0).sum(), 1)
+
+    def _labels(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> tuple[Any, Any, Any]:
+        same_size = y_pred.numel() == y_true.numel()
+        dense = spec.kind == "categorical" or y_pred.numel() > y_true.numel()
+        if dense or not (self.sparse_y_pred or spec.kind == "binary"):
+            axis = spec.class_axis if self.axis == -1 else self.axis
+            scores, true = replace(spec, class_axis=axis).classes(y_pred, y_true)
+            if scores.shape[1] > self.num_classes:
+                raise ValueError(
+                    f"An IoU has num_classes={self.num_classes}, but the module gives "
+                    f"{scores.shape[1]} scores. Pass num_classes={scores.shape[1]}."
+                )
+            if same_size:
+                return scores.argmax(1), true.argmax(1), spec.kept_rows(true)
+            return scores.argmax(1), true, spec.kept(true)
+        true = y_true if self.sparse_y_true or same_size else y_true.argmax(self.axis)
+        if spec.kind == "binary":  # Cut to whole numbers, every probability would be class 0.
+            y_pred = y_pred > (0.5 if spec.scale == "probabilities" else 0)
+        return y_pred.long(), align(y_pred, true).long(), None
