@@ -60,14 +60,14 @@ def measure(title: str, workload: Workload, device: torch.device) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda")
-    device = parser.parse_args().device
-    on_gpu = device.type == "cuda"
-    if on_gpu and not torch.cuda.is_available():
-        raise SystemExit("There is no CUDA GPU here, so nothing was measured.")
-    print(
-        f"torch {torch.__version__} on {torch.cuda.get_device_name(device) if on_gpu else device}"
-    )
+    parser.add_argument("--device", type=torch.device)
+    found = torch.accelerator.current_accelerator(check_available=True)
+    device = parser.parse_args().device or found
+    if device is None:
+        raise SystemExit("There is no accelerator here, so nothing was measured.")
+    on_gpu = device.type != "cpu"
+    name = getattr(torch.get_device_module(device), "get_device_name", str)(device)
+    print(f"torch {torch.__version__} on {name}")
     print(f"{'':28}{'µs a step':>12}{'loss':>8}   speed")
     for title, workload in WORKLOADS.items() if on_gpu else [("small MLP", SMALL)]:
         measure(title, workload, device)

@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -68,14 +69,14 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     with _temporary_beside(target) as temporary:
         yield temporary
         with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
+            _sync(file.fileno())
         with suppress(OSError):  # There is no old file, or the file system has no modes.
             shutil.copymode(target, temporary)
-        os.replace(temporary, target)
+        _replace(temporary, target)
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder.
         folder = os.open(target.parent, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            _sync(folder)
         finally:
             os.close(folder)
 
@@ -113,6 +114,24 @@ def remove_unfinished(path: PathLike) -> None:
             os.remove(leftover)
 
 
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, fsync leaves the data in the drive's own cache.
+        import fcntl
+
+        with suppress(OSError):  # Not every file system can.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def _replace(source: Path, target: Path) -> None:
+    # Windows refuses while either file is open, as a virus scanner or a reader may have it.
+    for pause in (0.05, 0.2, 0.75, 2, 5) if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    os.replace(source, target)
+
+
 def _target(path: PathLike) -> Path:
     # Renaming onto a symbolic link would replace the link and leave its file stale.
     return Path(os.path.realpath(as_path(path)))
@@ -141,7 +160,8 @@ def _temporary_beside(target: Path) -> Iterator[Path]:
     finally:
         temporary.unlink(missing_ok=True)
         lock.close()
-        Path(lock.name).unlink(missing_ok=True)
+        with suppress(OSError):  # On Windows, another writer may be looking at it.
+            os.remove(lock.name)
 
 
 def _create_locked(path: Path) -> BinaryIO:

@@ -108,8 +108,11 @@ class Capabilities:
         if self.device.type == "cuda":
             return torch.cuda.get_device_capability(self.device)[0] >= 8
         if self.device.type != "cpu":
-            backend = torch.get_device_module(self.device)
-            return bool(getattr(backend, "is_bf16_supported", lambda: True)())
+            ask: Any = getattr(torch.get_device_module(self.device), "is_bf16_supported", None)
+            try:  # Unless told not to, XPU counts emulation and so always says yes.
+                return ask is None or bool(ask(including_emulation=False))
+            except TypeError:
+                return bool(ask())
         try:
             with open("/proc/cpuinfo") as info:
                 features = next(line for line in info if line.startswith(("flags", "Features")))
@@ -124,21 +127,25 @@ class Capabilities:
         if self.fast_bfloat16 and kind != "mps":  # Older Macs only emulate it.
             return torch.bfloat16
         old_gpu = kind == "cuda" and torch.cuda.get_device_capability(self.device)[0] < 7
-        return None if kind == "cpu" or old_gpu else torch.float16
+        can_scale = kind == "mps" or self.float64  # GradScaler inverts its scale in float64.
+        return torch.float16 if kind != "cpu" and can_scale and not old_gpu else None
 
     @cached_property
     def worker_backend(self) -> str | None:
         """What workers talk over. Each has gloo too, for a model that is moved to the CPU."""
         kind = self.device.type
         own = dist.Backend.default_device_backend_map.get(kind) if dist.is_available() else None
-        if kind == "cpu" or (kind == "cuda" and own and not dist.is_nccl_available()):  # Windows.
-            return "gloo"
-        return None if own in (None, "gloo") else f"cpu:gloo,{kind}:{own}"
+        if own and own != "gloo" and dist.is_backend_available(own):
+            return f"cpu:gloo,{kind}:{own}"
+        return "gloo" if own and kind in ("cpu", "cuda") else None  # Windows has no NCCL.
 
     def has_room_for(self, size: int) -> bool:
         """Say whether `size` bytes of data can stay on an accelerator and leave it room."""
-        memory = getattr(torch.get_device_module(self.device), "mem_get_info", None)
-        return memory is not None and size <= memory(self.device)[0] // 8
+        try:
+            free: int = torch.get_device_module(self.device).mem_get_info(self.device)[0]
+        except (AttributeError, RuntimeError):  # MPS has no such call, and some XPUs refuse it.
+            return False
+        return size <= free // 8
 
 
 @cache

@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 import traceback
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import get_context
@@ -20,7 +19,7 @@ from typing import Any
 
 import torch
 
-from kerastorch._devices import transport, workers
+from kerastorch._devices import flags, transport, workers
 
 _GRACE_SECONDS = 15  # For worker 0 to hand back what it has, once a run has failed.
 PICKLE_FIX = (
@@ -28,7 +27,6 @@ PICKLE_FIX = (
     "the top level of a file (no lambdas, generators or notebook cells), or start the script with "
     "torchrun and pass device='auto'."
 )
-_CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
 
 
 class WorkerTraceback(Exception):
@@ -54,7 +52,7 @@ def run_workers(folder: Path, devices: list[torch.device]) -> None:
     with `terminate`, which on Windows leaves them no time to hand anything back.
     """
     context = get_context("spawn")
-    settings = _torch_settings(len(devices))
+    settings = flags.read(len(devices))
     processes, (asked_to_stop, keep_going) = [], context.Pipe(duplex=False)
     try:
         for rank in range(len(devices)):
@@ -113,36 +111,12 @@ def _cause(folder: Path, codes: list[int | None]) -> BaseException:
     return error
 
 
-def _torch_settings(count: int) -> dict[str, Any]:
-    """Return the flags and the calls that make a worker compute as this process does."""
-    cudnn = {f"backends.cudnn.{k}": getattr(torch.backends.cudnn, k) for k in _CUDNN_FLAGS}
-    settings: dict[str, Any] = {
-        **cudnn,
-        "set_num_threads": max(1, torch.get_num_threads() // count),
-        "set_default_dtype": torch.get_default_dtype(),
-    }
-    if torch.are_deterministic_algorithms_enabled():  # Setting it imports the compiler.
-        settings["use_deterministic_algorithms"] = True
-    # Torch refuses to say if it was set backend by backend, and 2.9 warns about being asked.
-    with suppress(RuntimeError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        if (precision := torch.get_float32_matmul_precision()) != "highest":
-            settings["set_float32_matmul_precision"] = precision
-        if not torch.backends.cudnn.allow_tf32:
-            settings["backends.cudnn.allow_tf32"] = False
-    return settings
-
-
 def _work(
     folder: Path, rank: int, devices: list[torch.device], settings: dict[str, Any], stop: Any
 ) -> None:
     (folder / f"started.{rank}").touch()
     _follow_parent(stop)
-    for name, value in settings.items():
-        if name.startswith("backends."):
-            setattr(torch.backends.cudnn, name.rpartition(".")[2], value)
-        else:
-            getattr(torch, name)(value)
+    flags.apply(settings)
     job, code = None, 0
     try:
         try:

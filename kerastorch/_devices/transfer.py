@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kerastorch._base.strides import is_dense
 from kerastorch._devices.device import capabilities
 
 _TABLES = vars(nn.Module()).keys()  # What every module has. `Module.to` sees to those.
@@ -27,8 +28,9 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     able = capabilities(device)
     if not (able.pinning and tensor.is_cpu and tensor.layout == torch.strided):
         return tensor.to(device)
-    # Pinning keeps the strides, and cannot write through those of an expanded tensor.
-    pinned = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+    # Pinning keeps the strides: it would fail on an expanded tensor, and pin a slice's gaps too.
+    dense = tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride())
+    pinned = (tensor if dense else tensor.contiguous()).pin_memory()
     if not able.streams:
         return pinned.to(device, non_blocking=True)
     backend = torch.get_device_module(device)
@@ -66,12 +68,18 @@ def move(holders: Iterable[object], old: torch.device, new: torch.device) -> Non
                 "device='cpu', or call module.float() there and then move the model."
             )
 
+    # By id, with the original, so that two names for one tensor still see each other's changes.
+    copies: dict[int, tuple[Tensor, Tensor]] = {}
+
     def moved(value: Any, depth: int = 0) -> Any:
         if isinstance(value, nn.Module):
             return value if device_of(value) != old else visit(value)
+        if id(value) in copies:
+            return copies[id(value)][1]
         if isinstance(value, Tensor) and value.device == old:
             data = (value.float() if narrows and value.dtype is torch.float64 else value).to(new)
             if not (value.requires_grad and value.is_leaf):
+                copies[id(value)] = value, data
                 return data
             value.data = data  # An optimizer may hold it.
         elif type(value) in (list, tuple, dict) and depth < 3:
@@ -82,11 +90,17 @@ def move(holders: Iterable[object], old: torch.device, new: torch.device) -> Non
         return value
 
     def visit(module: nn.Module) -> nn.Module:
-        for part in module.modules() if narrows else ():
-            for name, buffer in list(part.named_buffers(recurse=False)):
-                if buffer.dtype is torch.float64:  # As a pos_weight that was made from NumPy is.
-                    setattr(part, name, buffer.float())
-        for part in module.to(new).modules():
+        buffers = [(p, *one) for p in module.modules() for one in p.named_buffers(recurse=False)]
+        for part, name, buffer in buffers if narrows else ():
+            if buffer.dtype is torch.float64:  # As a pos_weight that was made from NumPy is.
+                setattr(part, name, buffer.float())
+        module.to(new)
+        for part, name, buffer in buffers if old != new else ():
+            now = getattr(part, name)
+            first = copies.setdefault(id(buffer), (buffer, now))[1]
+            if first is not now:  # `Module.to` gives each layer its own copy of a shared buffer.
+                setattr(part, name, first)
+        for part in module.modules():
             follow(part)
         return module
 

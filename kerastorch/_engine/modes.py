@@ -72,14 +72,23 @@ class Turns:
         self._put_back: dict[int, Callable[[], None]] = {}  # By module.
         self._writer: int | None = None
         self._is_awaited = False
+        self._sharers = weakref.WeakSet([self])  # All that have this very state.
 
     @classmethod
     def of(cls, module: nn.Module) -> "Turns":
         """Models that share a layer share their turns."""
         parts = list(map(id, module.modules()))
-        turns = next(filter(None, map(cls._by_part.get, parts)), None) or cls()
+        turns, *others = dict.fromkeys(filter(None, map(cls._by_part.get, parts))) or [cls()]
+        for other in others:  # As for an ensemble of two models' modules.
+            if other not in turns._sharers:
+                other.alone(turns.alone, turns._absorb, other)
         cls._by_part.update(dict.fromkeys(parts, turns))
         return turns
+
+    def _absorb(self, other: "Turns") -> None:
+        for one in list(other._sharers):
+            one.__dict__ = self.__dict__
+            self._sharers.add(one)
 
     def alone(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call `function` while no other thread runs the module."""
@@ -104,7 +113,8 @@ class Turns:
                 self._writer = thread
                 return function(*arguments)
             finally:
-                self._writer = None
+                if self._writer == thread:  # After `_absorb`, it may be another's turn already.
+                    self._writer = None
 
     def enter_eval(self, module: nn.Module) -> None:
         """Hold `module` in eval mode, and unchanged, until `leave_eval`."""
