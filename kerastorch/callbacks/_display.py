@@ -4,15 +4,14 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from kerastorch._base.messages import check_choice
 
 _REFRESH_SECONDS = 0.1
-_LAYOUT = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}{postfix}"
-_LAYOUT_WITHOUT_TOTAL = "{desc} {n_fmt}/? {elapsed}{postfix}"
+_WIDEST_BAR, _NARROWEST_BAR = 30, 6
 
 
 def _in_notebook() -> bool:
@@ -20,12 +19,39 @@ def _in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
-def _size() -> dict[str, Any]:
+def _columns() -> int:
     """A container's terminal may say that it is 0 by 0, on which tqdm would draw nothing."""
     with suppress(OSError, ValueError):
-        if not _in_notebook() and not all(os.get_terminal_size(sys.stdout.fileno())):
-            return {"ncols": 80, "nrows": 24}
-    return {"dynamic_ncols": True}
+        return os.get_terminal_size(sys.stdout.fileno()).columns or 80
+    return 80
+
+
+def _pace(seconds: float) -> str:
+    """Return a step's time in ten characters."""
+    for unit, size in (("us", 1e-6), ("ms", 1e-3)):
+        if seconds < 999.5 * size:
+            return f"{seconds / size:3.0f}{unit}/step"
+    return f"{seconds:4.{1 if seconds < 99.95 else 0}f}s/step"
+
+
+def _short(value: float) -> str:
+    """Return a number in five characters."""
+    texts = (f"{value:5.{digits}f}" for digits in (3, 2, 1, 0) if not 0 < abs(value) < 1e-3)
+    return next((text for text in texts if len(text) == 5), f"{value:5.0e}")
+
+
+def _lines(
+    title: str, count: str, pace: str, clock: str, logs: Mapping[str, Any]
+) -> Iterator[tuple[str, str]]:
+    """Yield what stands left and right of the bar, from the fullest form to the tersest."""
+    yield f"{title} {count}", " - ".join([f"{clock} {pace}", *_format(logs)])
+    yield f"{title} {count}", " - ".join([pace, *_format(logs)])
+    for length in (99, 9, 6, 4, 3):
+        cut = [key[:length] for key in logs]
+        names = [one if cut.count(one) == 1 else key for one, key in zip(cut, logs, strict=True)]
+        values = [f"{name} {_short(v)}" for name, v in zip(names, logs.values(), strict=True)]
+        left = title if length > 4 else title.removeprefix("Epoch ")
+        yield f"{left} {count}", " ".join([pace, *values])
 
 
 def _format(logs: Mapping[str, Any]) -> list[str]:
@@ -59,32 +85,58 @@ class Display:
     def begin(self, title: str, steps: int | None) -> None:
         self._title, self._steps, self._started = title, steps, time.monotonic()
         # A pass that is over in a moment never pays for a bar.
-        self._next_refresh = self._started + _REFRESH_SECONDS
+        self._next_refresh = self._next_read = self._started + _REFRESH_SECONDS
+        self._first: tuple[int, float] | None = None  # A resumed pass does not begin at 0.
+        self._logs: Mapping[str, Any] = {}
+        self._read_cost, self._form, self._bar_width = 0.0, 0, _WIDEST_BAR
 
     def tick(self, done: int, read: Callable[[], Mapping[str, Any]]) -> None:
-        if not self._live or (now := time.monotonic()) < self._next_refresh:
+        if not self._live:
             return
-        if self._bar is None:
-            self._bar = self._new_bar(done)
-        self._bar.n = done
-        self._bar.set_postfix_str(" - ".join(_format(_so_far(read))))
-        # A metric that is slow to read, such as AUC, is shown less often.
-        self._next_refresh = now + max(_REFRESH_SECONDS, 30 * (time.monotonic() - now))
+        now = time.monotonic()
+        self._first = first = self._first or (done, now)
+        if now < self._next_refresh:
+            return
+        if now >= self._next_read:
+            self._logs, cost = _so_far(read), time.monotonic() - now
+            # A metric that is slow to read, such as AUC, is read less often. One slow read tells
+            # nothing, since the first may import a library.
+            self._next_read, self._read_cost = now + 30 * min(cost, self._read_cost), cost
+        pace = (now - first[1]) / (done - first[0]) if done > first[0] else now - self._started
+        self._draw(done, pace, now - self._started)
+        self._next_refresh = time.monotonic() + _REFRESH_SECONDS
 
-    def _new_bar(self, done: int) -> Any:
+    def _draw(self, done: int, pace: float, elapsed: float) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # In a notebook without widgets it falls back to text.
             from tqdm.auto import tqdm
 
-        return tqdm(
-            desc=self._title,
-            total=self._steps,
-            initial=done,
-            file=sys.stdout,
-            leave=False,
-            **_size(),
-            bar_format=_LAYOUT if self._steps else _LAYOUT_WITHOUT_TOTAL,
-        )
+        total, is_notebook = self._steps, _in_notebook()
+        count = f"{done:{len(str(total))}}/{total}" if total else f"{done}/?"
+        clock = tqdm.format_interval(elapsed)
+        clock += f"<{tqdm.format_interval(pace * max(total - done, 0))}" if total else ""
+        forms = list(_lines(self._title, count, _pace(pace), clock, self._logs))
+        columns = 10_000 if is_notebook else _columns() - 1
+        # In one pass the line only ever gets terser and the bar narrower, so neither flickers.
+        while self._form + 1 < len(forms) and len(" ".join(forms[self._form])) > columns:
+            self._form += 1
+        left, right = forms[self._form]
+        self._bar_width = min(self._bar_width, columns - len(f"{left} || {right}"))
+        bar = "{bar}" if is_notebook else f"{{bar:{self._bar_width}}}"
+        middle = f" |{bar}| " if total and self._bar_width >= _NARROWEST_BAR else " "
+        layout = middle.join(text.replace("{", "{{").replace("}", "}}") for text in (left, right))
+        if self._bar is None:
+            size: Any = {} if is_notebook else {"ncols": columns, "nrows": 24}
+            self._bar = tqdm(
+                total=total, initial=done, file=sys.stdout, leave=False, bar_format=layout, **size
+            )
+        else:
+            self._bar.n, self._bar.bar_format = done, layout
+            self._bar.ncols = self._bar.ncols if is_notebook else columns
+            self._bar.refresh()
+
+    def note(self, title: str, logs: Mapping[str, Any]) -> None:
+        self.say(" - ".join([title, *_format(logs)]))
 
     def say(self, message: str) -> None:
         if self._shown:

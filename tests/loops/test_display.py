@@ -95,9 +95,7 @@ def test_a_pipe_gets_one_line_an_epoch_and_no_control_characters(model, ticking,
 def test_a_terminal_gets_a_throttled_bar_that_gives_way_to_the_line(model, ticking, columns):
     with printing_to("terminal", columns) as text:
         model.fit(*table(40), 1, 2, callbacks=[ticking])
-    bars = re.findall(
-        r"\rEpoch 1/2 \d+/40 \|.*?\| [\d:]+<[\d:?]+, loss: [\d.]+ - accuracy", text[0]
-    )
+    bars = re.findall(r"\rEpoch 1/2 +\d+/40 .*? 30ms/step - loss: [\d.]+ - accuracy", text[0])
     assert 8 <= len(bars) <= 12
     assert [bool(re.fullmatch(LINE, line)) for line in screen(text[0])] == [True, True]
 
