@@ -14,6 +14,7 @@ from kerastorch import (
     typing,
     utils,
 )
+from kerastorch._base.every import Every
 from kerastorch._base.left_out import explain_missing
 from kerastorch._base.random import set_random_seed
 from kerastorch._devices.device import capabilities as device_capabilities
@@ -29,6 +30,7 @@ _legacy.install(
 
 __version__ = "0.1.0"
 __all__ = [
+    "Every",
     "LoadError",
     "Model",
     "RateSweep",

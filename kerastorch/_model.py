@@ -14,6 +14,7 @@ from kerastorch import _checks, _fast, _legacy, _pickling, _saving
 from kerastorch._assembly import fitting
 from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments
+from kerastorch._base.every import Every
 from kerastorch._base.messages import as_count, check_number, warn
 from kerastorch._base.tree import describe
 from kerastorch._data.batch import unpack
@@ -142,6 +143,7 @@ class Model:
     """
 
     stop_training = False  # A callback sets it to end the fit.
+    stop_evaluating = stop_predicting = False  # And these, to end an evaluation or a prediction.
 
     layers = Offered(attributes.layers)
     trainable = attributes.Trainable()
@@ -323,8 +325,11 @@ class Model:
         steps_per_epoch: int | None = None,
         validation_steps: int | None = None,
         validation_batch_size: int | None = None,
-        validation_freq: int | Collection[int] = 1,
+        validation_freq: int | Collection[int] | Every = 1,
         *,
+        max_steps: int | None = None,
+        validation_sets: Mapping[str, Data] | None = None,
+        validation_loader_options: Options = None,
         loader_options: Options = None,
         check_finite: bool = True,
     ) -> History:
@@ -332,16 +337,16 @@ class Model:
 
         `x` is arrays, a `Dataset`, a `DataLoader` or any iterable of batches. For dict samples, `y`
         is the target's key. `validation_split` holds out the last rows, before any shuffling.
-        `check_finite=False` lets NaN and infinity in the data through.
+        `check_finite=False` lets NaN and infinity in the data through. `max_steps` ends the run
+        after so many steps, and repeats the data if `epochs` is left at 1.
         """
-        steps_per_epoch, validation_steps = as_count(steps_per_epoch), as_count(validation_steps)
         data = DataArguments(
             x, y, sample_weight, batch_size, shuffle, loader_options, True, check_finite
         )
         arguments = FitArguments(
             *(data, epochs, verbose, callbacks, validation_split, validation_data, class_weight),
             *(initial_epoch, steps_per_epoch, validation_steps, validation_batch_size),
-            validation_freq,
+            *(validation_freq, max_steps, validation_sets, validation_loader_options),
         )
         if len(_learner(self).devices) > 1:
             return fit_on_workers(_assembly, self, arguments)

@@ -1,10 +1,11 @@
 """`fit` on a list of devices: the job that each worker runs, and what the caller takes back."""
 
 import io
+import multiprocessing
 import pickle
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
@@ -15,11 +16,12 @@ from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments, fit
 from kerastorch._base.messages import warn
 from kerastorch._base.random import get_random_state, set_random_state
+from kerastorch._base.termination import putting_off_sigterm
 from kerastorch._base.undo import refill
 from kerastorch._devices import launch, transport
 from kerastorch._devices.workers import Workers
 from kerastorch._saving import Subject, variables
-from kerastorch.callbacks import Callback, History
+from kerastorch.callbacks import BackupAndRestore, Callback, History
 from kerastorch.callbacks._history import without_model
 from kerastorch.callbacks._list import as_callbacks
 
@@ -33,7 +35,9 @@ def fit_on_workers(
     for callback in callbacks:
         callback.set_model(model)  # Here, where it can tell this model from one it served before.
     job = _Job(assemble, model, arguments, get_random_state(learner.device))
-    with TemporaryDirectory(prefix="kerastorch-") as name:
+    backs_up = any(isinstance(one, BackupAndRestore) for one in callbacks)
+    passing_on = _passing_sigterm_on() if backs_up else nullcontext()
+    with passing_on, TemporaryDirectory(prefix="kerastorch-") as name:
         folder = Path(name)
         try:
             transport.pack(job, folder / "job")
@@ -49,6 +53,23 @@ def fit_on_workers(
         learner.history = without_model(own)
     history: History = model.history
     return history
+
+
+@contextmanager
+def _passing_sigterm_on() -> Iterator[None]:
+    """Outlive a SIGTERM until the workers have backed up. They would end with this process."""
+    others = set(multiprocessing.active_children())
+
+    def pass_on() -> None:
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.terminate()
+
+    with putting_off_sigterm(pass_on) as received:
+        try:
+            yield
+        except KeyboardInterrupt:  # In a worker, that is the signal's usual course.
+            if not received:
+                raise
 
 
 class _Job:

@@ -1,14 +1,18 @@
 """Putting a `fit` together: its arguments, its data and its `Run`."""
 
+import copy
+import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from kerastorch import _checks
 from kerastorch._assembly.calls import Assembly
-from kerastorch._base.messages import check_choice, check_count
-from kerastorch._data.batch import Source
+from kerastorch._base.every import Every, check_frequency
+from kerastorch._base.messages import as_count, check_choice, check_count
+from kerastorch._base.tree import describe
+from kerastorch._data.batch import BatchFormat, Source
 from kerastorch._data.cursor import Cursor
 from kerastorch._data.sources import (
     DataArguments,
@@ -18,6 +22,7 @@ from kerastorch._data.sources import (
 )
 from kerastorch._engine import loops
 from kerastorch._engine.run import Run, Validation
+from kerastorch._engine.updater import Updater
 from kerastorch.callbacks import History
 from kerastorch.callbacks._display import Display
 from kerastorch.callbacks._history import without_model
@@ -37,24 +42,49 @@ class FitArguments:
     steps_per_epoch: int | None
     validation_steps: int | None
     validation_batch_size: int | None
-    validation_freq: int | Collection[int]
+    validation_freq: int | Collection[int] | Every
+    max_steps: int | None = None
+    validation_sets: Mapping[str, Any] | None = None
+    validation_loader_options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs, 0)
         check_count("initial_epoch", self.initial_epoch, 0)
         check_choice("shuffle", self.data.shuffle, [True, False])
-        for name in ("steps_per_epoch", "validation_steps", "validation_batch_size"):
+        for name in ("steps_per_epoch", "validation_steps", "max_steps", "validation_batch_size"):
+            vars(self)[name] = as_count(getattr(self, name))
             check_count(name, getattr(self, name), optional=True)
-        freq = self.validation_freq
-        for epoch in freq if isinstance(freq, Collection) else [freq]:
+        freq, sets = self.validation_freq, self.validation_sets
+        for epoch in freq if isinstance(freq, Collection) else ():
             check_count("validation_freq", epoch)
-        if self.initial_epoch > self.epochs:
+        if not isinstance(freq, Collection):
+            check_frequency("validation_freq", freq)
+        is_named = isinstance(sets, Mapping) and all(isinstance(k, str) and k for k in sets)
+        if sets is not None and not is_named:
+            raise TypeError(
+                "validation_sets maps names to data, as in {'clean': (x, y), 'noisy': dataset}, "
+                f"but got {describe(sets)}."
+            )
+        validates = sets or self.validation_split or self.validation_data is not None
+        if (
+            isinstance(freq, Every) or self.validation_loader_options is not None
+        ) and not validates:
+            name = "validation_freq" if isinstance(freq, Every) else "validation_loader_options"
+            raise ValueError(
+                f"{name} is given, but there is nothing to validate on. Pass "
+                "validation_data, validation_sets or validation_split."
+            )
+        if self.initial_epoch > self.epochs and not self.repeats:
             raise ValueError(
                 f"initial_epoch={self.initial_epoch} is past epochs={self.epochs}, so nothing "
                 "would be trained. epochs is the number of the last epoch, not how many to add."
             )
         if self.validation_split and self.validation_data is not None:
             raise ValueError("Both validation_split and validation_data are given. Keep one.")
+
+    @property
+    def repeats(self) -> bool:
+        return self.max_steps is not None and self.epochs == 1
 
 
 def fit(assembly: Assembly, arguments: FitArguments) -> History:
@@ -65,49 +95,89 @@ def fit(assembly: Assembly, arguments: FitArguments) -> History:
     hooks = CallbackList(arguments.callbacks, with_history=True)
     assembly.check_trainable(strategy)
     source, held_out = _open(assembly, arguments, not hooks.may_change_data())
-    validation = None
-    if held_out is not None:
-        freq = arguments.validation_freq
-        epochs = freq if isinstance(freq, Collection) else range(0, arguments.epochs + 1, freq)
-        tester = assembly.step(held_out, strategy, training=False)
-        validation = Validation(tester, held_out, arguments.validation_steps, epochs)
-        half = assembly.overrides("train_step") and not assembly.overrides("test_step")
-        _checks.check_validation(tester, source, held_out, half, assembly.overrides("compute_loss"))
-    elif any(one.needs_validation for one in learner.compiled().updater.schedulings.values()):
-        raise ValueError(
-            "The scheduler ReduceLROnPlateau watches val_loss, but this run has no validation. "
-            "Pass validation_data or validation_split to fit()."
-        )
-    step = assembly.step(source, strategy, True, arguments.class_weight, validation)
+    validations = [_validation(assembly, arguments, source, *one) for one in held_out.items()]
+    _check_keys(learner.compiled().updater, validations)
+    step = assembly.step(
+        source, strategy, True, arguments.class_weight, next(iter(validations), None)
+    )
     if isinstance(arguments.data.y, str):
         learner.target_key = arguments.data.y
-    passes = max(step.updater.counters.epochs_done, arguments.initial_epoch)
+    first, max_steps, freq = arguments.initial_epoch, arguments.max_steps, arguments.validation_freq
+    passes = max(step.updater.counters.epochs_done, first)
     cursor = Cursor(source, arguments.steps_per_epoch, learner.device, passes)
-    with assembly.calling(hooks, display, arguments.epochs, cursor.steps):
-        trainer, last = assembly.trainer(step, display.say), arguments.epochs
-        run = Run(step, trainer, cursor, validation, hooks, display, last, arguments.initial_epoch)
+    last = expected = arguments.epochs
+    if max_steps is not None:
+        last = first + max_steps if arguments.repeats else last  # An epoch has a step or more.
+        each = math.ceil((cursor.steps or 1) / step.updater.accumulation_steps)
+        expected = min(last, first + math.ceil(max_steps / each))
+    when = freq if isinstance(freq, Collection | Every) else range(0, last + 1, freq)
+    with assembly.calling(hooks, display, expected, cursor.steps):
+        trainer, ends = assembly.trainer(step, display.say), (max_steps, arguments.repeats)
+        run = Run(step, trainer, cursor, validations, when, hooks, display, last, first, *ends)
+        step.updater.is_watched = hooks.has_users_code()
         loops.fit(run, without_model(hooks.history))
     return hooks.history
 
 
-def _open(assembly: Assembly, fit: FitArguments, unchanging: bool) -> tuple[Source, Source | None]:
+def _validation(
+    assembly: Assembly, fit: FitArguments, training: Source, prefix: str, source: Source
+) -> Validation:
+    tester = assembly.step(source, assembly.learner.strategy, training=False)
+    half = assembly.overrides("train_step") and not assembly.overrides("test_step")
+    _checks.check_validation(tester, training, source, half, assembly.overrides("compute_loss"))
+    if isinstance(fit.validation_freq, Every) and not fit.validation_freq.epochs:
+        # In the middle of an epoch, the metric objects hold the totals of training.
+        tracker = tester.tracker
+        tracker.metrics = [
+            replace(one, metric=copy.deepcopy(one.metric)) for one in tracker.metrics
+        ]
+    return Validation(tester, source, fit.validation_steps, prefix)
+
+
+def _check_keys(updater: Updater, validations: list[Validation]) -> None:
+    keys = [one.prefix + key for one in validations for key in one.step.log_keys()]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"Two validation sets would both log {twice[0]!r}. Rename one of them.")
+    if "val_loss" not in keys and any(one.needs_validation for one in updater.schedulings.values()):
+        raise ValueError(
+            f"The scheduler ReduceLROnPlateau watches val_loss, but validation logs only {keys}. "
+            "Pass kerastorch.callbacks.ReduceLROnPlateau(monitor=...) to fit() in its place."
+            if validations
+            else "The scheduler ReduceLROnPlateau watches val_loss, but this run has no "
+            "validation. Pass validation_data or validation_split to fit()."
+        )
+
+
+def _open(
+    assembly: Assembly, fit: FitArguments, unchanging: bool
+) -> tuple[Source, dict[str, Source]]:
+    """Return the training data, and each validation set under the prefix of its log keys."""
     strategy = assembly.learner.strategy
     asked, form = assembly.format(fit.data, strategy, "train_step")
     form.unchanging = unchanging and not assembly.overrides("train_step")
-    if not fit.validation_split and fit.validation_data is None:
-        return open_source(asked, form), None
-    data = (asked.x,) if fit.validation_split else fit.validation_data
-    held_out = validation_arguments(data, asked, fit.validation_batch_size)
-    held_out.allows_large_batches = partial(assembly.may_evaluate_in_bulk, fit.validation_steps)
-    held_out, testing = assembly.format(held_out, strategy, "test_step")
+
+    def held_out(data: Any) -> tuple[DataArguments, BatchFormat]:
+        arguments = validation_arguments(
+            data, asked, fit.validation_batch_size, fit.validation_loader_options
+        )
+        arguments.allows_large_batches = partial(
+            assembly.may_evaluate_in_bulk, fit.validation_steps
+        )
+        arguments, testing = assembly.format(arguments, strategy, "test_step")
+        testing.unchanging = form.unchanging
+        if not testing.key_required:
+            testing.target_key = form.target_key
+        return arguments, testing
+
+    sources = {}
     if fit.validation_split:
-        head, tail = open_split(asked, form, fit.validation_split, held_out)
+        source, tail = open_split(asked, form, fit.validation_split, held_out((asked.x,))[0])
+        sources["val_"] = tail
         if not assembly.overrides("train_step"):
-            _checks.warn_of_one_sided_classes(
-                assembly.learner.compiled().objective, asked.x, head, tail
-            )
-        return head, tail
-    testing.unchanging = form.unchanging
-    if not testing.key_required:
-        testing.target_key = form.target_key
-    return open_source(asked, form), open_source(held_out, testing)
+            objective = assembly.learner.compiled().objective
+            _checks.warn_of_one_sided_classes(objective, asked.x, source, tail)
+    else:
+        source = open_source(asked, form)
+    sets = {} if fit.validation_data is None else {"val_": fit.validation_data}
+    sets |= {f"val_{name}_": data for name, data in (fit.validation_sets or {}).items()}
+    return source, sources | {prefix: open_source(*held_out(data)) for prefix, data in sets.items()}

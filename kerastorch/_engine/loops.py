@@ -1,12 +1,14 @@
 """The loops behind `fit`, `evaluate` and `predict`. Start reading here."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
+from kerastorch._base.random import keeping_random_state
 from kerastorch._data.batch import Batch, Source
 from kerastorch._data.joining import Joiner
+from kerastorch._engine.clock import Alarm
 from kerastorch._engine.modes import keep_evaluating
 from kerastorch._engine.predictor import Predictor
 from kerastorch._engine.protocols import Hooks, Progress, Record
@@ -27,39 +29,115 @@ def fit(run: Run, history: Record) -> None:
         learner.run, learner.history, run.model.stop_training = run, history, False
         undo.enter_context(run.step.active())
         run.call("on_train_begin", {})  # A backup may move the run forward here.
-        while run.epoch < run.epochs and not run.should_stop():
-            _train_epoch(run)
-            run.logs = _close_epoch(run)
-            run.epoch, run.batches_done = run.epoch + 1, 0
-            history.set_row(run.epoch - 1, run.logs)  # First, so that a checkpoint holds it.
-            run.call("on_epoch_end", run.epoch - 1, run.logs)
+        while not run.is_over():
+            _train_epoch(run, history)
+            if not run.clock.pausing:
+                _close_epoch(run, history)
+            if run.clock.pauses():
+                for back_up in run.clock.back_up:
+                    back_up()
+                history.paused = True
+                return
         run.model.stop_training = run.should_stop()
         run.hooks.call("on_train_end", run.logs)
 
 
-def _train_epoch(run: Run) -> None:
+def _train_epoch(run: Run, history: Record) -> None:
     if run.batches_done == 0:
         run.step.tracker.reset()
-        run.step.updater.rate_used = None
+        run.step.updater.rate_used, run.validated = None, {}
     run.call("on_epoch_begin", run.epoch, {})
-    run.progress.begin(f"Epoch {run.epoch + 1}/{run.epochs}", run.cursor.steps)
+    of = "" if run.repeats else f"/{run.epochs}"
+    run.progress.begin(f"Epoch {run.epoch + 1}{of}", run.epoch_length())
     batches = run.batches()
-    while done := run.trainer.run(batches, run.batches_until_due()):
+    # Asked first, since a backup from a batch hook comes before what is due at its step.
+    while do_what_is_due(run, history):
+        while run.before_next_batch:
+            run.before_next_batch.pop(0)()
+        done = run.trainer.run(run.clock.until_it_rings(batches), run.batches_until_due())
+        if not done:
+            return
         run.batches_done += done
-        run.do_what_is_due()
+        run.end_batches()
 
 
-def _close_epoch(run: Run) -> Logs:
-    step, validation = run.step, run.validation
+def do_what_is_due(run: Run, history: Record) -> bool:
+    """Do what follows a step in the middle of an epoch, and say whether the epoch goes on."""
+    if (run.clock.alarms or run.clock.back_up) and run.is_between_steps():
+        run.steps_settled = run.steps_done
+        due = run.clock.due(run.steps_done, None)
+        if run.validation_alarm in due:
+            logs = _validate(run, history, run.step.tracker.results())
+            run.progress.note(f"Step {run.steps_done}", logs)
+        if due:
+            _ring(run, due)
+            if run.should_stop():
+                return False
+        if run.step.updater.is_between_updates() and run.clock.pauses():
+            run.clock.pausing = not run.should_stop()  # Else the epoch is closed first.
+            return False
+    return run.max_steps is None or run.steps_left() > 0
+
+
+def _close_epoch(run: Run, history: Record) -> None:
+    step, run.ends_epoch = run.step, True
     step.end_epoch()
     step.strategy.synchronize(run.learner.modules().values(), parameters=False)
-    logs = step.tracker.results()
-    if validation is not None and run.epoch + 1 in validation.epochs:
-        results = evaluate(validation.step, validation.source, validation.steps, run.hooks)
-        logs.update({f"val_{key}": value for key, value in results.items()})
-    logs["learning_rate"] = step.updater.end_epoch(logs)
+    is_new, run.steps_settled = run.steps_done > run.steps_settled, run.steps_done
+    due = run.clock.due(run.steps_done if is_new else None, run.epoch + 1)
+    logs, freq = step.tracker.results(), run.validation_freq
+    if isinstance(freq, Container):
+        validates = run.epoch + 1 in freq or run.steps_left() <= 0
+    else:
+        is_last = run.epoch + 1 == run.epochs or run.steps_left() <= 0 or run.should_stop()
+        validates = run.validation_alarm in due or is_last
+    if validates and run.validations and run.validated_at != run.steps_done:
+        logs = _validate(run, history, logs)
+    rate = step.updater.end_epoch(None if run.validation_alarm else logs)
+    run.logs = logs = {**logs, **run.validated, "learning_rate": rate}
+    _ring(run, due)
     run.progress.end(run.batches_done, logs)
+    run.steps_before, run.batches_done, run.epoch = run.steps_done, 0, run.epoch + 1
+    history.set_row(run.epoch - 1, logs)  # First, so that a checkpoint holds it.
+    run.call("on_epoch_end", run.epoch - 1, logs)
+    run.ends_epoch = False
+
+
+def _validate(run: Run, history: Record, trained: Logs) -> Logs:
+    """Return the logs of training so far, with those of every validation set."""
+    updater, logs = run.step.updater, dict(trained)
+    if not run.ends_epoch:
+        run.step.strategy.synchronize(run.learner.modules().values(), parameters=False)
+    with ExitStack() as undo:
+        undo.enter_context(run.timed("validation"))
+        if run.validation_alarm is not None:  # How often we look must not change the training.
+            undo.enter_context(keeping_random_state(run.learner.device))
+            undo.callback(run.validation_alarm.wind)
+            for generator in (own for one in run.validations for own in one.source.generators):
+                undo.callback(generator.set_state, generator.get_state())
+        for one in run.validations:
+            results = evaluate(one.step, one.source, one.steps, run.hooks)
+            logs.update({one.prefix + key: value for key, value in results.items()})
+    logs["learning_rate"] = run.last_rate()
+    for scheduling in updater.schedulings.values():
+        if scheduling.needs_validation and run.validation_alarm:  # Else they go by epochs.
+            scheduling.step(logs)
+    run.validated_at = run.steps_done
+    history.set_validation(run.steps_done, run.epoch, logs)  # As with an epoch's row.
+    run.validated = {key: value for key, value in logs.items() if key not in trained}
+    run.call("on_validation_result", logs)
+    run.validated = {key: value for key, value in logs.items() if key not in trained}
+    history.set_validation(run.steps_done, run.epoch, logs, again=True)
     return logs
+
+
+def _ring(run: Run, due: list[Alarm]) -> None:
+    for alarm in due:
+        if alarm.action is not None:
+            with run.timed("callback"):
+                alarm.action()
+            alarm.wind()
+            run.keep_training()
 
 
 def evaluate(
@@ -78,6 +156,8 @@ def evaluate(
             done += 1
             if progress is not None:
                 progress.tick(done, tracker.own_results)
+            if hooks.stops("stop_evaluating"):
+                break
         if done == 0:
             raise ValueError(
                 "The data to evaluate on gave no batches. A generator can be read only once: pass "
@@ -103,6 +183,8 @@ def predict(
                 hooks.call("on_predict_batch_end", done, {"outputs": output})
             done += 1
             progress.tick(done, dict)
+            if hooks.stops("stop_predicting"):
+                break
         result = joiner.result()
         hooks.call("on_predict_end", {})
     progress.end(done, {})

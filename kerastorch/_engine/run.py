@@ -2,18 +2,24 @@
 
 import math
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from kerastorch._base.every import Every
 from kerastorch._base.random import get_random_state, set_random_state
 from kerastorch._data.batch import Batch, Source
 from kerastorch._data.cursor import Cursor
+from kerastorch._engine.clock import Clock
 from kerastorch._engine.modes import keep_training
 from kerastorch._engine.protocols import Hooks, Progress, Trainer
 from kerastorch._engine.step import Step
 from kerastorch._engine.tracker import Logs
+from kerastorch.optimizers._rates import get_rate
 from kerastorch.optimizers._scheduling import Scheduling
+
+_CLOCK = ("steps_before", "steps_settled", "validated", "validated_at")
 
 
 @dataclass
@@ -21,7 +27,7 @@ class Validation:
     step: Step
     source: Source
     steps: int | None
-    epochs: Container[int]  # Counted from 1.
+    prefix: str = "val_"
 
 
 @dataclass
@@ -29,30 +35,68 @@ class Run:
     step: Step
     trainer: Trainer  # The step itself, or a compiled one round it.
     cursor: Cursor
-    validation: Validation | None
+    validations: list[Validation]
+    validation_freq: Every | Container[int]  # Or the epochs, counted from 1.
     hooks: Hooks
     progress: Progress
     epochs: int
     epoch: int  # The one under way, or the next.
+    max_steps: int | None = None
+    repeats: bool = False  # Only `max_steps` ends the run, and `epochs` is a bound.
     batches_done: int = 0  # In that epoch.
+    steps_before: int = 0  # Those of this fit's earlier epochs.
+    steps_settled: int = 0  # Up to this step, all that was due has been done.
+    ends_epoch: bool = False  # The epoch's batches are over.
     logs: Logs = field(default_factory=dict)  # Of the last finished epoch.
+    validated: Logs = field(default_factory=dict)  # What the epoch's latest validation logged.
+    validated_at: int | None = None  # The step of the latest validation.
+    timed: Callable[[str], AbstractContextManager[Any]] = nullcontext
+    watched: Callable[[Iterator[Batch]], Iterator[Batch]] = iter
+    before_next_batch: list[Callable[[], None]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.learner, self.model = self.step.learner, self.step.model
-        self._workers = self.step.strategy.workers
+        self._workers, self.window = (
+            self.step.strategy.workers,
+            self.step.updater.accumulation_steps,
+        )
         self._begins_batches = self.hooks.listens("on_train_batch_begin")
         self._by_batch = self._begins_batches or self.hooks.listens("on_train_batch_end")
+        self.clock, freq = Clock(self._workers), self.validation_freq
+        self.validation_alarm = self.clock.add(freq) if isinstance(freq, Every) else None
+
+    @property
+    def steps_done(self) -> int:
+        """An epoch's last window may be short, and counts once it has been applied."""
+        whole, rest = divmod(self.batches_done, self.window)
+        return self.steps_before + whole + bool(rest and self.ends_epoch)
+
+    def steps_left(self) -> int:
+        return sys.maxsize if self.max_steps is None else self.max_steps - self.steps_done
+
+    def is_over(self) -> bool:
+        if self.batches_done:  # A resumed epoch has to be closed, whatever else holds.
+            return False
+        return self.epoch >= self.epochs or self.steps_left() <= 0 or self.should_stop()
+
+    def epoch_length(self) -> int | None:
+        """Return the batches that this epoch will have, as far as one can tell."""
+        if self.max_steps is None or (self.cursor.steps is None and self.steps_before):
+            return self.cursor.steps
+        left = (self.max_steps - self.steps_before) * self.window
+        return min(left, self.cursor.steps or left)
 
     def batches(self) -> Iterator[Batch]:
         """Yield the rest of the epoch, or stop early if the model is told to."""
         # Without batch hooks, workers need not ask each other at every batch.
         may_stop = self._by_batch or self._workers.count == 1
         first, read = self.batches_done, self.step.tracker.own_results
-        for index, batch in enumerate(self.cursor.epoch(first), first):
+        for index, batch in enumerate(self.watched(self.cursor.epoch(first)), first):
             if self._begins_batches:
                 self.call("on_train_batch_begin", index, {})
-            if self._by_batch or index == first:  # A callback may have thawed or replaced a layer.
+            if self._has_called:  # A callback may have thawed or replaced a layer.
                 self.step.updater.check_holds(self.learner.module)
+                self._has_called = False
             yield batch
             self.progress.tick(index + 1, read)
             if may_stop and self.should_stop():
@@ -62,42 +106,62 @@ class Run:
         """Return how many batches may run before anything else has to."""
         if self._by_batch:
             return 1
-        return max(1, (self.cursor.steps or sys.maxsize) - self.batches_done)
+        steps = min(self.steps_left(), self.clock.steps_until_due(self.steps_done))
+        until = steps * self.window - self.batches_done % self.window
+        return max(1, min(until, (self.cursor.steps or sys.maxsize) - self.batches_done))
 
-    def do_what_is_due(self) -> None:
+    def end_batches(self) -> None:
         if self.hooks.listens("on_train_batch_end"):
             self.hooks.end_batch("on_train_batch_end", self.batches_done - 1, self.step.tracker)
-            self._keep_training()
+            self.keep_training()
+
+    def is_between_steps(self) -> bool:
+        """Say whether a step has just ended, other than the epoch's last, which closes it."""
+        is_last = self.batches_done == self.cursor.steps or self.steps_left() <= 0
+        is_new = self.steps_done > self.steps_settled and not self.batches_done % self.window
+        return is_new and not is_last
 
     def call(self, hook: str, *arguments: Any) -> None:
         """Call the callbacks, and go on in training mode whatever they did to the module."""
         self.hooks.call(hook, *arguments)
-        self._keep_training()
+        self.keep_training()
 
-    def _keep_training(self, wake_all: bool = False) -> None:
+    def keep_training(self, wake_all: bool = False) -> None:
+        self._has_called = True
         self.learner.turns.alone(keep_training, self.learner.module, self.learner.frozen, wake_all)
+
+    def last_rate(self) -> float:
+        updater = self.step.updater
+        used = updater.rate_used
+        return get_rate(updater.optimizers[updater.names[0]]) if used is None else used
 
     def should_stop(self) -> bool:
         return self._workers.any(bool(self.model.stop_training))
 
-    def _steps_an_epoch(self, scheduling: Scheduling) -> int | None:
-        if not scheduling.per_update:
-            return 1
-        batches, window = self.cursor.steps, self.step.updater.accumulation_steps
-        return None if batches is None else math.ceil(batches / window)
+    def _length(self, scheduling: Scheduling, epochs: int, max_steps: int | None) -> int | None:
+        """Return how often a schedule will move from this epoch to an end, if that is known."""
+        each, ahead = math.ceil((self.cursor.steps or 0) / self.window), epochs - self.epoch
+        left = None if max_steps is None else max_steps - self.steps_before
+        if scheduling.per_update:
+            return min(ahead * each, sys.maxsize if left is None else left) if each else left
+        if left is not None and each:
+            return min(ahead, math.ceil(left / each))
+        return None if self.repeats else ahead
 
     def begin_schedules(self) -> None:
         """Call it while the learner still has the history of the fit before."""
         updater, last = self.step.updater, self.learner.history
         goes_on = updater.counters.epochs_done and last and last.epoch[-1:] == [self.epoch - 1]
         for scheduling in updater.schedulings.values():
-            each = self._steps_an_epoch(scheduling)
-            if each is None:
+            each = math.ceil((self.cursor.steps or 0) / self.window) if scheduling.per_update else 1
+            ahead = self._length(scheduling, self.epochs, self.max_steps)
+            if ahead is None:
                 scheduling.begin(None if self.epoch else 0, None)
             else:
                 # Earlier epochs may have had other lengths, as with partial_fit.
-                done = scheduling.steps_done if goes_on else self.epoch * each
-                scheduling.begin(done, done + (self.epochs - self.epoch) * each)
+                counts = goes_on or (self.epoch and not each)
+                done = scheduling.steps_done if counts else self.epoch * each
+                scheduling.begin(done, done + ahead)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place in the run. Every worker must call it, and each gets the same."""
@@ -106,6 +170,8 @@ class Run:
             "epoch": self.epoch,
             "batches_done": self.batches_done,
             "epochs": self.epochs,
+            "max_steps": self.max_steps,
+            "clock": {name: getattr(self, name) for name in _CLOCK},
             "steps": self.cursor.steps,
             "stopped": self.model.stop_training,
             "logs": self.logs,
@@ -125,12 +191,23 @@ class Run:
                 f"but epochs now have {self.cursor.steps}. Use the same data and batch size, or "
                 "delete the backup to start again."
             )
+        each = math.ceil((state["steps"] or 0) / self.window)
+        clock = state.get("clock", {"steps_before": state["epoch"] * each})
+        reached = clock["steps_before"] + math.ceil(state["batches_done"] / self.window)
+        if self.max_steps is not None and reached > self.max_steps:
+            raise ValueError(
+                f"The backup is from step {reached}, past max_steps={self.max_steps}. Raise that, "
+                "or delete the backup to start again."
+            )
+        vars(self).update(clock)
         self.epoch, self.batches_done = state["epoch"], state["batches_done"]
         self.logs, self.model.stop_training = dict(state["logs"]), state["stopped"]
         self.trainer.load_state_dict(state["step"])
         for scheduling in self.step.updater.schedulings.values():
-            if more := (self.epochs - state["epochs"]) * (self._steps_an_epoch(scheduling) or 0):
-                scheduling.lengthen(more)
+            then = self._length(scheduling, state["epochs"], state.get("max_steps"))
+            now = self._length(scheduling, self.epochs, self.max_steps)
+            if then is not None and now is not None and now != then:
+                scheduling.lengthen(now - then)
         if state["scoreboard"] is not None:
             # What was beside a model on the CPU follows it. Else each tensor is back where it was.
             follows = device if state.get("device", "cpu") == "cpu" else None
@@ -140,4 +217,4 @@ class Run:
         self.cursor.load_state_dict(own["feed"])
         if rank < len(everyones):
             set_random_state(own["random"], device)
-        self._keep_training(wake_all=True)
+        self.keep_training(wake_all=True)

@@ -333,14 +333,14 @@ class Updater:
         self._skipped = 0
         return self.counters.updates_done
 
-    def end_epoch(self, logs: Mapping[str, Any]) -> float:
+    def end_epoch(self, logs: Mapping[str, Any] | None) -> float:
         """Move the schedules that go by epochs on, and return the rate of the last update."""
         first = self.optimizers[self.names[0]]
         rate = get_rate(first) if self.rate_used is None else self.rate_used
         self.counters.epochs_done += 1
         self.sync_rates()
         for scheduling in self.schedulings.values():
-            if not scheduling.per_update:
+            if not scheduling.per_update and (logs is not None or not scheduling.needs_validation):
                 scheduling.step(logs)
         self.sync_rates()
         return rate

@@ -7,9 +7,13 @@ from kerastorch.callbacks._checkpoint import ModelCheckpoint
 from kerastorch.callbacks._csv_logger import CSVLogger
 from kerastorch.callbacks._fit_state import FitState
 from kerastorch.callbacks._history import History
+from kerastorch.callbacks._logger import Logger
 from kerastorch.callbacks._rates import LearningRateScheduler, ReduceLROnPlateau
 from kerastorch.callbacks._stopping import EarlyStopping, TerminateOnNaN
 from kerastorch.callbacks._tensorboard import TensorBoard
+from kerastorch.callbacks._time_limit import TimeLimit
+from kerastorch.callbacks._timing import Timing
+from kerastorch.callbacks._trackers import MLflow, WandB
 
 __all__ = [
     "BackupAndRestore",
@@ -20,9 +24,14 @@ __all__ = [
     "History",
     "LambdaCallback",
     "LearningRateScheduler",
+    "Logger",
+    "MLflow",
     "ModelCheckpoint",
     "ReduceLROnPlateau",
     "TensorBoard",
     "TerminateOnNaN",
+    "TimeLimit",
+    "Timing",
+    "WandB",
     "WeightAveraging",
 ]

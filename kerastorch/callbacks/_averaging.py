@@ -20,6 +20,7 @@ class WeightAveraging(Callback):
     0, and average BatchNorm's statistics too.
 
     The module holds the average from the end of an epoch's batches until the next epoch begins.
+    It does so too from a validation in the middle of an epoch until the next batch.
     So validation, checkpoints and `EarlyStopping` all see it, and `fit` ends with it in place.
 
     Example:
@@ -53,6 +54,9 @@ class WeightAveraging(Callback):
         self._active, self._updates_seen = epoch >= self.start_epoch, self.fit_state.total_updates
         if self._count:
             self._track()  # Something may have been unfrozen.
+        self._take_average_out()
+
+    def _take_average_out(self) -> None:
         if self._trained:
             self.fit_state.change_weights(lambda: self._put(self._trained))
         self._trained = {}
@@ -62,7 +66,11 @@ class WeightAveraging(Callback):
             self._add_if_updated()
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._end_batches()
+        if not self._active or self.fit_state.ends_epoch:
+            self._end_batches()
+        elif self._count and not self._trained:
+            self._put_average_in()
+            self.fit_state.call_before_next_batch(self._take_average_out)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._end_batches()
@@ -87,8 +95,12 @@ class WeightAveraging(Callback):
     def _end_batches(self) -> None:
         if not self._active:
             return
+        self._take_average_out()
         self._add_if_updated()  # With accumulation, the last update comes after the last batch.
         self._active = False
+        self._put_average_in()
+
+    def _put_average_in(self) -> None:
         self._trained = {name: self._live[name].detach().clone() for name in self._average}
         # Each worker has averaged the BatchNorm statistics of its own rows. Worker 0's are kept.
         self.fit_state.change_weights(lambda: self._put(self._average))
@@ -148,3 +160,5 @@ class WeightAveraging(Callback):
             for part in ("average", "trained")
         )
         self._count, self._updates_seen = state["count"], state["updates_seen"]
+        if self._trained and self._active:  # The backup is from just after a validation.
+            self.fit_state.call_before_next_batch(self._take_average_out)

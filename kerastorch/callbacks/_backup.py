@@ -1,12 +1,13 @@
 """Training that survives a kill."""
 
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from torch.nn.parameter import is_lazy
 
+from kerastorch._base.every import Every, check_frequency
 from kerastorch._base.files import (
     LoadError,
     PathLike,
@@ -16,18 +17,22 @@ from kerastorch._base.files import (
     remove_unfinished,
 )
 from kerastorch._base.messages import warn
+from kerastorch._base.termination import putting_off_sigterm
 from kerastorch.callbacks._base import Callback, say
-from kerastorch.callbacks._checkpoint import ModelCheckpoint, check_save_freq
+from kerastorch.callbacks._checkpoint import ModelCheckpoint
 
 
 class BackupAndRestore(Callback):
-    """Back the run up after each epoch, or every `save_freq` batches, and resume from the backup.
+    """Back the run up after each epoch or every `save_freq`, and resume from the backup.
 
     Run the same script again after a crash, and `fit` goes on at the batch where the backup was
     made, with the data order, random states, running metrics, callbacks and history of that moment.
     Give each `fit` a `backup_dir` of its own. When a fit finishes, its backup is removed, unless
     `delete_checkpoint=False`. `double_checkpoint` also keeps the backup before the latest, in
     case the disk damages that one.
+
+    `save_freq` is an `Every` or a number of batches. `TimeLimit`, `fit_state.pause()` and SIGTERM
+    each get a backup at the end of the step. The signal then takes its usual course.
     """
 
     changes_logs_or_data = False
@@ -36,14 +41,14 @@ class BackupAndRestore(Callback):
     def __init__(
         self,
         backup_dir: PathLike,
-        save_freq: Literal["epoch"] | int = "epoch",
+        save_freq: Literal["epoch"] | int | Every = "epoch",
         double_checkpoint: bool = False,
         delete_checkpoint: bool = True,
     ) -> None:
         if backup_dir == "":
             raise ValueError("backup_dir is empty. Name a folder, such as 'backup'.")
         as_path(backup_dir)
-        check_save_freq(save_freq)
+        check_frequency("save_freq", save_freq, "epoch")
         self.backup_dir, self.save_freq = backup_dir, save_freq
         self.double_checkpoint, self.delete_checkpoint = double_checkpoint, delete_checkpoint
 
@@ -65,7 +70,10 @@ class BackupAndRestore(Callback):
         return {**shapes, "the optimizer's groups": [len(group["params"]) for group in groups]}
 
     def idle_hooks(self) -> list[Any]:
-        return [BackupAndRestore.on_train_batch_end] if self.save_freq == "epoch" else []
+        return [] if self._counts_batches() else [BackupAndRestore.on_train_batch_end]
+
+    def _counts_batches(self) -> bool:
+        return not isinstance(self.save_freq, str | Every)
 
     def on_train_begin(self, logs: Any = None) -> None:
         state, latest = self.fit_state, self._files()[0]
@@ -74,6 +82,13 @@ class BackupAndRestore(Callback):
         self._made_folder = not latest.parent.exists()
         if self.model.worker_rank == 0:
             check_writable(latest)
+        if isinstance(self.save_freq, Every):
+            state.call_every(self.save_freq, self._back_up_soon)
+        state.call_at_pause(self._pause)
+        self._undo = ExitStack()
+        self._signals = self._undo.enter_context(
+            putting_off_sigterm(self._on_signal, state.loaders)
+        )
         found = state.gather([path for path in self._files() if path.exists()])[0]
         for path in found:
             try:
@@ -105,20 +120,44 @@ class BackupAndRestore(Callback):
             self._resumed_from = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self.save_freq == "epoch":
-            return
-        self._due |= self.fit_state.total_batches % int(self.save_freq) == 0
+        if self._counts_batches():
+            self._due |= self.fit_state.total_batches % self.save_freq == 0  # type: ignore[operator]
+            if self._due:
+                self._back_up_soon()
+
+    def _back_up_soon(self) -> None:
+        state, self._due = self.fit_state, True
         # A run that is stopping has yet to close its epoch, which a resumed one would not do.
-        is_due = self._due and self._backups.can_write()
-        if is_due and not any(self.fit_state.gather(self.model.stop_training)):
+        may_write = self._backups.can_write() and not state.ends_epoch
+        if may_write and not any(state.gather(self.model.stop_training)):
             self._back_up()
+
+    def _on_signal(self) -> None:
+        if self.fit_state.is_fitting:
+            self.fit_state.pause()
+
+    def _pause(self) -> None:
+        self._back_up()
+        # A worker that left now could bring worker 0 down in mid-write.
+        self.fit_state.gather(None)
+        if self.params.get("verbose"):
+            say(self.model, f"Paused after step {self.fit_state.step}. Run again to go on.")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self.save_freq == "epoch" or self._due:
+        if self.save_freq == "epoch" or self._due or self._keeps_the_end():
             self._back_up()
 
+    def _keeps_the_end(self) -> bool:
+        """Say whether the run is over and its backup stays, so that a rerun can skip it all."""
+        if self.delete_checkpoint or not isinstance(self.save_freq, Every):
+            return False
+        state = self.fit_state
+        is_last = state.step == state.max_steps or state.epoch >= self.params["epochs"]
+        return any(state.gather(is_last or self.model.stop_training))
+
     def on_train_end(self, logs: Any = None) -> None:
-        if not self.delete_checkpoint or self.model.worker_rank > 0:
+        # A signal is about to end the script, before it has saved what it trained.
+        if not self.delete_checkpoint or self._signals or self.model.worker_rank > 0:
             return
         for path in [*reversed(self._files()), *(spare for _, spare in self._spares())]:
             path.unlink(missing_ok=True)
@@ -128,7 +167,9 @@ class BackupAndRestore(Callback):
                 as_path(self.backup_dir).rmdir()
 
     def release_resources(self) -> None:
-        vars(self).pop("_backups", None)  # It holds the run, and so the data.
+        if "_backups" in vars(self) and not self.fit_state.is_fitting:
+            del self._backups  # It holds the run, and so the data.
+            vars(self).pop("_undo", ExitStack()).close()
 
     def _back_up(self) -> None:
         (latest, previous), self._due = self._files(), False

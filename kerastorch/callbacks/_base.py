@@ -1,10 +1,11 @@
 """The hooks."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 import torch
 
+from kerastorch._base.every import Every
 from kerastorch._base.messages import suggest
 from kerastorch.callbacks._fit_state import FitState
 
@@ -13,6 +14,8 @@ class ModelLike(Protocol):
     """The `Model`, as a callback sees it."""
 
     stop_training: bool
+    stop_evaluating: bool
+    stop_predicting: bool
     learning_rate: float
 
     @property
@@ -51,10 +54,24 @@ def say(model: ModelLike, message: str) -> None:
         tqdm.write(message)
 
 
+def validates_by_clock(callback: Any) -> bool:
+    """Say whether `validation_freq` is an `Every`, under which a monitor acts at a validation."""
+    state = getattr(callback, "fit_state", None)
+    is_fitting = isinstance(state, FitState) and state.is_fitting
+    return is_fitting and isinstance(callback.fit_state.validation_freq, Every)
+
+
 def report(callback: Any, epoch: int, news: str) -> None:
     """Say what a callback has done in an epoch, if it is `verbose`."""
     if callback.verbose:
-        say(callback.model, f"Epoch {epoch + 1}: {news}.")
+        step = f", step {callback.fit_state.step}" if validates_by_clock(callback) else ""
+        say(callback.model, f"Epoch {epoch + 1}{step}: {news}.")
+
+
+def of_this_step(state: FitState, logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an epoch's logs without the results of a validation at an earlier step."""
+    is_stale = state.validated_step not in (None, state.step)
+    return {k: value for k, value in logs.items() if not (is_stale and k.startswith("val_"))}
 
 
 class Callback:
@@ -73,7 +90,7 @@ class Callback:
     model: ModelLike
     params: dict[str, Any]
     fit_state: FitState
-    hook_order = 0  # Callbacks with a lower one are called first. Equal ones keep their places.
+    hook_order: float = 0  # Lower ones are called first. Equal ones keep their places.
     # A class that sets it to False lets a bad monitor be refused before training, and data stay on
     # an accelerator. A subclass does not inherit that promise.
     changes_logs_or_data = True
@@ -117,6 +134,12 @@ class Callback:
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         """Called after each epoch and its validation. What you add to `logs` is kept."""
+
+    def on_validation_result(self, logs: Any = None) -> None:
+        """Called after each validation in `fit`, with the logs of training so far and of all sets.
+
+        What you add to `logs` is kept.
+        """
 
     def on_batch_begin(self, batch: int, logs: Any = None) -> None:
         """Another name for `on_train_batch_begin`."""

@@ -1,14 +1,17 @@
 """What a callback can know of the training, and do to it, besides calling the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.utils.data import DataLoader
 
+from kerastorch._base.every import Every
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.run import Run
 from kerastorch._saving import Backups, Subject, read_note, save_model, save_weights
+from kerastorch.callbacks._stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -41,6 +44,88 @@ class FitState:
     def batch(self) -> int:
         """How many batches of that epoch are done."""
         return self._run.batches_done
+
+    @property
+    def step(self) -> int:
+        """How many steps this fit has done, across resumes. Accumulated batches make one step."""
+        return self._run.steps_done
+
+    @property
+    def max_steps(self) -> int | None:
+        return self._run.max_steps
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether the epoch's batches are over, so that `on_epoch_end` is next or under way."""
+        return self._run.ends_epoch
+
+    @property
+    def batch_loss(self) -> float | None:
+        """The loss of this worker's latest batch, or `None` before the epoch's first."""
+        latest = self._run.step.tracker.latest.get("loss")
+        return None if latest is None else float(latest[0])
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """That of the latest update, before any clipping, or `None` if there was none."""
+        updater = self._run.step.updater
+        updater.is_watched = True
+        return updater.gradient_norm()
+
+    def read_logs(self) -> dict[str, Any]:
+        """Return the epoch's running means, the rate, and any validation of this very step.
+
+        All workers must make the call.
+        """
+        run = self._run
+        validated = run.validated if run.validated_at == run.steps_done else {}
+        return {**run.step.tracker.results(), **validated, "learning_rate": run.last_rate()}
+
+    def call_every(self, every: Every, function: Callable[[], None]) -> None:
+        """From `on_train_begin`: have `function` called so often, after any validation of a step.
+
+        Unlike a batch hook, it costs the steps in between nothing.
+        """
+        if not isinstance(every, Every):
+            raise TypeError(f"call_every takes one such as Every(steps=50), but got {every!r}.")
+        self._run.clock.add(every, function)
+
+    def call_before_next_batch(self, function: Callable[[], None]) -> None:
+        """Have `function` called once, when the callbacks are done and training goes on."""
+        self._run.before_next_batch.append(function)
+
+    def pause(self) -> None:
+        """Write a backup at the end of this step, and return from `fit` with `history.paused`."""
+        if not self.can_pause:
+            raise RuntimeError(
+                "pause() needs a backup to go on from. Add BackupAndRestore('backup') to the "
+                "callbacks, or set model.stop_training to end the run for good."
+            )
+        self._run.clock.pause_asked = True
+
+    @property
+    def can_pause(self) -> bool:
+        return bool(self._run.clock.back_up)
+
+    def call_at_pause(self, back_up: Callable[[], None]) -> None:
+        """From `on_train_begin`: let the run pause, and name what then writes the backup."""
+        self._run.clock.back_up.append(back_up)
+
+    def start_stopwatch(self) -> Callable[[], dict[str, float]]:
+        """From `on_train_begin`: return a function that gives the seconds so far, by their use."""
+        return Stopwatch(self._run).read
+
+    @property
+    def loaders(self) -> list[DataLoader[Any]]:
+        """The `DataLoader`s that this fit reads itself, those that it has built among them."""
+        sources = (self._run.cursor.source, *(one.source for one in self._run.validations))
+        found = (getattr(source, "data", None) for source in sources)
+        return [loader for loader in found if isinstance(loader, DataLoader)]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments of `compile`."""
+        return dict(vars(self._learner.compiled().settings))
 
     @property
     def total_batches(self) -> int:
@@ -80,30 +165,43 @@ class FitState:
 
     @property
     def has_validation(self) -> bool:
-        return self._run.validation is not None
+        return bool(self._run.validations)
+
+    @property
+    def validation_freq(self) -> Every | Container[int]:
+        """An `Every`, or the epochs that are validated, counted from 1."""
+        return self._run.validation_freq
+
+    @property
+    def validated_step(self) -> int | None:
+        """The step of the latest validation."""
+        return self._run.validated_at
 
     def validates(self, epoch: int) -> bool:
-        """Say whether validation follows this epoch, counted from 0."""
-        return self._run.validation is not None and epoch + 1 in self._run.validation.epochs
+        """Say whether this epoch, counted from 0, is validated. Under `Every`, any may be."""
+        run, freq = self._run, self.validation_freq
+        is_open = isinstance(freq, Every) or run.max_steps is not None
+        return self.has_validation and (is_open or epoch + 1 in freq)  # type: ignore[operator]
 
     @property
     def log_keys(self) -> dict[str, str | None]:
         """The keys that are known in advance, each with whether "min" or "max" is better."""
-        objective = self._run.step.objective
-        keys: dict[str, str | None] = dict.fromkeys(["loss", *objective.loss_keys()], "min")
-        keys.update({tracked.key: tracked.metric.direction for tracked in objective.metrics})
-        if self.has_validation:
-            keys.update({f"val_{key}": direction for key, direction in keys.items()})
+        keys: dict[str, str | None] = dict(self._run.step.log_keys())
+        for one in self._run.validations:
+            keys.update({one.prefix + key: way for key, way in one.step.log_keys().items()})
         return {**keys, "learning_rate": None}
+
+    @property
+    def absent_keys(self) -> list[str]:
+        """The losses that validation cannot log, since the module gives none in eval mode."""
+        return [f"{one.prefix}loss" for one in self._run.validations if not one.step.has_loss]
 
     def sees_only_log_keys(self, callback: object) -> bool:
         """Say whether nothing can add to `log_keys` before `callback` gets an epoch's logs."""
         run = self._run
-        steps = [run.step, *([run.validation.step] if run.validation else [])]
-        # Another metric than ours may give a dict.
-        known = all(tracked.metric._mergeable for tracked in run.step.objective.metrics)
+        steps = [run.step, *(one.step for one in run.validations)]
         added = run.hooks.may_change_logs(callback)  # type: ignore[attr-defined]
-        return known and all(step.is_default for step in steps) and not added
+        return all(step.knows_keys() for step in steps) and not added
 
     def gather(self, value: T) -> list[T]:
         """Return every worker's `value`, by rank. All of them must make the call."""
@@ -114,9 +212,19 @@ class FitState:
         self._learner.turns.alone(change)
         self._learner.strategy.synchronize(self.modules.values(), parameters=False)
 
-    def save(self, path: Path, weights_only: bool = False, note: Any = None) -> None:
+    def save(
+        self,
+        path: Path,
+        weights_only: bool = False,
+        note: Any = None,
+        *,
+        trainable_only: bool = False,
+    ) -> None:
         """Save from this worker alone. An HDF5 file also keeps the plain data `note`."""
-        if weights_only:
+        learner = self._learner
+        if trainable_only:
+            save_weights(learner.module, path, note, trainable_only=True, frozen=learner.frozen)
+        elif weights_only:
             save_weights(self._learner.module, path, note)
         else:
             save_model(self._subject, path, note)

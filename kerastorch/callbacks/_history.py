@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from kerastorch.callbacks._base import Callback, ModelLike
@@ -15,11 +16,14 @@ class History(Callback):
 
     `history` maps each log key to its values, and `epoch` lists the epochs, counted from 0. With
     `validation_freq`, a `val_` list is shorter than `epoch`; `rows` has each epoch's own logs.
+    `validations` has the logs of each validation, with its `step` and `epoch`. `paused` says that
+    the run has stopped at a backup, and goes on when the script runs again.
     """
 
     __slots__ = ("_shown", "model")  # See `without_model`.
     _shown: "weakref.ref[History]"
     changes_logs_or_data = False
+    paused = False
 
     def __init__(self) -> None:
         self.history: dict[str, list[Any]] = {}
@@ -28,6 +32,23 @@ class History(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.history, self.epoch, self.rows = {}, [], []
+        if vars(self).get("validations") is self._own_validations():
+            del self.validations
+        vars(self).update(_validations=[], paused=False)
+
+    @cached_property
+    def validations(self) -> list[dict[str, Any]]:
+        return self._own_validations()
+
+    def _own_validations(self) -> list[dict[str, Any]]:
+        """Kept apart from `validations`, which a subclass may have for itself."""
+        rows: list[dict[str, Any]] = vars(self).setdefault("_validations", [])
+        return rows
+
+    def set_validation(self, step: int, epoch: int, logs: Any, again: bool = False) -> None:
+        """Add a validation's logs, or `again` put them in place of the last row."""
+        rows = self._own_validations()
+        rows[len(rows) - again :] = [{"step": step, "epoch": epoch, **logs}]
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.set_row(epoch, logs)  # With what other callbacks have added.
@@ -44,12 +65,19 @@ class History(Callback):
             self.history.setdefault(key, []).append(value)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": list(self.epoch), "rows": [dict(row) for row in self.rows]}
+        return {
+            "epoch": list(self.epoch),
+            "rows": list(self.rows),
+            "validations": list(self._own_validations()),
+            "paused": self.paused,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         History.on_train_begin(self)
         for epoch, row in zip(state["epoch"], state["rows"], strict=True):
             self.set_row(epoch, row)
+        self._own_validations().extend(map(dict, state.get("validations", ())))
+        self.paused = state.get("paused", False)
 
     def to_frame(self) -> Any:
         """Return a pandas frame with a row for each epoch, and NaN where a key was not logged."""

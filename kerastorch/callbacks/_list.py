@@ -3,9 +3,12 @@
 import weakref
 from collections import UserDict
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from kerastorch._base.tree import describe
@@ -15,6 +18,7 @@ from kerastorch.callbacks._base import HOOKS, Callback, ModelLike
 from kerastorch.callbacks._fit_state import FitState
 from kerastorch.callbacks._history import History
 
+_FLAG = (int, np.bool_, Tensor)  # Anything else under such a name is a subclass's own.
 _OTHER_NAMES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
 
 
@@ -104,6 +108,8 @@ class CallbackList:
     def attach(
         self, model: ModelLike, learner: Learner, epochs: int, steps: int | None, verbose: int
     ) -> None:
+        self._model, self._workers = model, learner.strategy_for_call().workers
+        self._take_flags()
         if not self.callbacks:
             return
         params = {"epochs": epochs, "steps": steps, "verbose": verbose}
@@ -120,9 +126,32 @@ class CallbackList:
             listening = (one for one in self.callbacks if _has_work(one, hook))
             self._hooks[hook] = [getattr(one, hook) for one in listening]
 
+    def stops(self, flag: str) -> bool:
+        """Say whether the model's `stop_evaluating` or `stop_predicting` is set, and clear it."""
+        own = vars(self._model)
+        is_set = flag in own and isinstance(own[flag], _FLAG) and bool(own.pop(flag))
+        if self._workers.count == 1:
+            return is_set
+        hook = "on_test_batch" if flag == "stop_evaluating" else "on_predict_batch"
+        if self.listens(f"{hook}_begin") or self.listens(f"{hook}_end"):
+            return self._workers.any(is_set)
+        if is_set:
+            raise RuntimeError(f"With several workers, set {flag} in a callback's batch hook.")
+        return False
+
+    def _take_flags(self) -> None:
+        own = vars(self._model)
+        for flag in ("stop_evaluating", "stop_predicting"):
+            if isinstance(own.get(flag), _FLAG):
+                own.pop(flag, None)
+
     def release(self) -> None:
-        for callback in self.callbacks:
-            callback.release_resources()
+        with ExitStack() as stack:  # One that fails must not keep the others open.
+            stack.callback(self._take_states_back)
+            for callback in reversed(self.callbacks):
+                stack.callback(callback.release_resources)
+
+    def _take_states_back(self) -> None:
         for callback, before in reversed(self._before):
             if before is not None:  # This call was made from within another.
                 callback.fit_state = before
@@ -132,8 +161,18 @@ class CallbackList:
     def may_change_data(self) -> bool:
         return any(_may_change(one, HOOKS) for one in self.callbacks)
 
+    def has_users_code(self) -> bool:
+        return self.may_change_data() or any(
+            not type(one).__module__.startswith("kerastorch.") for one in self.callbacks
+        )
+
+    def wrap(self, wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        self._hooks = {hook: list(map(wrapper, found)) for hook, found in self._hooks.items()}
+
     def may_change_logs(self, reader: object) -> bool:
         """Say whether a callback up to `reader` may add to an epoch's logs."""
+        if any(_may_change(one, ("on_validation_result",)) for one in self.callbacks):
+            return True
         for callback in self.callbacks:
             changes = _may_change(callback, ("on_epoch_end", "on_test_end"))
             if changes or callback is reader:

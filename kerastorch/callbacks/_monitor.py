@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kerastorch._base.messages import check_choice, check_number, suggest
+from kerastorch.callbacks._base import validates_by_clock
 from kerastorch.callbacks._fit_state import FitState
 from kerastorch.metrics._resolve import direction_of
 
@@ -16,9 +17,14 @@ class Monitor:
         key, mode, state = callback.monitor, callback.mode, getattr(callback, "fit_state", None)
         self.owner, self.key, self.min_delta = type(callback).__name__, key, min_delta
         check_monitor(key, mode, min_delta)
-        self._validates, directions = False, {}
+        self._validates, self._by_clock, directions = False, validates_by_clock(callback), {}
         if isinstance(state, FitState) and state.is_fitting:
             self._validates, directions = state.has_validation, state.log_keys
+            if key in state.absent_keys:
+                raise ValueError(
+                    f"{self.owner} monitors {key!r}, but this module gives no loss in eval mode. "
+                    "Monitor a metric, as with monitor='val_map', mode='max'."
+                )
             if key not in directions and state.sees_only_log_keys(callback):
                 self._refuse(list(directions))
             ahead = range(state.epoch, callback.params["epochs"])
@@ -55,8 +61,17 @@ class Monitor:
             return False
         return other is None or self._sign * (value - other) > self.min_delta
 
+    def describe(self, value: float, best: float | None) -> str:
+        """Say how `value` compares with the best before it."""
+        before = -self._sign * math.inf if best is None else best
+        if self.beats(value, best):
+            return f"{self.key} improved from {before:.5g} to {value:.5g}"
+        return f"{self.key} did not improve from {before:.5g}"
+
     def _refuse(self, keys: list[str]) -> None:
         fix = suggest(self.key, keys) or " Monitor one of these."
+        if self._by_clock and not suggest(self.key, keys):
+            fix += " Under Every, a callback must add its own keys in on_validation_result."
         if self.key.startswith("val_") and not self._validates:
             fix = " Pass validation_data or validation_split to fit(), or monitor 'loss'."
         raise ValueError(f"{self.owner} monitors {self.key!r}, but this run logs only {keys}.{fix}")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kerastorch._base.messages import check_count, check_number
-from kerastorch.callbacks._base import Callback, report
+from kerastorch.callbacks._base import Callback, report, validates_by_clock
 from kerastorch.callbacks._monitor import Monitor, check_monitor
 from kerastorch.optimizers._rates import set_group_rate
 
@@ -24,7 +24,8 @@ class ReduceLROnPlateau(Callback):
     """Multiply every rate by `factor` on the `patience`-th epoch in a row with no improvement.
 
     No rate is cut below `min_lr`. As in Keras, bad epochs count again from the `cooldown`-th after
-    a cut. Beside one of `kerastorch.schedules`, a cut scales the rest of the schedule.
+    a cut. Beside one of `kerastorch.schedules`, a cut scales the rest of the schedule. Under
+    `validation_freq=Every(...)`, patience and cooldown count validations.
     """
 
     changes_logs_or_data = False
@@ -63,7 +64,15 @@ class ReduceLROnPlateau(Callback):
         self._monitor = Monitor(self, self.min_delta)
         _refuse_scheduler(self, unless_it_keeps_changes=True)
 
+    def on_validation_result(self, logs: Any = None) -> None:
+        if validates_by_clock(self):
+            self._judge(self.fit_state.epoch, logs)
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if not validates_by_clock(self):
+            self._judge(epoch, logs)
+
+    def _judge(self, epoch: int, logs: Any) -> None:
         if (value := self._monitor.read(logs)) is None:
             return
         # As in Keras, the epoch in which the cooldown runs out counts again.
@@ -77,12 +86,14 @@ class ReduceLROnPlateau(Callback):
 
     def _cut(self, epoch: int) -> None:
         groups = [group for one in self.model.optimizers.values() for group in one.param_groups]
+        before = self.model.learning_rate
         above = [group for group in groups if float(group["lr"]) > self.min_lr]
         for group in above:
             set_group_rate(group, max(float(group["lr"]) * self.factor, self.min_lr))
         self.wait, self.cooldown_counter = 0, self.cooldown
         if above:
-            report(self, epoch, f"the learning rate is now {self.model.learning_rate:.3g}")
+            now = self.model.learning_rate
+            report(self, epoch, f"the learning rate is now {now:.3g}, down from {before:.3g}")
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("best", "wait", "cooldown_counter")}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kerastorch._base.messages import check_count
-from kerastorch.callbacks._base import Callback, report, say
+from kerastorch.callbacks._base import Callback, report, say, validates_by_clock
 from kerastorch.callbacks._monitor import Monitor, check_monitor
 
 
@@ -18,9 +18,11 @@ class EarlyStopping(Callback):
     `restore_best_weights` puts the best epoch's weights and buffers back when the run ends,
     whether or not it stopped early. As in Keras, an epoch that improves but does not beat
     `baseline` uses patience, though it never stops the run itself, and neither does the first.
+    Under `validation_freq=Every(...)`, patience counts validations.
     """
 
     changes_logs_or_data = False
+    best_step: int | None = None  # Under `Every` only.
 
     def __init__(
         self,
@@ -46,6 +48,7 @@ class EarlyStopping(Callback):
             raise TypeError(f"baseline must be a number or None, but got {self.baseline!r}.")
         self.best: float | None = None
         self.best_epoch: int | None = None
+        self.best_step = None
         self.wait = self.stopped_epoch = 0
         self._best_weights: dict[str, Any] | None = None
 
@@ -53,19 +56,29 @@ class EarlyStopping(Callback):
         self._reset()
         self._monitor = Monitor(self, self.min_delta)
 
+    def on_validation_result(self, logs: Any = None) -> None:
+        if validates_by_clock(self):
+            is_first = self.best is None and not self.wait
+            self._judge(self.fit_state.epoch, self.fit_state.step, logs, is_first)
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if not validates_by_clock(self):
+            self._judge(epoch, None, logs, epoch == 0)
+
+    def _judge(self, epoch: int, step: int | None, logs: Any, is_first: bool) -> None:
         value = self._monitor.read(logs)
         if value is None or epoch < self.start_from_epoch:
             return
         self.wait += 1
+        report(self, epoch, self._monitor.describe(value, self.best))
         if self._monitor.beats(value, self.best):
-            self.best, self.best_epoch = value, epoch
+            self.best, self.best_epoch, self.best_step = value, epoch, step
             if self.restore_best_weights:
                 modules = self.fit_state.modules
                 self._best_weights = {key: _copy_weights(one) for key, one in modules.items()}
             if self._monitor.beats(value, self.baseline):
                 self.wait = 0
-        elif self.wait >= self.patience and epoch > 0:
+        elif self.wait >= self.patience and not is_first:
             self.stopped_epoch, self.model.stop_training = epoch, True
             report(self, epoch, f"stopping early, as {self.monitor} is not improving")
 
@@ -90,14 +103,15 @@ class EarlyStopping(Callback):
         self.fit_state.change_weights(restore)
         self._best_weights = None
         if self.verbose:
-            say(self.model, f"Restored the weights of epoch {self.best_epoch + 1}, the best.")
+            place = f"step {self.best_step}" if self.best_step else f"epoch {self.best_epoch + 1}"
+            say(self.model, f"Restored the weights of {place}, the best.")
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("best", "best_epoch", "wait", "stopped_epoch", "_best_weights")
+        names = ("best", "best_epoch", "best_step", "wait", "stopped_epoch", "_best_weights")
         return {name: getattr(self, name) for name in names}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in self.state_dict()})
+        vars(self).update({name: state[name] for name in self.state_dict() if name in state})
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, Any]:

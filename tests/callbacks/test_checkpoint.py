@@ -130,8 +130,8 @@ def test_a_new_model_replaces_the_better_file_of_an_earlier_run(tmp_path):
 def test_verbose_says_what_was_saved_and_what_was_not(tmp_path, capsys):
     fit(build(), [1, 2], ModelCheckpoint(tmp_path / "m.h5", verbose=1, save_best_only=True))
     assert capsys.readouterr().out.splitlines() == [
-        f"Epoch 1: val_loss is 1; saving to {tmp_path / 'm.h5'}.",
-        "Epoch 2: val_loss did not improve.",
+        f"Epoch 1: val_loss improved from inf to 1; saving to {tmp_path / 'm.h5'}.",
+        "Epoch 2: val_loss did not improve from 1.",
     ]
 
 

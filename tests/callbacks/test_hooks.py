@@ -41,7 +41,8 @@ def test_hooks_come_in_keras_order():
     model.fit(X, Y, 2, 4, 0, [recorder(calls)], validation_data=(X[:1], Y[:1]), initial_epoch=3)
     testing = ["test_begin", "test_batch_begin 0", "test_batch_end 0", "test_end"]
     batches = [f"train_batch_{edge} {n}" for n in (0, 1) for edge in ("begin", "end")]
-    assert calls == ["train_begin", "epoch_begin 3", *batches, *testing, "epoch_end 3", "train_end"]
+    ending = ["validation_result", "epoch_end 3", "train_end"]
+    assert calls == ["train_begin", "epoch_begin 3", *batches, *testing, *ending]
 
     calls.clear()
     model.evaluate(X, Y, verbose=0, callbacks=[recorder(calls)])

@@ -1,0 +1,100 @@
+"""Submits a job again and again, to real processes that get real signals, and writes a report."""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.utils.data import TensorDataset
+
+from kerastorch import Every, callbacks
+from tests.long_runs.jobs import SETS, AtBatch, X, Y, build, job, outcome, weights
+
+
+def submit(work, workers=1):
+    children = []
+    with tempfile.TemporaryDirectory() as meeting:
+        for rank in range(workers):
+            if child := os.fork():
+                children.append(child)
+                continue
+            try:
+                os.setpgid(0, 0)  # So that a signal to its group reaches nobody else.
+                if workers > 1:
+                    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+                    store = torch.distributed.FileStore(f"{meeting}/store", workers)
+                    torch.distributed.init_process_group(
+                        "gloo", store=store, rank=rank, world_size=workers
+                    )
+                work()
+                os._exit(0)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+        return [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
+
+
+def run(way, folder, at):
+    def send(callback):
+        if way == "group":
+            os.killpg(os.getpid(), signal.SIGTERM)
+        elif callback.model.worker_rank == callback.model.worker_count - 1:
+            os.kill(os.getpid(), signal.SIGKILL if way == "sigkill" else signal.SIGTERM)
+
+    def count(callback):
+        if callback.model.worker_rank == 0:
+            with (folder / "batches").open("a") as file:
+                file.write(".")
+
+    loaded = {
+        "data": (TensorDataset(X, Y),),
+        "loader_options": {"num_workers": 1, "prefetch_factor": 1},
+    }
+    options = loaded if way == "group" else {}
+    more = AtBatch(range(99), count), AtBatch([at], send)
+    model, history = job(folder, *more, device="cpu", **options)
+    if model.worker_rank == 0 and not history.paused:
+        (folder / "outcome").write_text(json.dumps(outcome(folder, model)))
+
+
+def watched_and_plain(folder):
+    results, every = [], Every(minutes=1e-9)
+    saver = callbacks.BackupAndRestore(folder / "backup", Every(steps=4))
+    for options in ({"validation_sets": SETS, "validation_freq": every, "callbacks": [saver]}, {}):
+        model = build(2, "cpu")
+        history = model.fit(X, Y, 4, verbose=0, max_steps=9, **options)
+        results.append([weights(model), history.history["accuracy"]])
+    if model.worker_rank == 0:
+        (folder / "two").write_text(json.dumps(results))
+
+
+def main(root):
+    build(2, "cpu").fit(X, Y, verbose=0)  # So that each fork has what torch imports late.
+    report = {}
+    for way in ("sigterm", "sigkill", "group", "one of two workers"):
+        whole, cut, workers = root / way / "whole", root / way / "cut", 1 + ("two" in way)
+        submit(partial(run, way, whole, None), workers)
+        codes, files = [], []
+        for at in (5, 10 + (way == "sigkill"), None):
+            codes.append(submit(partial(run, way, cut, at), workers))
+            files.append(len(list(cut.glob("last/*.pt"))))
+        counts = [len((folder / "batches").read_text()) for folder in (cut, whole)]
+        report[way] = {
+            "codes": codes,
+            "outcome": (cut / "outcome").read_text(),
+            "unbroken": (whole / "outcome").read_text(),
+            "fewest files": min(files),
+            "batches taken again": counts[0] - counts[1],
+        }
+    submit(partial(watched_and_plain, root), 2)
+    report["two workers"] = json.loads((root / "two").read_text())
+    (root / "report.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

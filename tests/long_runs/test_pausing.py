@@ -1,0 +1,133 @@
+import json
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from kerastorch import Every
+from kerastorch.callbacks import BackupAndRestore, LambdaCallback, TimeLimit
+from tests.long_runs.jobs import AtBatch, X, Y, build, job, outcome, weights
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    return outcome(folder, job(folder)[0])
+
+
+def test_a_run_with_time_for_one_step_a_job_ends_as_an_unbroken_one(tmp_path, unbroken):
+    ends, jobs = [], 0
+    watcher = LambdaCallback(on_train_end=ends.append)
+    while (result := job(tmp_path, TimeLimit(seconds=1e-6), watcher))[1].paused:
+        assert not ends
+        jobs += 1
+    assert (jobs, len(ends)) == (9, 1)
+    assert outcome(tmp_path, result[0]) == unbroken
+    assert not list(tmp_path.glob("backup/*"))
+
+
+def test_a_pause_in_the_middle_of_a_window_waits_for_its_end(tmp_path, unbroken):
+    pauser = AtBatch([3], lambda self: self.fit_state.pause())
+    model, history = job(tmp_path, pauser)
+    assert (history.paused, history.epoch, len(history.validations)) == (True, [], 1)
+    assert outcome(tmp_path, job(tmp_path, pauser)[0]) == unbroken
+    assert model.history.paused
+
+
+def test_a_backup_by_batches_from_before_a_due_validation_does_not_lose_it(tmp_path, unbroken):
+    with pytest.raises(ZeroDivisionError):
+        job(tmp_path, AtBatch([5], lambda self: 1 / 0), save_freq=4)
+    assert outcome(tmp_path, job(tmp_path, save_freq=4)[0]) == unbroken
+
+
+def test_a_paused_run_can_be_given_more_steps_but_not_fewer_than_it_has_done(tmp_path):
+    def run(max_steps, *more):
+        model = build()
+        model.fit(X, Y, 4, 1, 0, [BackupAndRestore(tmp_path), *more], max_steps=max_steps)
+        return weights(model)
+
+    expected = run(12)
+    run(10, AtBatch([9], lambda self: self.fit_state.pause()))
+    with pytest.raises(ValueError, match="past max_steps=8"):
+        run(8)
+    assert run(12) == expected
+
+
+def test_a_time_limit_that_is_not_reached_does_nothing(tmp_path):
+    hooks = [TimeLimit(hours=1), BackupAndRestore(tmp_path, Every(minutes=60))]
+    history = build().fit(X, Y, 4, 2, 0, hooks)
+    assert (history.paused, history.epoch) == (False, [0, 1])
+
+
+def test_pausing_needs_a_backup():
+    with pytest.raises(ValueError, match="BackupAndRestore"):
+        build().fit(X, Y, verbose=0, callbacks=[TimeLimit(hours=1)])
+    with pytest.raises(RuntimeError, match="BackupAndRestore"):
+        build().fit(X, Y, verbose=0, callbacks=[AtBatch([1], lambda self: self.fit_state.pause())])
+
+
+def test_the_users_sigterm_handler_runs_after_the_backup_and_is_put_back(tmp_path):
+    def batches():
+        for index in range(9):
+            if index == 2:
+                signal.raise_signal(signal.SIGTERM)
+            given.append(index)
+            yield X, Y
+
+    def handler(*_):
+        seen.append(len(list(tmp_path.glob("*.h5"))))
+
+    given, seen, before = [], [], signal.signal(signal.SIGTERM, handler)
+    try:
+        history = build(2).fit(batches(), verbose=0, callbacks=[BackupAndRestore(tmp_path)])
+        assert signal.getsignal(signal.SIGTERM) is handler
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert (history.paused, seen, given) == (True, [1], [0, 1, 2, 3])
+
+
+@pytest.mark.cpu_only
+def test_a_fit_in_another_thread_leaves_signals_alone(tmp_path):
+    model = build()
+    thread = threading.Thread(target=model.fit, args=(X, Y, 4, 1, 0, [BackupAndRestore(tmp_path)]))
+    thread.start()
+    thread.join()
+    assert model.history.epoch == [0]
+
+
+@pytest.fixture(scope="module")
+def submitted(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("forks, to import torch only once")
+    folder, root = tmp_path_factory.mktemp("signals"), Path(__file__).parents[2]
+    command = [sys.executable, "-m", "tests.long_runs.signalled", str(folder)]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stderr
+    return json.loads((folder / "report.json").read_text())
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("way", "codes"),
+    [
+        ("sigterm", [[-15], [-15], [0]]),
+        ("sigkill", [[-9], [-9], [0]]),
+        ("group", [[-15], [-15], [0]]),
+        ("one of two workers", [[0, -15], [0, -15], [0, 0]]),
+    ],
+)
+def test_a_signalled_run_ends_as_an_unbroken_one(submitted, way, codes):
+    report = submitted[way]
+    assert report["codes"] == codes
+    assert report["outcome"] == report["unbroken"]
+    assert report["fewest files"] >= 2
+    assert (report["batches taken again"] > 0) == (way == "sigkill")
+
+
+@pytest.mark.cpu_only
+def test_on_two_workers_validating_and_saving_change_no_weight(submitted):
+    watched, plain = submitted["two workers"]
+    assert watched == plain
