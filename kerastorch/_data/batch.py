@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from kerastorch._base.tree import describe
-from kerastorch._data.samples import is_batch_object
+from kerastorch._data.graphs import is_batch_object
 from kerastorch._devices.device import CPU
 from kerastorch._devices.transfer import send
 from kerastorch._devices.workers import ALONE, Workers

@@ -112,6 +112,13 @@ def _warn_of_order(loader: DataLoader[Any], picker: Any) -> None:
     )
 
 
+def _is_plain(loader: DataLoader[Any]) -> bool:
+    """Say whether a `DataLoader` with the same options would give the same batches."""
+    kind = type(loader)
+    added = {name for base in kind.__mro__[: kind.__mro__.index(DataLoader)] for name in vars(base)}
+    return not added & {"__iter__", "__len__", "_get_iterator", "_index_sampler"}
+
+
 def from_loader(loader: DataLoader[Any], form: BatchFormat, training: bool) -> Source:
     """Use the user's loader as it is, unless rows would be lost, repeated or out of order."""
     batch_sampler = loader.batch_sampler
@@ -127,7 +134,7 @@ def from_loader(loader: DataLoader[Any], form: BatchFormat, training: bool) -> S
     sharded = isinstance(sampler, DistributedSampler) or hasattr(batch_sampler, "num_replicas")
     if training and sharded:
         return Stream(loader, form, sharded)
-    rearrange = type(batch_sampler) is BatchSampler and type(loader) is DataLoader
+    rearrange = type(batch_sampler) is BatchSampler and _is_plain(loader)
     if rearrange and (form.inputs_only or (sharded and several)):
         assert isinstance(batch_sampler, BatchSampler)
         in_order = isinstance(sampler, SequentialSampler | list | tuple | range)
@@ -139,6 +146,6 @@ def from_loader(loader: DataLoader[Any], form: BatchFormat, training: bool) -> S
             return Indexed(loader.dataset, order, form, options)
     if form.inputs_only:
         _warn_of_order(loader, batch_sampler)
-    if several and type(loader) is DataLoader and not sharded:
+    if several and _is_plain(loader) and not sharded:
         return Indexed(loader.dataset, batch_sampler, form, options)
     return Stream(loader, form, sharded)

@@ -131,7 +131,10 @@ class Joiner:
         else:
             parts = {k: self._take_apart(v, f"{name}[{k!r}]", size, found) for k, v in keys}
             if isinstance(value, Mapping):
-                return {k: v for k, v in parts.items() if f"{name}[{k!r}]" not in self._left_out}
+                kept = {k: v for k, v in parts.items() if f"{name}[{k!r}]" not in self._left_out}
+                if parts and not kept:  # Such as a mapping of loss terms.
+                    self._left_out.add(name)
+                return kept
             if isinstance(value, list | tuple):
                 plain = list if isinstance(value, list) else tuple
                 return getattr(value, "_make", plain)(parts.values())

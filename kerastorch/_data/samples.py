@@ -1,4 +1,4 @@
-"""Batches that are not arrays with a row for each sample: lists of images, and graphs."""
+"""Batches that are not arrays with a row for each sample: lists of images, and of text."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -26,11 +26,6 @@ def is_records(value: Any) -> bool:
     """Say whether `value` has a mapping for each sample, as a detector's targets and outputs do."""
     is_list = isinstance(value, list | tuple) and bool(value)
     return is_list and all(isinstance(item, Mapping) for item in value)
-
-
-def is_batch_object(value: Any) -> bool:
-    """Say whether `value` has keys and moves itself to a device, as a batch of graphs does."""
-    return not isinstance(value, Mapping) and hasattr(value, "keys") and hasattr(value, "to")
 
 
 def is_annotated_image(sample: Any) -> bool:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from kerastorch._base.messages import check_count, check_number, warn
 from kerastorch._base.tree import describe
-from kerastorch._data import samples
+from kerastorch._data import graphs, samples
 from kerastorch._data.arrays import Arrays, Table
 from kerastorch._data.batch import BatchFormat, Source, unpack
 from kerastorch._data.columns import Column, is_array, is_numbers
@@ -19,6 +19,7 @@ from kerastorch._data.order import Order
 from kerastorch._data.streams import KerasSequence, Stream, is_keras_sequence
 
 DEFAULT_BATCH_SIZE = 32
+_ALL_ROWS = 2**40
 _ORDER_OPTIONS = ("sampler", "drop_last")
 
 
@@ -39,7 +40,7 @@ class DataArguments:
 
 
 def is_in_memory(x: Any) -> bool:
-    if isinstance(x, list) and x and samples.is_batch_object(x[0]):
+    if isinstance(x, list) and x and graphs.is_batch_object(x[0]):
         return False
     if isinstance(x, list) and x and isinstance(x[0], tuple | list | Mapping):
         return is_numbers(x)  # Otherwise it is a list of batches.
@@ -47,15 +48,17 @@ def is_in_memory(x: Any) -> bool:
 
 
 def one_batch(x: Any, y: Any = None, weight: Any = None, **flags: bool) -> DataArguments:
-    if not (is_in_memory(x) or samples.is_batch_object(x)):
+    if not (is_in_memory(x) or graphs.is_batch_object(x)):
         raise TypeError(
             f"This call takes one batch of arrays, but got {describe(x)}. "
             "Datasets and loaders go to fit, evaluate and predict."
         )
-    return DataArguments(x, y, weight, 2**40, **flags)  # type: ignore[arg-type]
+    return DataArguments(x, y, weight, _ALL_ROWS, **flags)  # type: ignore[arg-type]
 
 
 def _is_dataset(x: Any) -> bool:
+    if isinstance(x, list) and x and graphs.is_graph(x[0]):
+        return True
     if isinstance(x, IterableDataset | DataLoader | list | str | bytes) or is_keras_sequence(x):
         return False
     if isinstance(x, Dataset) or hasattr(x, "__getitems__"):
@@ -78,7 +81,8 @@ def validation_arguments(
     for name in (*_ORDER_OPTIONS, "batch_sampler"):
         options.pop(name, None)
     chosen = options if loader_options is None else loader_options
-    if (is_dataset or is_in_memory(x)) and "batch_sampler" not in chosen:
+    is_pairs = isinstance(x, list) and any(map(samples.is_annotated_image, x[:1]))
+    if (is_dataset or is_pairs or is_in_memory(x)) and "batch_sampler" not in chosen:
         batch_size = batch_size or training.batch_size
     return DataArguments(
         x, y, weight, batch_size, loader_options=chosen, check_finite=training.check_finite
@@ -87,7 +91,13 @@ def validation_arguments(
 
 def open_source(asked: DataArguments, form: BatchFormat) -> Source:
     check_count("batch_size", asked.batch_size, optional=True)
-    if isinstance(asked.x, PackedSequence) or samples.is_batch_object(asked.x):  # One batch.
+    is_whole = graphs.is_batch_object(asked.x)
+    if is_whole and (asked.loader_options or asked.batch_size not in (None, _ALL_ROWS)):
+        raise ValueError(
+            f"x is {describe(asked.x)}, which is one batch, so batch_size and loader_options "
+            "would do nothing. Leave them out, or pass a loader that samples parts of it."
+        )
+    if is_whole or isinstance(asked.x, PackedSequence):
         batch = (asked.x, asked.y, asked.sample_weight)
         return Stream([batch], form)
     rows = _indexable(asked, form)
@@ -193,6 +203,8 @@ def _with_collator(data: Any, asked: DataArguments, form: BatchFormat) -> dict[s
         options.setdefault("collate_fn", samples.collate_detections)
     elif options.get("collate_fn") and hasattr(data, "column_names"):
         options["collate_fn"] = samples.WithoutLeftovers(options["collate_fn"])
+    elif graphs.library() is not None:
+        options.setdefault("collate_fn", graphs.collate_graphs)
     return options
 
 

@@ -16,6 +16,7 @@ from kerastorch._base.random import keeping_random_state
 from kerastorch._base.tree import describe, leaves, map_leaves, named_leaves
 from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite, unpack
 from kerastorch._data.columns import as_column, is_array
+from kerastorch._data.graphs import placed
 from kerastorch._data.order import own_generators, set_epoch
 from kerastorch._data.samples import is_images, is_records
 from kerastorch._data.sharding import drawing_alike, share_stream
@@ -204,6 +205,6 @@ class Stream(Source):
         def place(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
                 return form.place(leaf, is_input=name == "x")
-            return leaf.to(form.device) if hasattr(leaf, "to") else leaf
+            return placed(leaf, form.device, form.dtype) if hasattr(leaf, "to") else leaf
 
         return map_leaves(place, part)

@@ -12,7 +12,8 @@ from torch import nn
 from kerastorch._base.layers import BATCH_NORMS, CONVOLUTIONS
 from kerastorch._base.messages import warn
 from kerastorch._base.tree import describe, leaves
-from kerastorch._data.samples import is_batch_object, is_images, is_records, takes_samples
+from kerastorch._data.graphs import declared_signature, entries_for, is_batch_object
+from kerastorch._data.samples import is_images, is_records, takes_samples
 
 _NEED_FLOATS = (nn.Linear, *CONVOLUTIONS, *BATCH_NORMS)
 _NEED_IDS = (nn.Embedding, nn.EmbeddingBag)
@@ -27,7 +28,7 @@ class Forward:
         # torch.compile's wrapper has one child, and a forward that takes anything.
         inner = dict(module.named_children()).get("_orig_mod", module)
         try:
-            self.signature = inspect.signature(inner.forward)
+            self.signature = declared_signature(inner) or inspect.signature(inner.forward)
         except (TypeError, ValueError):  # A traced module shows none.
             self.signature = inspect.signature(lambda *inputs, **keywords: None)
         parameters = self.signature.parameters
@@ -49,10 +50,10 @@ class Forward:
             return ((x,) if labels is None else (x, labels)), {}
         extra = {} if labels is None else {"labels": labels}
         key: Any = None
-        if not isinstance(x, torch.Tensor) and is_batch_object(x):
-            named = {key: x[key] for key in set(x.keys()) & set(self.signature.parameters)}
-            if not self._fits(x, **extra) and self._fits(**named | extra):
-                return (), named | extra
+        if is_batch_object(x) and not self._fits(x, **extra):
+            named = entries_for(x, self.signature) | extra
+            if self._fits(**named):
+                return (), named
         if isinstance(x, Mapping):
             key = tuple(x)
         elif isinstance(x, list | tuple) and not isinstance(x, nn.utils.rnn.PackedSequence):

@@ -13,7 +13,7 @@ from kerastorch._engine.forward import Forward
 from kerastorch._engine.settings import Settings
 from kerastorch.losses._base import Loss, Term
 from kerastorch.losses._heads import Head
-from kerastorch.losses._own import ModuleLoss, predicts_next_token
+from kerastorch.losses._own import ModuleLoss, is_multi_label, predicts_next_token
 from kerastorch.losses._resolve import resolve_loss, smooth_labels, spec_for
 from kerastorch.metrics._base import Metric
 from kerastorch.metrics._resolve import resolve_metric
@@ -73,6 +73,8 @@ class Objective:
         self.own_loss = isinstance(self.losses[0].loss, ModuleLoss)
         if self.own_loss:
             self.losses[0].is_given_labels = forward.names_labels
+            if is_multi_label(forward.module):
+                self.losses[0].spec.kind = "binary"
             if settings.shift_labels is None:
                 self.losses[0].next_token = predicts_next_token(forward.module)
         if settings.loss_weights is not None:

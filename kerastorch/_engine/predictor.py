@@ -8,8 +8,8 @@ import torch
 from kerastorch._base.hints import add_hint
 from kerastorch._base.tree import leaves
 from kerastorch._data.batch import Batch
+from kerastorch._data.graphs import is_batch_object
 from kerastorch._data.joining import as_numpy
-from kerastorch._data.samples import is_batch_object
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.forward import IntegerCasts
 from kerastorch._engine.learner import Learner

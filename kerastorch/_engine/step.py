@@ -26,7 +26,7 @@ from kerastorch._engine.protocols import Checks, Methods
 from kerastorch._engine.tracker import Tracker
 from kerastorch.losses._base import Term
 from kerastorch.losses._class_weights import ClassWeights
-from kerastorch.losses._own import entry, scalars, total_of
+from kerastorch.losses._own import entry, logged_scalars, scalars, total_of
 from kerastorch.losses._spec import OutputSpec
 
 
@@ -208,7 +208,7 @@ class Step:
     def _log_entries(self, output: Any, count: Any, is_first: bool) -> None:
         batch, repeats = self.batch, self.updater.needs_closure and not is_first
         if batch is not None and not (batch.is_filler or repeats):
-            self.tracker.add_entries(scalars(output), count, batch.size)
+            self.tracker.add_entries(logged_scalars(output), count, batch.size)
 
     def _refuse_weights(self) -> None:
         if not (self.adds_terms and self.objective.weights_read):

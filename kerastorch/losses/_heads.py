@@ -121,6 +121,8 @@ class Head:
             return y[:, 1:]
         if not isinstance(logits, Tensor):
             return y if self.is_given_labels and is_tokens(y) else None
+        if y.ndim == logits.ndim - 1 >= 3:  # Masks, which may be larger than the logits.
+            return y
         return y if y.shape in (logits.shape[:-1], logits.shape[:1] + logits.shape[2:]) else None
 
     def terms(self, y_pred: Any, y: Any, weight: Any, size: int) -> list[Term]:

@@ -16,10 +16,21 @@ from kerastorch.losses._spec import OutputSpec
 _CAUSAL = re.compile(r"ForCausalLM|LMHead|DoubleHeads|ForConditionalGeneration")
 
 
+def _pretrained_in(module: nn.Module) -> nn.Module | None:
+    return next((part for part in module.modules() if hasattr(type(part), "config_class")), None)
+
+
+def is_multi_label(module: nn.Module) -> bool:
+    """Say whether a Hugging Face model is set to give a yes or no for each label."""
+    config = getattr(_pretrained_in(module), "config", None)
+    return getattr(config, "problem_type", None) == "multi_label_classification"
+
+
 def predicts_next_token(module: nn.Module) -> bool | None:
     """Say whether a Hugging Face model's loss shifts the labels. `None` for any other module."""
-    model = next((part for part in module.modules() if hasattr(type(part), "config_class")), None)
-    if model is None:
+    model = _pretrained_in(module)
+    # A bare backbone has no loss. The module round it has, and may shift or not.
+    if model is None or "labels" not in inspect.signature(model.forward).parameters:
         return None
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         return False
@@ -48,6 +59,15 @@ def scalars(output: Any) -> dict[str, Tensor]:
         for key, value in items
         if isinstance(value, Tensor) and not value.ndim and key not in ("loss", "logits")
     }
+
+
+def logged_scalars(output: Any) -> dict[str, Tensor]:
+    """Return those, and the terms that a module gives in a mapping beside its finished loss."""
+    found = scalars(output)
+    if isinstance(output, Mapping) and output.get("loss") is not None:
+        for value in output.values():
+            found = scalars(value) | found
+    return found
 
 
 def total_of(output: Any, weights: Mapping[str, float]) -> Any:

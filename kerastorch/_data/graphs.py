@@ -1,0 +1,69 @@
+"""Objects that hold a whole batch under keys, as torch_geometric's graphs do."""
+
+import copy
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+
+def is_batch_object(value: Any) -> bool:
+    """Say whether `value` has keys and moves itself to a device, as a batch of graphs does."""
+    return not isinstance(value, Mapping) and hasattr(value, "keys") and hasattr(value, "to")
+
+
+def library() -> Any:
+    """Return `torch_geometric.data` if it has been imported. Else there can be no graphs."""
+    return sys.modules.get("torch_geometric.data")
+
+
+def is_graph(value: Any) -> bool:
+    """Say whether `value` is one graph, rather than a batch of them."""
+    data = library()
+    is_data = data is not None and isinstance(value, (data.Data, data.HeteroData))
+    return is_data and not isinstance(value, data.Batch)
+
+
+def collate_graphs(samples: list[Any]) -> Any:
+    """Join graphs as their own loader does, and anything else as torch's does."""
+    if is_graph(samples[0]):
+        return library().Batch.from_data_list(samples)
+    if isinstance(samples[0], tuple | list) and any(map(is_graph, samples[0])):
+        return [collate_graphs(list(part)) for part in zip(*samples, strict=True)]
+    return default_collate(samples)
+
+
+def declared_signature(module: Any) -> inspect.Signature | None:
+    """Return the inputs of a torch_geometric `Sequential`, whose `forward` may not show them."""
+    names = getattr(vars(module).get("signature"), "param_dict", None)
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Signature([inspect.Parameter(name, kind) for name in names]) if names else None
+
+
+def entries_for(batch: Any, signature: inspect.Signature) -> dict[str, Any]:
+    """Return the batch's entries that the parameters name.
+
+    A required parameter may also name an attribute that is no key, such as `x_dict`.
+    """
+    keys, found = set(batch.keys()), {}
+    for name, parameter in signature.parameters.items():
+        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if name in keys:
+            found[name] = batch[name]
+        elif is_named and parameter.default is parameter.empty and hasattr(batch, name):
+            found[name] = getattr(batch, name)
+    return found
+
+
+def placed(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Return the batch on `device`, with a graph's floats in `dtype`."""
+
+    def cast(value: Any) -> Any:
+        return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+
+    if (data := library()) is not None and isinstance(batch, (data.Data, data.HeteroData)):
+        batch = copy.copy(batch).apply(cast)  # A copy, since `apply` and `to` work in place.
+    return batch.to(device)
