@@ -1,0 +1,138 @@
+"""`save` and `load`."""
+
+import pickle
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import ShuffleSplit
+from torch import nn
+
+from kerastorch import LoadError, Model, losses
+from kerastorch.callbacks import EarlyStopping
+from kerastorch.metrics import F1
+from kerastorch.schedules import StepDecay
+from kerastorch.sklearn import TorchClassifier, TorchRegressor, TorchTransformer
+from tests.sklearn.networks import Net, blobs, weights
+from tests.sklearn.parts import Autoencoder, Ridge, TwoInputs, linear, normed, two_inputs
+
+X, Y = blobs()
+FRAME, NAMES = pd.DataFrame(X, columns=list("abcd")), np.array(["cat", "dog", "eel"], object)[Y]
+SHORT = {"epochs": 2, "random_state": 0}
+IN_A_NEW_PROCESS = """
+import pickle, sys
+import kerastorch.sklearn, tests.sklearn.parts
+
+for cls, path, method, X in pickle.loads(sys.stdin.buffer.read()):
+    estimator = getattr(kerastorch.sklearn, cls).load(path)
+    open(f"{path}.out", "wb").write(pickle.dumps(getattr(estimator, method)(X)))
+"""
+
+
+def reloaded(estimator, tmp_path, **options):
+    estimator.save(tmp_path / "estimator.h5")
+    return type(estimator).load(tmp_path / "estimator.h5", **options)
+
+
+@pytest.mark.cpu_only
+def test_each_estimator_predicts_the_same_in_a_new_process(tmp_path):
+    inputs, labels = two_inputs()
+    cases = [
+        (TorchClassifier(**SHORT).fit(FRAME, NAMES), "predict", FRAME),
+        (TorchClassifier(linear, **SHORT).fit(X, X > 0), "predict", X),
+        (TorchClassifier(TwoInputs, **SHORT).fit(inputs, labels), "predict_proba", dict(inputs)),
+        (TorchRegressor(metrics=["mae", "huber"], **SHORT).fit(X, 9 * X + 150), "predict", X),
+        (TorchRegressor(loss="poisson", **SHORT).fit(X, Y), "predict", X),
+        (TorchTransformer(TorchRegressor(Autoencoder, **SHORT)).fit(X), "transform", X),
+    ]
+    calls = [
+        (type(one).__name__, tmp_path / f"{i}.h5", *rest) for i, (one, *rest) in enumerate(cases)
+    ]
+    for (estimator, *_), (_, path, *_) in zip(cases, calls, strict=True):
+        estimator.save(path)
+    command = [sys.executable, "-W", "error", "-c", IN_A_NEW_PROCESS]
+    subprocess.run(command, input=pickle.dumps(calls), check=True, cwd=Path(__file__).parents[2])
+    for (estimator, method, given), (_, path, *_) in zip(cases, calls, strict=True):
+        found = pickle.loads(Path(f"{path}.out").read_bytes())
+        assert_array_equal(found, getattr(estimator, method)(given), strict=True)
+        assert b"kerastorch.sklearn._" not in path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        TorchClassifier(
+            Net,
+            module__width=3,
+            optimizer=partial(torch.optim.SGD, momentum=0.9),
+            loss=nn.functional.cross_entropy,
+            metrics=[F1(), "accuracy"],
+            scheduler=StepDecay(1, 0.5),
+            callbacks={"stop": EarlyStopping(patience=5)},
+            validation_split=ShuffleSplit(test_size=0.3),
+            class_weight={0: 2.0},
+            **SHORT,
+        ),
+        TorchClassifier(
+            normed(nn.utils.parametrizations.weight_norm), loss=losses.Focal(), **SHORT
+        ),
+        TorchRegressor(nn.Linear(4, 1), model_class=Ridge, model_class__alpha=0.5, **SHORT),
+        TorchRegressor(
+            loss=losses.Huber(0.5), metrics=["mae"], device=torch.device("cpu"), **SHORT
+        ),
+    ],
+)
+def test_a_loaded_estimator_goes_on_and_refits_as_the_original_does(estimator, tmp_path):
+    original = clone(estimator).fit(FRAME, Y)
+    loaded = reloaded(original, tmp_path)
+    assert loaded.history_ == original.history_
+    assert_array_equal(loaded.feature_names_in_, original.feature_names_in_, strict=True)
+    assert_array_equal(weights(clone(loaded).fit(FRAME, Y)), weights(original))
+    loaded = pickle.loads(pickle.dumps(loaded)).partial_fit(FRAME, Y)
+    assert_allclose(weights(loaded), weights(original.partial_fit(FRAME, Y)), atol=1e-6)
+    assert loaded.history_.keys() == original.history_.keys()
+
+
+def test_labels_that_are_dates_come_back(tmp_path):
+    days = np.array(["2020-01-01", "2021-01-01", "2022-01-01"], "M8[D]")[Y]
+    original = TorchClassifier(**SHORT).fit(X, days)
+    assert_array_equal(reloaded(original, tmp_path).predict(X), original.predict(X), strict=True)
+
+
+def test_a_function_that_is_not_passed_is_missed_only_by_a_new_fit(tmp_path):
+    original = TorchClassifier(linear, **SHORT).fit(X, Y)
+    loaded = reloaded(original, tmp_path).partial_fit(X, Y)
+    with pytest.raises(LoadError, match=r"custom_objects=\{'linear': linear\}.*set_params"):
+        clone(loaded).fit(X, Y)
+    assert loaded.set_params(module=linear).partial_fit(X, Y).n_iter_ == 4
+    whole = reloaded(original, tmp_path, custom_objects=[linear])
+    assert_array_equal(weights(whole.fit(X, Y)), weights(original))
+
+
+def test_a_lambda_is_warned_of_and_the_file_still_predicts(tmp_path):
+    original = TorchClassifier(lambda: nn.Linear(4, 3), **SHORT).fit(X, Y)
+    with pytest.warns(UserWarning, match="module is or holds a lambda"):
+        loaded = reloaded(original, tmp_path, device="cpu")
+    assert_allclose(loaded.predict_proba(X), original.predict_proba(X), atol=1e-6)
+    assert (loaded.device, loaded.model_.device.type) == ("cpu", "cpu")
+
+
+def test_a_file_of_another_kind_is_refused_with_what_opens_it(tmp_path):
+    with pytest.raises(NotFittedError):
+        TorchRegressor().save(tmp_path / "a.h5")
+    regressor = TorchRegressor(**SHORT).fit(X, Y)
+    regressor.save(tmp_path / "a.h5")
+    regressor.model_.save(tmp_path / "b.h5")
+    with pytest.raises(LoadError, match="Use TorchRegressor.load"):
+        TorchClassifier.load(tmp_path / "a.h5")
+    with pytest.raises(LoadError, match="Use Model.load"):
+        TorchRegressor.load(tmp_path / "b.h5")
+    assert Model.load(tmp_path / "a.h5").predict(X, verbose=0).shape == (90, 1)

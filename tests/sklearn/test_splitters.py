@@ -1,0 +1,108 @@
+"""`validation_split` as the last rows, as whole groups and as a splitter."""
+
+import numpy as np
+import pytest
+import sklearn
+from sklearn.model_selection import (
+    GroupKFold,
+    GroupShuffleSplit,
+    PredefinedSplit,
+    ShuffleSplit,
+    StratifiedKFold,
+    TimeSeriesSplit,
+    cross_validate,
+)
+
+from kerastorch.sklearn import TorchClassifier, TorchRegressor
+from tests.sklearn.networks import Net
+
+X, Y = np.arange(40.0)[:, None], np.arange(40) % 2
+GROUPS = np.array(list("abcdefghij")).repeat(4)
+
+
+class Spy(Net):
+    def __init__(self, n_features, n_outputs):
+        super().__init__(n_features, n_outputs)
+        self.trained, self.validated = [], []
+
+    def forward(self, x):
+        if self.training or self.trained:
+            (self.trained if self.training else self.validated).extend(x[:, 0].int().tolist())
+        return super().forward(x)
+
+
+def split_of(estimator):
+    return sorted(estimator.model_.module.trained), sorted(estimator.model_.module.validated)
+
+
+@pytest.mark.parametrize("cls", [TorchClassifier, TorchRegressor])
+def test_without_shuffling_the_last_rows_are_held_out(cls):
+    estimator = cls(Spy, epochs=1, shuffle=False, validation_split=0.2).fit(X, Y)
+    assert split_of(estimator) == (list(range(32)), list(range(32, 40)))
+
+
+def test_holding_out_a_whole_class_is_warned_of():
+    with pytest.warns(UserWarning, match=r"every sample of the classes \['z'\]"):
+        TorchClassifier(epochs=0, shuffle=False, validation_split=0.2).fit(X, [*"xy" * 18, *"zzzz"])
+
+
+@pytest.mark.parametrize(
+    ("splitter", "groups", "which"),
+    [
+        (GroupKFold(4), GROUPS, 0),
+        (GroupShuffleSplit(random_state=3), GROUPS, 0),
+        (StratifiedKFold(3), None, 0),
+        (PredefinedSplit(np.where(X[:, 0] % 5, -1, 0)), None, 0),
+        (TimeSeriesSplit(3, gap=2), None, -1),
+    ],
+)
+def test_a_splitter_says_which_rows_train_and_which_validate(splitter, groups, which):
+    classifier = TorchClassifier(Spy, epochs=1, validation_split=splitter).fit(X, Y, groups=groups)
+    assert split_of(classifier) == tuple(map(sorted, list(splitter.split(X, Y, groups))[which]))
+
+
+def test_a_splitter_with_no_seed_takes_the_estimators():
+    first, again, other = (
+        split_of(
+            TorchRegressor(Spy, epochs=1, validation_split=ShuffleSplit(), random_state=seed).fit(
+                X, Y
+            )
+        )
+        for seed in (0, 0, 1)
+    )
+    assert first == again != other
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_share_holds_out_whole_groups(shuffle):
+    classifier = TorchClassifier(Spy, epochs=1, validation_split=0.25, shuffle=shuffle)
+    trained, validated = split_of(classifier.set_params(random_state=0).fit(X, Y, groups=GROUPS))
+    assert (len(trained), len(validated)) == (28, 12)
+    assert not set(GROUPS[trained]) & set(GROUPS[validated])
+    assert (validated == list(range(28, 40))) != shuffle
+
+
+def test_a_search_routes_each_folds_groups_to_the_splitter():
+    with sklearn.config_context(enable_metadata_routing=True):
+        classifier = TorchClassifier(Spy, epochs=1, validation_split=GroupKFold(2))
+        classifier.set_fit_request(groups=True)
+        arguments = {"cv": GroupKFold(2), "params": {"groups": GROUPS}, "return_estimator": True}
+        found = cross_validate(classifier, X, Y, scoring=lambda *_: 0, **arguments)
+    for trained, validated in map(split_of, found["estimator"]):
+        assert len(trained + validated) == 20
+        assert not set(GROUPS[trained]) & set(GROUPS[validated])
+
+
+@pytest.mark.parametrize(
+    ("split", "groups", "message"),
+    [
+        (0.0, GROUPS, "there is no validation_split"),
+        (GroupKFold(2), None, "given no groups"),
+        (0.2, GROUPS[:5], "one group for each of the 40"),
+        (0.2, np.zeros(40), "in whole groups"),
+        (GroupKFold, GROUPS, "unless it is a splitter"),
+    ],
+)
+def test_groups_that_cannot_be_used_are_an_error(split, groups, message):
+    with pytest.raises(ValueError, match=message):
+        TorchClassifier(validation_split=split).fit(X, Y, groups=groups)
