@@ -1,16 +1,22 @@
 """`Inputs`, and the check of each kind of `X`."""
 
+import re
 from collections.abc import KeysView, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from sklearn.base import is_classifier
 from sklearn.utils import _safe_indexing, check_array, indexable
 from sklearn.utils.validation import validate_data
 
 from kerastorch._base.tree import describe
 from kerastorch.sklearn._datasets import Samples
+
+# How NumPy, pandas, Arrow and polars begin the names of such dtypes.
+_DATES = re.compile("date|time|duration|period", re.IGNORECASE)
 
 
 class Inputs:
@@ -110,38 +116,45 @@ def columns_of(X: Any) -> dict[str, list[str]]:
 
 def check_x(estimator: Any, X: Any, reset: bool, allow_nan: bool) -> Any:
     """Return `X` as an array, a sparse matrix, a dict of these, or `Samples`."""
-    finite = "allow-nan" if allow_nan else True
-    rules = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": finite}
     if not isinstance(X, Samples | Inputs | Mapping) or hasattr(X, "tocsr"):  # A dok is a dict.
-        try:
-            return validate_data(estimator, _on_host(X), reset=reset, **rules)
-        except (TypeError, ValueError) as error:
-            if not (raw := _raw_parts(X, allow_nan)):
-                raise
-            kind = "Classifier" if hasattr(estimator, "class_weight") else "Regressor"
-            raise (TypeError if isinstance(error, TypeError) else ValueError)(
-                f"{str(error).splitlines()[0].rstrip('.')}. {type(estimator).__name__} needs "
-                f"numbers, but {raw} text, dates or missing values. kerastorch.sklearn."
-                f"Tabular{kind} takes such a table as it is. Or encode and impute it first, or "
-                "pass allow_nan=True for a module that handles NaN."
-            ) from error
+        check = partial(validate_data, estimator, reset=reset)
+        return _as_numbers(estimator, X, "X", check, allow_nan)
     for name in ("n_features_in_", "feature_names_in_") if reset else ():
         vars(estimator).pop(name, None)
     if isinstance(X, Samples):
         return X
     if not all(isinstance(name, str) for name in X.keys()):  # noqa: SIM118
         raise TypeError(f"X is {describe(X)}, but its keys must name the parameters of forward.")
-    return {
-        name: check_array(_on_host(value), ensure_2d=False, input_name=f"X[{name!r}]", **rules)
-        for name, value in dict(Inputs(**X)).items()
-    }
+    checked = {}
+    for name, value in dict(Inputs(**X)).items():
+        check = partial(check_array, ensure_2d=False, input_name=f"X[{name!r}]")
+        checked[name] = _as_numbers(estimator, value, f"X[{name!r}]", check, allow_nan)
+    return checked
 
 
-def _on_host(value: Any) -> Any:
-    return value.detach().cpu() if isinstance(value, torch.Tensor) else value
+def _as_numbers(estimator: Any, X: Any, name: str, check: Any, allow_nan: bool) -> Any:
+    finite = "allow-nan" if allow_nan else True
+    rules = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": finite}
+    try:
+        x = check(X.detach().cpu() if isinstance(X, torch.Tensor) else X, **rules)
+        # scikit-learn lets dates by, as counts of days or milliseconds, and also polars's text.
+        dtypes = X.dtypes if hasattr(X, "columns") else [getattr(X, "dtype", None)]
+        if any(_DATES.match(str(dtype)) for dtype in {x.dtype, *dtypes}):
+            raise TypeError("A date is no number")
+        return check_array(x, ensure_2d=False, **rules) if x.dtype.kind == "O" else x
+    except (TypeError, ValueError) as error:
+        if "feature names" in str(error).lower() or not (raw := _raw_parts(X, name, allow_nan)):
+            raise
+        kind = "Classifier" if is_classifier(estimator) else "Regressor"
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+            f"{str(error).splitlines()[0].rstrip('.')}. {type(estimator).__name__} needs "
+            f"numbers, but {raw} text, dates or missing values. kerastorch.sklearn."
+            f"Tabular{kind} takes such a table as it is. Or encode and impute it first, or "
+            "pass allow_nan=True for a module that handles NaN."
+        ) from error
 
 
-def _raw_parts(X: Any, allow_nan: bool) -> str | None:
+def _raw_parts(X: Any, name: str, allow_nan: bool) -> str | None:
     """Name what, in a table, is not numbers."""
 
     def is_raw(values: Any) -> bool:
@@ -149,12 +162,12 @@ def _raw_parts(X: Any, allow_nan: bool) -> str | None:
         if values.dtype.kind not in "fO":
             return values.dtype.kind in "mMSU"
         try:
-            return not allow_nan and bool(np.isnan(values.astype(np.float64)).any())
+            return bool(np.isnan(values.astype(np.float64)).any()) and not allow_nan
         except (TypeError, ValueError):
             return True
 
     if hasattr(X, "columns"):
-        columns = X.items() if hasattr(X, "items") else ((name, X[name]) for name in X.columns)
-        raw = [name for name, values in columns if is_raw(values)]
-        return f"the columns {raw[:8]} hold" if raw else None
-    return "X holds" if isinstance(X, np.ndarray) and X.ndim == 2 and is_raw(X) else None
+        columns = X.items() if hasattr(X, "items") else ((key, X[key]) for key in X.columns)
+        raw = [key for key, values in columns if is_raw(values)]
+        return f"the columns {raw[:8]} of {name} hold" if raw else None
+    return f"{name} holds" if isinstance(X, np.ndarray) and X.ndim == 2 and is_raw(X) else None

@@ -138,3 +138,11 @@ def test_the_error_for_a_raw_frame_names_the_column_and_the_tabular_estimator(fr
     estimator = TorchClassifier() if kind == "Classifier" else TorchRegressor()
     with pytest.raises((TypeError, ValueError), match=rf"\['raw'\].*Tabular{kind}"):
         estimator.fit(frame({"fine": [0.5, 1.5], "raw": column}), [0, 1])
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_dates_are_never_taken_for_numbers(frame):
+    days = frame({"day": np.array(["2020-01-01", "2021-01-01"], "M8[ms]")})
+    for X in (days, days.to_numpy(), {"x": days}, {"x": days["day"]}):
+        with pytest.raises(TypeError, match="A date is no number"):
+            TorchRegressor(Net(1, 1)).fit(X, [0, 1])

@@ -31,6 +31,10 @@ def own_mape(y_pred, y_true):
     return ((y_pred - y_true) / y_true).abs().mean()
 
 
+def worst(y_pred, y_true):
+    return y_true.amax(1)
+
+
 def own_gaussian(y_pred, y_true):
     return ((y_pred[:, :1] - y_true) ** 2 / y_pred[:, 1:].exp() + y_pred[:, 1:]).mean()
 
@@ -59,9 +63,6 @@ def test_going_on_with_a_loss_that_needs_a_true_zero_is_refused():
 
 @pytest.mark.parametrize("y", [PRICES, np.c_[PRICES, 1e7 + X[:, 1]]])
 def test_metrics_are_in_the_units_of_y(y):
-    def worst(y_pred, y_true):
-        return y_true.amax(1)
-
     asked = ["mape", MAE(), "r2", "huber", worst, metrics.median_absolute_error]
     regressor = TorchRegressor(metrics=asked, epochs=2).fit(X, y, X_val=X, y_val=y)
     regressor = pickle.loads(pickle.dumps(regressor)).set_params(warm_start=True, learning_rate=0.1)
