@@ -2,14 +2,12 @@
 
 import copy
 import types
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from kerastorch.callbacks import Callback
@@ -113,40 +111,3 @@ def _mark_uncopyable(value: Any, memo: Memo, seen: set[int]) -> None:
         except Exception:
             # All of it: a queue that shared only its locks would swallow what it is given.
             memo[id(value)] = value
-
-
-def without_parametrizations(memo: Mapping[int, Any]) -> list[nn.Module]:
-    """Make the parametrized modules of a deep copy fit for pickle, and return them.
-
-    Torch gives each a generated class, which refuses to be pickled.
-    """
-    modules = [one for key, one in memo.items() if is_parametrized(one) and key != id(one)]
-    for module in modules:
-        module.__class__ = parametrize.type_before_parametrizations(module)
-        hooks = module._load_state_dict_pre_hooks
-        for key, hook in list(hooks.items()):
-            # A local function, which only renames the keys of the old weight_norm.
-            if getattr(hook, "hook", hook).__module__ == "torch.nn.utils.parametrizations":
-                del hooks[key]
-    return modules
-
-
-def is_parametrized(value: Any) -> bool:
-    return isinstance(value, nn.Module) and parametrize.is_parametrized(value)
-
-
-def parametrize_again(module: nn.Module) -> None:
-    """Undo `without_parametrizations`."""
-    names = list(module.get_submodule("parametrizations")._modules)
-    with _blank(module):  # Torch generates the class and its properties for these stand-ins.
-        for name in names:
-            nn.Module.register_buffer(module, name, torch.empty(0))
-            parametrize.register_parametrization(module, name, nn.Identity(), unsafe=True)
-
-
-@contextmanager
-def _blank(module: nn.Module) -> Iterator[None]:
-    held = module.__dict__
-    object.__setattr__(module, "__dict__", dict(vars(nn.Module())))
-    yield
-    object.__setattr__(module, "__dict__", held)

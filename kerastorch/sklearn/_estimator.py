@@ -1,9 +1,9 @@
-"""What the classifier and the regressor share: fitting, going on, predicting and pickling."""
+"""What the classifier and the regressor share: the course of a fit, and of a prediction."""
 
 from abc import ABCMeta, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,21 +19,16 @@ from kerastorch._base.isolation import seeded
 from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch._base.tree import map_leaves
 from kerastorch._base.undo import refill
-from kerastorch.losses import OutputSpec
 from kerastorch.sklearn import _compiling as compiling
 from kerastorch.sklearn._callbacks import callbacks_for_fit, new_fit_name
-from kerastorch.sklearn._copying import (
-    Memo,
-    copied,
-    is_parametrized,
-    parametrize_again,
-    without_parametrizations,
-)
+from kerastorch.sklearn._copying import Memo, copied
 from kerastorch.sklearn._datasets import Samples, as_samples
+from kerastorch.sklearn._fitted import Fitted  # Pickles of release 0.1.0 look for it here.
 from kerastorch.sklearn._inputs import check_x, columns_of, count_rows, shape_of, take_rows
 from kerastorch.sklearn._network import as_scores, build_model, build_module
-from kerastorch.sklearn._options import arguments_of, options_for
+from kerastorch.sklearn._options import options_for
 from kerastorch.sklearn._parameters import Parameters
+from kerastorch.sklearn._pickling import for_pickle, from_pickle
 from kerastorch.sklearn._rows import Rows, as_weights, check_some_weight, hold_out, is_splitter
 
 AUTO_BATCH_SIZE = 200
@@ -41,25 +36,6 @@ AnyEstimator = TypeVar("AnyEstimator", bound="TorchEstimator")
 Given = tuple[Any, Any, Any]  # X, y and sample_weight, as the caller passed them.
 NO_DATA = (None, None, None)
 _BUILT_ONCE = ("module", "model_class", "scale_target")
-
-
-@dataclass
-class Fitted:
-    """What a later call needs to go on from."""
-
-    params: dict[str, Any]  # As they were at the latest call that trained.
-    seed: int
-    input_shape: Any  # Of a sample. For several inputs, a dict or list of shapes.
-    default_network: bool
-    width: int = 0  # Of the module's output.
-    meaning: OutputSpec = field(default_factory=OutputSpec)
-    device: Any = None  # The value of `device` that the model was last moved for.
-    parked: bool = False  # On the CPU only because it was pickled or loaded.
-    calls: int = 0
-    weight_sum: float = 0.0
-    weight_count: int = 0
-    name: str = ""  # What `{fit}` stands for.
-    columns: dict[str, list[str]] = field(default_factory=dict)  # Of the frames among `Inputs`.
 
 
 class TorchEstimator(Parameters, metaclass=ABCMeta):
@@ -110,29 +86,10 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
-        model = state.get("model_")
-        # A parameter, such as a pretrained module, may be on a GPU too.
-        away = torch.accelerator.is_available() or (model and model.device.type != "cpu")
-        held = [*self.get_params(deep=False).values(), model and model.module]
-        modules = [one for one in held if isinstance(one, nn.Module)]
-        if away or any(is_parametrized(part) for one in modules for part in one.modules()):
-            memo: Memo = {}
-            state = copied(state, "cpu" if away else None, memo)
-            if model and away:
-                state["model_"].to("cpu")
-                state["_fitted"].parked = True
-            state["_parametrized"] = without_parametrizations(memo)
-        # A pickle must name no private class, which could never move again.
-        return {**state, "_fitted": vars(state["_fitted"])} if "_fitted" in state else state
+        return for_pickle(super().__getstate__(), self.get_params(deep=False))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        for module in state.pop("_parametrized", ()):
-            parametrize_again(module)
-        if "_fitted" in state:  # Release 0.1.0 pickled the record itself, with fewer fields.
-            state["_fitted"] = Fitted(**getattr(state["_fitted"], "__dict__", state["_fitted"]))
-        super().__setstate__(state)
+        super().__setstate__(from_pickle(state))
 
     def __deepcopy__(self: AnyEstimator, memo: Memo) -> AnyEstimator:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -179,17 +136,6 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
 
     def _as_scores(self, output: Any) -> NDArray[Any]:
         return as_scores(output)
-
-    def _settings(self) -> dict[str, Any]:
-        """Return the parameters, with the default of each that a subclass does not take."""
-        settings: dict[str, Any] = {}
-        for cls in reversed(type(self).__mro__):
-            if issubclass(cls, TorchEstimator) and cls.__module__.startswith("kerastorch."):
-                settings |= arguments_of(vars(cls).get("__init__"))
-        settings.pop("self", None)
-        # A subclass may have passed on values of its own, which are no parameters of its.
-        settings |= {name: value for name, value in vars(self).items() if name in settings}
-        return settings | self.get_params(deep=False)
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
@@ -315,25 +261,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
     def _check_x(self, X: Any, reset: bool) -> Any:
         """Check `X`, and return it as something whose rows can be picked."""
         x = check_x(self, X, reset, self.allow_nan)
-        if reset:
-            return x
-        fitted = self._fitted
-        names, expected = (
-            set(shape) if isinstance(shape, dict) else None
-            for shape in (shape_of(x), fitted.input_shape)
-        )
-        if names != expected:
-            got, wanted = (
-                f"the inputs {sorted(n)}" if n else "no named inputs" for n in (names, expected)
-            )
-            raise ValueError(f"X has {got}, but {type(self).__name__} was fitted on {wanted}.")
-        for name, columns in columns_of(X).items():
-            if columns != fitted.columns.get(name, columns):
-                raise ValueError(
-                    f"X[{name!r}] has the columns {columns}, but was fitted with "
-                    f"{fitted.columns[name]}. Pass the same ones, in that order."
-                )
-        return {name: x[name] for name in fitted.input_shape} if isinstance(x, dict) else x
+        return x if reset else self._fitted.in_order(x, columns_of(X), type(self).__name__)
 
     def _rows(self, x: Any, y: Any, weight: Any, suffix: str) -> Rows:
         y = self._encode(y, f"y{suffix}")
@@ -346,7 +274,8 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         """Return checked rows as the model takes them."""
         fitted = self._fitted
         if fitted.default_network:
-            self._check_for_default_network(shape_of(x))
+            gets_nan = self.allow_nan and self.model_class is None
+            fitted.check_for_default_network(shape_of(x), gets_nan, type(self).__name__)
         if isinstance(x, Samples):
             return x
         if fitted.default_network and x.dtype.kind != "f":
@@ -355,23 +284,6 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         if isinstance(x, dict):
             return map_leaves(self._inputs, x)
         return x.astype(np.int32) if x.dtype in (np.int8, np.int16) else x
-
-    def _check_for_default_network(self, shape: Any) -> None:
-        if not isinstance(shape, tuple):
-            raise ValueError(
-                "X has several inputs, but the default network takes one. Pass a module whose "
-                "forward takes them all."
-            )
-        if self.allow_nan and self.model_class is None:
-            raise ValueError(
-                "allow_nan=True is for a module that handles NaN, which the default network does "
-                "not. Pass such a module, or use TabularClassifier or TabularRegressor."
-            )
-        if shape != self._fitted.input_shape:  # A module of the user's may take any image size.
-            raise ValueError(
-                f"X has samples of shape {shape}, but {type(self).__name__} was fitted on "
-                f"samples of shape {self._fitted.input_shape}."
-            )
 
     def _split(self, rows: Rows, groups: Any, params: dict[str, Any]) -> tuple[Rows, Rows | None]:
         if not (asked := params["validation_split"]):
@@ -433,14 +345,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
 
     def _run(self, rows: Rows, validation: Rows | None, partial: bool) -> None:
         model, fitted = self.model_, self._fitted
-        # Over all calls of partial_fit, so that a heavy chunk counts for more than a light one.
-        if not partial:
-            fitted.weight_sum, fitted.weight_count = 0.0, 0
-        fitted.weight_sum += len(rows.y) * (1.0 if rows.weight is None else rows.weight.mean())
-        fitted.weight_count += len(rows.y)
-        mean = fitted.weight_sum / fitted.weight_count
-        weight = np.ones(len(rows.y)) if rows.weight is None and mean != 1 else rows.weight
-        x, y, weight = self._for_model(rows, None if weight is None else weight / mean)
+        x, y, weight = self._for_model(rows, fitted.relative_weights(rows, partial))
         arguments = self._fit_arguments(rows, fitted.params)
         if validation is not None:
             own = validation.weight

@@ -9,7 +9,7 @@ from kerastorch._base.messages import suggest
 from kerastorch.sklearn._callbacks import named_callbacks
 from kerastorch.sklearn._copying import copied
 from kerastorch.sklearn._network import FROM_DATA, default_network
-from kerastorch.sklearn._options import REQUIRED, Part
+from kerastorch.sklearn._options import REQUIRED, Part, arguments_of
 from kerastorch.sklearn._storing import Storable
 
 AnyEstimator = TypeVar("AnyEstimator", bound="Parameters")
@@ -104,6 +104,17 @@ class Parameters(Storable):
         stand_in = object.__new__(type(self))
         vars(stand_in).update(vars(self), **{name: _Copy(value) for name, value in plain.items()})
         return Storable.__sklearn_clone__(stand_in)
+
+    def _settings(self) -> dict[str, Any]:
+        """Return the parameters, with the default of each that a subclass does not take."""
+        settings: dict[str, Any] = {}
+        for cls in reversed(type(self).__mro__):
+            if issubclass(cls, Parameters) and cls.__module__.startswith("kerastorch."):
+                settings |= arguments_of(vars(cls).get("__init__"))
+        settings.pop("self", None)
+        # A subclass may have passed on values of its own, which are no parameters of its.
+        settings |= {name: value for name, value in vars(self).items() if name in settings}
+        return settings | self.get_params(deep=False)
 
     def _parts(self, params: Mapping[str, Any]) -> dict[str, Part]:
         prefixes = ("module", "optimizer", "loss", "scheduler", "model_class")

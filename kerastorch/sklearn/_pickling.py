@@ -1,0 +1,75 @@
+"""An estimator's attributes as a pickle holds them: on the CPU, and naming no private class."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from kerastorch.sklearn._copying import Memo, copied
+from kerastorch.sklearn._fitted import Fitted
+
+
+def for_pickle(state: dict[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
+    model = state.get("model_")
+    # A parameter, such as a pretrained module, may be on a GPU too.
+    away = torch.accelerator.is_available() or (model and model.device.type != "cpu")
+    held = [*params.values(), model and model.module]
+    modules = [one for one in held if isinstance(one, nn.Module)]
+    if away or any(_is_parametrized(part) for one in modules for part in one.modules()):
+        memo: Memo = {}
+        state = copied(state, "cpu" if away else None, memo)
+        if model and away:
+            state["model_"].to("cpu")
+            state["_fitted"].parked = True
+        state["_parametrized"] = _without_parametrizations(memo)
+    # A private class that a pickle names could never move again.
+    return {**state, "_fitted": vars(state["_fitted"])} if "_fitted" in state else state
+
+
+def from_pickle(state: Mapping[str, Any]) -> dict[str, Any]:
+    state = dict(state)
+    for module in state.pop("_parametrized", ()):
+        _parametrize_again(module)
+    if "_fitted" in state:  # Release 0.1.0 pickled the record itself, with fewer fields.
+        state["_fitted"] = Fitted(**getattr(state["_fitted"], "__dict__", state["_fitted"]))
+    return state
+
+
+def _without_parametrizations(memo: Mapping[int, Any]) -> list[nn.Module]:
+    """Make the parametrized modules of a deep copy fit for pickle, and return them.
+
+    Torch gives each a generated class, which refuses to be pickled.
+    """
+    modules = [one for key, one in memo.items() if _is_parametrized(one) and key != id(one)]
+    for module in modules:
+        module.__class__ = parametrize.type_before_parametrizations(module)
+        hooks = module._load_state_dict_pre_hooks
+        for key, hook in list(hooks.items()):
+            # A local function, which only renames the keys of the old weight_norm.
+            if getattr(hook, "hook", hook).__module__ == "torch.nn.utils.parametrizations":
+                del hooks[key]
+    return modules
+
+
+def _is_parametrized(value: Any) -> bool:
+    return isinstance(value, nn.Module) and parametrize.is_parametrized(value)
+
+
+def _parametrize_again(module: nn.Module) -> None:
+    """Undo `_without_parametrizations`."""
+    names = list(module.get_submodule("parametrizations")._modules)
+    with _blank(module):  # Torch generates the class and its properties for these stand-ins.
+        for name in names:
+            nn.Module.register_buffer(module, name, torch.empty(0))
+            parametrize.register_parametrization(module, name, nn.Identity(), unsafe=True)
+
+
+@contextmanager
+def _blank(module: nn.Module) -> Iterator[None]:
+    held = module.__dict__
+    object.__setattr__(module, "__dict__", dict(vars(nn.Module())))
+    yield
+    object.__setattr__(module, "__dict__", held)
