@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+from kerastorch._base.messages import warn
+from kerastorch.callbacks import BackupAndRestore
 from kerastorch.sklearn._copying import Memo, copied
 from kerastorch.sklearn._options import options_for, with_options
 
@@ -41,4 +43,10 @@ def callbacks_for_fit(params: Mapping[str, Any], fit_name: str) -> Any:
         for key, value in list(getattr(callback, "__dict__", {}).items()):
             if isinstance(value, str | PurePath) and "{fit}" in str(value):
                 vars(callback)[key] = type(value)(str(value).replace("{fit}", fit_name))
+                if isinstance(callback, BackupAndRestore):
+                    warn(
+                        "BackupAndRestore has {fit} in its folder, which is new for every fit, so "
+                        "no later fit will find this backup. Give it a fixed folder, in a single "
+                        "fit."
+                    )
     return made if isinstance(params.get("callbacks"), Mapping) else list(made.values())

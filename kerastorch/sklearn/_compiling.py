@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy import special
 from torch import nn
@@ -102,11 +104,22 @@ def compile_model(model: Model, params: Mapping[str, Any], loss: Any) -> None:
         optimizer, options = configured(optimizer, options), {}
     model.compile(
         optimizer,
-        loss,
+        _as_wide_as(model.module, loss),
         optimizer_options=options,
         scheduler=build_scheduler(params),
         **{name: copied(params[name]) for name in _AS_GIVEN},
     )
+
+
+def _as_wide_as(module: nn.Module, loss: Any) -> Any:
+    """The default network may be float64, and torch refuses class weights of another dtype."""
+    if not any(parameter.dtype == torch.float64 for parameter in module.parameters()):
+        return loss
+    if isinstance(loss, partial):
+        for name, value in loss.keywords.items():
+            if torch.is_tensor(value) and value.is_floating_point():
+                loss.keywords[name] = value.double()
+    return loss.double() if isinstance(loss, nn.Module) else loss
 
 
 def recompile(model: Model, params: Mapping[str, Any], loss: Any, changed: list[str]) -> None:

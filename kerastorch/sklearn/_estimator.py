@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy import sparse
+from sklearn.base import is_classifier
 from sklearn.utils import check_array, check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
@@ -24,12 +24,27 @@ from kerastorch.sklearn._callbacks import callbacks_for_fit, new_fit_name
 from kerastorch.sklearn._copying import Memo, copied
 from kerastorch.sklearn._datasets import Samples, as_samples
 from kerastorch.sklearn._fitted import Fitted  # Pickles of release 0.1.0 look for it here.
-from kerastorch.sklearn._inputs import check_x, columns_of, count_rows, shape_of, take_rows
+from kerastorch.sklearn._inputs import (
+    as_plain,
+    check_x,
+    columns_of,
+    count_rows,
+    shape_of,
+    take_rows,
+)
 from kerastorch.sklearn._network import as_scores, build_model, build_module
 from kerastorch.sklearn._options import options_for
 from kerastorch.sklearn._parameters import Parameters
 from kerastorch.sklearn._pickling import for_pickle, from_pickle
-from kerastorch.sklearn._rows import Rows, as_weights, check_some_weight, hold_out, is_splitter
+from kerastorch.sklearn._rows import (
+    Rows,
+    as_weights,
+    check_some_weight,
+    hold_out,
+    is_splitter,
+    needs_groups,
+    with_groups_request,
+)
 
 AUTO_BATCH_SIZE = 200
 AnyEstimator = TypeVar("AnyEstimator", bound="TorchEstimator")
@@ -75,6 +90,10 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
     def n_iter_(self) -> int:
         """How many epochs the network has been trained for, over all calls."""
         return max(map(len, self.history_.values()), default=0)
+
+    def get_metadata_routing(self) -> Any:
+        """Return what a search is to pass on. Unless you say, `groups` are wanted where of use."""
+        return with_groups_request(super().get_metadata_routing(), self._uses_groups())
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -133,6 +152,10 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
     def _metrics(self, asked: Any) -> Any:
         """Return the metrics as `compile` takes them."""
         return asked
+
+    def _uses_groups(self) -> bool:
+        split = self._settings()["validation_split"]
+        return needs_groups(split) if is_splitter(split) else bool(split)
 
     def _as_scores(self, output: Any) -> NDArray[Any]:
         return as_scores(output)
@@ -251,7 +274,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
                 else f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         x = self._check_x(X, reset)
-        y = y.detach().cpu() if isinstance(y, torch.Tensor) else y
+        y = as_plain(y)
         y = check_array(
             y, "csr", ensure_2d=False, allow_nd=True, dtype=None, input_name="y", estimator=self
         )
@@ -391,10 +414,16 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         """Run one of the model's ways to predict."""
         x, batch_size = self._to_predict(X)
         output = getattr(self.model_, method)(x, batch_size, verbose=0, **options)
-        if self.allow_nan and np.isnan(self._as_scores(output)).any():
+        # A regressor's NaN shows, but a classifier's would come out as its first class.
+        if (self.allow_nan or is_classifier(self)) and np.isnan(self._as_scores(output)).any():
             raise ValueError(
-                "The module gives NaN for some rows of X. With allow_nan=True it must replace each "
-                "NaN in its input, for example with torch.nan_to_num."
+                "The module gives NaN for some rows of X. "
+                + (
+                    "With allow_nan=True it must replace each NaN in its input, for example with "
+                    "torch.nan_to_num."
+                    if self.allow_nan
+                    else "Look for values that are too large for it, or that it cannot take."
+                )
             )
         return output
 

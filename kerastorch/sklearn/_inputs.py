@@ -132,11 +132,21 @@ def check_x(estimator: Any, X: Any, reset: bool, allow_nan: bool) -> Any:
     return checked
 
 
+def as_plain(value: Any) -> Any:
+    """Return a tensor or a pandas column as scikit-learn's checks take it unharmed."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu()
+    # They would make floats of the ids or labels in a column that may hold missing values.
+    dtype = getattr(getattr(value, "dtype", None), "numpy_dtype", None)
+    is_whole = dtype is not None and dtype.kind in "biu" and not value.isna().any()
+    return value.astype(dtype) if is_whole else value
+
+
 def _as_numbers(estimator: Any, X: Any, name: str, check: Any, allow_nan: bool) -> Any:
     finite = "allow-nan" if allow_nan else True
     rules = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": finite}
     try:
-        x = check(X.detach().cpu() if isinstance(X, torch.Tensor) else X, **rules)
+        x = check(as_plain(X), **rules)
         # scikit-learn lets dates by, as counts of days or milliseconds, and also polars's text.
         dtypes = X.dtypes if hasattr(X, "columns") else [getattr(X, "dtype", None)]
         if any(_DATES.match(str(dtype)) for dtype in {x.dtype, *dtypes}):

@@ -1,6 +1,7 @@
 """`TorchRegressor`."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -135,7 +136,16 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
         return self.n_outputs_ * each
 
     def _encode(self, y: NDArray[Any], name: str) -> NDArray[Any]:
-        columns = check_array(y.reshape(len(y), -1), dtype=np.float64, input_name=name)
+        try:
+            if y.dtype.kind in "mM":  # They would become counts of a unit that nobody chose.
+                raise TypeError
+            numbers = y.astype(np.float64, copy=False)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{name} holds values such as {str(y.flat[0])!r}, but a regressor needs numbers. "
+                "Turn dates into numbers in a unit of your choice, and give labels to a classifier."
+            ) from None
+        columns = check_array(numbers.reshape(len(y), -1), input_name=name)
         if columns.shape[1] != self.n_outputs_:
             raise ValueError(
                 f"{name} has {columns.shape[1]} targets a sample, but the network is fitted for "
@@ -181,12 +191,7 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
             self._check_scalable(loss)
         elif params["module"] is None and not self._why_unscalable(loss):
             self._scales = True
-            if not is_known and width == self.n_outputs_:
-                warn(
-                    "Your loss function is given y standardised, which ruins one that depends on "
-                    "where zero is, such as MAPE or Tweedie. Pass scale_target=False to give it y "
-                    "as it is, or scale_target=True if this is what you want."
-                )
+            self._warn_of_scaling(loss, params["model_class"])
         elif params["module"] is not None or not is_known:
             self._warn_of_far_targets(loss, self._as_scores(output))
         if not self._scales:
@@ -212,6 +217,21 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
                 f"loss={loss!r} {reason}, so it cannot train on standardised targets. Fit anew "
                 "with scale_target=False."
             )
+
+    def _warn_of_scaling(self, loss: Any, model_class: Any) -> None:
+        """Say where "auto" may have changed what the user's loss means."""
+        is_own = meaning_of(loss, None).kind is None and self._fitted.width == self.n_outputs_
+        options = loss.keywords if isinstance(loss, partial) else getattr(loss, "__dict__", {})
+        if is_own or has_own_loss(model_class):
+            harm = "ruins one that depends on where zero is, such as MAPE or Tweedie"
+        elif name := next((key for key in ("delta", "beta") if options.get(key, 1) != 1), None):
+            harm = f"makes its {name}={options[name]} a number of standard deviations of y"
+        else:
+            return
+        warn(
+            f"Your loss is given y standardised, which {harm}. Pass scale_target=False to give it "
+            "y as it is, or scale_target=True if this is what you want."
+        )
 
     def _warn_of_far_targets(self, loss: Any, scores: NDArray[Any]) -> None:
         """A new network gives values of about 1, and a fit's updates take it only so far."""

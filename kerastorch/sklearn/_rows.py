@@ -88,16 +88,27 @@ def is_splitter(value: Any) -> bool:
     return hasattr(value, "split") and not isinstance(value, str | bytes | type)
 
 
+def needs_groups(splitter: Any) -> bool:
+    routing = getattr(splitter, "get_metadata_routing", None)
+    return bool(routing and routing().consumes("split", ["groups"]))
+
+
+def with_groups_request(routing: Any, wanted: bool) -> Any:
+    """Answer for `groups` where the user has not, or a search by groups would refuse to start."""
+    for method in (routing.fit, routing.partial_fit):
+        if method.requests.get("groups", False) is None:
+            method.add_request(param="groups", alias=wanted)
+    return routing
+
+
 def _by_splitter(rows: Rows, splitter: Any, groups: Any, seed: int) -> tuple[Any, Any]:
     splitter = copied(splitter)
     if getattr(splitter, "random_state", 0) is None:
         splitter.random_state = seed
-    routing = getattr(splitter, "get_metadata_routing", None)
-    if groups is None and routing and routing().consumes("split", ["groups"]):
+    if groups is None and needs_groups(splitter):
         raise ValueError(
             f"validation_split is a {type(splitter).__name__}, but fit was given no groups. Pass "
-            "fit(X, y, groups=...). In a search, also turn on enable_metadata_routing and call "
-            "set_fit_request(groups=True)."
+            "fit(X, y, groups=...). In a search, also turn on enable_metadata_routing."
         )
     y = rows.y[:, 0] if rows.y.shape[1:] == (1,) else rows.y
     splits = iter(splitter.split(rows.x, y, groups))

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
+from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import BaseCrossValidator, BaseShuffleSplit
 from sklearn.utils.validation import check_is_fitted
 from torch import nn, optim
@@ -165,6 +166,8 @@ class _Writer:
             items = flat.view(np.int64) if flat.dtype.kind in "mM" else flat.tolist()
             dtype = "O" if flat.dtype.kind == "T" else flat.dtype.str
             return "array", dtype, value.shape, self.write(items)
+        if cls is FrozenEstimator:
+            return "frozen", self.write(value.estimator)
         if cls is partial:
             return "partial", self.write((value.func, value.args, value.keywords))
         if isinstance(value, type) or (inspect.isroutine(value) and not inspect.ismethod(value)):
@@ -242,6 +245,8 @@ class _Reader:
             case "partial":
                 function, arguments, keywords = self.read(parts[0])
                 return partial(function, *arguments, **keywords)
+            case "frozen":
+                return FrozenEstimator(self.read(parts[0]))
             case "name":
                 return self._find(parts[0])
             case "object":

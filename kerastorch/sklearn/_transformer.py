@@ -1,12 +1,8 @@
 """`TorchTransformer`."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import (
@@ -19,15 +15,18 @@ from sklearn.base import (
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
-from torch import nn
 
 from kerastorch import Model
-from kerastorch._base.messages import check_choice, suggest
+from kerastorch._base.messages import check_choice
 from kerastorch._base.tree import describe
 from kerastorch.sklearn._datasets import Samples, as_samples
 from kerastorch.sklearn._estimator import TorchEstimator
+from kerastorch.sklearn._features import find_tap, read_features
 from kerastorch.sklearn._inputs import Inputs, count_rows, take_rows
+from kerastorch.sklearn._rows import with_groups_request
 from kerastorch.sklearn._storing import Storable
+
+_WRONG_Y = ("outputs a sample, but y has", "a regressor needs numbers")
 
 
 class TorchTransformer(
@@ -41,7 +40,7 @@ class TorchTransformer(
     Args:
         estimator: A kerastorch estimator. One in a `FrozenEstimator` is used as it was fitted.
         layer: A name from the module's `named_modules()`. `None` is "encoder" if there is one, and
-            else what goes into the last layer that has weights.
+            else what goes into the last layer to run that has a matrix of weights.
         reconstruct: Whether the estimator learns `X` in place of `y`, as an autoencoder does.
             "auto" is so for a regressor that gets no `y`.
 
@@ -94,22 +93,23 @@ class TorchTransformer(
             try:
                 estimator.fit(X, y, **{k: one for k, one in given.items() if one is not None})
             except ValueError as error:
-                if "outputs a sample, but y has" in str(error) and is_regressor(estimator):
+                if is_regressor(estimator) and any(words in str(error) for words in _WRONG_Y):
                     raise ValueError(
                         f"{error} For an autoencoder, pass reconstruct=True."
                     ) from None
                 raise
         x, _ = estimator._to_predict(X)
         first = take_rows(x, np.arange(min(2, count_rows(x))))
-        self._n_features_out = _features(estimator.model_, self.layer, first, None).shape[1]
-        self.estimator_, self._layer = estimator, self.layer
+        tap = find_tap(estimator.model_, self.layer, first)
+        self._n_features_out = read_features(estimator.model_, tap, first, None).shape[1]
+        self.estimator_, self._tap = estimator, tap
         return self
 
     def transform(self, X: Any) -> NDArray[Any]:
         """Return the layer's output in eval mode, flattened to one row a sample."""
         check_is_fitted(self)
         x, batch_size = self.estimator_._to_predict(X)
-        features = _features(self.estimator_.model_, self._layer, x, batch_size)
+        features = read_features(self.estimator_.model_, self._tap, x, batch_size)
         is_wide = getattr(x, "dtype", None) == np.float64
         return features.astype(np.float64, copy=False) if is_wide else features
 
@@ -120,6 +120,11 @@ class TorchTransformer(
     @property
     def feature_names_in_(self) -> NDArray[Any]:
         return np.asarray(self.estimator_.feature_names_in_)
+
+    def get_metadata_routing(self) -> Any:
+        """Return what a search is to pass on. `groups` are wanted if the estimator uses them."""
+        wanted = isinstance(self.estimator, TorchEstimator) and self.estimator._uses_groups()
+        return with_groups_request(super().get_metadata_routing(), wanted)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -155,63 +160,3 @@ def _as_targets(estimator: TorchEstimator, X: Any) -> Any:
     if isinstance(X, Inputs | dict) and not sparse.issparse(X):
         raise ValueError("X has several inputs, so pass the one to reconstruct as y.")
     return clone(estimator)._check_x(X, reset=True)  # So that a fault is called X's, and not y's.
-
-
-def _features(model: Model, name: str | None, x: Any, batch_size: int | None) -> NDArray[Any]:
-    if type(model).predict_step is not Model.predict_step:  # It expects the module's own output.
-        model = Model(model.module, model.device)
-    with _tapped(model.module, name):
-        features: Any = model.predict(x, batch_size, verbose=0)
-    if len(features) != count_rows(x):
-        raise ValueError(
-            f"layer={name!r} gives {len(features)} rows for {count_rows(x)} samples. Name a layer "
-            "whose first axis is the batch."
-        )
-    return np.asarray(features).reshape(len(features), -1)
-
-
-def _find_layer(module: nn.Module, name: str | None) -> tuple[nn.Module, bool]:
-    """Return the layer, and whether its input is wanted rather than its output."""
-    layers = dict(module.named_modules(remove_duplicate=False))
-    if name is None and "encoder" not in layers:
-        weighted = [
-            layer
-            for key, layer in layers.items()
-            if "parametrizations" not in key and list(layer.parameters(recurse=False))
-        ]
-        return (weighted or [module])[-1], True
-    if (name := "encoder" if name is None else name) not in layers:
-        raise ValueError(
-            f"layer={name!r} is not in the module.{suggest(str(name), layers)} Its layers are "
-            f"{list(layers)[1:30]}."
-        )
-    return layers[name], False
-
-
-@contextmanager
-def _tapped(module: nn.Module, name: str | None) -> Iterator[None]:
-    """Make the module return that layer's output, in this thread only."""
-    layer, wants_input = _find_layer(module, name)
-    thread, seen = threading.get_ident(), []
-
-    def keep(_: nn.Module, inputs: Any, output: Any) -> None:
-        if threading.get_ident() == thread:
-            value = inputs if wants_input else output
-            # A recurrent or attention layer gives its output first, and a model has a name for it.
-            value = next(iter(value.values())) if isinstance(value, dict) else value
-            value = value[0] if isinstance(value, tuple | list) and value else value
-            # A copy, since the next layer may work in place.
-            seen.append(value.clone() if isinstance(value, torch.Tensor) else value)
-
-    def replace(*_: Any) -> Any:
-        if threading.get_ident() != thread:
-            return None
-        if len(seen) != 1 or not isinstance(seen[0], torch.Tensor):
-            raise ValueError(
-                f"layer={name!r} must run once in forward and give a tensor, but it gave "
-                f"{[describe(value) for value in seen] or 'nothing'}. Name another layer."
-            )
-        return seen.pop()
-
-    with layer.register_forward_hook(keep), module.register_forward_hook(replace):
-        yield

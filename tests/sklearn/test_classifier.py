@@ -160,3 +160,22 @@ def test_the_scale_of_sample_weight_does_not_change_the_step():
     classifier = TorchClassifier(optimizer="sgd", **QUICK)
     plain = weights(classifier.fit(X, y))
     assert_allclose(weights(classifier.fit(X, y, np.full(90, 1e4))), plain, atol=1e-9)
+
+
+def test_scores_that_are_nan_are_an_error_and_not_the_first_class():
+    module = Constant(3)
+    module.register_forward_hook(lambda _, inputs, output: output + inputs[0][:, :1].sqrt())
+    X, y = blobs()
+    classifier = TorchClassifier(module, epochs=0).fit(abs(X), y)
+    with pytest.raises(ValueError, match="gives NaN for some rows"):
+        classifier.predict(X)
+
+
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss, F.cross_entropy])
+def test_float32_class_weights_in_a_loss_suit_the_default_network(loss):
+    X, y = blobs()
+    weight = torch.tensor([1.0, 2, 5])
+    classifier = TorchClassifier(loss=loss, loss__weight=weight, epochs=1, random_state=0)
+    expected = TorchClassifier(class_weight={1: 2, 2: 5}, epochs=1, random_state=0).fit(X, y)
+    assert classifier.fit(X, y).history_["loss"] == pytest.approx(expected.history_["loss"], 1e-5)
+    assert weight.dtype == torch.float32

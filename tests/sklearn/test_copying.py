@@ -13,7 +13,14 @@ from sklearn import clone
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from torch import nn
 
-from kerastorch.callbacks import Callback, CSVLogger, EarlyStopping, LambdaCallback, ModelCheckpoint
+from kerastorch.callbacks import (
+    BackupAndRestore,
+    Callback,
+    CSVLogger,
+    EarlyStopping,
+    LambdaCallback,
+    ModelCheckpoint,
+)
 from kerastorch.sklearn import TorchClassifier
 from tests.sklearn.networks import QUICK, blobs, weights
 from tests.sklearn.parts import normed
@@ -127,3 +134,9 @@ def test_a_module_with_weight_norm_is_cloned_copied_and_pickled(kind, duplicate)
     assert_array_equal(weights(original), before)
     assert_allclose(twin.predict_proba(X), original.partial_fit(X, y).predict_proba(X), atol=1e-6)
     assert_array_equal(weights(given.fit(X, y)), before)
+
+
+def test_a_backup_that_no_later_fit_could_find_is_warned_of(tmp_path):
+    classifier = TorchClassifier(callbacks=[BackupAndRestore(tmp_path / "{fit}")], epochs=0)
+    with pytest.warns(UserWarning, match="no later fit will find"):
+        classifier.fit(*blobs())

@@ -13,6 +13,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import clone
 from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import ShuffleSplit
 from torch import nn
 
@@ -136,3 +137,10 @@ def test_a_file_of_another_kind_is_refused_with_what_opens_it(tmp_path):
     with pytest.raises(LoadError, match="Use Model.load"):
         TorchRegressor.load(tmp_path / "b.h5")
     assert Model.load(tmp_path / "a.h5").predict(X, verbose=0).shape == (90, 1)
+
+
+def test_a_transformer_keeps_its_frozen_estimator_and_its_kind_of_output(tmp_path):
+    frozen = FrozenEstimator(TorchClassifier(Net, **SHORT).fit(FRAME, Y))
+    original = TorchTransformer(frozen).set_output(transform="pandas").fit(FRAME)
+    refitted = clone(reloaded(original, tmp_path)).fit(FRAME)
+    pd.testing.assert_frame_equal(refitted.transform(FRAME), original.transform(FRAME))

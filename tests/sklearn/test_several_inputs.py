@@ -146,3 +146,13 @@ def test_dates_are_never_taken_for_numbers(frame):
     for X in (days, days.to_numpy(), {"x": days}, {"x": days["day"]}):
         with pytest.raises(TypeError, match="A date is no number"):
             TorchRegressor(Net(1, 1)).fit(X, [0, 1])
+
+
+def test_ids_and_labels_in_columns_that_could_hold_missing_values_stay_whole():
+    X, y = two_inputs()
+    X = Inputs(num=X["num"], ids=pd.Series(X["ids"], dtype="Int64"))
+    classifier = TorchClassifier(TwoInputs, epochs=1)
+    assert classifier.fit(X, pd.Series(2**60 + y, dtype="Int64")).classes_.tolist() == [
+        2**60 + label for label in range(4)
+    ]
+    assert classifier.fit(X, pd.Series(y > 0, dtype="boolean")).predict(X).dtype == bool

@@ -12,8 +12,9 @@ from sklearn.model_selection import (
     TimeSeriesSplit,
     cross_validate,
 )
+from sklearn.pipeline import make_pipeline
 
-from kerastorch.sklearn import TorchClassifier, TorchRegressor
+from kerastorch.sklearn import TorchClassifier, TorchRegressor, TorchTransformer
 from tests.sklearn.networks import Net
 
 X, Y = np.arange(40.0)[:, None], np.arange(40) % 2
@@ -82,10 +83,10 @@ def test_a_share_holds_out_whole_groups(shuffle):
     assert (validated == list(range(28, 40))) != shuffle
 
 
-def test_a_search_routes_each_folds_groups_to_the_splitter():
+@pytest.mark.parametrize("split", [GroupKFold(2), 0.3])
+def test_a_search_routes_each_folds_groups_to_the_split(split):
     with sklearn.config_context(enable_metadata_routing=True):
-        classifier = TorchClassifier(Spy, epochs=1, validation_split=GroupKFold(2))
-        classifier.set_fit_request(groups=True)
+        classifier = TorchClassifier(Spy, epochs=1, validation_split=split)
         arguments = {"cv": GroupKFold(2), "params": {"groups": GROUPS}, "return_estimator": True}
         found = cross_validate(classifier, X, Y, scoring=lambda *_: 0, **arguments)
     for trained, validated in map(split_of, found["estimator"]):
@@ -106,3 +107,15 @@ def test_a_search_routes_each_folds_groups_to_the_splitter():
 def test_groups_that_cannot_be_used_are_an_error(split, groups, message):
     with pytest.raises(ValueError, match=message):
         TorchClassifier(validation_split=split).fit(X, Y, groups=groups)
+
+
+def test_a_search_by_groups_keeps_them_from_an_estimator_that_has_no_use_for_them():
+    with sklearn.config_context(enable_metadata_routing=True):
+        declining = TorchRegressor(epochs=0, validation_split=0.2).set_fit_request(groups=False)
+        assert not declining.get_metadata_routing().consumes("fit", ["groups"])
+        pipeline = make_pipeline(
+            TorchTransformer(TorchRegressor(epochs=0)),
+            TorchClassifier(epochs=0, validation_split=StratifiedKFold(2)),
+        )
+        arguments = {"cv": GroupKFold(2), "params": {"groups": GROUPS}, "error_score": "raise"}
+        assert np.isfinite(cross_validate(pipeline, X, Y, **arguments)["test_score"]).all()

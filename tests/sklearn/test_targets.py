@@ -13,7 +13,7 @@ from kerastorch import losses
 from kerastorch.metrics import MAE
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
 from tests.sklearn.networks import QUICK, Constant, Net, blobs
-from tests.sklearn.parts import pinball
+from tests.sklearn.parts import Ridge, pinball
 
 X = blobs()[0]
 PRICES = 150 + 20 * X[:, 0]
@@ -151,3 +151,24 @@ def test_a_loss_object_that_would_give_false_probabilities_is_refused(last, loss
         TorchClassifier(nn.Sequential(nn.Linear(4, 3), last), loss=loss, random_state=0).fit(
             *blobs()
         )
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"loss": nn.HuberLoss(delta=20)}, "delta=20 a number of standard deviations"),
+        ({"loss": losses.Huber(20)}, "delta=20"),
+        ({"loss": nn.functional.smooth_l1_loss, "loss__beta": 20}, "beta=20"),
+        ({"model_class": Ridge}, "where zero is"),
+    ],
+)
+def test_a_loss_that_may_be_meant_in_the_units_of_y_is_warned_of(given, message):
+    with pytest.warns(UserWarning, match=f"{message}.*scale_target=False"):
+        TorchRegressor(epochs=0, **given).fit(X, PRICES)
+    assert TorchRegressor(epochs=0, scale_target=True, **given).fit(X, PRICES).target_mean_ > 100
+
+
+@pytest.mark.parametrize("y", [["cat", "dog"], np.array(["2020-01-01", "2021-01-01"], "M8[D]")])
+def test_labels_and_dates_are_no_targets_for_a_regressor(y):
+    with pytest.raises(ValueError, match=f"such as '{y[0]}', but a regressor needs numbers"):
+        TorchRegressor().fit([[0], [1]], y)

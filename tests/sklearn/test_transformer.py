@@ -31,8 +31,9 @@ def test_an_autoencoder_learns_x_and_gives_its_code_before_any_in_place_layer():
     assert code.min() < 0
     assert transformer.estimator_.predict(X).shape == (90, 4)
     assert_array_equal(TorchTransformer(regressor, reconstruct=True).fit_transform(X, y), code)
-    with pytest.raises(ValueError, match="reconstruct=True"):
-        transformer.fit(X, y)
+    for labels in (y, np.array(["cat", "dog", "eel"])[y]):
+        with pytest.raises(ValueError, match="reconstruct=True"):
+            transformer.fit(X, labels)
 
 
 def test_by_default_the_features_are_what_the_last_layer_gets_in_eval_mode():
@@ -78,3 +79,21 @@ def test_a_layer_that_gives_no_features_is_an_error(layer, message):
     module.spare = nn.ReLU()
     with pytest.raises(ValueError, match=message):
         TorchTransformer(TorchClassifier(module, epochs=0), layer).fit(*blobs())
+
+
+def test_the_last_layer_is_the_last_matrix_to_run_wherever_it_is_defined():
+    class Backwards(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.utils.parametrizations.weight_norm(nn.Linear(5, 3))
+            self.body, self.norm = nn.Linear(4, 5), nn.BatchNorm1d(3)
+
+        def forward(self, x):
+            return self.norm(self.head(self.body(x)))
+
+    X, y = blobs()
+    transformer = TorchTransformer(TorchClassifier(Backwards, epochs=1)).fit(X, y)
+    expected = by_hand(transformer.estimator_.model_.module.body, X)
+    assert_allclose(transformer.transform(X), expected, atol=1e-5)
+    with pytest.raises(ValueError, match="add a hidden layer"):
+        TorchTransformer(TorchClassifier(nn.Linear(4, 3), epochs=0)).fit(X, y)
