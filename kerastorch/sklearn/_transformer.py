@@ -43,6 +43,7 @@ class TorchTransformer(
             else what goes into the last layer to run that has a matrix of weights.
         reconstruct: Whether the estimator learns `X` in place of `y`, as an autoencoder does.
             "auto" is so for a regressor that gets no `y`.
+        random_state: If given, it replaces the estimator's own.
 
     Attributes:
         estimator_: The fitted estimator.
@@ -60,7 +61,9 @@ class TorchTransformer(
         layer: str | None = None,
         *,
         reconstruct: bool | Literal["auto"] = "auto",
+        random_state: int | np.random.RandomState | None = None,
     ) -> None:
+        self.random_state = random_state
         self.estimator, self.layer, self.reconstruct = estimator, layer, reconstruct
 
     def fit(
@@ -85,6 +88,8 @@ class TorchTransformer(
             )
         if not frozen:
             estimator = clone(estimator)
+            if self.random_state is not None:
+                estimator.set_params(random_state=self.random_state)
             if self._reconstructs(y):
                 y = _as_targets(estimator, X)
                 y_val = None if X_val is None else _as_targets(estimator, X_val)

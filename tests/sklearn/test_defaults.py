@@ -74,8 +74,9 @@ def test_spelling_out_the_transformers_defaults_gives_their_result():
         "estimator",
         "layer",
         "reconstruct",
+        "random_state",
     }
-    spelt = TorchTransformer(regressor, "encoder", reconstruct=True)
+    spelt = TorchTransformer(regressor, "encoder", reconstruct=True, random_state=0)
     assert_allclose(spelt.fit_transform(X), TorchTransformer(regressor).fit_transform(X))
 
 

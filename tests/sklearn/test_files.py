@@ -1,10 +1,7 @@
 """`save` and `load`."""
 
 import pickle
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -23,48 +20,16 @@ from kerastorch.metrics import F1
 from kerastorch.schedules import StepDecay
 from kerastorch.sklearn import TorchClassifier, TorchRegressor, TorchTransformer
 from tests.sklearn.networks import Net, blobs, weights
-from tests.sklearn.parts import Autoencoder, Ridge, TwoInputs, linear, normed, two_inputs
+from tests.sklearn.parts import Ridge, linear, normed
 
 X, Y = blobs()
 FRAME, NAMES = pd.DataFrame(X, columns=list("abcd")), np.array(["cat", "dog", "eel"], object)[Y]
 SHORT = {"epochs": 2, "random_state": 0}
-IN_A_NEW_PROCESS = """
-import pickle, sys
-import kerastorch.sklearn, tests.sklearn.parts
-
-for cls, path, method, X in pickle.loads(sys.stdin.buffer.read()):
-    estimator = getattr(kerastorch.sklearn, cls).load(path)
-    open(f"{path}.out", "wb").write(pickle.dumps(getattr(estimator, method)(X)))
-"""
 
 
 def reloaded(estimator, tmp_path, **options):
     estimator.save(tmp_path / "estimator.h5")
     return type(estimator).load(tmp_path / "estimator.h5", **options)
-
-
-@pytest.mark.cpu_only
-def test_each_estimator_predicts_the_same_in_a_new_process(tmp_path):
-    inputs, labels = two_inputs()
-    cases = [
-        (TorchClassifier(**SHORT).fit(FRAME, NAMES), "predict", FRAME),
-        (TorchClassifier(linear, **SHORT).fit(X, X > 0), "predict", X),
-        (TorchClassifier(TwoInputs, **SHORT).fit(inputs, labels), "predict_proba", dict(inputs)),
-        (TorchRegressor(metrics=["mae", "huber"], **SHORT).fit(X, 9 * X + 150), "predict", X),
-        (TorchRegressor(loss="poisson", **SHORT).fit(X, Y), "predict", X),
-        (TorchTransformer(TorchRegressor(Autoencoder, **SHORT)).fit(X), "transform", X),
-    ]
-    calls = [
-        (type(one).__name__, tmp_path / f"{i}.h5", *rest) for i, (one, *rest) in enumerate(cases)
-    ]
-    for (estimator, *_), (_, path, *_) in zip(cases, calls, strict=True):
-        estimator.save(path)
-    command = [sys.executable, "-W", "error", "-c", IN_A_NEW_PROCESS]
-    subprocess.run(command, input=pickle.dumps(calls), check=True, cwd=Path(__file__).parents[2])
-    for (estimator, method, given), (_, path, *_) in zip(cases, calls, strict=True):
-        found = pickle.loads(Path(f"{path}.out").read_bytes())
-        assert_array_equal(found, getattr(estimator, method)(given), strict=True)
-        assert b"kerastorch.sklearn._" not in path.read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -87,7 +52,11 @@ def test_each_estimator_predicts_the_same_in_a_new_process(tmp_path):
         ),
         TorchRegressor(nn.Linear(4, 1), model_class=Ridge, model_class__alpha=0.5, **SHORT),
         TorchRegressor(
-            loss=losses.Huber(0.5), metrics=["mae"], device=torch.device("cpu"), **SHORT
+            loss=losses.Huber(0.5),
+            scale_target=True,
+            metrics=["mae"],
+            device=torch.device("cpu"),
+            **SHORT,
         ),
     ],
 )

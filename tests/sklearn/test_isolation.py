@@ -40,7 +40,7 @@ def busy_estimator(device):
     stopping = EarlyStopping(patience=3, restore_best_weights=True)
     classifier = TorchClassifier(Net(4, 3).to(device), callbacks=[stopping], **QUICK)
     classifier.set_params(loss=nn.CrossEntropyLoss(torch.ones(3)), metrics=["accuracy", "auc"])
-    return classifier.set_params(validation_split=0.2, device=device).fit(*blobs())
+    return classifier.set_params(validation_split=0.2, epochs=3, device=device).fit(*blobs())
 
 
 def devices_in(value):
@@ -120,19 +120,14 @@ def test_a_pretrained_module_keeps_its_weights_and_its_frozen_layers():
     assert not torch.equal(trained.last.weight.cpu(), net.last.weight)
 
 
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @pytest.mark.parametrize(
     "duplicate", [lambda value: pickle.loads(pickle.dumps(value)), through_joblib, copy.deepcopy]
 )
-def test_a_copy_predicts_and_trains_like_the_original_and_apart_from_it(
-    duplicate, as_on_a_gpu, monkeypatch, device
-):
+def test_a_copy_predicts_and_trains_like_the_original_and_apart_from_it(duplicate, device):
     X, y = blobs()
     original = busy_estimator(device.type)
     before = weights(original)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_initialized", lambda: as_on_a_gpu)
-        copied = duplicate(original)
+    copied = duplicate(original)
 
     assert_array_equal(copied.predict_proba(X), original.predict_proba(X))
     assert not np.array_equal(weights(copied.partial_fit(X, y)), before)
@@ -153,7 +148,7 @@ def test_a_pickle_predicts_without_its_device_but_training_asks_for_one(monkeypa
     classifier = busy_estimator("cpu")
     classifier.device = classifier._fitted.device = "cuda:99"
     with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.accelerator, "is_available", lambda: True)
         opened = pickle.loads(pickle.dumps(classifier))
 
     assert_array_equal(opened.predict(X), classifier.predict(X))

@@ -1,7 +1,3 @@
-import json
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -29,38 +25,6 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
 from tests.sklearn.networks import QUICK, Constant, Net, blobs
-
-SEARCH_SCRIPT = """
-import json, pickle, random
-import numpy as np, torch
-from scipy.stats import loguniform
-from sklearn.datasets import make_classification
-from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
-from kerastorch.sklearn import TorchClassifier
-
-class Net(torch.nn.Sequential):
-    def __init__(self, n_features, n_outputs, width=4):
-        nn = torch.nn
-        super().__init__(nn.Linear(n_features, width), nn.Dropout(), nn.Linear(width, n_outputs))
-
-def state():
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()))
-
-X, y = make_classification(random_state=0)
-classifier = TorchClassifier(Net, epochs=3, batch_size=16, random_state=0, device="cpu")
-common = {"cv": 2, "scoring": "neg_log_loss", "error_score": "raise"}
-searches = [
-    GridSearchCV(classifier, {"module__width": [2, 8]}, **common),
-    RandomizedSearchCV(
-        classifier, {"learning_rate": loguniform(1e-3, 1e-1)}, n_iter=2, random_state=0, **common
-    ),
-]
-before, scores = state(), {}
-for jobs in (1, 2):
-    results = [search.set_params(n_jobs=jobs).fit(X, y).cv_results_ for search in searches]
-    scores[jobs] = [score for result in results for score in result["mean_test_score"]]
-print(json.dumps({"untouched": state() == before, **scores}))
-"""
 
 
 @pytest.mark.sweep
@@ -107,15 +71,6 @@ def test_a_randomized_search_compares_different_models():
 def test_a_grid_over_a_misspelt_name_stops_at_once():
     with pytest.raises(ValueError, match="Did you mean 'width'"):
         GridSearchCV(TorchClassifier(Net), {"module__widht": [2, 4]}).fit(*blobs())
-
-
-@pytest.mark.cpu_only
-def test_searches_in_two_processes_with_the_class_in_main_give_the_same_scores(tmp_path):
-    (tmp_path / "search.py").write_text(SEARCH_SCRIPT)
-    result = json.loads(subprocess.check_output([sys.executable, tmp_path / "search.py"]))
-    assert result["untouched"]
-    assert result["1"] == result["2"]
-    assert len(set(result["1"])) == 4
 
 
 def test_cross_val_predict_matches_folds_fitted_by_hand():

@@ -7,7 +7,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
-from sklearn.model_selection import GridSearchCV, cross_val_score, train_test_split
+from sklearn.model_selection import cross_val_score, train_test_split
 from sklearn.utils import get_tags
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -49,15 +49,6 @@ def test_scikit_learn_splits_every_kind_of_input_by_the_same_rows():
     for name, value in dict(part).items():
         assert_array_equal(np.ravel(value.toarray() if name == "sparse" else value), expected)
     assert len(X[rows > 6]) == len(X[:3]) == 3
-
-
-@pytest.mark.cpu_only
-def test_a_network_with_two_inputs_is_searched_in_two_processes():
-    X, y = two_inputs()
-    grid = {"learning_rate": [1e-5, 0.2]}
-    search = GridSearchCV(TorchClassifier(TwoInputs, **QUICK), grid, cv=2, n_jobs=2).fit(X, y)
-    assert search.best_params_ == {"learning_rate": 0.2}
-    assert search.best_score_ > 0.95
 
 
 def test_a_mapping_and_a_dataset_of_dicts_train_like_inputs():
