@@ -41,8 +41,8 @@ from kerastorch.sklearn._rows import (
     as_weights,
     check_some_weight,
     hold_out,
+    is_routed,
     is_splitter,
-    needs_groups,
     with_groups_request,
 )
 
@@ -92,8 +92,8 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         return max(map(len, self.history_.values()), default=0)
 
     def get_metadata_routing(self) -> Any:
-        """Return what a search is to pass on. Unless you say, `groups` are wanted where of use."""
-        return with_groups_request(super().get_metadata_routing(), self._uses_groups())
+        """Return what a search is to pass on. That includes `groups`, unless you decline them."""
+        return with_groups_request(super().get_metadata_routing())
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -152,10 +152,6 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
     def _metrics(self, asked: Any) -> Any:
         """Return the metrics as `compile` takes them."""
         return asked
-
-    def _uses_groups(self) -> bool:
-        split = self._settings()["validation_split"]
-        return needs_groups(split) if is_splitter(split) else bool(split)
 
     def _as_scores(self, output: Any) -> NDArray[Any]:
         return as_scores(output)
@@ -237,7 +233,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             raise ValueError("Validation data needs both X_val and y_val. Pass both, or neither.")
         if held_out[0] is not None and split:
             raise ValueError("Both validation_split and X_val are given. Keep one.")
-        if groups is not None and not split:
+        if groups is not None and not split and not is_routed():
             raise ValueError(
                 "groups is only used to hold out rows, but there is no validation_split. Set that "
                 "to a share or a splitter, or leave groups out."

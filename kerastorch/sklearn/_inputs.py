@@ -135,7 +135,8 @@ def check_x(estimator: Any, X: Any, reset: bool, allow_nan: bool) -> Any:
 def as_plain(value: Any) -> Any:
     """Return a tensor or a pandas column as scikit-learn's checks take it unharmed."""
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
+        value = value.detach().cpu()
+        return value.float() if value.dtype == torch.bfloat16 else value  # NumPy has none.
     # They would make floats of the ids or labels in a column that may hold missing values.
     dtype = getattr(getattr(value, "dtype", None), "numpy_dtype", None)
     is_whole = dtype is not None and dtype.kind in "biu" and not value.isna().any()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn import get_config
 from sklearn.model_selection import TimeSeriesSplit
 from sklearn.utils import check_array
 
@@ -88,24 +89,28 @@ def is_splitter(value: Any) -> bool:
     return hasattr(value, "split") and not isinstance(value, str | bytes | type)
 
 
-def needs_groups(splitter: Any) -> bool:
-    routing = getattr(splitter, "get_metadata_routing", None)
-    return bool(routing and routing().consumes("split", ["groups"]))
-
-
-def with_groups_request(routing: Any, wanted: bool) -> Any:
-    """Answer for `groups` where the user has not, or a search by groups would refuse to start."""
+def with_groups_request(routing: Any) -> Any:
+    """Ask for `groups` where the user has not said, or a search by groups would refuse to start."""
     for method in (routing.fit, routing.partial_fit):
         if method.requests.get("groups", False) is None:
-            method.add_request(param="groups", alias=wanted)
+            method.add_request(param="groups", alias=True)
     return routing
+
+
+def is_routed() -> bool:
+    """Say whether `groups` may have come unasked, from a search that has its own use for them."""
+    return bool(get_config()["enable_metadata_routing"])
 
 
 def _by_splitter(rows: Rows, splitter: Any, groups: Any, seed: int) -> tuple[Any, Any]:
     splitter = copied(splitter)
     if getattr(splitter, "random_state", 0) is None:
         splitter.random_state = seed
-    if groups is None and needs_groups(splitter):
+    routing = getattr(splitter, "get_metadata_routing", None)
+    needs_groups = routing and routing().consumes("split", ["groups"])
+    if routing and not needs_groups and is_routed():
+        groups = None
+    if groups is None and needs_groups:
         raise ValueError(
             f"validation_split is a {type(splitter).__name__}, but fit was given no groups. Pass "
             "fit(X, y, groups=...). In a search, also turn on enable_metadata_routing."

@@ -25,6 +25,7 @@ from kerastorch.sklearn._features import find_tap, read_features
 from kerastorch.sklearn._inputs import Inputs, count_rows, take_rows
 from kerastorch.sklearn._rows import with_groups_request
 from kerastorch.sklearn._storing import Storable
+from kerastorch.sklearn._tabular import TabularEstimator
 
 _WRONG_Y = ("outputs a sample, but y has", "a regressor needs numbers")
 
@@ -38,7 +39,8 @@ class TorchTransformer(
     """Fits a copy of an estimator, and gives the output of one of its layers as features.
 
     Args:
-        estimator: A kerastorch estimator. One in a `FrozenEstimator` is used as it was fitted.
+        estimator: A `TorchClassifier` or `TorchRegressor`. One in a `FrozenEstimator` is used as it
+            was fitted.
         layer: A name from the module's `named_modules()`. `None` is "encoder" if there is one, and
             else what goes into the last layer to run that has a matrix of weights.
         reconstruct: Whether the estimator learns `X` in place of `y`, as an autoencoder does.
@@ -81,10 +83,10 @@ class TorchTransformer(
         check_choice("reconstruct", self.reconstruct, ["auto", True, False])
         frozen = isinstance(self.estimator, FrozenEstimator)
         estimator = self.estimator.estimator if frozen else self.estimator
-        if not isinstance(estimator, TorchEstimator):
+        if not isinstance(estimator, TorchEstimator) or isinstance(estimator, TabularEstimator):
             raise TypeError(
-                "estimator must be one of kerastorch's, such as TorchRegressor(Autoencoder), but "
-                f"got {describe(estimator)}."
+                "estimator must be a TorchClassifier or a TorchRegressor, whose module has layers "
+                f"to read, but got {describe(estimator)}."
             )
         if not frozen:
             estimator = clone(estimator)
@@ -127,9 +129,8 @@ class TorchTransformer(
         return np.asarray(self.estimator_.feature_names_in_)
 
     def get_metadata_routing(self) -> Any:
-        """Return what a search is to pass on. `groups` are wanted if the estimator uses them."""
-        wanted = isinstance(self.estimator, TorchEstimator) and self.estimator._uses_groups()
-        return with_groups_request(super().get_metadata_routing(), wanted)
+        """Return what a search is to pass on. That includes `groups`, unless you decline them."""
+        return with_groups_request(super().get_metadata_routing())
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

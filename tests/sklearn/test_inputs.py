@@ -116,3 +116,9 @@ def test_an_output_with_logits_is_read_and_a_tuple_is_refused():
         TorchClassifier(lambda: type("Pair", (Net,), {"forward": lambda _, x: (x, x)})(4, 3)).fit(
             X, y
         )
+
+
+def test_a_bfloat16_tensor_trains_like_its_values():
+    X, y = blobs()
+    X, classifier = torch.tensor(X).bfloat16(), TorchClassifier(epochs=1, random_state=0)
+    assert_array_equal(weights(classifier.fit(X, y)), weights(classifier.fit(X.float().numpy(), y)))

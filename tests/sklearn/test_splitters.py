@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import sklearn
 from sklearn.model_selection import (
+    GridSearchCV,
     GroupKFold,
     GroupShuffleSplit,
     PredefinedSplit,
@@ -109,13 +110,18 @@ def test_groups_that_cannot_be_used_are_an_error(split, groups, message):
         TorchClassifier(validation_split=split).fit(X, Y, groups=groups)
 
 
-def test_a_search_by_groups_keeps_them_from_an_estimator_that_has_no_use_for_them():
+def test_a_search_by_groups_compares_splits_with_and_without_a_use_for_them():
+    def shared_groups(pipeline, X, y):
+        trained, validated = split_of(pipeline[-1])
+        return len(set(GROUPS[trained]) & set(GROUPS[validated]))
+
+    grid = {"torchclassifier__validation_split": [0, 0.2, ShuffleSplit(test_size=0.5)]}
     with sklearn.config_context(enable_metadata_routing=True):
-        declining = TorchRegressor(epochs=0, validation_split=0.2).set_fit_request(groups=False)
-        assert not declining.get_metadata_routing().consumes("fit", ["groups"])
-        pipeline = make_pipeline(
-            TorchTransformer(TorchRegressor(epochs=0)),
-            TorchClassifier(epochs=0, validation_split=StratifiedKFold(2)),
-        )
-        arguments = {"cv": GroupKFold(2), "params": {"groups": GROUPS}, "error_score": "raise"}
-        assert np.isfinite(cross_validate(pipeline, X, Y, **arguments)["test_score"]).all()
+        pipeline = make_pipeline(TorchClassifier(Spy, epochs=1, random_state=0))
+        search = GridSearchCV(pipeline, grid, scoring=shared_groups, cv=GroupKFold(2), refit=False)
+        none, share, by_rows = search.fit(X, Y, groups=GROUPS).cv_results_["mean_test_score"]
+        assert none == share == 0 < by_rows
+        for estimator in (TorchRegressor(), TorchTransformer(TorchRegressor())):
+            assert estimator.get_metadata_routing().consumes("fit", ["groups"])
+            estimator.set_fit_request(groups=False)
+            assert not estimator.get_metadata_routing().consumes("fit", ["groups"])

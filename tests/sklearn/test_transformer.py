@@ -9,7 +9,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from torch import nn
 
-from kerastorch.sklearn import TorchClassifier, TorchRegressor, TorchTransformer
+from kerastorch.sklearn import TabularRegressor, TorchClassifier, TorchRegressor, TorchTransformer
 from tests.sklearn.networks import QUICK, Net, blobs, weights
 from tests.sklearn.parts import Autoencoder, TwoInputs, two_inputs
 
@@ -97,3 +97,9 @@ def test_the_last_layer_is_the_last_matrix_to_run_wherever_it_is_defined():
     assert_allclose(transformer.transform(X), expected, atol=1e-5)
     with pytest.raises(ValueError, match="add a hidden layer"):
         TorchTransformer(TorchClassifier(nn.Linear(4, 3), epochs=0)).fit(X, y)
+
+
+@pytest.mark.parametrize("estimator", [LogisticRegression(), TabularRegressor()])
+def test_an_estimator_with_no_layers_to_read_is_refused_before_it_trains(estimator):
+    with pytest.raises(TypeError, match="must be a TorchClassifier or a TorchRegressor"):
+        TorchTransformer(estimator).fit(*blobs())
