@@ -1,23 +1,24 @@
-"""Time one GridSearchCV with kerastorch and with skorch, from a cold start to the refitted model.
+"""Time one GridSearchCV: stacked, one fit after another, and with skorch.
 
-Digits, 6 candidates, 3 folds, 30 epochs, batch size 32, the same network, Adam and cross-entropy,
-on the CPU. Each search is a new process, so imports and warm-up count, and the two take turns.
-The rest is left at the defaults, except that skorch is told to be silent, to shuffle and to train
-on all rows, so that both make the same updates. With --skorch-split it keeps its default of
-validating on a fifth of the rows in their given order, and makes a fifth fewer updates.
+Digits, 12 candidates, 5 folds, 30 epochs, batch size 32, the same network, Adam and cross-entropy,
+on the CPU. Each search is a new process, and they take turns. The time is that of `fit`, with its
+warm-up and the refit, but not the script's imports. The rest is left at the defaults, except that
+skorch is told to be silent, to shuffle and to train on all rows, so that all make the same updates.
 """
 
 import argparse
+import contextlib
 import statistics
 import subprocess
 import sys
 import time
 
 SHARED = {"batch_size": 32, "device": "cpu"}
-WIDTHS, RATES = [32, 64, 128], [1e-3, 1e-2]
+WIDTHS, RATES = [32, 64, 128], [1e-3, 3e-3, 1e-2, 3e-2]
+WAYS = ["together", "one by one", "skorch", "skorch, n_jobs=2"]
 
 
-def search(library, epochs, skorch_split):
+def search(way, epochs):
     import torch
     from sklearn.datasets import load_digits
     from sklearn.model_selection import GridSearchCV
@@ -31,52 +32,56 @@ def search(library, epochs, skorch_split):
         def forward(self, x):
             return self.last(self.hidden(x).relu())
 
-    if library == "kerastorch":
-        from kerastorch.sklearn import TorchClassifier
-
-        estimator, rate = TorchClassifier(Net, epochs=epochs, **SHARED), "learning_rate"
-    else:
+    block = contextlib.nullcontext()
+    if way.startswith("skorch"):
         from skorch import NeuralNetClassifier
 
-        same_updates = (
-            {} if skorch_split else {"train_split": None, "iterator_train__shuffle": True}
-        )
         estimator = NeuralNetClassifier(
             Net,
             criterion=nn.CrossEntropyLoss,
             optimizer=torch.optim.Adam,
             max_epochs=epochs,
             verbose=0,
+            train_split=None,
+            iterator_train__shuffle=True,
             **SHARED,
-            **same_updates,
         )
         rate = "lr"
+    else:
+        from kerastorch.sklearn import TorchClassifier, train_together
+
+        estimator, rate = TorchClassifier(Net, epochs=epochs, **SHARED), "learning_rate"
+        block = train_together() if way == "together" else block
     X, y = load_digits(return_X_y=True)
-    grid = {"module__width": WIDTHS, rate: RATES}
-    found = GridSearchCV(estimator, grid, cv=3, scoring="accuracy", error_score="raise")
-    print(found.fit((X / 16).astype("float32"), y).best_score_)
+    grid, jobs = {"module__width": WIDTHS, rate: RATES}, 2 if "n_jobs" in way else None
+    found = GridSearchCV(estimator, grid, scoring="accuracy", n_jobs=jobs, error_score="raise")
+    start = time.perf_counter()
+    with block:
+        found.fit((X / 16).astype("float32"), y)
+    print(time.perf_counter() - start, found.best_score_)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=30)
-    parser.add_argument("--skorch-split", action="store_true")
-    parser.add_argument("--only", choices=["kerastorch", "skorch"], help="run one search, untimed")
+    parser.add_argument("--only", choices=WAYS, help="run one search in this process")
     arguments = parser.parse_args()
     if arguments.only:
-        return search(arguments.only, arguments.epochs, arguments.skorch_split)
-    seconds = {"kerastorch": [], "skorch": []}
+        return search(arguments.only, arguments.epochs)
+    seconds = {way: [] for way in WAYS}
     for _ in range(arguments.rounds):
-        for library, times in seconds.items():
-            start = time.perf_counter()
-            printed = subprocess.check_output([sys.executable, *sys.argv, "--only", library])
-            times.append(time.perf_counter() - start)
-            print(
-                f"{library:10} {times[-1]:6.1f} s, best accuracy {float(printed):.3f}", flush=True
-            )
-    ratios = [theirs / ours for ours, theirs in zip(*seconds.values(), strict=True)]
-    print(f"kerastorch is {statistics.median(ratios):.2f} times as fast")
+        for way, times in seconds.items():
+            printed = subprocess.check_output([sys.executable, *sys.argv, "--only", way])
+            took, accuracy = map(float, printed.split())
+            times.append(took)
+            print(f"{way:18} {took:6.1f} s, best accuracy {accuracy:.3f}", flush=True)
+    for way in WAYS[1:]:
+        ratios = [
+            theirs / ours for ours, theirs in zip(seconds["together"], seconds[way], strict=True)
+        ]
+        spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
+        print(f"together is {statistics.median(ratios):.1f} times as fast as {way} ({spread})")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,318 @@
+"""`train_together`, held to the same calls outside it."""
+
+import os
+import random
+import signal
+import threading
+import warnings
+from typing import ClassVar
+
+import numpy as np
+import pytest
+import torch
+from joblib import Parallel, delayed
+from sklearn.base import clone
+from sklearn.datasets import make_classification, make_regression
+from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
+from sklearn.exceptions import FitFailedWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score, cross_validate
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from torch import nn
+
+import kerastorch as kt
+from kerastorch._fast.stacked.stack import Stack
+from kerastorch.sklearn import TorchClassifier, TorchRegressor, train_together
+
+X, Y = make_classification(62, 5, n_informative=4, n_redundant=0, n_classes=3, random_state=0)
+CLOSE = {"rtol": 2e-3, "atol": 2e-5}
+
+
+@pytest.fixture(autouse=True)
+def stacks(monkeypatch):
+    """How many fits each stack held. No test may leave a thread behind."""
+    sizes, run, before = [], Stack.run, set(threading.enumerate())
+
+    def counted(stack):
+        run(stack)
+        sizes.append(len(stack._shares))
+
+    monkeypatch.setattr(Stack, "run", counted)
+    yield sizes
+    assert set(threading.enumerate()) <= before
+
+
+def small(module=None, cls=TorchClassifier, **params):
+    width = {"module__width": 6} if module is None else {}
+    return cls(module, **{"epochs": 3, "batch_size": 8, "random_state": 0, **width, **params})
+
+
+def fit_each(estimators, x=X, y=Y):
+    """Fit each on another number of rows, through joblib as scikit-learn's tools do."""
+    fits = [delayed(clone(one).fit)(x[3 * i :], y[3 * i :]) for i, one in enumerate(estimators)]
+    return Parallel()(fits)
+
+
+def assert_as_alone(estimators, x=X, y=Y):
+    with train_together():
+        together = fit_each(estimators, x, y)
+    for ours, alone in zip(together, fit_each(estimators, x, y), strict=True):
+        for one in (
+            ours,
+            alone,
+        ):  # It goes on as an ordinary estimator, from the optimizer's state.
+            one.partial_fit(x, y)
+        torch.testing.assert_close(ours.history_, alone.history_, **CLOSE)
+        states = [one.model_.module.state_dict() for one in (ours, alone)]
+        torch.testing.assert_close(*states, **CLOSE)
+
+
+def normed(n_features, n_outputs):
+    layers = nn.Linear(n_features, 6, bias=False), nn.BatchNorm1d(6), nn.Tanh()
+    return nn.Sequential(*layers, nn.Linear(6, n_outputs))
+
+
+class Tied(nn.Module):
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.first, self.twice, self.last = nn.Linear(5, 4), nn.Linear(4, 4), nn.Linear(4, 3)
+        self.again = nn.Linear(4, 4)
+        self.again.weight = self.twice.weight
+        self.offset, self.activate = torch.randn(4), lambda x: (scale * x).tanh()
+        self.first.bias.requires_grad = False
+
+    def forward(self, x):
+        return self.last(self.again(self.activate(self.twice(self.first(x) + self.offset))))
+
+
+VARIED = {
+    "rates and seeds": [
+        small(learning_rate=r, random_state=i) for i, r in enumerate([0.1, 0, 0.01])
+    ],
+    "decay and betas": [
+        small(optimizer="adamw", optimizer__weight_decay=decay, optimizer__betas=(beta, 0.9))
+        for decay, beta in ((0, 0.5), (0.5, 0.9))
+    ],
+    "sgd": [
+        small(
+            optimizer="sgd",
+            learning_rate=0.1,
+            optimizer__momentum=momentum,
+            optimizer__nesterov=True,
+        )
+        for momentum in (0.5, 0.9)
+    ],
+    "rmsprop": [small(optimizer="rmsprop", optimizer__centered=True)] * 2,
+    "amsgrad, by pattern": [small(optimizer__amsgrad=True, learning_rate={"0.*": 0.1, "*": 0.01})]
+    * 2,
+    "clipping": [small(global_clipnorm=limit, clipvalue=0.05) for limit in (0.1, 10)],
+    "schedules and epochs": [
+        small(scheduler=kt.schedules.Noam(3), learning_rate=0.1, epochs=4),
+        small(scheduler=torch.optim.lr_scheduler.ExponentialLR, scheduler__gamma=0.5, epochs=2),
+        small(),
+    ],
+    "early stopping": [
+        small(
+            callbacks=[kt.callbacks.EarlyStopping(min_delta=delta, restore_best_weights=True)],
+            validation_split=0.2,
+        )
+        for delta in (0, 9)
+    ],
+    "a batch hook": [small(callbacks=[kt.callbacks.WeightAveraging(decay=0.1)]), small()],
+    "summed metrics": [small(metrics=["accuracy", "f1"], class_weight={0: w}) for w in (2, 5)],
+    "a metric of all rows": [small(metrics=["auc"])] * 2,
+    "batch norm": [small(normed, random_state=seed) for seed in (0, 1, 2)],
+    "tied, frozen and plain tensors": [small(Tied, random_state=seed) for seed in (0, 1)],
+}
+
+
+@pytest.mark.parametrize("name", VARIED)
+def test_fits_that_differ_stack_and_each_comes_out_as_alone(name, stacks):
+    assert_as_alone(VARIED[name])
+    assert max(stacks) == len(VARIED[name])
+
+
+def test_regressors_stack(stacks):
+    assert_as_alone([small(cls=TorchRegressor, metrics=["r2"])] * 2, *make_regression(40, 3))
+    assert set(stacks) == {2}
+
+
+UNLIKE = {
+    "widths": [small(module__width=width) for width in (4, 6)],
+    "activations": [small(module__activation=name) for name in ("relu", "tanh")],
+    "a number in a closure": [small(Tied, module__scale=scale) for scale in (1.0, 3.0)],
+    "options of the loss": [small(loss=nn.CrossEntropyLoss(label_smoothing=s)) for s in (0.0, 0.5)],
+    "metrics": [small(metrics=[kt.metrics.TopKAccuracy(k, name="top")]) for k in (1, 2)],
+    "batch sizes": [small(batch_size=size) for size in (8, 9)],
+}
+
+
+@pytest.mark.parametrize("name", UNLIKE)
+def test_fits_that_compute_otherwise_go_into_stacks_of_their_own(name, stacks):
+    assert_as_alone(UNLIKE[name] * 2)
+    assert set(stacks) == {2}
+
+
+def test_a_grid_search_over_a_pipeline_gives_the_same_scores(stacks):
+    pipeline = make_pipeline(StandardScaler(), small())
+    grid = {"torchclassifier__learning_rate": [0.01, 0.1]}
+    search = GridSearchCV(pipeline, grid, cv=3, scoring="neg_log_loss")
+    alone = clone(search).fit(X, Y)
+    with train_together():
+        search.set_params(n_jobs=2).fit(X, Y)
+    assert set(stacks) == {6}
+    scores = [one.cv_results_["mean_test_score"] for one in (search, alone)]
+    np.testing.assert_allclose(*scores, **CLOSE)
+    np.testing.assert_array_equal(search.predict_proba(X), alone.predict_proba(X))
+
+
+def test_a_bagging_inside_cross_validation_is_one_stack(stacks):
+    def mean_doubt(fitted, x, y):
+        return (1 - fitted.predict_proba(x)[np.arange(len(y)), y]).mean()
+
+    bagging = BaggingClassifier(small(batch_size=64), 3, random_state=0)
+    alone = cross_val_score(bagging, X[:60], Y[:60], cv=2, scoring=mean_doubt)
+    with train_together():
+        together = cross_val_score(bagging, X[:60], Y[:60], cv=2, scoring=mean_doubt)
+    np.testing.assert_allclose(together, alone, **CLOSE)
+    assert set(stacks) == {6}
+
+
+def test_folds_whose_encoded_widths_differ_stack_apart(stacks):
+    codes = np.r_[7, 7, np.arange(60) % 3].reshape(-1, 1)  # Only the first fold's training lacks 7.
+    pipeline = make_pipeline(OneHotEncoder(handle_unknown="ignore"), small())
+    alone = cross_val_score(pipeline, codes, Y, cv=KFold(3), scoring="neg_log_loss")
+    with train_together():
+        together = cross_val_score(pipeline, codes, Y, cv=KFold(3), scoring="neg_log_loss")
+    np.testing.assert_allclose(together, alone, **CLOSE)
+    assert set(stacks) == {2}
+
+
+def test_dropout_repeats_for_a_seed_and_differs_between_fits(stacks):
+    def weights():
+        fit = small(module__dropout=0.5, shuffle=False).fit
+        with train_together():
+            fitted = Parallel()(delayed(clone(fit.__self__).fit)(X, Y) for _ in range(2))
+        return [one.model_.module[0].weight for one in fitted]
+
+    first, second = weights(), weights()
+    assert set(stacks) == {2}
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert not torch.equal(*first)
+
+
+def test_unseeded_fits_draw_their_seeds_as_they_would_in_turn_and_leave_the_same_state():
+    def run():
+        np.random.seed(3)
+        before = torch.get_rng_state(), random.getstate()
+        scores = cross_val_score(small(random_state=None), X, Y, cv=3, scoring="neg_log_loss")
+        assert torch.equal(torch.get_rng_state(), before[0])
+        assert random.getstate() == before[1]
+        return [*scores, np.random.rand()]
+
+    with train_together():
+        together = run()
+    np.testing.assert_allclose(together, run(), **CLOSE)
+
+
+class Restless(nn.Linear):
+    def __init__(self, habit):
+        super().__init__(5, 3)
+        self.habit, self.calls = habit, 0
+        if habit == "hook":
+            self.register_forward_hook(lambda _, __, output: 2 * output)
+        if habit == "alias":
+            self.listed = [self.bias]
+        if habit == "spare":
+            self.spare = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        self.calls += self.habit == "count"
+        scale = 1 + self.calls / 9 + (random.random() if self.habit == "random" else 0)
+        return super().forward(-x if self.habit == "branch" and x.sum() > 0 else scale * x)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "reason"),
+    [
+        (small(Restless, module__habit="count"), "changes an attribute"),
+        (small(Restless, module__habit="random"), "draws from Python's"),
+        (small(Restless, module__habit="hook"), "has a hook"),
+        (small(Restless, module__habit="branch"), "vmap cannot run"),
+        (small(Restless, module__habit="spare"), "does not reach the loss"),
+        (small(Restless, module__habit="alias"), "not through its layer"),
+        (small(optimizer="nadam"), "not NAdam"),
+        (small(gradient_accumulation_steps=2), "accumulate"),
+    ],
+)
+def test_what_cannot_stack_trains_alone_with_one_warning(estimator, reason, stacks):
+    with pytest.warns(UserWarning, match=reason) as caught:
+        assert_as_alone([estimator] * 3)
+    assert (len(caught), stacks) == (1, [])
+
+
+class Acts(kt.callbacks.Callback):
+    epochs_seen: ClassVar[list[int]] = []
+
+    def __init__(self, act=None):
+        self.act = act
+
+    def on_epoch_end(self, epoch, logs=None):
+        Acts.epochs_seen.append(epoch)
+        if epoch == 0 and self.act == "raise":
+            raise KeyError("a fault of the user's")
+        if epoch == 0 and self.act == "interrupt":
+            os.kill(os.getpid(), signal.SIGINT)
+        if self.act == "thaw":
+            self.model.unfreeze() if epoch else self.model.freeze("0")
+
+
+def test_a_fit_that_fails_or_diverges_gets_the_error_score_and_harms_no_other():
+    grid = [{"callbacks__0__act": [None, "raise"]}, {"learning_rate": [1e300]}]
+    search = GridSearchCV(small(callbacks=[Acts()]), grid, cv=2, error_score=-9, refit=False)
+    with pytest.warns(FitFailedWarning), train_together():
+        scores = search.fit(X, Y).cv_results_["mean_test_score"]
+    assert scores.tolist() == [pytest.approx(cross_val_score(small(), X, Y, cv=2).mean()), -9, -9]
+
+
+def test_a_callback_may_freeze_and_thaw_in_the_middle():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*taken more steps")
+        assert_as_alone([small(callbacks=[Acts("thaw")], epochs=4)] * 2)
+
+
+def test_an_error_ends_the_search_and_its_threads():
+    search = GridSearchCV(small(callbacks=[Acts()]), {"callbacks__0__act": ["raise", None]})
+    with pytest.raises(KeyError, match="of the user's"), train_together():
+        search.set_params(error_score="raise").fit(X, Y)
+
+
+def test_ctrl_c_ends_every_fit_and_leaves_estimators_working():
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("signals reach only the main thread")
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    endless = small(callbacks=[Acts("interrupt")], epochs=10**6)
+    try:
+        with pytest.raises(KeyboardInterrupt), train_together():
+            fit_each([small(epochs=10**6), endless, small(epochs=10**6)])
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert small().fit(X, Y).n_iter_ == 3
+
+
+def test_a_search_past_the_memory_bound_goes_in_waves(stacks):
+    with train_together(max_memory=30_000):
+        together = cross_validate(small(), X, Y, cv=8, scoring="neg_log_loss")["test_score"]
+    assert 1 < max(stacks) < 8
+    alone = cross_val_score(small(), X, Y, cv=8, scoring="neg_log_loss")
+    np.testing.assert_allclose(together, alone, **CLOSE)
+
+
+@pytest.mark.parametrize("other", [LogisticRegression(), RandomForestClassifier(4, random_state=0)])
+def test_other_libraries_estimators_work_inside_the_block(other):
+    filters = warnings.filters[:]
+    with train_together():
+        inside = cross_val_score(other, X, Y, cv=2)
+    assert inside.tolist() == cross_val_score(other, X, Y, cv=2).tolist()
+    assert warnings.filters == filters
