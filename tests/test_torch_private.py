@@ -31,7 +31,6 @@ def test_the_layout_check_notices_every_kind_of_difference(monkeypatch, private)
     ("owner", "name"),
     [
         (torch, "_fused_adam_"),
-        (torch, "_foreach_add_"),
         (torch._C._dynamo.guards, "TensorGuards"),
         (torch._C._autograd, "_top_saved_tensors_default_hooks"),
         (torch._C, "_is_fwd_grad_enabled"),

@@ -1,6 +1,8 @@
 """Calling a fused optimizer kernel directly, on the CPU, where we have run that."""
 
 from collections.abc import Callable
+from operator import attrgetter, is_, itemgetter
+from types import NoneType
 from typing import Any
 
 import torch
@@ -13,8 +15,7 @@ from kerastorch.optimizers._fusing import has_layout_of, is_fusable
 from kerastorch.optimizers._scheduling import note_step
 
 Group = dict[str, Any]
-
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_GRAD = attrgetter("grad")
 
 
 class FusedUpdate:
@@ -53,16 +54,21 @@ class FusedUpdate:
         kernel = torch_private.fused_kernel(name)
         if kernel is None or isinstance(group["lr"], Tensor):
             return None
-        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        columns = {"grad": [parameter.grad for parameter in parameters]}
+        parameters, gradients = group["params"], list(map(_GRAD, group["params"]))
+        if NoneType in map(type, gradients):
+            parameters = [parameter for parameter in parameters if parameter.grad is not None]
+            gradients = list(map(_GRAD, parameters))
+        columns = {"grad": gradients}
         if keys:
-            # The state is a defaultdict, as in torch's own step.
-            states = list(map(self.optimizer.state.__getitem__, parameters))
+            state = self.optimizer.state  # A defaultdict, as in torch's own step.
+            # Hashing a tensor is Python, so take the states as they lie if that is the same.
+            in_order = len(state) == len(parameters) and all(map(is_, state, parameters))
+            states = list(state.values() if in_order else map(state.__getitem__, parameters))
             if name != "sgd" and not all(states):
                 torch_private.make_adam_state(self.optimizer, group)
             try:
                 for key in keys:
-                    columns[key] = [state[key] for state in states]
+                    columns[key] = list(map(itemgetter(key), states))
             except KeyError:  # A parameter's first step: torch makes its state.
                 return None
         tensors = parameters.copy()
@@ -86,7 +92,7 @@ def _run_kernel(
         return
     if "step" in columns:
         beta1, beta2 = group["betas"]
-        torch_private.add_to_each(columns["step"], _ONE)
+        torch_private.count_steps(columns["step"])
         kernel(
             parameters,
             columns["grad"],
@@ -133,8 +139,7 @@ def _kernel_accepts(parameters: list[Tensor], columns: dict[str, list[Tensor]]) 
             value = column[row]
             if type(value) is not Tensor or value.device != parameter.device:
                 return False
-            if not (
-                value.dtype == _ONE.dtype if key == "step" else has_layout_of(value, parameter)
-            ):
+            is_count = value.dtype is torch.float32 and value.numel() == 1
+            if not (is_count if key == "step" else has_layout_of(value, parameter)):
                 return False
     return True

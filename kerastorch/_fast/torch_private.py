@@ -5,6 +5,7 @@ then takes a path that needs nothing private.
 """
 
 import contextlib
+import ctypes
 import functools
 import types
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _OPTIMIZER_GLOBALS = Optimizer.__init__.__globals__
+_ENGINE = getattr(torch.autograd.Variable, "_execution_engine", None)
+_RUN_BACKWARD = getattr(_ENGINE, "run_backward", None)
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -89,13 +92,23 @@ def fused_kernel(name: str) -> Callable[..., None] | None:
     return getattr(torch, f"_fused_{name}_", None)
 
 
-def add_to_each(tensors: list[Tensor], amount: Tensor) -> None:
-    """Add `amount` to each of `tensors`, in place."""
-    if hasattr(torch, "_foreach_add_"):
-        torch._foreach_add_(tensors, amount, alpha=1.0)
+def count_steps(steps: list[Tensor]) -> None:
+    """Add 1 to each. They must be single float32 numbers on the CPU.
+
+    Through torch's dispatcher, that would take longer than a small network's whole update.
+    """
+    for step in steps:
+        ctypes.c_float.from_address(step.data_ptr()).value += 1
+
+
+def backward(loss: Tensor, retain_graph: bool, inputs: list[Any] | None) -> None:
+    """Do `loss.backward(...)`, without the Python that sorts out arguments of other kinds."""
+    is_plain = type(loss) is Tensor and not torch.overrides.has_torch_function_unary(loss)
+    if _RUN_BACKWARD and is_plain and inputs is None and loss.is_floating_point():
+        one = (torch.ones_like(loss),)
+        _RUN_BACKWARD((loss,), one, retain_graph, False, (), True, True)
     else:
-        for tensor in tensors:
-            tensor.add_(amount)
+        loss.backward(retain_graph=retain_graph, inputs=inputs)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

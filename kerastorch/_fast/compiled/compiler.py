@@ -47,6 +47,11 @@ _QUICK_CPU = {
     "cpp_cache_precompile_headers": False,
     "size_asserts": False,
 }
+_ONLY_PACKS = {
+    *("set", "len", "enumerate", "zip", "isinstance", "append", "clear", "torch", "Tensor"),
+    *("tensor", "_C", "_aoti", "unsafe_alloc_void_ptrs_from_tensors"),
+    "alloc_tensors_by_stealing_from_void_ptrs",
+}
 
 
 class Refusal(Exception):
@@ -254,8 +259,22 @@ def _lower(graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]
         outer: Any = compile_fx(graph, list(inputs), compile_inner, config_patches=options)
     if not differentiable and len(inner) == 1 and inner[0][:2] == shape:
         # The wrappers have no input or output to add or take away, only time.
-        return inner[0][2].current_callable  # type: ignore[no-any-return]
+        return _unwrapped(inner[0][2].current_callable)
     return lambda tensors: outer(*tensors)
+
+
+def _unwrapped(call: Any) -> Runner:
+    """Skip the loop over the inputs that Inductor puts round its C++, a fifth of a tiny step.
+
+    Only if the names in that Python show that it does no more: it adds no constant, for example.
+    """
+    code = getattr(call, "__code__", None)
+    if code is None or code.co_freevars != ("f",) or not set(code.co_names) <= _ONLY_PACKS:
+        return call  # type: ignore[no-any-return]
+    entry, handles = call.__closure__[0].cell_contents, torch._C._aoti
+    pack = handles.unsafe_alloc_void_ptrs_from_tensors
+    unpack = handles.alloc_tensors_by_stealing_from_void_ptrs
+    return lambda tensors: unpack(entry(pack(tensors)))
 
 
 def _patched(config: Any, settings: dict[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from kerastorch._fast import torch_private
 from kerastorch._fast.compiled import compiler
 from kerastorch._fast.compiled.compiler import IN_PIECES, Captured, Output, Refusal
 from kerastorch._fast.compiled.updates import rule_for
+from kerastorch.optimizers import schedules as keras_schedules
 
 MOST_GRAPHS = 8
 VARYING_SHAPES = (
@@ -127,7 +128,8 @@ def why_not_whole(step: Step, tensors: Sequence[Tensor]) -> str | None:
 def has_known_schedules(updater: Updater) -> bool:
     """Say whether no schedule of the user's runs between two batches."""
     stepping = (one.scheduler for one in updater.schedulings.values() if one.per_update)
-    return all(type(one) is OneCycleLR or type(one) in vars(schedules).values() for one in stepping)
+    ours = [OneCycleLR, *vars(schedules).values(), *vars(keras_schedules).values()]
+    return all(type(one) in ours for one in stepping)
 
 
 def explain(error: Exception) -> str:

@@ -110,9 +110,8 @@ class Stack:
                 for row, share in enumerate(self._shares):
                     if index < len(share.batches) and share.error is None:
                         by_size.setdefault(share.batches[index].size, []).append(row)
-                for (
-                    rows
-                ) in by_size.values():  # Last batches differ, and BatchNorm would see padding.
+                # Last batches differ, and BatchNorm would see padding.
+                for rows in by_size.values():
                     self._take(index, rows)
         finally:
             self._copy_out()
