@@ -115,7 +115,7 @@ class Objective:
                 )
 
     def weighted(self, terms: list[Term]) -> list[Term]:
-        weights = [h.weight * part for h in self.losses for part in h.parts.values() or [1]]
+        weights = [h.weight * part for h in self.losses for part in [*h.parts.values()] or [1]]
         return [
             term if weight == 1 else term._replace(value=term.value * weight)
             for weight, term in zip(weights, terms, strict=True)
