@@ -150,6 +150,8 @@ class SklearnMetric(Kept):
             raise cannot_weigh(self.name, "it takes no sample_weight")
         if self._of_features:
             guess, true = y_pred.reshape(len(y_pred), -1), y_true.reshape(len(y_pred), -1)
+            if spec.kind == "categorical" and true.shape == guess.shape:
+                true = true.argmax(1, keepdim=True)
             kept = spec.kept(true[:, 0])
         elif self._regression or (self._of_gains and y_pred.shape == y_true.shape):
             guess = spec.values(y_pred) if self._regression else y_pred

@@ -11,6 +11,7 @@ from torch import Tensor
 from kerastorch._devices.transfer import to_float64
 from kerastorch.losses._spec import Kind, OutputSpec, align, differ_by_a_column
 from kerastorch.metrics._classification import decide, predicted_and_true
+from kerastorch.metrics._thresholds import by_label
 from kerastorch.metrics._torchmetrics import stateful_parts
 
 Pair = tuple[Tensor, Tensor]
@@ -64,8 +65,9 @@ def wants_of(metric: Any) -> Wants:
         return Wants(family, part.input_format, part.num_classes)
     if name == "Perplexity":
         return Wants("perplexity")
-    is_raw = "data" in inspect.signature(cls.update).parameters or getattr(part, "log_prob", False)  # type: ignore[attr-defined]
-    return Wants("raw" if is_raw else family)
+    if "data" in inspect.signature(cls.update).parameters:  # type: ignore[attr-defined]
+        return Wants("features")
+    return Wants("raw" if getattr(part, "log_prob", False) else family)
 
 
 def prepare(wants: Wants, y_pred: Tensor, y_true: Tensor, spec: OutputSpec, user: str) -> Pair:
@@ -77,8 +79,16 @@ def prepare(wants: Wants, y_pred: Tensor, y_true: Tensor, spec: OutputSpec, user
         scores, labels = _real_rows(*spec.labels(y_pred, y_true), flat=True)
         return (scores.log() if spec.scale == "probabilities" else scores)[None], labels[None]
     if wants.family in ("nominal", "clustering") and spec.kind in ("binary", "categorical"):
-        predicted, true, kept, _ = predicted_and_true(y_pred, y_true, spec, None, user)
+        predicted, true, kept, classes = predicted_and_true(y_pred, y_true, spec, None, user)
+        if not classes and by_label(true, spec).shape[1] > 1:
+            raise ValueError(
+                f"{user} compares one label a sample, but the output is multi-label. Use one of "
+                "torchmetrics' Multilabel classes."
+            )
         return _real_elements(predicted.flatten().long(), true.flatten().long(), kept)
+    if wants.family == "features":
+        is_one_hot = spec.kind == "categorical" and y_true.shape == y_pred.shape
+        return y_pred, y_true.argmax(1) if is_one_hot else y_true.flatten()
     if wants.family in ("", "classification", "raw"):
         if spec.kind == "categorical" and "perplexity" not in user and wants.family != "raw":
             return _real_rows(*spec.labels(y_pred, y_true))
