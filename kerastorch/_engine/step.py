@@ -144,9 +144,11 @@ class Step:
             self.prepare(batch)
         function = self.model.train_step if self.training else self.model.test_step
         with self.strategy.precision.autocast():
+            if batch.is_filler:  # Its rows must not count in the metrics that the step keeps.
+                with self.tracker.own.borrowed():
+                    function(batch.packed())
+                return
             result = function(batch.packed())
-        if batch.is_filler:
-            return
         if not isinstance(result, Mapping):
             raise TypeError(
                 f"{'train' if self.training else 'test'}_step returned {describe(result)}, but "
