@@ -67,7 +67,8 @@ def tasks() -> dict[str, Task]:
     several = {"Multiclass": (p, label), "labels": (p.argmax(1), label), "scores": (p, label)}
     several |= {"margins": (logits, label), "features": (logits, label)}
     found["classes"] = Task("cross_entropy", logits, label, several)
-    found["one-hot"] = Task("cross_entropy", logits, one_hot(label).float(), several)
+    hot = one_hot(label).float()
+    found["one-hot"] = Task("cross_entropy", logits, hot, several | {"gains": (p, hot)})
     soft = torch.randn(ROWS, 3).softmax(1)
     found["distributions"] = Task("kl_divergence", logits, soft, {"distributions": (p, soft)})
     flags, p = (torch.rand(ROWS, 3) > 0.5).long(), logits.sigmoid()
@@ -98,8 +99,8 @@ def tasks() -> dict[str, Task]:
         found[name] = Task("bce", logits, true, {name: (logits.sigmoid(), true)})
 
     maps, mask = torch.randn(6, 3, 6, 7), torch.randint(3, (6, 6, 7))
-    hot = [one_hot(one).movedim(-1, 1) for one in (maps.argmax(1), mask)]
-    formats = {"index": (maps.argmax(1), mask), "one-hot": tuple(hot), "mixed": (hot[0], mask)}
+    said, meant = (one_hot(one).movedim(-1, 1) for one in (maps.argmax(1), mask))
+    formats = {"index": (maps.argmax(1), mask), "one-hot": (said, meant), "mixed": (said, mask)}
     found["class maps"] = Task("cross_entropy", maps, mask, formats)
     pair = (maps[:, :1] > 0).long(), (mask[:, None] > 0).long()
     found["mask"] = Task("bce", maps[:, :1], pair[1], {"one-hot": pair}, 1)
@@ -162,11 +163,13 @@ def outcome(metric: Any, task: Task, direct: Callable[[], Any]) -> tuple[str, st
     try:
         model.compile("sgd", task.loss, [metric], learning_rate=0)
         model.fit(task.output, task.y, batch_size, 1, 0, [watcher], shuffle=False)
+        kt.set_random_seed(0)  # BootStrapper draws samples.
         logs = model.evaluate(task.output, task.y, batch_size, 0, return_dict=True)
     except Exception as error:
         return "late" if len(started) > 1 else "refused", f"{type(error).__name__}: {error}"
     found = numbers({key: value for key, value in logs.items() if key != "loss"})
     try:
+        kt.set_random_seed(0)
         expected = numbers(direct())
     except Exception as error:
         return "wrong", f"{found}, where a direct call raises: {error}"
@@ -216,7 +219,8 @@ def build(cls: Any, kind: str, task: Task) -> Any:
         **dict.fromkeys(["min_recall", "min_precision", "min_specificity", "min_sensitivity"], 0.5),
         **{"beta": 2.0, "p": 3, "data_range": 1.0, "threshold": 0.5, "num_groups": 2},
         **{"things": {0}, "stuffs": {1}, "mouth_map": [0, 1], "task": kind.lower()},
-        **{"num_classes": task.classes, "num_labels": 3, "metric_func": tm.functional.audio.snr.signal_noise_ratio},
+        **{"num_classes": task.classes, "num_labels": 3},
+        "metric_func": tm.functional.audio.signal_noise_ratio,
         "num_outputs": task.output[0].numel(),
         "base_metric": tm.R2Score() if kind == "values" else inner(),
         "wrapped_metric": inner(),
@@ -274,7 +278,8 @@ def sklearn_cases(every: dict[str, Task]) -> Iterator[tuple[str, str, Any, Any]]
         for options in variants:
             metric = partial(function, **options) if options else function
             for title, task in every.items():
-                pair = task.inputs.get("gains" if "dcg" in name and title == "values" else kind)
+                has_gains = "dcg" in name and "gains" in task.inputs
+                pair = task.inputs.get("gains" if has_gains else kind)
                 if pair is not None:
                     arrays = [one.numpy() for one in (pair if kind == "features" else pair[::-1])]
                     yield name, title, lambda metric=metric: metric, partial(metric, *arrays)
@@ -291,7 +296,11 @@ def main() -> int:
         for name, title, make, direct in cases(every):
             try:
                 metric = make()
-            except (ValueError, RuntimeError, ImportError):  # Not for this task, or needs a package.
+            except (
+                ValueError,
+                RuntimeError,
+                ImportError,
+            ):  # Another task, or a missing package.
                 by_name[name] += []
                 continue
             verdict, details = outcome(metric, every[title], direct)

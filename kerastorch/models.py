@@ -1,7 +1,19 @@
 """Keras's `keras.models`: `Model` and `load_model`."""
 
+from typing import TYPE_CHECKING
+
+from kerastorch._base.left_out import explain_missing as _explain_missing
 from kerastorch._model import Model
 
 load_model = Model.load
 
 __all__ = ["Model", "load_model"]
+
+_ADVICE = {
+    "Sequential": "Use Model(torch.nn.Sequential(...)).",
+    "clone_model": "Use Model(copy.deepcopy(model.module)), which keeps the weights.",
+    "save_model model_from_json": "Use model.save(path) and load_model(path).",
+}
+
+if not TYPE_CHECKING:  # Or a type checker would accept every name.
+    __getattr__ = _explain_missing(__name__, _ADVICE)

@@ -27,3 +27,13 @@ def explain_missing(module: str, advice: Mapping[str, str]) -> Callable[[str], N
         raise kind(f"{module} has no {name!r}. {by_name[name]}")
 
     return missing
+
+
+class LeftOut:
+    """Stands on a class for an attribute of Keras's. An instance's own takes its place."""
+
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(f"{owner.__name__} lacks this attribute of Keras's. {self._advice}")

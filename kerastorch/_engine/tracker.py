@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kerastorch._base.messages import warn
 from kerastorch._base.tree import describe, map_tensors
 from kerastorch._devices.workers import Workers
 from kerastorch._engine.objective import Objective, Tracked
@@ -97,7 +98,7 @@ class Tracker:
             value = value.detach()
             value = value if not value.ndim and value.is_floating_point() else value.float().mean()
         else:
-            value = float(value)
+            value = float(np.mean(value) if isinstance(value, np.ndarray) else value)
         self.add(key, value / term.count if term.summed else value, term.count)
 
     def add_terms(self, terms: list[Term], total: Tensor, loss: Any) -> None:
@@ -158,7 +159,9 @@ class Tracker:
                 logs["loss"] = sum(
                     h.weight * t for h, t in zip(heads, totals.values(), strict=True)
                 )
-        logs |= self.own.results()
+        for key, result in self.own.results().items():
+            found = {name: one for name, one in _values(key, result, "") if isinstance(one, float)}
+            logs = {name: one for name, one in logs.items() if name != key or key in found} | found
         terms = {key[1:]: logs.pop(key) for key in list(logs) if key.startswith(_TERM)}
         self._terms = terms.keys() - logs.keys()
         logs |= {key: value for key, value in terms.items() if key in self._terms}
@@ -196,9 +199,18 @@ class Tracker:
         own = self._own_state()
         self._load(self.state_dict())
         try:
-            return self.own_results()
+            logs = self.own_results()
         finally:
             self._load(own)
+        if not all(metric._mergeable for metric in self.own.metrics.values()):
+            shares = self.workers.gather({k: logs[k] for k in self.own.unjoined() if k in logs})
+            for key in dict.fromkeys(key for share in shares for key in share):
+                warn(
+                    f"Each worker's {key!r} has seen only its own rows, so the logs hold their "
+                    "mean. For the value of all rows, pass the metric to compile()."
+                )
+                logs[key] = float(np.mean([share[key] for share in shares if key in share]))
+        return logs
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of all workers as one, so that any number can take it up."""

@@ -27,7 +27,12 @@ from kerastorch.metrics._base import (
 from kerastorch.metrics._classification import predicted_and_true
 from kerastorch.metrics._thresholds import by_label
 from kerastorch.metrics._torchmetrics import get_state, set_state, stateful_parts
-from kerastorch.metrics._torchmetrics_inputs import check_can_be_fed, prepare, wants_of
+from kerastorch.metrics._torchmetrics_inputs import (
+    check_can_be_fed,
+    prepare,
+    wants_of,
+    with_plain_masks,
+)
 
 
 def cannot_weigh(name: str, reason: str) -> ValueError:
@@ -142,6 +147,9 @@ class SklearnMetric(Kept):
         # top_k_accuracy_score guesses a threshold from the range of binary scores.
         self._ranks = parameters[1] == "y_score" and "top_k" not in original
         self._of_gains = "dcg" in original
+        options = getattr(function, "keywords", {})
+        averaged = isinstance(options.get("average", ""), str)
+        self._several = not averaged or str(options.get("multioutput")) == "raw_values"
         is_cost = original.endswith(("_loss", "_error", "_deviance", "bouldin_score"))
         self.direction = "min" if is_cost else "max"
 
@@ -161,7 +169,8 @@ class SklearnMetric(Kept):
         else:
             guess, true, kept = self._classify(y_pred, y_true, spec)
         if self._is_array is None:
-            self._is_array = self._try(guess, true)
+            is_whole = weight is None and (kept is None or bool(kept.all()))
+            self._is_array = self._try(guess, true, self._regression and is_whole)
         rows = true[:, 0]
         weight = None if weight is None else weight.flatten()
         if weight is not None and len(rows) % len(weight) == 0:
@@ -195,10 +204,10 @@ class SklearnMetric(Kept):
             return by_label(guess, spec), by_label(true.long(), spec), kept
         return guess, true.reshape(-1, 1), None if kept is None else kept.flatten()
 
-    def _try(self, guess: Tensor, true: Tensor) -> bool:
-        """Call the function on made-up rows like these, so that it fails before the pass does.
+    def _try(self, guess: Tensor, true: Tensor, as_they_are: bool) -> bool:
+        """Call the function, so that it fails before the pass does. Say if it gives an array.
 
-        The first batch would not do, as it may lack a class. Say whether the result is an array.
+        Labels are made up, since the first batch may lack a class.
         """
         options = getattr(self._function, "keywords", {})
         if any(np.ndim(options.get(name)) for name in ("sample_weight", "labels")):
@@ -207,7 +216,9 @@ class SklearnMetric(Kept):
         steps = np.arange(max(2 * classes, 8))[:, None]
         y_true = (steps + np.arange(true.shape[1])) % classes + self._regression
         y_pred = random.uniform(0.1, 0.9, (len(steps), guess.shape[1]))
-        if not guess.is_floating_point():
+        if as_they_are and len(true) > 1:
+            y_pred, y_true = guess.cpu().numpy(), true.cpu().numpy()
+        elif not guess.is_floating_point():
             y_pred = y_true
         elif guess.shape[1] > true.shape[1]:
             y_pred /= y_pred.sum(1, keepdims=True)
@@ -279,7 +290,7 @@ class TorchMetric(Metric):
         if weight is not None:
             raise cannot_weigh(self.name, "torchmetrics takes no sample weights")
         if not isinstance(y_pred, Tensor) or not isinstance(y_true, Tensor):
-            self.metric.update(y_pred, y_true)
+            self.metric.update(with_plain_masks(y_pred), with_plain_masks(y_true))
             return
         made = {
             wants: prepare(wants, y_pred, y_true, spec, self.name)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kerastorch._base.left_out import LeftOut
 from kerastorch._base.messages import warn
 from kerastorch._base.tree import describe, named_leaves
 from kerastorch._devices.precision import at_least_float32
@@ -48,10 +49,15 @@ class Metric:
     direction: Literal["min", "max"] | None = None
     _mergeable = False  # Workers can each take their own rows, and join their states.
     _per_sample = False  # Known not to depend on which rows share a batch.
+    _several = False  # Its result is a vector, so its name is not its log key.
     _of_classes = False  # Shows that the targets are labels, where the loss does not.
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or self.name or snake_case(type(self).__name__)
+
+    add_variable = add_weight = LeftOut(
+        "Set plain attributes in reset_state(), such as self.total = 0.0, and add to them."
+    )
 
     def reset_state(self) -> None:
         """Forget everything. It is called before each pass over the data."""

@@ -210,6 +210,7 @@ class _Rate(_Confusion):
         check_count("top_k", top_k, optional=True)
         check_count("class_id", class_id, 0, optional=True)
         self.thresholds, self.top_k, self.class_id = checked_thresholds(thresholds), top_k, class_id
+        self._several = len(self.thresholds or ()) > 1
         if self._as_keras():
             self._check_alone("thresholds, top_k or class_id")
 

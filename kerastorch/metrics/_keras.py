@@ -383,6 +383,7 @@ class R2Score(KerasMetric):
         check_choice("class_aggregation", class_aggregation, choices)
         check_count("num_regressors", num_regressors, 0)
         self.class_aggregation, self.num_regressors = class_aggregation, num_regressors
+        self._several = class_aggregation is None
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         rows = (

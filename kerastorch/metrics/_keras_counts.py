@@ -39,6 +39,7 @@ class _Outcome(_Counting):
         """A list of `thresholds` gives a count for each."""
         super().__init__(name, dtype)
         self.thresholds = checked_thresholds(thresholds)
+        self._several = len(self.thresholds or ()) > 1
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         table = as_table(y_pred, y_true, weight, spec, self.name)
@@ -199,7 +200,7 @@ class FBetaScore(_Counting):
         super().__init__(name, dtype)
         check_choice("average", average, [None, "micro", "macro", "weighted"])
         check_number("beta", beta, positive=True)
-        self.average, self.beta = average, beta
+        self.average, self.beta, self._several = average, beta, average is None
         self.threshold = None if threshold is None else checked_share("threshold", threshold)
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:

@@ -38,6 +38,7 @@ class Rescaled(Metric):
         super().__init__(inner.name)
         self.direction = inner.direction
         self._mergeable, self._per_sample = inner._mergeable, inner._per_sample
+        self._several = inner._several
 
     @property
     def _inner(self) -> Metric:

@@ -49,11 +49,14 @@ def find_metric(name: str) -> Callable[..., Metric] | None:
 
 def direction_of(key: str) -> str | None:
     """Return whether "min" or "max" is better for a log key, as far as its name tells."""
-    words = key.split("_")
+    # One value of a vector is as the vector, and scikit-learn's recall_score is a recall.
+    words = re.sub(r"(_score)?(_\d+)?$", "", key).split("_")
     if {"neg", "negative", "minus", "inverse"}.intersection(words):
         return None
     if words[-1] == "loss":
         return "min"
+    if re.search(r"(^|_)(map|mar)(_small|_medium|_large|_per_class)?$", "_".join(words)):
+        return "max"  # A detector's mean average precision and recall.
     endings = (find_metric("_".join(words[start:])) for start in range(len(words)))
     return next((make().direction for make in endings if make is not None), None)
 

@@ -70,6 +70,21 @@ def wants_of(metric: Any) -> Wants:
     return Wants("raw" if getattr(part, "log_prob", False) else family)
 
 
+def with_plain_masks(samples: Any) -> Any:
+    """Return detections with masks as booleans `(N, H, W)`. Torchvision gives probabilities."""
+    if not isinstance(samples, list | tuple) or not all(type(one) is dict for one in samples):
+        return samples
+
+    def plain(masks: Tensor) -> Tensor:
+        masks = masks.squeeze(1) if masks.ndim == 4 else masks
+        return masks > 0.5 if masks.is_floating_point() else masks.bool()
+
+    return [
+        one | {"masks": plain(one["masks"])} if torch.is_tensor(one.get("masks")) else one
+        for one in samples
+    ]
+
+
 def prepare(wants: Wants, y_pred: Tensor, y_true: Tensor, spec: OutputSpec, user: str) -> Pair:
     if wants.family == "classification" and spec.scale is not None:
         return _scores(wants, y_pred, y_true, spec, user)

@@ -19,7 +19,23 @@ _missing = explain_missing(
         "normalize": "Use sklearn.preprocessing.normalize.",
         "split_dataset": "Use torch.utils.data.random_split.",
         "timeseries_dataset_from_array": "Cut windows with Tensor.unfold, and pass them to fit().",
-        "register_keras_serializable custom_object_scope": "Pass custom_objects= to load_model.",
+        """register_keras_serializable custom_object_scope CustomObjectScope get_custom_objects
+        get_registered_name get_registered_object serialize_keras_object
+        deserialize_keras_object""": "Model.save stores objects. Pass load_model custom_objects=.",
+        "text_dataset_from_directory": "Use sklearn.datasets.load_files, and a tokenizer.",
+        "audio_dataset_from_directory": "Use torchvision.datasets.DatasetFolder with your loader.",
+        "FeatureSpace": "Use kerastorch.sklearn.TabularClassifier, or a ColumnTransformer.",
+        "bounding_boxes": "Use torchvision.ops.",
+        "Config": "Use a dict, or types.SimpleNamespace.",
+        "clear_session": "There is no global state. Remove the line: del frees a model.",
+        """enable_interactive_logging disable_interactive_logging
+        is_interactive_logging_enabled""": "Pass verbose=0, 1 or 2 to each call.",
+        "pack_x_y_sample_weight unpack_x_y_sample_weight": (
+            "A batch is x, (x, y) or (x, y, sample_weight): write x, y, *weights = batch."
+        ),
+        "get_source_inputs is_keras_tensor standardize_dtype legacy": (
+            "There are no symbolic tensors. Use torch's own tensors and dtypes."
+        ),
         "Progbar": "Use tqdm.",
     },
 )
