@@ -79,6 +79,18 @@ def shared_names(callback: Any) -> list[str]:
     return [name for name in names if isinstance(name, str)] if is_listed else []
 
 
+def reports_to_this_process(callbacks: Any) -> bool:
+    """Say whether callbacks share something that another process would only have a copy of."""
+    shared: Memo = {}
+    _mark_shared(callbacks, shared)
+    storages = (
+        getattr(one, "_storage", None) or getattr(one, "storage", None)
+        for one in filter(_is_optunas, shared.values())
+    )
+    in_memory = any(type(storage).__name__ == "InMemoryStorage" for storage in storages)
+    return in_memory or any(isinstance(one, dict | list | set) for one in shared.values())
+
+
 def _mark_shared(root: Any, memo: Memo) -> list[Callback]:
     """Enter in `memo` what is known to be shared, and return the callbacks on the way."""
     waiting, seen, callbacks = [root], {}, []

@@ -1,5 +1,6 @@
 """An estimator's attributes as a pickle holds them: on the CPU, and naming no private class."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from kerastorch.sklearn._copying import Memo, copied
+from kerastorch._base.messages import warn
+from kerastorch.sklearn._copying import Memo, copied, reports_to_this_process
 from kerastorch.sklearn._fitted import Fitted
 
 
@@ -25,12 +27,21 @@ def for_pickle(state: dict[str, Any], params: Mapping[str, Any]) -> dict[str, An
             state["model_"].to("cpu")
             state["_fitted"].parked = True
         state["_parametrized"] = _without_parametrizations(memo)
+    callbacks = [value for name, value in params.items() if name.startswith("callbacks")]
+    if model is None and reports_to_this_process(callbacks):  # As a search sends it to a worker.
+        state = {**state, "_home_process": os.getpid()}
     # A private class that a pickle names could never move again.
     return {**state, "_fitted": vars(state["_fitted"])} if "_fitted" in state else state
 
 
 def from_pickle(state: Mapping[str, Any]) -> dict[str, Any]:
     state = dict(state)
+    if state.pop("_home_process", os.getpid()) != os.getpid():
+        warn(
+            "This estimator has come from another process, so its callbacks have only copies of "
+            "their Optuna study or their shared attributes, and what they report is lost. Leave "
+            "n_jobs out, or give the study a storage."
+        )
     for module in state.pop("_parametrized", ()):
         _parametrize_again(module)
     if "_fitted" in state:  # Release 0.1.0 pickled the record itself, with fewer fields.

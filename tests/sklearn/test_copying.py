@@ -1,6 +1,7 @@
 """What a clone, a copy and a fit share with the estimator that they came from."""
 
 import copy
+import os
 import pickle
 import queue
 import warnings
@@ -140,3 +141,23 @@ def test_a_backup_that_no_later_fit_could_find_is_warned_of(tmp_path):
     classifier = TorchClassifier(callbacks=[BackupAndRestore(tmp_path / "{fit}")], epochs=0)
     with pytest.warns(UserWarning, match="no later fit will find"):
         classifier.fit(*blobs())
+
+
+@pytest.mark.cpu_only
+def test_another_process_is_warned_that_it_reports_to_a_copy(tmp_path, monkeypatch):
+    optuna = pytest.importorskip("optuna")
+    journal = optuna.storages.journal.JournalFileBackend(str(tmp_path / "study"))
+    in_memory = optuna.create_study()
+    on_disk = optuna.create_study(storage=optuna.storages.JournalStorage(journal))
+    keeping = Reporter(None)
+    keeping.shared = "epochs"
+    *lossy, safe = (
+        pickle.dumps(TorchClassifier(callbacks=[callback]))
+        for callback in (keeping, *map(Reporter, (in_memory, in_memory.ask(), on_disk.ask())))
+    )
+    assert vars(pickle.loads(lossy[0])).keys() == vars(TorchClassifier()).keys()
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    pickle.loads(safe)
+    for sent in lossy:
+        with pytest.warns(UserWarning, match="what they report is lost"):
+            pickle.loads(sent)
