@@ -19,7 +19,9 @@ from kerastorch._base.messages import as_count, check_number, warn
 from kerastorch._base.tree import describe
 from kerastorch._data.batch import unpack
 from kerastorch._data.sources import DataArguments, one_batch
+from kerastorch._devices.blocks import Shard, distribute
 from kerastorch._devices.device import resolve_devices
+from kerastorch._devices.shards import is_sharded
 from kerastorch._devices.workers import join, local_rank
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.settings import Settings
@@ -133,6 +135,7 @@ class Model:
     `device` is "auto" (torch's accelerator, else the CPU), a name, a GPU's number, a
     `torch.device`, or a list of these, for which `fit` starts one worker process each. On GPUs,
     `sync_batch_norm` replaces the module's BatchNorm layers by ones that see all workers' rows.
+    `shard` divides the weights between the workers too: True, or the classes of the blocks.
 
     Example:
         >>> model = Model(torch.nn.Linear(3, 2), device="cpu")
@@ -158,6 +161,7 @@ class Model:
         device: Device = "auto",
         *,
         sync_batch_norm: bool = False,
+        shard: Shard = False,
     ) -> None:
         if not isinstance(module, nn.Module):
             is_class = isinstance(module, type)
@@ -178,7 +182,9 @@ class Model:
         if sync_batch_norm and devices[0].type not in ("cpu", "mps"):
             module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
         workers = join(devices[0])
+        distribute(module, shard, devices[0], workers, [self])
         learner = vars(self)[_LEARNER] = Learner(module, devices, workers, History)
+        learner.shard = shard
         learner.move(devices, workers, self)
 
     def __call__(self, x: Any, training: bool | None = None) -> Any:
@@ -541,6 +547,7 @@ class Model:
 
     def get_weights(self) -> list[NDArray[Any]]:
         """Return copies of the parameters and buffers, in `state_dict` order."""
+        _learner(self).strategy.meet("gather the weights")
         return weight_lists.get_weights(self.module)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
@@ -571,8 +578,10 @@ class Model:
         def run(x: Data) -> None:
             next(_assembly(self).iterate(one_batch(x), None, alone=True))
 
+        if self.worker_rank == 0 or is_sharded(self.module):  # That runs only on all workers.
+            text = learner.turns.alone(summary_of, learner, run, example, depth)
         if self.worker_rank == 0:
-            print_fn(learner.turns.alone(summary_of, learner, run, example, depth))
+            print_fn(text)
 
     def find_learning_rate(
         self,
@@ -596,7 +605,7 @@ class Model:
     def save(self, path: PathLike | None = None, *, filepath: PathLike | None = None) -> None:
         """Write the whole model, with its optimizer and history, to one HDF5 file."""
         path = _saving.one_path(path, filepath)
-        _learner(self).write(_saving.save_model, Subject(self, _learner(self)), path)
+        _learner(self).write(_saving.save_model, Subject(self, _learner(self)), path, state=True)
 
     load = _Load()
 
@@ -638,6 +647,7 @@ class Model:
         `dynamic_axes` frees more axes: `[1]` of every input, or `{"input_ids": {1: "length"}}`.
         """
         learner = _learner(self)
+        _saving.check_exportable(self.module)
         _, source = _assembly(self).predictor(one_batch(example), None, learner.strategy.alone())
         inputs, keywords = learner.forward.bind(next(source.batches()).x)
         learner.write(

@@ -8,7 +8,7 @@ import copyreg
 import warnings
 from typing import Any
 
-from kerastorch._devices.ddp import strategy_for
+from kerastorch._devices.fsdp import Sharded, strategy_for
 from kerastorch._devices.workers import ALONE
 from kerastorch._engine.learner import Learner, Setup
 from kerastorch._engine.objective import Objective
@@ -23,6 +23,11 @@ _AS_THEY_ARE = ("missing", "frozen", "target_key", "history", "training_id", "wa
 
 
 def as_plain(learner: Learner) -> dict[str, Any]:
+    if isinstance(learner.strategy, Sharded):
+        raise TypeError(
+            "A sharded model cannot be pickled or copied, as each worker holds only a part of it. "
+            "Call model.save(path) on every worker, and Model.load(path) for a whole model."
+        )
     plain = {name: getattr(learner, name) for name in ("module", "devices", *_AS_THEY_ARE)}
     if (setup := learner.setup) is not None:
         updater = setup.updater
@@ -40,6 +45,7 @@ def as_plain(learner: Learner) -> dict[str, Any]:
         "version": VERSION,
         "columns": learner.columns,
         "inputs": learner.inputs,
+        "shard": learner.shard,
         "class_names": learner.class_names,
         **plain,
     }
@@ -54,14 +60,14 @@ def from_plain(plain: dict[str, Any]) -> Learner:
     learner = Learner(plain["module"], plain["devices"], ALONE, History)
     vars(learner).update({name: plain[name] for name in _AS_THEY_ARE})
     learner.class_names = plain.get("class_names", [])
-    learner.inputs = plain.get("inputs")
+    learner.inputs, learner.shard = plain.get("inputs"), plain.get("shard", False)
     learner.columns = plain.get("columns", {})
     if (compiled := plain.get("compiled")) is None:
         return learner
     settings, optimizers = Settings(**compiled["settings"]), compiled["optimizers"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They were given when the original was compiled.
-        learner.strategy = strategy_for(learner.device, settings.precision, ALONE)
+        learner.strategy = strategy_for(learner.device, settings.precision, ALONE, learner.module)
         objective = Objective(settings, learner.forward)
         schedulings = build_schedulings(settings.scheduler, optimizers, settings.scheduler_interval)
     for key, loss in objective.modules().items():  # Some are made anew, from a name or a function.

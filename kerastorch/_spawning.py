@@ -14,11 +14,14 @@ import torch
 
 from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments, fit
+from kerastorch._assembly.sharded import check_settings
 from kerastorch._base.messages import warn
 from kerastorch._base.random import get_random_state, set_random_state
 from kerastorch._base.termination import putting_off_sigterm
+from kerastorch._base.tree import named_leaves
 from kerastorch._base.undo import refill
-from kerastorch._devices import launch, transport
+from kerastorch._devices import launch, shards, transport
+from kerastorch._devices.blocks import distribute
 from kerastorch._devices.workers import Workers
 from kerastorch._saving import Subject, variables
 from kerastorch.callbacks import BackupAndRestore, Callback, History
@@ -31,6 +34,7 @@ def fit_on_workers(
 ) -> History:
     learner, callbacks = assemble(model).learner, as_callbacks(arguments.callbacks)
     learner.check_trainable()
+    check_settings(learner)
     learner.compiled().updater.flush()
     for callback in callbacks:
         callback.set_model(model)  # Here, where it can tell this model from one it served before.
@@ -47,8 +51,8 @@ def fit_on_workers(
             launch.run_workers(folder, learner.devices)
         finally:
             # Also after Ctrl-C or an error: the epochs that were trained are not lost.
-            if (folder / "results").exists():
-                job.take_back(folder / "results")
+            if (folder / "results.0").exists():
+                job.take_back(folder / "results.0")
     if own := next((one for one in callbacks if isinstance(one, History)), None):
         learner.history = without_model(own)
     history: History = model.history
@@ -73,7 +77,10 @@ def _passing_sigterm_on() -> Iterator[None]:
 
 
 class _Job:
-    """Worker 0 hands back what a backup holds, and the attributes that training has changed."""
+    """Worker 0 hands back what a backup holds, and the attributes that training has changed.
+
+    Of sharded tensors each worker hands back its own slices, as one that has failed cannot gather.
+    """
 
     def __init__(
         self, assemble: Callable[[Any], Assembly], model: Any, arguments: FitArguments, random: Any
@@ -82,13 +89,19 @@ class _Job:
         self._callbacks: list[Callback] = as_callbacks(arguments.callbacks)
         self._random = random
         self._before: Any = None
+        self._shards: dict[
+            str, torch.Tensor
+        ] = {}  # Those in attributes, in the order in which they are met.
 
     def run(self, device: torch.device, workers: Workers) -> None:
         assembly = self._assemble(self._model)
         learner, subject = assembly.learner, Subject(self._model, assembly.learner)
+        setup = learner.compiled()
+        holders = [self._model, *self._callbacks, setup.updater, *self._model.optimizers.values()]
+        distribute(learner.module, learner.shard, device, workers, [*holders, setup.penalty])
         learner.move([device], workers, self._model)
         set_random_state(self._random, device)
-        if workers.rank == 0:
+        if workers.rank == 0 or learner.shard:
             self._before = learner.history, variables.digests(subject), self._attributes()
         fit(assembly, self._arguments)
 
@@ -96,7 +109,7 @@ class _Job:
         learner = self._assemble(self._model).learner
         if self._before is None or learner.history is self._before[0]:  # Training never began.
             return None
-        attributes = []
+        attributes, self._shards = [], {}
         for before, now in zip(self._before[2], self._attributes(), strict=True):
             changes = {}
             for name, (value, pickled) in now.items():
@@ -104,18 +117,33 @@ class _Job:
                 if not in_place or before[name][1] != pickled:
                     changes[name] = (pickled, in_place)
             attributes.append(changes)
-        return {
-            "weights": learner.module.state_dict(),
+        weights, state = learner.module.state_dict(), learner.state_dict()
+        leaves = named_leaves([weights, state]) if learner.shard else ()
+        self._shards |= {name: one for name, one in leaves if shards.is_shard(one)}
+        own = {
+            "slices": {name: shards.local(one) for name, one in self._shards.items()},
+            "updates": learner.compiled().updater.updates_done(),
+        }
+        if learner.strategy.workers.rank > 0:
+            return own
+        return own | {
+            "shards": self._shards,
+            "weights": weights,
             "variables": variables.gather(Subject(self._model, learner), self._before[1]),
-            "state": learner.state_dict(),
+            "state": state,
             "random": get_random_state(learner.device),
             "attributes": attributes,
         }
 
     def take_back(self, path: Path) -> None:
+        results = None
         try:
-            self._take(transport.unpack(path))
+            results = transport.unpack(path)
+            if not results["shards"] or self._join(results, path):
+                self._take(results)
         except Exception as error:
+            if results and results["shards"]:  # The file has only worker 0's slices.
+                transport.pack(results, path)
             kept = shutil.move(path, Path(mkdtemp(prefix="kerastorch-results-"), "results.pt"))
             raise RuntimeError(
                 "The workers' results do not fit this model, as happens when training adds "
@@ -123,8 +151,24 @@ class _Job:
                 f"The trained weights are torch.load({str(kept)!r}, weights_only=False)['weights']."
             ) from error
 
+    def _join(self, results: dict[str, Any], path: Path) -> bool:
+        """Fill the sharded tensors in worker 0's results, if all their slices are there."""
+        ranks = range(1, len(self._assemble(self._model).learner.devices))
+        paths = [path.with_suffix(f".{rank}") for rank in ranks]
+        everyones = [results, *(transport.unpack(one) for one in paths if one.exists())]
+        if [one["updates"] for one in everyones] != [results["updates"]] * (len(paths) + 1):
+            warn(
+                "The sharded workers did not all hand back their slices of one update, so the "
+                "model is as it was before this fit. BackupAndRestore keeps such a run."
+            )
+            return False
+        for name, blank in results["shards"].items():
+            slices = [one["slices"].pop(name).cpu() for one in everyones]
+            blank.copy_(slices[0] if slices[0].shape == blank.shape else torch.cat(slices))
+        return True
+
     def _take(self, results: dict[str, Any]) -> None:
-        learner, shared = self._assemble(self._model).learner, self._shared()
+        learner, shared = self._assemble(self._model).learner, self._shared() | results["shards"]
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, name: str) -> Any:
@@ -162,9 +206,13 @@ class _Job:
     def _attributes(self) -> list[dict[str, tuple[Any, bytes | None]]]:
         """Pickle the attributes one at a time, so that one failure loses no other."""
         names = {id(value): name for name, value in self._shared().items()}
+        found = self._shards
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, value: Any) -> str | None:
+                if id(value) not in names and shards.is_shard(value):
+                    names[id(value)] = name = f"shard {len(found)}"
+                    found[name] = value
                 return names.get(id(value))
 
         def pickled(value: Any) -> bytes | None:

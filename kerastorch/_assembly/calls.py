@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from kerastorch import _checks, _fast
 from kerastorch._assembly.schedule_free import ScheduleFree
+from kerastorch._assembly.sharded import ShardedStep, check_settings
 from kerastorch._base.hints import add_hint
 from kerastorch._base.layers import activation_size, has_large_activations
 from kerastorch._base.messages import check_count
@@ -27,6 +28,7 @@ from kerastorch._data.sources import (
     is_in_memory,
     open_source,
 )
+from kerastorch._devices.fsdp import Sharded
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine import loops
 from kerastorch._engine.learner import Learner
@@ -155,7 +157,7 @@ class Assembly:
         form.inputs_only = True
         source, module = open_source(asked, form), self.learner.module
         function = self.model.predict_step
-        if not self.overrides("predict_step"):
+        if not (self.overrides("predict_step") or isinstance(self.learner.strategy, Sharded)):
             function = _fast.with_channels_last(module, function)
         if probabilities is not None:
             function = _checks.watching_activations(function, module, probabilities.guessed)
@@ -170,7 +172,8 @@ class Assembly:
         class_weight: Any = None,
         validation: Validation | None = None,
     ) -> Step:
-        step = Step(self.learner, self.model, strategy, training)
+        kind = ShardedStep if isinstance(strategy, Sharded) else Step
+        step = kind(self.learner, self.model, strategy, training)
         own_step = self.overrides("train_step" if training else "test_step")
         step.is_default = not (own_step or self.overrides("compute_loss", "compute_metrics"))
         step.is_default &= self.learner.compiled().penalty is None
@@ -192,7 +195,10 @@ class Assembly:
             else:
                 step.class_weights = weights
         _checks.add_checks(step, source, own_step, validation.step if validation else None)
-        _fast.add_shortcuts(step)
+        if isinstance(step, ShardedStep):
+            step.set_up_updates()
+        else:
+            _fast.add_shortcuts(step)
         return step
 
     def trainer(self, step: Step, say: Callable[[str], None] | None) -> Any:
@@ -203,6 +209,7 @@ class Assembly:
     def check_trainable(self, strategy: Strategy) -> None:
         self.learner.check_trainable()
         strategy.check(self.learner.module)
+        check_settings(self.learner)
         self.learner.compiled().updater.align()
         self.learner.turns.alone(_checks.check_modes, self.learner)
 

@@ -27,6 +27,11 @@ _HINTS = {
         "An encoder-decoder model gives logits only for given labels: keep 'labels' among the "
         "inputs, and leave y out. For new text, override predict_step to call module.generate."
     ),
+    ("mixed torch.Tensor and DTensor",): (
+        "A sharded weight is whole only while the forward of its block runs. Call the block "
+        "itself, or name a class that holds both the weight and its use: shard=[Block]. For a "
+        "penalty on weights, use compile(regularizers=...)."
+    ),
     ("argument #1 'indices'",): (
         "An Embedding takes integer ids, but the input is floating. Pass x.astype('int64')."
     ),

@@ -9,14 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from kerastorch._base.random import draw_seed, get_random_state, set_random_seed, set_random_state
-from kerastorch._devices.precision import Precision
+from kerastorch._devices import shards
 from kerastorch._devices.strategy import Strategy
-from kerastorch._devices.workers import Workers
-
-
-def strategy_for(device: torch.device, precision: str, workers: Workers) -> Strategy:
-    kind = Strategy if workers.count == 1 else DataParallel
-    return kind(device, Precision(precision, device), workers)
 
 
 class DataParallel(Strategy):
@@ -32,7 +26,7 @@ class DataParallel(Strategy):
     def synchronize(self, modules: Iterable[nn.Module], parameters: bool = True) -> None:
         for module in modules:
             tensors = [*(module.parameters() if parameters else ()), *module.buffers()]
-            self.workers.copy_from_rank_zero(tensors)
+            self.workers.copy_from_rank_zero([one for one in tensors if not shards.is_shard(one)])
 
     @contextmanager
     def own_random_numbers(self) -> Iterator[None]:

@@ -46,7 +46,7 @@ def _standard_start_method() -> Iterator[None]:
 
 
 def run_workers(folder: Path, devices: list[torch.device]) -> None:
-    """Have each worker `run` the object in `folder / "job"`, and worker 0 write its `results`.
+    """Have each worker `run` the object in `folder / "job"`, and write its `results`, if any.
 
     torch.multiprocessing would not do: it loses an exception's class, and ends the other workers
     with `terminate`, which on Windows leaves them no time to hand anything back.
@@ -128,9 +128,9 @@ def _work(
         _report(folder, rank, error)
         code = 1
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if job is not None and rank == 0 and (results := job.results()) is not None:
-        transport.pack(results, folder / "unfinished")
-        (folder / "unfinished").replace(folder / "results")
+    if job is not None and (results := job.results()) is not None:
+        transport.pack(results, folder / f"unfinished.{rank}")
+        (folder / f"unfinished.{rank}").replace(folder / f"results.{rank}")
     if code:
         sys.stdout.flush()
         os._exit(code)  # An orderly exit could wait for workers that are gone.

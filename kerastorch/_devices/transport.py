@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from kerastorch._devices import shards
+
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
 
 
@@ -28,6 +30,10 @@ def _open_hdf5(filename: str, name: str) -> Any:
     return h5py.File(filename, "r", locking=False)[name]
 
 
+def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
 def _address(array: Any) -> int:
     return int(array.__array_interface__["data"][0])
 
@@ -36,6 +42,8 @@ class _Pickler(pickle.Pickler):
     """Sends arrays that live on disk by name, since they may not fit in memory."""
 
     def reducer_override(self, value: Any) -> Any:
+        if shards.is_shard(value):  # The receiver fills it with every worker's slice.
+            return _blank, (tuple(value.shape), value.dtype)
         if isinstance(value, np.memmap) and value.filename and value.mode != "c":
             root: Any = value
             while isinstance(root.base, np.ndarray):

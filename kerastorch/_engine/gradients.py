@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kerastorch._devices.strategy import Strategy
+from kerastorch._devices.strategy import Parameters, Strategy
 from kerastorch.losses._base import Term
 
 
@@ -27,12 +27,16 @@ def _count(term: Term, is_filler: bool) -> Any:
 
 class Gradients:
     def __init__(
-        self, window: int, strategy: Strategy, scaler: torch.amp.GradScaler | None, only_these: bool
+        self,
+        window: int,
+        strategy: Strategy,
+        scaler: torch.amp.GradScaler | None,
+        others: Parameters,
     ) -> None:
-        """`only_these` keeps a backward pass out of parameters that the caller does not list."""
-        self.window, self.scaler, self._only_these = window, scaler, only_these
+        """`others` are the parameters that a backward pass must leave alone."""
+        self.window, self.scaler, self._others = window, scaler, others
         self.workers, self._averager = strategy.workers, strategy.new_averager()
-        self.batches = 0
+        self._strategy, self.batches = strategy, 0
         self._units: list[Any] = []
         self._counts: list[Any] = []
         self._summed: list[bool] = []
@@ -103,7 +107,7 @@ class Gradients:
         counts = [_count(term, is_filler) for term in terms]
         if self.batches == 0:
             self._summed = [term.summed for term in terms]
-            pairs = zip(counts, self._summed, strict=True)
+            pairs = zip(self._strategy.common(counts), self._summed, strict=True)
             self._units = [1 if summed else _or_one(one) * self.window for one, summed in pairs]
             self._counts, self._apart = [0] * len(terms), [{} for _ in terms[1:]]
         self._counts = [a + b for a, b in zip(self._counts, counts, strict=True)]
@@ -117,7 +121,7 @@ class Gradients:
                 continue
             trainable = [parameter for parameter in parameters if parameter.requires_grad]
             loss = loss if self.scaler is None else self.scaler.scale(loss)
-            found = torch.autograd.grad(loss, trainable, retain_graph=True, allow_unused=True)
+            found = self._strategy.gradients(loss, trainable, self._others)
             for parameter, gradient in zip(trainable, found, strict=True):
                 if gradient is not None:
                     gradients[parameter] = gradient + gradients.get(parameter, 0)
@@ -125,7 +129,6 @@ class Gradients:
             self._backward(first, parameters, retain_graph)
 
     def _backward(self, loss: Tensor, parameters: list[nn.Parameter], retain_graph: bool) -> None:
-        inputs = [p for p in parameters if p.requires_grad] if self._only_these else None
         if self.scaler is not None:
             loss = self.scaler.scale(loss)
-        loss.backward(retain_graph=retain_graph, inputs=inputs)
+        self._strategy.backward(loss, parameters, self._others, retain_graph)

@@ -3,6 +3,7 @@
 import secrets
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -13,8 +14,8 @@ from torch import nn
 from kerastorch._base.layers import BATCH_NORMS, first_parameter, set_frozen
 from kerastorch._base.tree import leaves, with_leaves
 from kerastorch._data.batch import BatchFormat
-from kerastorch._devices.ddp import strategy_for
 from kerastorch._devices.device import CPU
+from kerastorch._devices.fsdp import check_layout, strategy_for
 from kerastorch._devices.strategy import Strategy
 from kerastorch._devices.transfer import device_of, move
 from kerastorch._devices.workers import Workers
@@ -43,6 +44,8 @@ class Setup:
 
 
 class Learner:
+    shard: Any = False  # As `Model` got it, for the workers that a fit starts.
+
     def __init__(
         self,
         module: nn.Module,
@@ -52,7 +55,7 @@ class Learner:
     ) -> None:
         self.module, self.forward, self.turns = module, Forward(module), Turns.of(module)
         self.devices = devices  # More than one if fit starts workers of its own.
-        self.strategy = strategy_for(devices[0], "float32", workers)
+        self.strategy = strategy_for(devices[0], "float32", workers, module)
         self.setup: Setup | None = None
         self.missing: str | None = None  # Why a loaded model cannot train, and what to do.
         self.frozen: set[str] = set()  # Submodules that stay in eval mode.
@@ -87,7 +90,7 @@ class Learner:
         settings.check()
         objective, module = Objective(settings, self.forward), self.module
         check(objective)
-        strategy = strategy_for(self.device, settings.precision, self.strategy.workers)
+        strategy = strategy_for(self.device, settings.precision, self.strategy.workers, module)
         strategy.precision.check_weights(module)
         for one in (module, *objective.modules().values()):
             move([one], device_of(one) or (self.device if one is module else CPU), self.device)
@@ -118,10 +121,11 @@ class Learner:
     def move(self, devices: list[torch.device], workers: Workers, *holders: object) -> None:
         """Move everything, with the tensors and modules in the attributes of `holders`."""
         setup, old = self.setup, device_of(self.module) or self.device
+        check_layout(self.module, devices[0], workers)
         move([*self.modules().values(), *holders], old, devices[0])
         if (devices[0], workers) != (self.device, self.strategy.workers):
             precision = setup.settings.precision if setup else "float32"
-            self.strategy = strategy_for(devices[0], precision, workers)
+            self.strategy = strategy_for(devices[0], precision, workers, self.module)
             if setup is not None:
                 setup.updater.set_precision(self.strategy.precision)
         self.devices = devices
@@ -135,7 +139,7 @@ class Learner:
 
     def strategy_for_call(self) -> Strategy:
         """A callback may make its call on one worker alone, so it must not wait for others."""
-        return self.strategy.alone() if self.steps else self.strategy
+        return self.strategy.for_callback() if self.steps else self.strategy
 
     def batch_format(self, strategy: Strategy, y: Any, training: bool = False) -> BatchFormat:
         """Return what batches must be like now, having put the module back on its device."""
@@ -169,11 +173,18 @@ class Learner:
         self.compiled().updater.check_holds(self.module)
         self.strategy.precision.check_weights(self.module)
 
-    def write(self, writing: Callable[..., None], *arguments: Any) -> None:
+    def write(self, writing: Callable[..., None], *arguments: Any, state: bool = False) -> None:
         """Write a file on worker 0. Outside a fit the others wait, so that they can read it."""
-        if self.strategy.workers.rank == 0:
-            writing(*arguments)
+        with self.gathered(state):
+            if self.strategy.workers.rank == 0:
+                writing(*arguments)
         self.strategy_for_call().workers.gather(None)
+
+    def gathered(self, state: bool, more: Any = None) -> AbstractContextManager[None]:
+        """Let worker 0 write the weights, the training's `state` and `more`, even if sharded."""
+        return self.strategy.gathered(
+            lambda: [self.module.state_dict(keep_vars=True), state and self.state_dict(), more]
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Return what training has changed, other than the module's own tensors."""

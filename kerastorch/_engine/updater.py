@@ -16,7 +16,7 @@ from kerastorch._engine.gradients import Gradients
 from kerastorch._engine.settings import Settings
 from kerastorch.losses._base import Term
 from kerastorch.optimizers._clipping import clip, keeps_gradients, norm_of
-from kerastorch.optimizers._fusing import align_state, prepare_step
+from kerastorch.optimizers._fusing import align_state, cut_to_fit, prepare_step
 from kerastorch.optimizers._habits import sync_rate, warn_of_trainable
 from kerastorch.optimizers._rates import get_rate, parameters_of, set_rate
 from kerastorch.optimizers._recipe import built_from
@@ -43,6 +43,7 @@ class Counters:
 
 class Updater:
     is_watched = False  # Someone may ask for `gradient_norm`, so take it before it is lost.
+    _always_measures = False
 
     def __init__(
         self,
@@ -182,10 +183,8 @@ class Updater:
         gradients = self._open.get(names)
         if gradients is None:
             held = set(map(id, self.parameters(names)))
-            only_these = any(id(p) not in held and p.is_floating_point() for p in self.known)
-            gradients = Gradients(
-                self.accumulation_steps, strategy, self.scalers[names[0]], only_these
-            )
+            others = [p for p in self.known if id(p) not in held and p.is_floating_point()]
+            gradients = Gradients(self.accumulation_steps, strategy, self.scalers[names[0]], others)
             self._open[names] = gradients
         return gradients
 
@@ -293,9 +292,13 @@ class Updater:
         """Return the norm from before, if it had to be taken."""
         if self._keeps_gradients:
             return None
-        norm = norm_of(parameters) if self.is_watched or self.clipnorm else None
+        measures = self.is_watched or self.clipnorm or self._always_measures
+        norm = norm_of(parameters) if measures else None
         clip(parameters, norm, *self._limits)
         return norm
+
+    def measure_every_norm(self) -> None:
+        self._always_measures, self._keeps_gradients = True, False
 
     def gradient_norm(self) -> float | None:
         """Return the norm of the latest update's gradient, unscaled and before any clipping."""
@@ -371,7 +374,7 @@ class Updater:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, optimizer in self.optimizers.items():
-            optimizer.load_state_dict(state["optimizers"][name])
+            optimizer.load_state_dict(cut_to_fit(state["optimizers"][name], optimizer))
         set_modes(self.with_modes, False)  # It may have been saved in the middle of a step.
         self.load_progress(state)
         self.discard()

@@ -28,8 +28,9 @@ class Backups:
     def write(self, path: Path) -> None:
         """Every worker must call it, and worker 0 writes."""
         place = self._run.state_dict()
-        if self._run.step.strategy.workers.rank == 0:
-            save_model(self._subject, path, self._signature, place, self._digests)
+        with self._run.learner.gathered(True, place):
+            if self._run.step.strategy.workers.rank == 0:
+                save_model(self._subject, path, self._signature, place, self._digests)
 
     def restore(self, path: Path) -> None:
         """Put a backup into the model and its fit, from `on_train_begin` or `on_epoch_begin`."""

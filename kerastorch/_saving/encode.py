@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kerastorch._devices import shards
 from kerastorch._saving import container, generators, names, objects, rows
 from kerastorch._saving.objects import Unstorable
 from kerastorch._saving.tensors import sparse_parts, viewed_parameter, why_unstorable
@@ -165,9 +166,9 @@ class Encoder:
         return {"class" if isinstance(value, type) else "function": name}
 
     def _mutable(self, value: Any, where: str, depth: int) -> dict[str, Any]:
-        cls = type(value)
+        cls = shards.class_of(value)
         if isinstance(value, Tensor):
-            return self._tensor(value, where, depth)
+            return self._tensor(shards.whole(value), where, depth)
         if cls is list and self._data_only and len(value) >= rows.FEWEST and type(value[0]) is dict:
             packer = self._packers.pop(where, None) or rows.Packer()  # Ours alone meanwhile.
             packed, self._packers[where] = packer.pack(value), packer

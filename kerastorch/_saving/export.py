@@ -15,12 +15,21 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.passes import move_to_device_pass
 
 from kerastorch._base.files import PathLike, as_path, atomic_write
+from kerastorch._devices.shards import is_sharded
 from kerastorch._engine.forward import IntegerCasts
 from kerastorch._saving.objects import unwrap
 
 _ONNX_LIMIT = 2**31 - 2**24  # Protocol buffers end at 2 GiB; the graph needs some of that.
 Axes = int | Sequence[int] | Mapping[int, str]
 DynamicAxes = Axes | Mapping[str, Axes] | None
+
+
+def check_exportable(module: nn.Module) -> None:
+    if is_sharded(module):
+        raise ValueError(
+            "A sharded model cannot be exported, as each worker holds only a part of it. Call "
+            "model.save(path), and in one process Model.load(path).export(...)."
+        )
 
 
 def export_module(

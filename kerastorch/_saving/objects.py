@@ -16,6 +16,7 @@ from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
 from kerastorch._base.files import LoadError
+from kerastorch._devices import shards, units
 from kerastorch._saving import libraries
 from kerastorch._saving.names import TORCH_HOOKS, derives_from, name_of
 from kerastorch.metrics._base import BuiltIn
@@ -32,6 +33,7 @@ _DERIVED = {
     "_output_capturing_hooks_installed",
     "__orig_class__",
 }
+_OF_SHARDING = ("_is_fsdp_", "_fsdp_", "__composable_api_", units.ATTRIBUTE)
 _METHODS = (types.FunctionType, types.MethodDescriptorType, staticmethod, classmethod)
 
 
@@ -73,7 +75,9 @@ def take_apart(value: Any) -> tuple[type, dict[str, Any]]:
     attributes = {name: item for name, item in own.items() if name not in _DERIVED}
     attributes |= {name: getattr(value, name) for name in _slots(cls) if hasattr(value, name)}
     if isinstance(value, nn.Module):
-        cls = parametrize.type_before_parametrizations(value)
+        cls = shards.class_of(value)
+        cls = cls.__bases__[0] if parametrize.is_parametrized(value) else cls
+        attributes = {k: item for k, item in attributes.items() if not k.startswith(_OF_SHARDING)}
         _take_module_apart(attributes)
         if any(parameter._backward_hooks for parameter in value.parameters(recurse=False)):
             attributes["_backward_hooks"] = Unstorable("a hook on a parameter")
@@ -177,6 +181,8 @@ def _is_dispensable(table: str, hook: Any) -> bool:
     """Tell a library's hook that only renames old keys, or that the library installs on demand."""
     hook = getattr(hook, "hook", hook)
     owner = name_of(hook if hasattr(hook, "__qualname__") else type(hook))
+    if owner.startswith(("torch.distributed.fsdp.", units.__name__)):
+        return True
     if "state_dict" in table:
         return owner.startswith(("torch.", "torchvision.", "transformers.", "timm.", "peft."))
     return owner.startswith("transformers.utils.output_capturing:")

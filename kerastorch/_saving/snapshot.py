@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from kerastorch._devices.shards import class_of
 from kerastorch._engine.learner import Learner
 from kerastorch._saving.objects import unwrap
 from kerastorch._saving.weights import plain_names
@@ -104,7 +105,7 @@ def _describe(part: nn.Module) -> str:
     own = part.named_parameters(recurse=False)
     shapes = {name: "lazy" if is_lazy(p) else (*p.shape, str(p.dtype)[6:]) for name, p in own}
     settings = re.sub(r" at 0x\w+", "", part.extra_repr())
-    return f"{type(part).__name__}({settings})" + (f" with {shapes}" if shapes else "")
+    return f"{class_of(part).__name__}({settings})" + (f" with {shapes}" if shapes else "")
 
 
 def _name(loss: Any) -> str:

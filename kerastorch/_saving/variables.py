@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kerastorch._base.undo import refill
+from kerastorch._devices.shards import class_of
 from kerastorch._saving import generators, snapshot
 from kerastorch._saving.objects import shadows_method
 from kerastorch._saving.snapshot import Subject
@@ -61,7 +62,7 @@ def gather(subject: Subject, at_start: Digests | None = None) -> dict[str, Any]:
             buffers = {key: owner._buffers.get(key) for key in owner._non_persistent_buffers_set}
             kept |= {key: one for key, one in buffers.items() if one is None or _is_data(one)}
             trainable = {k: p.requires_grad for k, p in owner.named_parameters(recurse=False)}
-        found[name] = (type(owner).__name__, kept, trainable)
+        found[name] = (class_of(owner).__name__, kept, trainable)
     return found
 
 
@@ -70,7 +71,7 @@ def put_back(subject: Subject, saved: Mapping[str, Any], same_run: bool) -> None
     busy = bool(subject.learner.steps)  # A pass that is under way has set the modes it needs.
     for name, owner in _owners(subject, losses=same_run).items():
         kind, values, trainable = saved.get(name, (None, {}, {}))
-        if kind != type(owner).__name__:
+        if kind != class_of(owner).__name__:
             continue
         for key, value in values.items():
             is_buffer = isinstance(owner, nn.Module) and key in owner._buffers

@@ -23,6 +23,7 @@ from kerastorch._base.files import (
     atomic_write,
     weights_path,
 )
+from kerastorch._devices import shards
 from kerastorch._saving import container, foreign
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.encode import Encoder
@@ -49,6 +50,7 @@ def save_weights(
     left_out = _unchanging(module, weights, frozen) if trainable_only else []
     for key in left_out:
         del weights[key]
+    weights.update({key: shards.whole(value) for key, value in weights.items()})
     if trainable_only and not weights:
         raise ValueError(
             "trainable_only=True would save nothing, since no parameter requires a gradient. "

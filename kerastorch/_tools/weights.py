@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from kerastorch._devices import shards
+
 
 def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     tensors = {k: v for k, v in module.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
@@ -17,7 +19,7 @@ def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def get_weights(module: nn.Module) -> list[NDArray[Any]]:
-    tensors = _tensors(module).values()
+    tensors = map(shards.joined, _tensors(module).values())
     return [
         (t.float() if t.dtype is torch.bfloat16 else t).numpy(force=True).copy() for t in tensors
     ]
@@ -39,4 +41,4 @@ def set_weights(module: nn.Module, weights: Sequence[Any]) -> None:
             )
     with torch.no_grad():
         for tensor, value in zip(tensors.values(), values, strict=True):
-            tensor.copy_(value)
+            tensor.copy_(shards.like(value, tensor))

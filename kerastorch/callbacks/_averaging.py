@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 
 from kerastorch._base.messages import check_choice, check_count, check_number, warn
+from kerastorch._devices import shards
 from kerastorch._devices.precision import at_least_float32
 from kerastorch.callbacks._base import Callback
 
@@ -112,8 +113,8 @@ class WeightAveraging(Callback):
         self._updates_seen = self.fit_state.total_updates
         if self._count:
             add = get_ema_multi_avg_fn(self.decay) if self.mode == "ema" else get_swa_multi_avg_fn()
-            current = [at_least_float32(self._live[name]) for name in self._average]
-            add(list(self._average.values()), current, self._count)
+            current = [at_least_float32(shards.local(self._live[name])) for name in self._average]
+            add(list(map(shards.local, self._average.values())), current, self._count)
         else:
             self._track()
         self._count += 1
@@ -155,8 +156,9 @@ class WeightAveraging(Callback):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        live, device = {name: tensor for name, tensor, _ in self._tensors()}, self.model.device
         self._average, self._trained = (
-            {name: value.to(self.model.device, copy=True) for name, value in state[part].items()}
+            {k: shards.like(v, live.get(k)).to(device, copy=True) for k, v in state[part].items()}
             for part in ("average", "trained")
         )
         self._count, self._updates_seen = state["count"], state["updates_seen"]

@@ -158,6 +158,7 @@ class ModelCheckpoint(Callback):
         self._save(state.epoch, state.batch, logs)
 
     def _save(self, epoch: int, batch: int, logs: Mapping[str, Any]) -> None:
+        logs = self._agreed(dict(logs))
         path = self._path({"step": self.fit_state.step, **logs, "epoch": epoch + 1, "batch": batch})
         value, note, news, is_best = None, None, "saving", False
         if self.save_best_only:
@@ -173,13 +174,17 @@ class ModelCheckpoint(Callback):
                 return
             note, news = {"owner": self._owner(), "best": value}, f"{news}; saving"
         report(self, epoch, f"{news} to {path}")
-        if self.model.worker_rank == 0:
+        if self.model.worker_rank == 0 or self.fit_state.is_sharded:
             only = self.trainable_only
             self.fit_state.save(path, self.save_weights_only, note, trainable_only=only)
         if is_best or not self.save_best_only:
             self.best, self._best_path = value, path if is_best else None
         if self.keep is not None:
             self._keep(path, value)
+
+    def _agreed(self, value: Any) -> Any:
+        """Sharded workers save together, so all must decide as worker 0 does."""
+        return self.fit_state.gather(value)[0] if self.fit_state.is_sharded else value
 
     def _ranks(self, value: float, path: Path) -> bool:
         """Say whether a value is among the best `keep`, and would replace no better file."""
@@ -200,7 +205,7 @@ class ModelCheckpoint(Callback):
     def _consider_file(self, path: Path) -> None:
         """Take up the score of a file that this model wrote before it was saved and loaded."""
         if not self._has_read_file:
-            self._has_read_file, note = True, self._own_note(path)
+            self._has_read_file, note = True, self._agreed(self._own_note(path))
             if note and self._monitor.beats(note["best"], self.best):
                 self.best, self._best_path = note["best"], path
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from kerastorch._base.every import Every
+from kerastorch._devices.shards import is_sharded
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.run import Run
 from kerastorch._saving import Backups, Subject, read_note, save_model, save_weights
@@ -203,6 +204,11 @@ class FitState:
         added = run.hooks.may_change_logs(callback)  # type: ignore[attr-defined]
         return all(step.knows_keys() for step in steps) and not added
 
+    @property
+    def is_sharded(self) -> bool:
+        """If so, every worker must take part in running or saving the model."""
+        return is_sharded(self._learner.module)
+
     def gather(self, value: T) -> list[T]:
         """Return every worker's `value`, by rank. All of them must make the call."""
         return self._learner.strategy.workers.gather(value)
@@ -220,14 +226,18 @@ class FitState:
         *,
         trainable_only: bool = False,
     ) -> None:
-        """Save from this worker alone. An HDF5 file also keeps the plain data `note`."""
-        learner = self._learner
-        if trainable_only:
-            save_weights(learner.module, path, note, trainable_only=True, frozen=learner.frozen)
-        elif weights_only:
-            save_weights(self._learner.module, path, note)
-        else:
-            save_model(self._subject, path, note)
+        """Save from this worker alone, or if `is_sharded` from all, of which worker 0 writes.
+
+        An HDF5 file also keeps the plain data `note`.
+        """
+        learner, only = self._learner, trainable_only
+        with learner.gathered(state=not (weights_only or only)):
+            if learner.strategy.workers.rank > 0 and self.is_sharded:
+                return
+            if weights_only or only:
+                save_weights(learner.module, path, note, trainable_only=only, frozen=learner.frozen)
+            else:
+                save_model(self._subject, path, note)
 
     def read_note(self, path: Path) -> Any:
         """Return the note that a file was saved with, or `None`."""

@@ -110,6 +110,12 @@ class TensorBoard(Callback):
         ):
             if isinstance(freq, Every):
                 self.fit_state.call_every(freq, partial(self._at_step, write))
+        shows_module = self.histogram_freq or self.embeddings_freq or self.write_graph
+        if shows_module and self.fit_state.is_sharded:
+            raise ValueError(
+                "TensorBoard writes from worker 0, which holds only a part of a sharded model. "
+                "Leave out histogram_freq, embeddings_freq and write_graph."
+            )
         if self.embeddings_freq:
             # A bad name or file fails here, before the first epoch.
             list(embeddings_of(self.model.module, self.embeddings_metadata))

@@ -1,8 +1,10 @@
-"""Measuring and clipping gradients, sparse ones too."""
+"""Measuring and clipping gradients, sparse and sharded ones too."""
 
-import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 from torch.optim import Optimizer
+
+from kerastorch._devices import shards
 
 
 def _values(parameters: list[nn.Parameter]) -> list[Tensor]:
@@ -18,9 +20,15 @@ def _values(parameters: list[nn.Parameter]) -> list[Tensor]:
     return found
 
 
+def _has_shards(values: list[Tensor]) -> bool:
+    return any(map(shards.is_shard, values))
+
+
 def norm_of(parameters: list[nn.Parameter]) -> Tensor | None:
     """Return the norm of all the gradients together, or None if there are none."""
     values = _values(parameters)
+    if _has_shards(values):
+        return vector_norm(shards.norms_of(values))  # type: ignore[no-any-return]
     return nn.utils.get_total_norm(values) if values else None
 
 
@@ -33,20 +41,29 @@ def clip(
 ) -> None:
     """Limit each gradient's norm or their joint `norm`, and then each value."""
     if most_each is not None:
-        for value in _values(parameters):
-            value.mul_(most_each / torch.linalg.vector_norm(value).clamp(min=most_each))
+        values = _values(parameters)
+        norms = shards.norms_of(values) if _has_shards(values) else map(vector_norm, values)
+        for value, own in zip(map(shards.local, values), norms, strict=True):
+            value.mul_(most_each / own.clamp(min=most_each))
     if most_together is None and most_value is None:
         return
-    dense = [p for p in parameters if p.grad is not None and not p.grad.is_sparse]
-    sparse = _values([p for p in parameters if p.grad is not None and p.grad.is_sparse])
+    dense: list[nn.Parameter] = []
+    others: list[Tensor] = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is None:
+            continue
+        if gradient.is_sparse or shards.is_shard(gradient):
+            others += map(shards.local, _values([parameter]))
+        else:
+            dense.append(parameter)
     if most_together is not None and norm is not None:
         nn.utils.clip_grads_with_norm_(dense, most_together, norm)
-        for value in sparse:
+        for value in others:
             value.mul_((most_together / (norm + 1e-6)).clamp(max=1))
     if most_value is not None:
         if dense:
             nn.utils.clip_grad_value_(dense, most_value)
-        for value in sparse:
+        for value in others:
             value.clamp_(-most_value, most_value)
 
 

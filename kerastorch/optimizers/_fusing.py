@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from kerastorch._base.strides import is_dense
+from kerastorch._devices import shards
 from kerastorch._devices.device import capabilities
 
 # In half precision the fused kernels round differently enough to notice.
@@ -55,6 +56,19 @@ def align_state(optimizer: Optimizer) -> None:
                     state[key] = _aligned(value, parameter)
 
 
+def cut_to_fit(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """Shard a `state_dict` as its parameters are. Torch would first put it on the device whole."""
+    own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if not any(map(shards.is_shard, own)):
+        return saved
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    state = dict(saved["state"])
+    for number, parameter in zip(numbers, own, strict=False):
+        if number in state:
+            state[number] = {k: shards.like(one, parameter) for k, one in state[number].items()}
+    return saved | {"state": state}
+
+
 def prepare_step(optimizer: Optimizer) -> None:
     """Make `optimizer.step()` safe for the gradients that are there now."""
     fused = [group for group in optimizer.param_groups if group.get("fused")]
@@ -76,8 +90,9 @@ def prepare_step(optimizer: Optimizer) -> None:
 
 
 def is_fusable(parameter: Tensor) -> bool:
+    is_plain = type(parameter) in (Tensor, torch.nn.Parameter)
     return (
-        (type(parameter) in (Tensor, torch.nn.Parameter) or is_lazy(parameter))
+        (is_plain or is_lazy(parameter) or shards.is_shard(parameter))
         and capabilities(parameter.device).fused_adam
         and parameter.dtype in _DTYPES
         and parameter.layout == torch.strided
@@ -125,6 +140,8 @@ def _aligned(value: Any, parameter: Tensor) -> Any:
         return value if value.ndim == 0 and value.is_cpu else value.to(parameter.device)
     if not (value.is_floating_point() and parameter.is_floating_point()):
         return value.to(parameter.device)
+    if type(parameter) is not torch.nn.Parameter and shards.is_shard(parameter):
+        return shards.like(value, parameter)
     if value.device == parameter.device and has_layout_of(value, parameter):
         return value
     return torch.empty_like(parameter).copy_(value)

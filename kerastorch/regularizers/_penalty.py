@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from kerastorch._base.messages import look_up
 from kerastorch._base.picking import pick
 from kerastorch._base.tree import describe
+from kerastorch._devices import shards
 from kerastorch.regularizers._classes import L1, L2
 
 _NAMES = {"l1": L1, "l2": L2}
@@ -30,8 +32,7 @@ class Penalty:
         """As in Keras, a frozen parameter adds nothing."""
         for parameter, function in self._pairs:
             if parameter.requires_grad:
-                # In half precision, a sum over a large matrix would overflow.
-                value = function(parameter.to(torch.promote_types(parameter.dtype, torch.float32)))
+                value = _applied(function, parameter)
                 if not isinstance(value, Tensor) or value.ndim:
                     raise ValueError(
                         f"The regularizer {function!r} returned {describe(value)}, but must "
@@ -39,6 +40,15 @@ class Penalty:
                     )
                 loss = loss + value
         return loss
+
+
+def _applied(function: Callable[[Tensor], Tensor], parameter: Tensor) -> Any:
+    if shards.is_shard(parameter):  # Gathered again for the backward pass, rather than kept.
+        return checkpoint(
+            lambda: _applied(function, shards.for_loss(parameter)), use_reentrant=False
+        )
+    # In half precision, a sum over a large matrix would overflow.
+    return function(parameter.to(torch.promote_types(parameter.dtype, torch.float32)))
 
 
 def penalty_for(asked: Any, module: nn.Module) -> Penalty | None:

@@ -19,14 +19,14 @@ ALIKE = [scenario.__name__ for scenario in scenarios.ALIKE]
 OTHERS = ["row_ids", "batch_norm_and_dropout", "files"]
 
 
-def launch(folder, workers, names, nodes=1):
+def launch(folder, workers, names, nodes=1, module="scenarios"):
     """Start one launcher a node, and return their exit codes and all that they printed."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={nodes}"]
     command += [f"--nproc-per-node={workers}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    script = ["-m", "tests.workers.scenarios", str(folder), *names]
+    script = ["-m", f"tests.workers.{module}", str(folder), *names]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     with open(folder / "output", "w") as output:
         launchers = [
