@@ -90,7 +90,14 @@ def test_gan_draws_pictures_about_as_bright_as_digits(run):
         assert picture.size == (82, 82)
 
 
-TESTED_ABOVE = {"mnist", "fine_tune_resnet", "text_classifier", "custom_regression", "gan"}
+def test_lora_lowers_the_perplexity_and_keeps_a_small_file(run):
+    need_from_the_hub("distilbert/distilgpt2")
+    result = run("lora")
+    assert result["after"] < result["before"]
+    assert Path("adapter.safetensors").stat().st_size < 1e6
+
+
+TESTED_ABOVE = {"mnist", "fine_tune_resnet", "text_classifier", "custom_regression", "gan", "lora"}
 
 
 @pytest.mark.parametrize("name", sorted({p.stem for p in EXAMPLES.glob("*.py")} - TESTED_ABOVE))

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import kerastorch as kt
-from kerastorch.callbacks import LambdaCallback
+from kerastorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from tests.plain import assert_same_weights, compiled, plain_loop, weights
 from tests.real import stock
 from tests.real.stock import NO_DROPOUT, SIZES, Rows, pad, sentences
@@ -184,6 +184,22 @@ def test_predict_pads_a_language_models_logits_and_leaves_its_cache_out(hf):
         np.testing.assert_allclose(logits[: len(expected)], expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["adapter.safetensors", "adapter.h5"])
+def test_a_lora_checkpoint_holds_the_adapter_alone_and_restores_the_model(hf, tmp_path, name):
+    base, batch, path = llama(hf), pad(sentences()), tmp_path / name
+    model = compiled(lora(copy.deepcopy(base)), "adam", learning_rate=0.1)
+    before = weights(model.module)
+    checkpoint = ModelCheckpoint(path, save_weights_only=True, trainable_only=True)
+    model.fit(batch, batch_size=4, epochs=2, verbose=0, callbacks=[checkpoint])
+    changed = {key for key, one in weights(model.module).items() if not one.equal(before[key])}
+    assert changed == {key for key in before if "lora_" in key}
+    if path.suffix == ".safetensors":
+        assert set(pytest.importorskip("safetensors.torch").load_file(path)) == changed
+    fresh = kt.Model(lora(base))
+    fresh.load_weights(path)
+    assert_same_weights(fresh.module, model.module, rtol=0, atol=0)
+
+
 def test_t5_generates_in_predict_and_scores_its_text_in_validation(hf):
     model, rows = translator(hf), sentences()
     history = model.fit(Rows(rows), None, 3, 1, 0, validation_data=Rows(rows), **PADDED).history
@@ -244,6 +260,16 @@ def test_a_detector_takes_pairs_a_dataset_or_torchvisions_loader(wrap):
     expected = model.evaluate(images, targets, 2, 0, return_dict=True)["map"]
     assert history["val_map"] == [expected]
     assert [set(one) for one in model.predict(data, 2, 0)] == [{"boxes", "scores", "labels"}] * 3
+
+
+def test_watching_a_detectors_val_loss_is_refused_before_training():
+    model, data = compiled(stock.detector("retinanet"), "adam"), stock.pictures(2)
+    before = weights(model.module)
+    with pytest.raises(ValueError, match="no loss in eval mode"):
+        model.fit(*data, validation_data=data, verbose=0, callbacks=[EarlyStopping()])
+    assert_same_weights(model.module, before)
+    with pytest.raises(ValueError, match="validation_metrics"):
+        model.evaluate(*data, verbose=0)
 
 
 def test_detr_takes_a_list_of_labels_and_its_loss_terms_are_logged(hf):
