@@ -22,6 +22,7 @@ def multi_label():
 
 
 @pytest.mark.parametrize("labels", [["z", "a", "m"], [3, 1, 2], [1, -1], [True, False], [7.0, 2.0]])
+@pytest.mark.sweep
 def test_labels_come_back_as_they_went_in(labels):
     X, index = blobs(len(labels))
     y = np.array(labels)[index]

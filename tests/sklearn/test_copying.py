@@ -97,6 +97,7 @@ def test_a_callbacks_own_attribute_called_shared_is_just_copied():
     assert (reporter.shared, reporter.epochs, ran.shared["epoch"]) == ({"epochs": 0}, [], 0)
 
 
+@pytest.mark.sweep
 def test_named_callbacks_are_searched_replaced_and_turned_off():
     stopping = EarlyStopping("loss", min_delta=100)
     classifier = TorchClassifier(callbacks={"stop": stopping}, epochs=7)

@@ -57,6 +57,7 @@ def spellings(cls, device):
 
 
 @pytest.mark.parametrize("cls", TARGETS)
+@pytest.mark.sweep
 def test_spelling_out_each_default_gives_the_defaults_result(cls, device):
     def result(**given):
         estimator = cls(**{"epochs": 2, "random_state": 0, **given}).fit(X, TARGETS[cls])

@@ -93,6 +93,7 @@ def test_partial_fit_checks_the_classes():
         classifier.partial_fit(X, y + 1)
 
 
+@pytest.mark.sweep
 def test_a_heavy_chunk_counts_for_more_than_a_light_one():
     regressor = TorchRegressor(Constant, optimizer="sgd", learning_rate=0.03)
     for _ in range(50):

@@ -15,7 +15,8 @@ from sklearn.model_selection import cross_val_score
 from torch import nn
 
 from kerastorch import Model
-from kerastorch.callbacks import EarlyStopping
+from kerastorch._base.isolation import open_blocks
+from kerastorch.callbacks import EarlyStopping, LambdaCallback
 from kerastorch.sklearn import TorchClassifier
 from kerastorch.sklearn._copying import copied as copy_to
 from tests.sklearn.networks import QUICK, Net, blobs, weights
@@ -74,6 +75,18 @@ def test_the_seed_fixes_everything_and_leaves_the_callers_state_alone():
     assert not np.allclose(weights(noisy(1).fit(X, y).partial_fit(X, y)), weights(first))
 
 
+def test_a_fit_builds_and_trains_in_one_block_that_can_step_aside_for_other_fits():
+    def module():
+        blocks.append(list(open_blocks()))
+        return Net(4, 3)
+
+    blocks, noting = [], LambdaCallback(lambda *_: blocks.append(list(open_blocks())))
+    TorchClassifier(module, callbacks=[noting], epochs=1).fit(*blobs())
+    (building,), (training,) = blocks
+    assert building is training
+    assert not open_blocks()
+
+
 def test_without_a_seed_fits_differ_and_follow_numpys_generator():
     def two_fits():
         np.random.seed(3)
@@ -101,6 +114,7 @@ def test_fits_in_threads_are_repeatable():
         lambda net: {"module": lambda body: nn.Sequential(body), "module__body": net},
     ],
 )
+@pytest.mark.sweep
 def test_a_module_that_is_passed_in_never_learns_the_labels(pass_in):
     X, y = np.random.randn(120, 40), np.random.permutation(120) % 2
     net = Net(40, 2, width=64)

@@ -26,8 +26,9 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
 from tests.sklearn.networks import QUICK, Constant, Net, blobs
 
+pytestmark = pytest.mark.sweep
 
-@pytest.mark.sweep
+
 def test_the_default_classifier_is_good_on_wine():
     pipeline = make_pipeline(StandardScaler(), TorchClassifier(random_state=0))
     folds = KFold(5, shuffle=True, random_state=0)

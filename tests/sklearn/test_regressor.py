@@ -50,6 +50,7 @@ def test_sample_weight_gives_the_weighted_mean():
     assert_allclose(regressor.fit([[0], [0]], [0, 10], [9, 1]).predict([[0]]), [1], atol=1e-3)
 
 
+@pytest.mark.sweep
 def test_a_poisson_loss_predicts_counts_rather_than_their_logarithm():
     regressor = TorchRegressor(loss="poisson", module__depth=0, **QUICK)
     regressor.set_params(learning_rate=0.1, epochs=150).fit(np.zeros((3, 1)), [1, 2, 9])

@@ -18,6 +18,8 @@ from sklearn.pipeline import make_pipeline
 from kerastorch.sklearn import TorchClassifier, TorchRegressor, TorchTransformer
 from tests.sklearn.networks import Net
 
+pytestmark = pytest.mark.sweep
+
 X, Y = np.arange(40.0)[:, None], np.arange(40) % 2
 GROUPS = np.array(list("abcdefghij")).repeat(4)
 

@@ -43,6 +43,7 @@ def own_gaussian(y_pred, y_true):
     "loss", ["mse", "mae", "huber", "quantile", nn.MSELoss(), nn.L1Loss, nn.functional.mse_loss]
 )
 @pytest.mark.parametrize("scale_target", ["auto", True])
+@pytest.mark.sweep
 def test_a_loss_of_the_error_alone_trains_on_standardised_targets(loss, scale_target):
     regressor = TorchRegressor(loss=loss, scale_target=scale_target, **QUICK).fit(X, PRICES)
     assert regressor.score(X, PRICES) > 0.8
@@ -109,6 +110,7 @@ def test_a_module_that_starts_on_the_targets_scale_gets_no_warning():
         {"module__depth": 0, "loss": losses.Quantile([0.1, 0.5, 0.9])},
     ],
 )
+@pytest.mark.sweep
 def test_quantiles_get_a_column_each_in_the_units_of_y(given):
     regressor = TorchRegressor(**given, **SETTLED).fit(*NOISE)
     assert_allclose(regressor.predict([[0]]), [[110, 150, 190]], atol=2.5)
@@ -116,12 +118,14 @@ def test_quantiles_get_a_column_each_in_the_units_of_y(given):
         regressor.score(*NOISE)
 
 
+@pytest.mark.sweep
 def test_a_mean_and_a_variance_come_back_in_the_units_of_y():
     regressor = TorchRegressor(Spread(2), loss=nn.GaussianNLLLoss(), scale_target=True, **SETTLED)
     assert_allclose(regressor.fit(*NOISE).predict([[0]]), [[150, NOISE[1].var()]], rtol=0.02)
     assert regressor.score(*NOISE) == pytest.approx(0, abs=0.01)
 
 
+@pytest.mark.sweep
 def test_outputs_of_unknown_meaning_are_given_as_they_are_and_never_rescaled():
     regressor = TorchRegressor(Constant(2), loss=own_gaussian, **SETTLED)
     y = np.linspace(0, 2, 101)

@@ -53,6 +53,7 @@ def test_an_autoencoder_of_images_keeps_their_axes():
     assert transformer.estimator_.history_["val_mae"] == [pytest.approx(error, rel=1e-4)]
 
 
+@pytest.mark.sweep
 def test_it_is_searched_in_a_pipeline_and_names_its_columns():
     X, y = blobs()
     transformer = TorchTransformer(TorchRegressor(Autoencoder, **QUICK), reconstruct=True)
