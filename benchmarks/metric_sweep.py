@@ -285,6 +285,10 @@ def sklearn_cases(every: dict[str, Task]) -> Iterator[tuple[str, str, Any, Any]]
                     yield name, title, lambda metric=metric: metric, partial(metric, *arrays)
 
 
+def all_refused(verdicts: list[str]) -> bool:
+    return {verdict.split()[0] for verdict in verdicts} == {"refused"}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--verbose", action="store_true", help="print the refusals too")
@@ -304,18 +308,19 @@ def main() -> int:
                 by_name[name] += []
                 continue
             verdict, details = outcome(metric, every[title], direct)
-            if verdict == "refused" and verbose:
+            if verdict == "refused":
                 try:
                     direct()
+                except Exception:
+                    verdict = "refused by both"
+                if verbose and verdict == "refused":
                     print(f"refused  {name}, {title}: {details[:150]}")
-                except Exception:  # The library refuses it too.
-                    pass
             elif verdict in ("wrong", "late"):
                 faults += 1
                 print(f"{verdict:8} {name}, {title}: {details[:200]}")
             by_name[name].append(verdict)
         counts = Counter(verdict for verdicts in by_name.values() for verdict in verdicts)
-        refused = [name for name, verdicts in by_name.items() if set(verdicts) == {"refused"}]
+        refused = [name for name, verdicts in by_name.items() if all_refused(verdicts)]
         unbuilt = [name for name, verdicts in by_name.items() if not verdicts]
         print(f"{library}: {len(by_name)} metrics in {counts.total()} cases: {dict(counts)}")
         print(f"  {len(refused)} always refused: {', '.join(refused)}")

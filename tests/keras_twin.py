@@ -39,6 +39,8 @@ TARGETS = {
     "one_hot": lambda x: np.eye(3, dtype="float32")[_labels(x)],
     "flags": _flags,
     "flag": lambda x: _flags(x)[..., :1],
+    "soft": lambda x: 0.1 + 0.8 * _flags(x),
+    "padded": lambda x: np.eye(3, dtype="float32")[_labels(x)] * (x[:, :1] > 0),
     "texts": lambda x: np.stack([np.arange(ROWS) % 2 + 1, np.arange(ROWS) % 3], 1),
 }
 LAST_LAYERS = {
@@ -69,7 +71,8 @@ def histories(loss, metrics, last, targets, weighted=False, steps=(), validates=
     for library, model in zip((keras, kt), models, strict=True):
         made = [eval(line, {**vars(library.metrics), "torch": torch}) for line in metrics]
         for metric, line in zip(made, metrics, strict=True):
-            metric.name = line
+            if not isinstance(metric, str):
+                metric.name = line
         model.compile(
             optimizer=library.optimizers.SGD(0.02),
             loss=eval(loss, dict(vars(library.losses))),

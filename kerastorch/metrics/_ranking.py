@@ -154,7 +154,7 @@ class AUC(_Ranking):
         if self.thresholds is None and self.multi_label is None:
             super()._add(y_pred, y_true, weight, spec)
         else:
-            table = as_table(y_pred, y_true, weight, spec, self.name, self.average != "micro")
+            table = as_table(y_pred, y_true, weight, spec, self.name, bool(self.multi_label))
             scores, is_binary = table.raw, table.spec.kind != "categorical"
             if self.thresholds is not None or not is_binary:
                 scores = table.probabilities()

@@ -110,3 +110,40 @@ def test_the_arguments_have_kerass_order_and_defaults(name):
         given = {k: v for k, v in given.items() if k not in ("self", "kwargs")}
         theirs, ours = (getattr(one.metrics, name)(**given).name for one in (keras, kt))
         assert ours == re.sub(r"_\d+$", "", theirs)
+
+
+BINARY, ONE_HOT = "BinaryCrossentropy()", "CategoricalCrossentropy()"
+
+
+@pytest.mark.parametrize(
+    ("loss", "lines", "rest"),
+    [
+        (BINARY, "AUC() Precision() Recall() 'accuracy' Accuracy()", ("sigmoid", "flags")),
+        (BINARY, "BinaryAccuracy() TruePositives()", ("sigmoid", "soft")),
+        (BINARY, "MeanIoU(2) BinaryIoU()", ("sigmoid", "flag", True)),
+        (BINARY, "TruePositives()", ("sigmoid", "flag", False, (), True)),
+        ("BinaryCrossentropy(True)", "PrecisionAtRecall(0.5) BinaryCrossentropy()", (None, "flag")),
+        (ONE_HOT, "loss CategoricalAccuracy()", ("softmax", "padded")),
+        (f"Sparse{ONE_HOT[:-1]}ignore_class=0)", "SparseCategoricalAccuracy()", ("softmax", "labels")),
+        ("MeanSquaredError('sum')", "loss", (None, "values")),
+        ("Dice()", "loss", (None, "flags")),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:You are passing weight as `float`")
+def test_the_differences_that_the_manual_lists_are_real(loss, lines, rest):
+    found = differing(*histories(loss, lines.removeprefix("loss").split(), *rest))
+    assert found.keys() >= set(lines.replace("'", "").split())
+
+
+def test_the_exact_auc_tells_apart_scores_that_kerass_grid_does_not():
+    y, scores = np.array([0, 0, 1, 1]), np.array([0.001, 0.002, 0.003, 0.004], "float32")
+    (ours := kt.metrics.AUC()).update_state(y_pred=scores, y_true=y)
+    assert (float(keras.metrics.AUC()(y, scores)), ours.result()) == (0.5, 1)
+
+
+@pytest.mark.parametrize("path", ["losses", "metrics"])
+def test_the_manuals_table_has_each_of_kerass_classes_on_the_right_side(path):
+    row = next(line for line in PAGE.read_text().splitlines() if line.startswith(f"| `{path}` |"))
+    here, absent = (set(re.findall(r"`([A-Z]\w+)`", cell)) for cell in row.split("|")[2:4])
+    theirs, ours = (classes_of(getattr(one, path)) for one in (keras, kt))
+    assert (here, absent) == (theirs & ours, theirs - ours)
