@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ from kerastorch._engine.settings import Settings
 from kerastorch._engine.step import Step
 from kerastorch._saving import Subject
 from kerastorch._spawning import fit_on_workers
-from kerastorch._tools import attributes
+from kerastorch._tools import attributes, keras_names
 from kerastorch._tools import weights as weight_lists
 from kerastorch._tools.attributes import Offered
 from kerastorch._tools.loss_weights import LossWeights
@@ -186,6 +186,11 @@ class Model:
         learner = vars(self)[_LEARNER] = Learner(module, devices, workers, History)
         learner.shard = shard
         learner.move(devices, workers, self)
+
+    if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+        def __getattr__(self, name: str) -> Any:
+            return keras_names.missing_attribute(self, name, super())
 
     def __call__(self, x: Any, training: bool | None = None) -> Any:
         """Return the module's tensors for one batch, with gradients. `None` keeps its mode."""

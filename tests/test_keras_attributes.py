@@ -149,6 +149,7 @@ def test_a_rate_in_any_form_gets_no_warning():
         (kt, "Input", "LazyLinear"),
         (kt.optimizers, "Lion", "timm"),
         (kt.utils, "PyDataset", "Dataset"),
+        (kt.callbacks, "SwapEMAWeights", "WeightAveraging"),
     ],
 )
 def test_a_name_that_we_leave_out_says_what_to_use(module, name, advice):
@@ -157,6 +158,41 @@ def test_a_name_that_we_leave_out_says_what_to_use(module, name, advice):
         getattr(module, name)
     with pytest.raises(ImportError, match=advice):
         exec(f"from {module.__name__} import {name}")
+
+
+@pytest.mark.parametrize(
+    "line", ["from kerastorch.layers import Dense", "import kerastorch.layers"]
+)
+def test_an_import_from_a_module_that_we_leave_out_says_what_to_use(line):
+    with pytest.raises(ModuleNotFoundError, match="Dense is nn.Linear"):
+        exec(line)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("weights", "get_weights"), ("add", "torch.nn"), ("inputs", "summary"), ("other", "'other'$")],
+)
+def test_an_attribute_that_we_leave_out_says_what_to_use_and_is_free_to_set(name, advice):
+    model = kt.Model(mlp())
+    with pytest.raises(AttributeError, match=advice):
+        getattr(model, name)
+    setattr(model, name, 1)
+    assert getattr(copy.deepcopy(model), name) == 1
+
+
+def test_a_propertys_own_error_and_another_bases_attributes_come_through():
+    class Typo(kt.Model):
+        weights = property(lambda self: self.module.wieght)
+
+    class Answers:
+        def __getattr__(self, name):
+            if name != "weights":
+                raise AttributeError(name)
+            return 1
+
+    with pytest.raises(AttributeError, match="wieght"):
+        _ = Typo(mlp()).weights
+    assert type("Both", (kt.Model, Answers), {})(mlp()).weights == 1
 
 
 def test_utils_has_our_own_functions():

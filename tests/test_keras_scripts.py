@@ -51,7 +51,10 @@ def script(name):
     return (EXAMPLES / f"{name}.py").read_text()
 
 
-@pytest.mark.parametrize("path", ["", ".losses", ".metrics", ".models", ".utils", ".optimizers"])
+PACKAGES = ".callbacks .losses .metrics .models .optimizers .optimizers.schedules .regularizers"
+
+
+@pytest.mark.parametrize("path", ["", ".utils", *PACKAGES.split()])
 def test_each_of_kerass_names_exists_or_says_what_to_use(path):
     theirs, ours = (eval(f"library{path}", {"library": one}) for one in (keras, kt))
     messages = []

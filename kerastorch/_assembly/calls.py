@@ -36,11 +36,11 @@ from kerastorch._engine.own_metrics import OwnMetrics
 from kerastorch._engine.predictor import Predictor
 from kerastorch._engine.run import Validation
 from kerastorch._engine.step import Step
+from kerastorch._tools.keras_names import explain_attribute
 from kerastorch.callbacks._display import Display
 from kerastorch.callbacks._list import CallbackList
 from kerastorch.losses._class_weights import ClassWeights
 from kerastorch.losses._probabilities import Probabilities
-from kerastorch.metrics._base import Metric
 
 
 @dataclass(slots=True)
@@ -185,9 +185,8 @@ class Assembly:
         step.adds_terms = self.adds_terms()
         is_detector = step.detects and not (training or step.same_shapes)
         step.has_loss = not is_detector or self.overrides("test_step", "compute_loss")
-        listed = getattr(self.model, "metrics", None) if not step.is_default else None
-        if isinstance(listed, list | tuple):
-            step.tracker.own = OwnMetrics([one for one in listed if isinstance(one, Metric)])
+        if not step.is_default:
+            step.tracker.own = OwnMetrics.of(self.model)
         if class_weight is not None and source is not None:
             weights = ClassWeights(class_weight, source.targets(), step.objective.losses[0].spec)
             if own_step:
@@ -256,6 +255,7 @@ class Assembly:
             yield
         except Exception as error:
             add_hint(error)
+            explain_attribute(error)
             raise
         finally:
             display.close()

@@ -9,12 +9,32 @@ from typing import NoReturn
 from kerastorch._base.messages import suggest
 
 
+class _Submodules:
+    """The last finder that `import` asks. It explains `from kerastorch.layers import Dense`."""
+
+    def __init__(self) -> None:
+        self.errors: dict[str, str] = {}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in self.errors:
+            raise ModuleNotFoundError(self.errors[name], name=name)
+
+
+_SUBMODULES = _Submodules()
+sys.meta_path.append(_SUBMODULES)
+
+
 def explain_missing(module: str, advice: Mapping[str, str]) -> Callable[[str], NoReturn]:
     """Return a `__getattr__` for `module`. A key of `advice` is names with spaces between."""
-    by_name = {name: text for names, text in advice.items() for name in names.split()}
+    errors = {
+        f"{module}.{name}": f"{module} has no {name!r}. {text}"
+        for names, text in advice.items()
+        for name in names.split()
+    }
+    _SUBMODULES.errors |= errors
 
     def missing(name: str) -> NoReturn:
-        if name not in by_name:
+        if f"{module}.{name}" not in errors:
             nearest = suggest(name, vars(sys.modules[module]).get("__all__", ()))
             raise AttributeError(f"module {module!r} has no attribute {name!r}.{nearest}")
         # `from module import name` would put its own words in place of an AttributeError's.
@@ -24,7 +44,7 @@ def explain_missing(module: str, advice: Mapping[str, str]) -> Callable[[str], N
             caller = caller.f_back
         imports = caller and caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]
         kind = ImportError if imports else AttributeError
-        raise kind(f"{module} has no {name!r}. {by_name[name]}")
+        raise kind(errors[f"{module}.{name}"])
 
     return missing
 

@@ -1,9 +1,12 @@
 """What to use for each name of the `keras` package that we leave out."""
 
+import inspect
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+
+from kerastorch._tools.attributes import Offered
 
 ADVICE = {
     "layers activations": (
@@ -50,27 +53,46 @@ _UPDATE = (
     "backward to optimizer.apply."
 )
 _OF_MODELS = {
-    "zero_grad trainable_variables": _UPDATE,
-    "metrics get_metrics_result reset_metrics compiled_metrics": (
+    "zero_grad trainable_variables": f"The parameters are in trainable_weights. {_UPDATE}",
+    "metrics metrics_variables get_metrics_result reset_metrics compiled_metrics": (
         "Call self.compute_metrics(x, y, y_pred), and the compiled metrics reach the logs by "
         "themselves. Keep a metric of your own in an attribute, and return its result()."
     ),
-    "losses add_loss compiled_loss": (
+    "loss losses add_loss compiled_loss": (
         "Call or override compute_loss, which includes compile(regularizers=...)."
     ),
-    "weights variables non_trainable_weights": "Use model.parameters() or model.get_weights().",
+    "weights variables non_trainable_weights non_trainable_variables": (
+        "Use model.parameters() or model.get_weights()."
+    ),
+    "add pop add_weight add_variable call": "Build the network from torch.nn: it is model.module.",
+    "build built": "A torch module is built when it is made, and a lazy layer at its first call.",
+    "input inputs output outputs input_shape output_shape compute_output_shape": (
+        "A torch module declares no inputs or outputs. model.summary(x[:1]) shows the shapes, and "
+        "torchvision.models.feature_extraction gives inner outputs."
+    ),
+    "get_config to_json get_compile_config": "Use model.save(path) and load_model(path).",
+    "name": "Use type(model.module).__name__, or set model.name yourself.",
+    "quantize": "Use torchao on model.module.",
 }
 _OF_TORCH = {Optimizer: "apply apply_gradients scale_loss", nn.Parameter: "value assign_sub"}
+_BY_ATTRIBUTE = {name: text for names, text in _OF_MODELS.items() for name in names.split()}
 
 
-def explain_attribute(error: BaseException, model: Any) -> None:
-    """Add what to use to the error for an attribute that a step written for Keras asks for."""
-    if not isinstance(error, AttributeError):
-        return
-    if error.obj is model:
-        advice = _OF_MODELS
-    else:
-        advice = {names: _UPDATE for cls, names in _OF_TORCH.items() if isinstance(error.obj, cls)}
-    for names, text in advice.items():
-        if error.name in names.split() and text not in str(error):
-            error.args = (f"{error}. {text}",)
+def missing_attribute(model: Any, name: str, later_bases: Any) -> Any:
+    """Be `Model.__getattr__`: raise the usual error, with what to use if the name is Keras's."""
+    if hasattr(later_bases, "__getattr__"):
+        return later_bases.__getattr__(name)
+    found = inspect.getattr_static(type(model), name, None)
+    if found is not None and not isinstance(found, Offered):
+        return object.__getattribute__(model, name)  # Python has dropped a property's own error.
+    advice = f". {_BY_ATTRIBUTE[name]}" if name in _BY_ATTRIBUTE else ""
+    text = f"{type(model).__name__!r} object has no attribute {name!r}{advice}"
+    raise AttributeError(text, name=name, obj=model)
+
+
+def explain_attribute(error: BaseException) -> None:
+    """Add what to use to the error of a step that asks torch's objects for Keras's attributes."""
+    if isinstance(error, AttributeError) and _UPDATE not in str(error):
+        for cls, names in _OF_TORCH.items():
+            if isinstance(error.obj, cls) and error.name in names.split():
+                error.args = (f"{error}. {_UPDATE}",)

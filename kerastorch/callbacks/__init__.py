@@ -1,5 +1,8 @@
 """Objects that `fit`, `evaluate` and `predict` call as they go, with Keras's hooks."""
 
+from typing import TYPE_CHECKING
+
+from kerastorch._base.left_out import explain_missing as _explain_missing
 from kerastorch.callbacks._averaging import WeightAveraging
 from kerastorch.callbacks._backup import BackupAndRestore
 from kerastorch.callbacks._base import Callback, LambdaCallback
@@ -35,3 +38,14 @@ __all__ = [
     "WandB",
     "WeightAveraging",
 ]
+
+_ADVICE = {
+    "CallbackList": "Pass a plain list: fit(callbacks=[...]).",
+    "OrbaxCheckpoint": "Use ModelCheckpoint, or BackupAndRestore to resume.",
+    "ProgbarLogger": "Pass verbose=1 for the bar, or verbose=2 for a line an epoch.",
+    "RemoteMonitor": "Subclass Logger, and send the values in log_values.",
+    "SwapEMAWeights": "Use WeightAveraging.",
+}
+
+if not TYPE_CHECKING:  # Or a type checker would accept every name.
+    __getattr__ = _explain_missing(__name__, _ADVICE)

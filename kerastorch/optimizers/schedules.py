@@ -7,8 +7,9 @@ Each gives the rate itself, from the number of updates since `compile`. So it go
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from kerastorch._base.left_out import explain_missing as _explain_missing
 from kerastorch._base.messages import check_number
 from kerastorch.schedules import Schedule
 
@@ -21,6 +22,11 @@ __all__ = [
     "PiecewiseConstantDecay",
     "PolynomialDecay",
 ]
+
+_ADVICE = {"serialize deserialize": "Pass the object to compile(). Model.save stores it."}
+
+if not TYPE_CHECKING:  # Or a type checker would accept every name.
+    __getattr__ = _explain_missing(__name__, _ADVICE)
 
 
 class LearningRateSchedule(Schedule):

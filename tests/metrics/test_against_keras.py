@@ -124,7 +124,11 @@ BINARY, ONE_HOT = "BinaryCrossentropy()", "CategoricalCrossentropy()"
         (BINARY, "TruePositives()", ("sigmoid", "flag", False, (), True)),
         ("BinaryCrossentropy(True)", "PrecisionAtRecall(0.5) BinaryCrossentropy()", (None, "flag")),
         (ONE_HOT, "loss CategoricalAccuracy()", ("softmax", "padded")),
-        (f"Sparse{ONE_HOT[:-1]}ignore_class=0)", "SparseCategoricalAccuracy()", ("softmax", "labels")),
+        (
+            f"Sparse{ONE_HOT[:-1]}ignore_class=0)",
+            "SparseCategoricalAccuracy()",
+            ("softmax", "labels"),
+        ),
         ("MeanSquaredError('sum')", "loss", (None, "values")),
         ("Dice()", "loss", (None, "flags")),
     ],

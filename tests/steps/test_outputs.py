@@ -79,6 +79,7 @@ def test_a_function_gets_all_outputs_and_targets():
         (Pair, ["mse"] * 2, (A, B, B), "3 targets.*2"),
         (as_dict, {"a": "mse", "c": "mse"}, {"a": A, "c": B}, r"'c'.*\['a', 'b'\]"),
         (as_dict, {"a": "mse", "b": "mse"}, {"a": A}, r"'b'.*\['a'\]"),
+        (as_dict, {"b": "mse", "a": "mse"}, [A, B], r"alphabetical.*y=\{'b': ..., 'a': ...\}"),
         (as_dict, None, None, r"no loss.*\['a', 'b'\]"),
     ],
 )

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 import kerastorch as kt
 from kerastorch import callbacks
 from kerastorch._devices.workers import leave
+from tests import keras_classes as of_keras
 
 
 def data(rows=23):
@@ -286,6 +287,24 @@ def restless(device="cpu"):
     return outcome(model, calls=model.module.calls, heat=model.module.heat)
 
 
+class Tracking(kt.Model):
+    def __init__(self, module, device):
+        super().__init__(module, device)
+        self.size, self.error = kt.metrics.Mean("size"), kt.metrics.RootMeanSquaredError()
+
+    def train_step(self, batch):
+        self.size.update_state(batch[0].abs())
+        self.error.update_state(batch[1]["values"], self(batch[0])["values"])
+        return {**super().train_step(batch), "size": self.size.result(), "e": self.error.result()}
+
+
+def keras_classes():
+    """13 rows in batches of 6 end in a batch of one row."""
+    model = of_keras.model("cpu", torch.float64, by_batch=False, cls=Tracking)
+    of_keras.fit(model)
+    return outcome(model)
+
+
 ALIKE = [
     everything,
     padding,
@@ -298,6 +317,7 @@ ALIKE = [
     gan,
     few_rows,
     stops_on_the_chief,
+    keras_classes,
 ]
 
 
