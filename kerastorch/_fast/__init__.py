@@ -7,8 +7,10 @@ import torch
 
 from kerastorch._base.crew import current_task
 from kerastorch._base.isolation import open_blocks
+from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.protocols import Trainer
 from kerastorch._engine.step import Step
+from kerastorch._fast.backward import DirectBackward
 from kerastorch._fast.channels_last import with_channels_last
 from kerastorch._fast.compiled.step import CompiledStep
 from kerastorch._fast.fused import FusedUpdate
@@ -26,6 +28,8 @@ def add_shortcuts(step: Step) -> None:
         updater.shortcuts = {}
     elif not updater.shortcuts:
         updater.shortcuts = {name: FusedUpdate(one) for name, one in updater.optimizers.items()}
+    if on_cpu and type(step.strategy) is Strategy:
+        step.strategy = DirectBackward(**vars(step.strategy))
     step.call_module = with_channels_last(step.learner.module, step.call_module)
 
 

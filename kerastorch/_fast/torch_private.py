@@ -101,14 +101,13 @@ def count_steps(steps: list[Tensor]) -> None:
         ctypes.c_float.from_address(step.data_ptr()).value += 1
 
 
-def backward(loss: Tensor, retain_graph: bool, inputs: list[Any] | None) -> None:
-    """Do `loss.backward(...)`, without the Python that sorts out arguments of other kinds."""
+def backward(loss: Tensor, retain_graph: bool) -> bool:
+    """Do `loss.backward()` for one plain number and return True, or leave it to the caller."""
     is_plain = type(loss) is Tensor and not torch.overrides.has_torch_function_unary(loss)
-    if _RUN_BACKWARD and is_plain and inputs is None and loss.is_floating_point():
-        one = (torch.ones_like(loss),)
-        _RUN_BACKWARD((loss,), one, retain_graph, False, (), True, True)
-    else:
-        loss.backward(retain_graph=retain_graph, inputs=inputs)
+    if not (_RUN_BACKWARD and is_plain and loss.is_floating_point()):
+        return False
+    _RUN_BACKWARD((loss,), (torch.ones_like(loss),), retain_graph, False, (), True, True)
+    return True
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
