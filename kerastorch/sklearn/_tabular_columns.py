@@ -4,6 +4,8 @@ import datetime
 import decimal
 import numbers
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -11,6 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.utils import check_array
+
+from kerastorch.sklearn._datasets import Samples
+from kerastorch.sklearn._inputs import Inputs, as_plain
 
 Kind = Literal["number", "date", "text"]
 _DAY = np.timedelta64(86_400, "s")
@@ -23,6 +28,15 @@ class Column:
     kind: Kind
     values: NDArray[np.float64]  # Numbers, days since 1970, or places in `texts`. NaN is missing.
     texts: list[str] = field(default_factory=list)
+    untyped: bool = False  # From an array of text, where a number can only be written as text.
+
+    def as_written(self) -> "Column":
+        """Return an untyped column as numbers, if that is what all of its texts spell."""
+        if self.untyped:
+            with suppress(ValueError):
+                spelled = np.array([float(text.strip() or "nan") for text in self.texts])
+                return Column(self.name, "number", spelled[self.values.astype(np.int64)])
+        return self
 
     def as_text(self) -> "Column":
         """Return numbers as categories. One missing value makes pandas turn codes into floats."""
@@ -51,15 +65,25 @@ def read_table(X: Any) -> Table:
             "X is sparse, but a table must be dense. Pass the columns as they were before any "
             "one-hot encoding, or X.toarray(), or use TorchClassifier or TorchRegressor."
         )
+    if isinstance(X, Mapping | Inputs | Samples) or type(X).__name__ == "LazyFrame":
+        raise TypeError(
+            f"X is a {'Dataset' if isinstance(X, Samples) else type(X).__name__}, but must be one "
+            "table in memory. Put its columns in a pandas or polars DataFrame."
+        )
     library = next((name for name in ("pandas", "polars") if _is_frame(X, name)), None)
     if library is None or 0 in X.shape:
-        # NumPy would turn every cell of a list into text for the sake of one.
-        X = np.array(X, dtype=object) if isinstance(X, list | tuple) else X
-        array = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+        array = check_array(_unwrapped(X), dtype=None, ensure_all_finite=False, input_name="X")
         return Table([_from_array(str(index), column) for index, column in enumerate(array.T)])
     if library == "pandas":
         return Table([_from_pandas(repr(name), column) for name, column in X.items()])
     return Table([_from_polars(repr(column.name), column) for column in X.get_columns()])
+
+
+def _unwrapped(X: Any) -> Any:
+    if isinstance(X, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(X), np.array(None), X.data)
+    # NumPy would turn every cell of a list into text for the sake of one.
+    return np.array(X, dtype=object) if isinstance(X, list | tuple) else as_plain(X)
 
 
 def _is_frame(X: Any, library: str) -> bool:
@@ -95,11 +119,10 @@ def _from_array(name: str, array: NDArray[Any]) -> Column:
         return Column(name, "number", array / _DAY)
     if array.dtype.kind in "Oc":
         return _from_cells(name, array.tolist())
-    try:
-        # In an array of text, that is the only way in which a number can be written.
+    if array.dtype.kind in "biuf":
         return Column(name, "number", array.astype(np.float64))
-    except ValueError:
-        return _from_texts(name, array.tolist())
+    cells = [one.decode("latin-1") if type(one) is bytes else str(one) for one in array.tolist()]
+    return replace(_from_texts(name, cells), untyped=True)
 
 
 def _from_cells(name: str, cells: list[Any]) -> Column:

@@ -20,6 +20,7 @@ _FREQUENT_ROWS, _FREQUENT_LEVELS = 10, 256  # The hidden layers would memorise r
 
 def learn_encoding(columns: list[Column]) -> Encoding:
     """Learn each column's scale or levels. Level 0 stands for all that were seen once or never."""
+    columns = [one.as_written() for one in columns]
     kinds = [None if np.isnan(one.values).all() else one.kind for one in columns]
     numbers: list[dict[str, Any]] = []
     categories: list[dict[str, Any]] = []
@@ -70,6 +71,7 @@ def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]
 
 
 def _as_kind(column: Column, kind: Any) -> Column:
+    column = column.as_written() if kind == "number" else column
     if kind is None or np.isnan(column.values).all():  # An empty column's type means nothing.
         return Column(column.name, kind or "number", np.full(len(column.values), np.nan))
     if (column.kind, kind) == ("number", "text"):
