@@ -93,7 +93,7 @@ class TabularEstimator(TorchEstimator):
         return replace(rows, x=replace(rows.x, folds=deal_folds(rows.y, groups, count, seed))), None
 
     def _learn_inputs(self, rows: Rows) -> None:
-        self._encoding = learn_encoding(rows.x.columns)
+        self._encoding = learn_encoding(rows.x.columns, rows.y)
 
     def _inputs(self, x: Table) -> dict[str, Any]:
         return encode(self._encoding, x.columns) | ({} if x.folds is None else {"folds": x.folds})

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import rankdata
 
 from kerastorch.sklearn._tabular_columns import Column
 
@@ -16,23 +17,28 @@ Encoding = dict[str, Any]
 _EXTRAPOLATION = 2  # Beyond this, a prediction stops following the value.
 _WILD = 20  # Beyond this, the value is a slip or a code such as -999, and counts as missing.
 _FREQUENT_ROWS, _FREQUENT_LEVELS = 10, 256  # The hidden layers would memorise rarer levels.
+_FEW_VALUES = 32  # The network has a bin for each of so many.
+_JUMPS = 1.5  # Chance gives a median squared jump of 0.45 to 1 times the noise.
+_ROUGH = 0.2  # Values in no order give 0.9 times the variance of their means, and a curve about 0.
 
 
-def learn_encoding(columns: list[Column]) -> Encoding:
+def learn_encoding(columns: list[Column], y: NDArray[Any]) -> Encoding:
     """Learn each column's scale or levels. Level 0 stands for all that were seen once or never."""
     columns = [one.as_written() for one in columns]
     kinds = [None if np.isnan(one.values).all() else one.kind for one in columns]
     numbers: list[dict[str, Any]] = []
     categories: list[dict[str, Any]] = []
+    # An indicator for each of the commonest classes, or else ranks, which no outlier sways.
+    targets = y[:, None] == np.argsort(-np.bincount(y))[:8] if y.ndim == 1 else rankdata(y, axis=0)
     for place, part in enumerate(_parts(columns, kinds)):
+        source: dict[str, Any] = {"part": place}
         if part.kind == "number":
             scaling = _learn_scaling(part.values)
             if scaling["scale"] > 0:
                 numbers.append({"part": place, **scaling})
-            part = _gaps(part, scaling)
-            source = {"part": place, "scaling": scaling}
-        else:
-            source = {"part": place}
+            if not _acts_as_code(part.values, targets):
+                source["scaling"] = scaling
+        part = _as_category(part, source)
         # The first count is of the missing values, which are a level too.
         counts = np.bincount(np.nan_to_num(part.values + 1).astype(np.int64))
         kept = np.flatnonzero((counts > 1) & (counts < counts.sum()))
@@ -62,8 +68,7 @@ def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]
         numbers[:, index] = (values - one["mean"]) / one["scale"]
     levels = np.empty((rows, len(encoding["categories"])), np.int64)
     for index, one in enumerate(encoding["categories"]):
-        part = parts[one["part"]]
-        part = _gaps(part, one["scaling"]) if "scaling" in one else part
+        part = _as_category(parts[one["part"]], one)
         known = dict(zip(one["texts"], one["levels"].tolist(), strict=True))
         table = np.array([known.get(text, 0) for text in (None, *part.texts)])
         levels[:, index] = table[np.nan_to_num(part.values + 1).astype(np.int64)]
@@ -125,7 +130,22 @@ def _is_ordinary(values: NDArray[Any], scaling: dict[str, float]) -> NDArray[Any
     return (low - reach <= values) & (values <= high + reach)
 
 
-def _gaps(column: Column, scaling: dict[str, float]) -> Column:
-    """Return whether each number is missing, as a category."""
-    values = np.where(_is_ordinary(column.values, scaling), 0.0, np.nan)
+def _acts_as_code(values: NDArray[Any], targets: NDArray[Any]) -> bool:
+    """Say whether the target jumps from one value to the next, as it does for a shop's number."""
+    known = np.isfinite(values)
+    distinct, level, counts = np.unique(values[known], return_inverse=True, return_counts=True)
+    if not _FEW_VALUES < len(counts) <= len(level) / 3 or (distinct % 1).any():
+        return False
+    means = np.column_stack([np.bincount(level, one) / counts for one in targets[known].T])
+    noise = ((targets[known] - means[level]) ** 2).sum() / (len(level) - len(counts))
+    jumps = (np.diff(means, axis=0) ** 2).sum(1)
+    beyond_chance = np.median(jumps / (1 / counts[1:] + 1 / counts[:-1])) > _JUMPS * noise
+    return bool(beyond_chance and np.median(jumps) > _ROUGH * means.var(0).sum())
+
+
+def _as_category(column: Column, source: dict[str, Any]) -> Column:
+    """Return texts and codes as they are, and for other numbers whether they are missing."""
+    if "scaling" not in source:
+        return column.as_text()
+    values = np.where(_is_ordinary(column.values, source["scaling"]), 0.0, np.nan)
     return Column(column.name, "text", values, ["present"])

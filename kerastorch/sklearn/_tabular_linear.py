@@ -16,6 +16,7 @@ Array = NDArray[Any]
 _PENALTIES = (1e4, 1e3, 100.0, 20.0, 4.0, 1.0, 0.2, 0.02, 1e-3)
 _WHITENED = 400  # More columns than that cost more to decorrelate than it saves.
 _SPARSE_ROWS, _SPARSE_LEVELS = 50, 20  # A column of many small levels gets a penalty of its own.
+_SELECTIONS = 4  # Each shrinks the effects that chance explains further towards 0.
 _CELLS = 2**18  # How many outputs are computed at a time.
 
 
@@ -47,6 +48,7 @@ def fit_linear(task: Task) -> tuple[Array, Array, Array, float]:
     found, loss = solver.descend(found, np.inf, penalty, shared, _PENALTIES, patience=2)
     for group in rare:
         found, loss = solver.descend(found, loss, penalty, width + group, _PENALTIES[2:-1], 1)
+    found, loss = solver.select(found, loss, penalty, shared)
     found = found.reshape(len(found), task.n_outputs, -1).swapaxes(1, 2)
     each = {"cross_entropy": 1, "mse": task.n_outputs / 2}.get(task.loss, task.n_outputs)
     loss /= each * (task.weight.mean(1) @ ~task.trains).sum()
@@ -85,7 +87,7 @@ class _Solver:
         found, trial, failures = best, penalty.copy(), 0
         for value in tried:
             trial[which] = value
-            found = self._solve(found, trial)
+            found = self._solve(found, trial[:, None])
             loss = self._loss(found, training=False)[0]
             failures = 0 if loss < least * (1 - 1e-4) else failures + (value < 1e3)
             if loss < least:
@@ -94,12 +96,29 @@ class _Solver:
                 break
         return best, least
 
+    def select(
+        self, best: Array, least: float, penalty: Array, which: Array
+    ) -> tuple[Array, float]:
+        """Shift the penalty from large effects to small ones, for as long as that helps.
+
+        Each member goes by its own effects. The others' have seen its validation rows.
+        """
+        outputs, trial = self.task.n_outputs, penalty[:, None].repeat(best.shape[1], 1)
+        for _ in range(_SELECTIONS if which.any() else 0):
+            sizes = (best[which] ** 2).reshape(which.sum(), outputs, -1).sum(1) + 1e-30
+            trial[which] = penalty[which, None] / np.tile(sizes / sizes.mean(0) + 1e-3, outputs)
+            found = self._solve(best, trial)
+            if (loss := self._loss(found, training=False)[0]) > least * 0.995:
+                break
+            best, least = found, loss
+        return best, least
+
     def _solve(self, start: Array, penalty: Array) -> Array:
         """Minimise by L-BFGS, along axes in which the loss is about equally steep."""
-        head = len(self.gram)
-        steepness, axes = np.linalg.eigh(self.gram + np.diag(penalty[:head]))
+        head, usual = len(self.gram), np.exp(np.log(penalty).mean(1))
+        steepness, axes = np.linalg.eigh(self.gram + np.diag(usual[:head]))
         axes = axes / np.sqrt(steepness.clip(1e-6))
-        scale = (self.diagonal + penalty)[head:, None] ** -0.5
+        scale = (self.diagonal + usual)[head:, None] ** -0.5
 
         def moved(step: Array) -> Array:
             step = step.reshape(start.shape)
@@ -108,7 +127,7 @@ class _Solver:
         def objective(step: Array) -> tuple[float, Array]:
             at = moved(step)
             loss, slope = self._loss(at, training=True)
-            pull = penalty[:, None] * at
+            pull = penalty * at
             slope += pull
             slope = np.vstack([axes.T @ slope[:head], scale * slope[head:]])
             return loss + np.vdot(pull, at) / 2, slope.ravel()

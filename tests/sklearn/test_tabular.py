@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import torch
 from sklearn.base import clone
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LassoCV, LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss, mean_absolute_error
 from sklearn.model_selection import GridSearchCV, TimeSeriesSplit
 from sklearn.utils import estimator_checks, get_tags
@@ -121,6 +122,21 @@ def test_an_array_and_a_list_train_as_the_frame_does():
         np.testing.assert_array_equal(small().fit(rows, y).predict(rows), expected)
 
 
+def test_a_masked_cell_is_missing_and_a_tensor_is_its_array():
+    X, y = plane(60)
+    fitted, mask = linear().fit(X, y), X > 1
+    masked = fitted.predict(np.ma.array(X, mask=mask))
+    np.testing.assert_array_equal(masked, fitted.predict(np.where(mask, np.nan, X)))
+    np.testing.assert_array_equal(fitted.predict(torch.tensor(X)), fitted.predict(X))
+
+
+def test_an_array_of_text_keeps_its_numbers_and_its_codes():
+    X = np.array([[code, size] for code in ("01", "1", "A") for size in range(12)])
+    y = 20 * (X[:, 0] == "01") + X[:, 1].astype(float)
+    predicted = linear().fit(X, y).predict(np.array([["01", "2.5"], ["1", "2.5"]]))
+    np.testing.assert_allclose(predicted, [22.5, 2.5], atol=0.1)
+
+
 def test_one_row_with_nothing_known_gets_an_ordinary_prediction():
     X, y = sales()
     fitted = small().fit(X, y)
@@ -196,6 +212,31 @@ def test_a_column_of_many_meaningless_levels_does_not_blur_the_others():
     noise = (np.arange(600) % 200).astype(str)
     error = linear().fit(X.assign(id=noise), y).predict(new.assign(id=noise)) - truth
     assert error.std() < 1.02 * (LinearRegression().fit(X, y).predict(new) - truth).std()
+
+
+def test_a_shops_number_is_learned_as_a_category():
+    rng = np.random.default_rng(0)
+    shops, effects = rng.integers(0, 80, (1200, 1)), rng.normal(size=80)
+    y = effects[shops[:, 0]] + rng.normal(0, 0.2, 1200)
+    assert linear().fit(shops[:800], y[:800]).score(shops[800:], y[800:]) > 0.9
+
+
+def test_whole_numbers_on_a_curve_are_not_taken_for_codes():
+    X = np.arange(0.0, 120, 2).repeat(5)[:, None]
+    fitted = linear().fit(X, (X[:, 0] / 60) ** 2)
+    between = (fitted.predict(X - 1) + fitted.predict(X + 1)) / 2
+    np.testing.assert_allclose(fitted.predict(X), between, atol=1e-4)
+
+
+def test_a_few_useful_columns_among_many_are_found_as_by_the_lasso():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(620, 60))
+    y = X[:, :3] @ [3, -2, 1] + rng.normal(size=620)
+    ours, lasso = (
+        (one.fit(X[:120], y[:120]).predict(X[120:]) - y[120:]).std()
+        for one in (linear(), LassoCV())
+    )
+    assert ours < 1.05 * lasso
 
 
 @pytest.mark.parametrize("classes", [2, 4])
