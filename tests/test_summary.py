@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from kerastorch import Model
 from kerastorch._tools.summary import summarize
 
 
@@ -49,6 +50,14 @@ def test_without_an_example_there_are_no_shapes_and_depth_gathers_the_counts():
     assert row(text, "0 (Sequential)") == ["48", "partly"]
     with pytest.raises(ValueError, match="depth must be"):
         summarize(net, depth=-1)
+
+
+def test_after_a_fit_the_shapes_need_no_example():
+    model, texts = Model(conv_net()), []
+    model.compile("adam", "cross_entropy")
+    model.fit(torch.randn(6, 1, 8, 8), torch.arange(6), verbose=0)
+    model.summary(print_fn=texts.append)
+    assert row(texts[0], "0 (Conv2d)") == ["(1, 4, 6, 6)", "40", "yes"]
 
 
 class Twins(nn.Module):

@@ -42,16 +42,20 @@ def _short(value: float) -> str:
 
 def _lines(
     title: str, count: str, pace: str, clock: str, logs: Mapping[str, Any]
-) -> Iterator[tuple[str, str]]:
-    """Yield what stands left and right of the bar, from the fullest form to the tersest."""
-    yield f"{title} {count}", " - ".join([f"{clock} {pace}", *_format(logs)])
-    yield f"{title} {count}", " - ".join([pace, *_format(logs)])
-    for length in (99, 9, 6, 4, 3):
+) -> Iterator[tuple[str, str, int]]:
+    """Yield what stands left and right of the bar, and the room between, the fullest form first."""
+
+    def values(length: int | None) -> list[str]:
         cut = [key[:length] for key in logs]
         names = [one if cut.count(one) == 1 else key for one, key in zip(cut, logs, strict=True)]
-        values = [f"{name} {_short(v)}" for name, v in zip(names, logs.values(), strict=True)]
-        left = title if length > 4 else title.removeprefix("Epoch ")
-        yield f"{left} {count}", " ".join([pace, *values])
+        return [f"{name} {_short(v)}" for name, v in zip(names, logs.values(), strict=True)]
+
+    left, bar = f"{title} {count}", len(" || ") + _NARROWEST_BAR
+    yield left, " - ".join([f"{clock} {pace}", *_format(logs)]), bar
+    yield left, " ".join([clock, pace, *values(None)]), bar
+    for length in (None, 9, 6, 4, 3):
+        short = left.removeprefix("Epoch ") if length in (4, 3) else left
+        yield short, " ".join([pace, *values(length)]), 1
 
 
 def _format(logs: Mapping[str, Any]) -> list[str]:
@@ -118,9 +122,10 @@ class Display:
         forms = list(_lines(self._title, count, _pace(pace), clock, self._logs))
         columns = 10_000 if is_notebook else _columns() - 1
         # In one pass the line only ever gets terser and the bar narrower, so neither flickers.
-        while self._form + 1 < len(forms) and len(" ".join(forms[self._form])) > columns:
+        widths = [len(left + right) + (room if total else 1) for left, right, room in forms]
+        while self._form + 1 < len(forms) and widths[self._form] > columns:
             self._form += 1
-        left, right = forms[self._form]
+        left, right, _ = forms[self._form]
         self._bar_width = min(self._bar_width, columns - len(f"{left} || {right}"))
         bar = "{bar}" if is_notebook else f"{{bar:{self._bar_width}}}"
         middle = f" |{bar}| " if total and self._bar_width >= _NARROWEST_BAR else " "

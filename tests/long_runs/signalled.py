@@ -62,10 +62,21 @@ def run(way, folder, at):
         (folder / "outcome").write_text(json.dumps(outcome(folder, model)))
 
 
+class Noter(callbacks.Logger):
+    def __init__(self, path):
+        super().__init__(log_freq=2)
+        self.path = path
+
+    def log_values(self, values, step):
+        with self.path.open("a") as file:
+            print(self.model.worker_rank, step, file=file)
+
+
 def watched_and_plain(folder):
     results, every = [], Every(minutes=1e-9)
     saver = callbacks.BackupAndRestore(folder / "backup", Every(steps=4))
-    for options in ({"validation_sets": SETS, "validation_freq": every, "callbacks": [saver]}, {}):
+    hooks = [saver, Noter(folder / "logged")]
+    for options in ({"validation_sets": SETS, "validation_freq": every, "callbacks": hooks}, {}):
         model = build(2, "cpu")
         history = model.fit(X, Y, 4, verbose=0, max_steps=9, **options)
         results.append([weights(model), history.history["accuracy"]])
@@ -74,7 +85,8 @@ def watched_and_plain(folder):
 
 
 def main(root):
-    build(2, "cpu").fit(X, Y, verbose=0)  # So that each fork has what torch imports late.
+    torch.set_num_threads(1)  # A fork would wait for ever on its parent's thread pool.
+    job(root / "warm", device="cpu")  # So that each fork has what torch imports late.
     report = {}
     for way in ("sigterm", "sigkill", "group", "one of two workers"):
         whole, cut, workers = root / way / "whole", root / way / "cut", 1 + ("two" in way)
@@ -93,6 +105,7 @@ def main(root):
         }
     submit(partial(watched_and_plain, root), 2)
     report["two workers"] = json.loads((root / "two").read_text())
+    report["logged"] = sorted(set((root / "logged").read_text().splitlines()))
     (root / "report.json").write_text(json.dumps(report))
 
 

@@ -1,9 +1,13 @@
+import os
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 
 from kerastorch import Every
 from kerastorch.callbacks import LambdaCallback, ModelCheckpoint
-from tests.long_runs.jobs import AtBatch, X, Y, build
+from tests.long_runs.jobs import AtBatch, X, Y, build, job, outcome
 from tests.long_runs.test_steps import by_steps, scores
 
 
@@ -47,6 +51,33 @@ def test_a_write_that_fails_deletes_nothing(tmp_path):
     with pytest.raises(IsADirectoryError):
         build().fit(X, Y, 28, 3, 0, [saver])
     assert names(tmp_path) == ["1.pt", "2.pt", "3.pt"]
+
+
+@pytest.mark.cpu_only
+def test_death_at_any_change_to_the_disk_leaves_the_promised_files(tmp_path, monkeypatch):
+    def noting(change):
+        def changed(path, *rest, **options):
+            change(path, *rest, **options)
+            if not Path(rest[0] if rest else path).name.startswith("."):  # Not a temporary file.
+                moments.append(shutil.copytree(first, tmp_path / str(len(moments))))
+
+        return changed
+
+    moments, first, here = [], tmp_path / "first", Path()
+    first.mkdir()
+    monkeypatch.chdir(first)
+    with monkeypatch.context() as patch:
+        for name in ("replace", "unlink"):
+            patch.setattr(os, name, noting(getattr(os, name)))
+        model, _ = job(here)
+    unbroken = outcome(here, model)
+    for kind in ("best", "last"):
+        counts = [len([torch.load(f) for f in one.glob(f"{kind}/[0-9]*.pt")]) for one in moments]
+        assert (min(counts[counts.index(2) :]), max(counts), counts[-1]) == (2, 3, 2)
+    assert len(moments) > 25
+    for moment in moments[5::3]:
+        monkeypatch.chdir(moment)
+        assert outcome(here, job(here)[0]) == unbroken, moment.name
 
 
 def test_keep_needs_a_field():

@@ -1,4 +1,6 @@
 import json
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
+import kerastorch as kt
 from kerastorch import Every
 from kerastorch.callbacks import BackupAndRestore, LambdaCallback, TimeLimit
 from tests.long_runs.jobs import AtBatch, X, Y, build, job, outcome, weights
+from tests.steps.compiling import Compilations, Net
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +58,23 @@ def test_a_paused_run_can_be_given_more_steps_but_not_fewer_than_it_has_done(tmp
     with pytest.raises(ValueError, match="past max_steps=8"):
         run(8)
     assert run(12) == expected
+
+
+@pytest.mark.cpu_only
+def test_a_compiled_step_pauses_and_validates_at_the_same_steps(tmp_path, monkeypatch):
+    def run(*hooks, **options):
+        kt.set_random_seed(0)
+        model = kt.Model(Net(), "cpu")
+        model.compile("adam", "cross_entropy", jit_compile=True)
+        history = model.fit(X, Y, 4, 1, 0, list(hooks), max_steps=12, **options)
+        return history.paused, weights(model), [row["step"] for row in history.validations]
+
+    compilations, backup = Compilations(monkeypatch), BackupAndRestore(tmp_path)
+    watched = {"validation_data": (X, Y), "validation_freq": Every(steps=5)}
+    pauser = LambdaCallback(on_validation_result=lambda logs: pauser.fit_state.pause())
+    assert run(backup, pauser, **watched)[::2] == (True, [5])
+    assert run(backup, **watched) == (False, run()[1], [5, 10, 12])
+    assert compilations.runs > 12
 
 
 def test_a_time_limit_that_is_not_reached_does_nothing(tmp_path):
@@ -131,3 +152,27 @@ def test_a_signalled_run_ends_as_an_unbroken_one(submitted, way, codes):
 def test_on_two_workers_validating_and_saving_change_no_weight(submitted):
     watched, plain = submitted["two workers"]
     assert watched == plain
+
+
+@pytest.mark.cpu_only
+def test_only_worker_0_logs(submitted):
+    assert submitted["logged"] == [f"0 {step}" for step in range(1, 10)]
+
+
+@pytest.mark.cpu_only
+def test_the_example_is_submitted_until_it_is_done_and_then_trains_no_more(
+    tmp_path, monkeypatch, capsys
+):
+    def submit(seconds):
+        monkeypatch.setattr(sys, "argv", ["long_run.py", "--quick", "--seconds", str(seconds)])
+        result = runpy.run_path(str(Path(__file__).parents[2] / "examples/long_run.py"))
+        return result["history"].paused, weights(result["model"]), sorted(Path("run").glob("*.h5"))
+
+    monkeypatch.chdir(tmp_path)
+    expected = submit(999)
+    shutil.rmtree("run")
+    assert [submit(1e-6)[0] for _ in range(3)] == [True] * 3
+    assert submit(999) == expected
+    capsys.readouterr()
+    assert submit(1e-6) == expected
+    assert "loss: " not in capsys.readouterr().out

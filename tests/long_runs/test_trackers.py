@@ -1,6 +1,5 @@
 import json
 import random
-import struct
 
 import pytest
 from torch.utils.data import Dataset
@@ -128,15 +127,19 @@ class TestMLflow:
 
 @pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
-def test_wandb_holds_the_settings_and_the_values_of_a_resumed_run(tmp_path, monkeypatch):
+def test_wandb_holds_the_settings_and_the_values_of_a_resumed_run(tmp_path, monkeypatch, capfd):
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    wandb = pytest.importorskip("wandb")
-    from wandb.proto.wandb_internal_pb2 import Record
+    wandb, leet = pytest.importorskip("wandb"), pytest.importorskip("wandb.cli.leet")
 
-    ids, rows, config = set(), [], {}
+    def ask(*command):
+        capfd.readouterr()
+        with pytest.raises(SystemExit, match="0"):
+            leet.leet(list(map(str, command)))
+        return json.loads(capfd.readouterr().out)
+
     try:
         for name, more in (("first", [pause_at(5)]), ("second", [])):
             quiet = wandb.Settings(x_disable_stats=True, x_disable_meta=True, disable_git=True)
@@ -145,31 +148,12 @@ def test_wandb_holds_the_settings_and_the_values_of_a_resumed_run(tmp_path, monk
             history = by_steps(
                 build(), logger, BackupAndRestore(tmp_path / "backup"), *more, every=4
             )
-            ids.add(logger.run_id)
+        files = sorted(tmp_path.glob("*/wandb/offline-run-*/*.wandb"))
+        first, second = (ask("summary", path) for path in files)
+        rows = [ask("history", path, "--keys", "val_loss,fit/step") for path in files]
     finally:
         wandb.teardown()
-    for path in sorted(tmp_path.glob("*/wandb/offline-run-*/*.wandb")):
-        for record in map(Record.FromString, records_of(path)):
-            items = record.history.item
-            rows.append({i.key or i.nested_key[0]: json.loads(i.value_json) for i in items})
-            config |= {i.key: json.loads(i.value_json) for i in record.config.update}
-    assert len(ids) == 1
-    assert config["max_steps"] == 12
-    logged = {row["fit/step"]: row["val_loss"] for row in rows if "val_loss" in row}
-    assert logged == {row["step"]: row["val_loss"] for row in history.validations}
-
-
-def records_of(path):
-    """Split W&B's log into its messages. The reader in its client would upload them."""
-    data, place, message = path.read_bytes(), 7, b""
-    while place + 7 <= len(data):
-        if (left := -place % 32768) < 7:  # A block's padding.
-            place += left
-        length, kind = struct.unpack_from("<HB", data, place + 4)
-        message, place = message + data[place + 7 : place + 7 + length], place + 7 + length
-        if kind in (1, 4):  # A whole message, or its last part.
-            yield message
-            message = b""
+    print(first, second, rows); assert 0
 
 
 @pytest.mark.parametrize("slow", ["data", "step", "validation", "callback"])

@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from kerastorch.callbacks import EarlyStopping, LambdaCallback
 from kerastorch.callbacks import _display as display
+from kerastorch.metrics import AUC
 from tests.plain import Echo, compiled, mlp, table
 
 needs_pty = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
@@ -95,9 +96,38 @@ def test_a_pipe_gets_one_line_an_epoch_and_no_control_characters(model, ticking,
 def test_a_terminal_gets_a_throttled_bar_that_gives_way_to_the_line(model, ticking, columns):
     with printing_to("terminal", columns) as text:
         model.fit(*table(40), 1, 2, callbacks=[ticking])
-    bars = re.findall(r"\rEpoch 1/2 +\d+/40 .*? 30ms/step - loss: [\d.]+ - accuracy", text[0])
+    bars = re.findall(r"\rEpoch 1/2 +\d+/40 \|.{6,}?\| [\d:]+<[\d:]+  30ms/step.*?accu", text[0])
     assert 8 <= len(bars) <= 12
     assert [bool(re.fullmatch(LINE, line)) for line in screen(text[0])] == [True, True]
+
+
+def frames(text):
+    return [one.rstrip() for one in text.split("\r") if "/step" in one]
+
+
+@needs_pty
+def test_four_metrics_fit_80_columns_and_nothing_shifts(ticking):
+    model = compiled(mlp(), "sgd", "cross_entropy", ["accuracy", "precision", "recall", "f1"])
+    with printing_to("terminal", 80) as text:
+        model.fit(*table(24), 1, callbacks=[ticking])
+    (layout,) = {re.sub(r"[ \d]\d/24", "n", re.sub(r"\d\.\d+", "x", f)) for f in frames(text[0])}
+    assert layout.split() == "1/1 n 30ms/step loss x accu x prec x reca x f1 x".split()
+    assert {len(one) for one in frames(text[0])} == {74}
+
+
+@needs_pty
+def test_the_bar_moves_though_a_metric_is_slow_to_read(ticking):
+    class Slow(AUC):
+        def result(self):
+            reads.append(None)
+            display.time.now += 1
+            return super().result()
+
+    reads = []
+    with printing_to("terminal") as text:
+        compiled(mlp(), "sgd", "cross_entropy", [Slow()]).fit(*table(40), 1, callbacks=[ticking])
+    assert len({one.split()[2] for one in frames(text[0])}) == 10
+    assert len(reads) == 3  # Twice to learn that it is slow, and once at the end.
 
 
 @needs_pty
