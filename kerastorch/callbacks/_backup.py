@@ -1,6 +1,8 @@
 """Training that survives a kill."""
 
 import os
+import re
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +22,8 @@ from kerastorch._base.messages import warn
 from kerastorch._base.termination import putting_off_sigterm
 from kerastorch.callbacks._base import Callback, say
 from kerastorch.callbacks._checkpoint import ModelCheckpoint
+
+_SPARE = "kerastorch-best-"
 
 
 class BackupAndRestore(Callback):
@@ -57,10 +61,29 @@ class BackupAndRestore(Callback):
         return [folder / "kerastorch-backup.h5", folder / "kerastorch-backup-previous.h5"]
 
     def _spares(self) -> list[tuple[ModelCheckpoint, Path]]:
-        """Say where each best checkpoint is kept too: in a rerun, an earlier fit may replace it."""
+        """Say where each best checkpoint is kept too: in a rerun, an earlier fit may replace it.
+
+        The score is in the name, or a kill could pair one backup with the spare of the next.
+        """
         folder = as_path(self.backup_dir)
         found = [one for one in self.fit_state.callbacks if isinstance(one, ModelCheckpoint)]
-        return [(one, folder / f"kerastorch-best-{index}") for index, one in enumerate(found)]
+        return [(one, folder / f"{_SPARE}{index}.{one.best}") for index, one in enumerate(found)]
+
+    def _put_best_files_back(self) -> None:
+        for index, (checkpoint, spare) in enumerate(self._spares()):
+            if checkpoint.best_path and not checkpoint.wrote(checkpoint.best_path):
+                # The backup before a damaged one has only that one's. Version 0.1 named no score.
+                plain = spare.with_name(f"{_SPARE}{index}")
+                found = (spare, *spare.parent.glob(f"{plain.name}.*"))
+                mirror(next(filter(Path.exists, found), plain), checkpoint.best_path)
+
+    def _remove_spares(self, but: Collection[Path] = ()) -> None:
+        folder = as_path(self.backup_dir)
+        for path in set(folder.glob(f"{_SPARE}[0-9]*")).difference(but):
+            if re.fullmatch(rf"{_SPARE}\d+(\.-?([\d.e+-]+|inf))?", path.name):
+                path.unlink(missing_ok=True)
+        for index in range(len(self._spares())):
+            remove_unfinished(folder / f"{_SPARE}{index}")
 
     def _structure(self) -> dict[str, Any]:
         """Describe what a rerun builds, and a backup has to fit."""
@@ -103,9 +126,8 @@ class BackupAndRestore(Callback):
                 if self.model.worker_rank == 0:
                     path.unlink()  # Or the next backup would keep it in place of the sound one.
                 continue
-            for checkpoint, spare in self._spares() if self.model.worker_rank == 0 else ():
-                if checkpoint.best_path and not checkpoint.wrote(checkpoint.best_path):
-                    mirror(spare, checkpoint.best_path)
+            if self.model.worker_rank == 0:
+                self._put_best_files_back()
             self._resumed_from = path if state.batch else None
             if self.params.get("verbose"):
                 place = f"epoch {state.epoch + 1}, batch {state.batch + 1}"
@@ -159,9 +181,10 @@ class BackupAndRestore(Callback):
         # A signal is about to end the script, before it has saved what it trained.
         if not self.delete_checkpoint or self._signals or self.model.worker_rank > 0:
             return
-        for path in [*reversed(self._files()), *(spare for _, spare in self._spares())]:
+        for path in reversed(self._files()):
             path.unlink(missing_ok=True)
             remove_unfinished(path)
+        self._remove_spares()
         if self._made_folder:
             with suppress(OSError):  # Someone else's files are in it.
                 as_path(self.backup_dir).rmdir()
@@ -181,6 +204,8 @@ class BackupAndRestore(Callback):
             if self.double_checkpoint and latest.exists():
                 os.replace(latest, previous)
         self._backups.write(latest)
+        if self.model.worker_rank == 0:
+            self._remove_spares(but=[spare for _, spare in self._spares()])
 
     def _warn_of_new_structure(self, path: Path) -> None:
         built, now = self._built, self._structure()

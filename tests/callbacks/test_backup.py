@@ -454,6 +454,21 @@ def test_a_rerun_of_an_earlier_stage_does_not_cost_the_best_checkpoint(
     )
 
 
+def test_the_best_checkpoint_is_put_back_also_from_the_backup_before_a_damaged_one(tmp_path):
+    def callbacks():
+        score = LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(score=epoch))
+        best = ModelCheckpoint(tmp_path / "best.h5", "score", save_best_only=True, mode="max")
+        return score, best, BackupAndRestore(tmp_path, double_checkpoint=True)
+
+    crash(build(), 7, *callbacks())
+    best = (tmp_path / "best.h5").read_bytes()
+    (tmp_path / "best.h5").unlink()
+    (tmp_path / BACKUP).write_text("damaged")
+    with pytest.warns(UserWarning, match="backup before it"):
+        crash(build(), 0, *callbacks())
+    assert (tmp_path / "best.h5").read_bytes() == best
+
+
 def test_a_structure_that_training_changes_is_warned_of_and_resumes_from_the_loaded_backup(
     tmp_path,
 ):

@@ -75,7 +75,10 @@ def test_death_at_any_change_to_the_disk_leaves_the_promised_files(tmp_path, mon
         counts = [len([torch.load(f) for f in one.glob(f"{kind}/[0-9]*.pt")]) for one in moments]
         assert (min(counts[counts.index(2) :]), max(counts), counts[-1]) == (2, 3, 2)
     assert len(moments) > 25
-    for moment in moments[5::3]:
+    # Here the copy of the best file is newer than the backup.
+    torn = [one for one in moments if len(list(one.glob("backup/*best*"))) > 1]
+    assert torn
+    for moment in dict.fromkeys([*torn[:2], *moments[5::10]]):
         monkeypatch.chdir(moment)
         assert outcome(here, job(here)[0]) == unbroken, moment.name
 
