@@ -75,6 +75,7 @@ class ReduceLROnPlateau(Callback):
     def _judge(self, epoch: int, logs: Any) -> None:
         if (value := self._monitor.read(logs)) is None:
             return
+        report(self, epoch, self._monitor.describe(value, self.best))
         # As in Keras, the epoch in which the cooldown runs out counts again.
         self.cooldown_counter = max(0, self.cooldown_counter - 1)
         if self._monitor.beats(value, self.best):

@@ -110,6 +110,15 @@ def test_a_key_that_cannot_appear_is_an_error_before_training(cls, monitor, spli
     assert_untouched(model.module, before)
 
 
+@pytest.mark.parametrize("cls", [EarlyStopping, ReduceLROnPlateau])
+def test_a_verbose_callback_says_from_what_to_what_a_value_improved(cls, capsys):
+    run([3, 2, 2.5], cls(patience=5, verbose=1))
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "Epoch 2: val_loss improved from 3 to 2.",
+        "Epoch 3: val_loss did not improve from 2.",
+    ]
+
+
 def test_a_validation_freq_that_never_comes_round_is_an_error():
     options = {"validation_data": table(), "validation_freq": 5, "callbacks": [EarlyStopping()]}
     with pytest.raises(ValueError, match="validation_freq"):
