@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from kerastorch import Every, callbacks
-from tests.long_runs.jobs import SETS, AtBatch, X, Y, build, job, outcome, weights
+from tests.long_runs.jobs import SETS, AtBatch, X, Y, build, endless, job, outcome, weights
 
 
 def submit(work, workers=1):
@@ -73,24 +73,31 @@ class Noter(callbacks.Logger):
 
 
 def watched_and_plain(folder):
-    results, every = [], Every(minutes=1e-9)
-    saver = callbacks.BackupAndRestore(folder / "backup", Every(steps=4))
-    hooks = [saver, Noter(folder / "logged")]
-    for options in ({"validation_sets": SETS, "validation_freq": every, "callbacks": hooks}, {}):
-        model = build(2, "cpu")
-        history = model.fit(X, Y, 4, verbose=0, max_steps=9, **options)
-        results.append([weights(model), history.history["accuracy"]])
-    if model.worker_rank == 0:
+    def fit(data, every=None, *more):
+        model, options = build(2, "cpu"), {}
+        if every is not None:
+            hooks = [callbacks.BackupAndRestore(folder / "backup", every), *more]
+            options = {"validation_sets": SETS, "validation_freq": every, "callbacks": hooks}
+        history = model.fit(*data, verbose=0, max_steps=9, **options)
+        steps = [row["step"] for row in history.validations]
+        return [weights(model), history.history["accuracy"]], steps
+
+    results = {
+        "by steps": [fit((X, Y, 4), Every(steps=3), Noter(folder / "logged")), fit((X, Y, 4))],
+        "by minutes, on a stream": [fit([endless()], Every(minutes=1e-9)), fit([endless()])],
+    }
+    if torch.distributed.get_rank() == 0:
         (folder / "two").write_text(json.dumps(results))
 
 
 def main(root):
     torch.set_num_threads(1)  # A fork would wait for ever on its parent's thread pool.
-    job(root / "warm", device="cpu")  # So that each fork has what torch imports late.
+    run("plain", root / "whole", None)  # Here, so that each fork has what torch imports late.
     report = {}
     for way in ("sigterm", "sigkill", "group", "one of two workers"):
-        whole, cut, workers = root / way / "whole", root / way / "cut", 1 + ("two" in way)
-        submit(partial(run, way, whole, None), workers)
+        whole, cut, workers = root / "whole", root / way / "cut", 1 + ("two" in way)
+        if not way.startswith("sig"):
+            submit(partial(run, way, whole := root / way / "whole", None), workers)
         codes, files = [], []
         for at in (5, 10 + (way == "sigkill"), None):
             codes.append(submit(partial(run, way, cut, at), workers))

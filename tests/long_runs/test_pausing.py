@@ -149,14 +149,16 @@ def test_a_signalled_run_ends_as_an_unbroken_one(submitted, way, codes):
 
 
 @pytest.mark.cpu_only
-def test_on_two_workers_validating_and_saving_change_no_weight(submitted):
-    watched, plain = submitted["two workers"]
+@pytest.mark.parametrize("case", ["by steps", "by minutes, on a stream"])
+def test_on_two_workers_validating_and_saving_change_no_weight(submitted, case):
+    (watched, validated), (plain, _) = submitted["two workers"][case]
+    assert validated[0] < validated[-1] == 9
     assert watched == plain
 
 
 @pytest.mark.cpu_only
 def test_only_worker_0_logs(submitted):
-    assert submitted["logged"] == [f"0 {step}" for step in range(1, 10)]
+    assert submitted["logged"] == [f"0 {step}" for step in (2, 3, 4, 6, 8, 9)]
 
 
 @pytest.mark.cpu_only

@@ -135,6 +135,7 @@ def test_wandb_holds_the_settings_and_the_values_of_a_resumed_run(tmp_path, monk
     wandb, leet = pytest.importorskip("wandb"), pytest.importorskip("wandb.cli.leet")
 
     def ask(*command):
+        """Read a file with W&B's own local viewer, which sends nothing in offline mode."""
         capfd.readouterr()
         with pytest.raises(SystemExit, match="0"):
             leet.leet(list(map(str, command)))
@@ -150,10 +151,13 @@ def test_wandb_holds_the_settings_and_the_values_of_a_resumed_run(tmp_path, monk
             )
         files = sorted(tmp_path.glob("*/wandb/offline-run-*/*.wandb"))
         first, second = (ask("summary", path) for path in files)
-        rows = [ask("history", path, "--keys", "val_loss,fit/step") for path in files]
+        found = [ask("history", path, "--keys", "val_loss") for path in files]
     finally:
         wandb.teardown()
-    print(first, second, rows); assert 0
+    assert (first["run_id"], first["config"]["max_steps"]) == (second["run_id"], 12)
+    assert [one["axes"] for one in found] == [{"val_loss": "fit/step"}] * 2
+    logged = {row["fit/step"]: row["val_loss"] for one in found for row in one["rows"]}
+    assert logged == {row["step"]: row["val_loss"] for row in history.validations}
 
 
 @pytest.mark.parametrize("slow", ["data", "step", "validation", "callback"])

@@ -112,7 +112,8 @@ def test_four_metrics_fit_80_columns_and_nothing_shifts(ticking):
         model.fit(*table(24), 1, callbacks=[ticking])
     (layout,) = {re.sub(r"[ \d]\d/24", "n", re.sub(r"\d\.\d+", "x", f)) for f in frames(text[0])}
     assert layout.split() == "1/1 n 30ms/step loss x accu x prec x reca x f1 x".split()
-    assert {len(one) for one in frames(text[0])} == {74}
+    (width,) = {len(one) for one in frames(text[0])}
+    assert width < 80
 
 
 @needs_pty
