@@ -111,7 +111,7 @@ def test_four_metrics_fit_80_columns_and_nothing_shifts(ticking):
     with printing_to("terminal", 80) as text:
         model.fit(*table(24), 1, callbacks=[ticking])
     (layout,) = {re.sub(r"[ \d]\d/24", "n", re.sub(r"\d\.\d+", "x", f)) for f in frames(text[0])}
-    assert layout.split() == "1/1 n 30ms/step loss x accu x prec x reca x f1 x".split()
+    assert " ".join(layout.split()) == "1/1 n 30ms/step loss x accu x prec x reca x f1 x"
     (width,) = {len(one) for one in frames(text[0])}
     assert width < 80
 
