@@ -14,14 +14,14 @@ from kerastorch.losses._keras import Loss, Values
 from kerastorch.losses._keras_arguments import checked_share
 from kerastorch.losses._named import EPSILON, expected, line_up, smoothed
 from kerastorch.losses._objects import binary_focal, categorical_focal
-from kerastorch.losses._spec import OutputSpec, align
+from kerastorch.losses._spec import Kind, OutputSpec, align
 
 Reduction = str | None
 _MEAN = "sum_over_batch_size"
 
 
 class _Formula(Loss):
-    _kind = "regression"
+    _kind: Kind = "regression"
     _by_element = True
     _name: str
 
@@ -32,7 +32,7 @@ class _Formula(Loss):
         scores, target, kept = line_up(y_pred, y_true, spec)
         return self._formula(scores, target, spec), kept
 
-    def _formula(self, scores: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
+    def _formula(self, scores: Tensor, target: Tensor, spec: OutputSpec, /) -> Tensor:
         raise NotImplementedError
 
 
@@ -174,7 +174,8 @@ class CategoricalGeneralizedCrossEntropy(_Formula):
 
 
 class _Crossentropy(_Formula):
-    _kind, _by_element = "categorical", False
+    _kind: Kind = "categorical"
+    _by_element = False
 
     def _configure(self, from_logits: bool, label_smoothing: float, axis: int) -> None:
         self.from_logits, self.axis = bool(from_logits), axis
@@ -360,7 +361,8 @@ class Tversky(Loss):
         super().__init__(name, reduction, dtype)
         check_number("alpha", alpha)
         check_number("beta", beta)
-        self.alpha, self.beta, self.axis = alpha, beta, axis
+        self.alpha, self.beta = alpha, beta
+        self.axis: Any = axis
         self._per_sample = axis is not None
 
     def _values(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> Values:
@@ -393,7 +395,7 @@ class CTC(Loss):
             )
         log_p, lengths = y_pred.log_softmax(2).transpose(0, 1), (labels != 0).sum(1).tolist()
         labels = labels.to(y_pred.device)
-        return F.ctc_loss(log_p, labels, [steps] * rows, lengths, reduction="none"), None
+        return F.ctc_loss(log_p, labels, [steps] * rows, lengths, reduction="none"), None  # type: ignore[arg-type]
 
 
 class Circle(Loss):

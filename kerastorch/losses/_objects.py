@@ -170,7 +170,7 @@ class Dice(TaskLoss):
             p, target = p.movedim(1, place), target.movedim(1, place)
         return 1 - self._ratio(p, target, self.axis), kept
 
-    def _ratio(self, p: Tensor, target: Tensor, axis: int | Sequence[int]) -> Tensor:
+    def _ratio(self, p: Tensor, target: Tensor, axis: Any) -> Tensor:
         sizes = (p + target).sum(axis) + self.smooth
         return (2 * (p * target).sum(axis) + self.smooth) / sizes.clamp(min=1e-12)
 

@@ -210,7 +210,7 @@ class SklearnMetric(Kept):
         Labels are made up, since the first batch may lack a class.
         """
         options = getattr(self._function, "keywords", {})
-        if any(np.ndim(options.get(name)) for name in ("sample_weight", "labels")):
+        if any(np.ndim(options.get(name, 0)) for name in ("sample_weight", "labels")):
             return False  # They describe the real rows.
         random, classes = np.random.default_rng(0), self._classes or 3
         steps = np.arange(max(2 * classes, 8))[:, None]

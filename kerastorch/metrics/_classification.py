@@ -298,7 +298,7 @@ class IoU(_Confusion):
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         if self.num_classes is None:
             return super()._statistics(y_pred, y_true, weight, spec)
-        return (Overlap.of(self).count(y_pred, y_true, weight, spec),)
+        return (Overlap.of(self).tally(y_pred, y_true, weight, spec),)
 
     def _finish(self, *totals: Floats) -> Any:
         if self.num_classes is None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ class KerasMetric(Summed):
         check_dtype(dtype)
         super().__init__(name)
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
         self._add_alone(y_pred, y_true, sample_weight)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -54,7 +54,7 @@ def _estimates(y_pred: Tensor, spec: OutputSpec) -> Tensor:
 
 
 class _OfLoss(KerasMetric):
-    direction = "min"
+    direction: Literal["min", "max"] = "min"
     _class: Callable[..., losses.Loss]
 
     def __init__(self, name: str | None = None, dtype: Any = None) -> None:

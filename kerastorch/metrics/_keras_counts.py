@@ -1,7 +1,7 @@
 """Keras's metric classes that count hits and misses, with its arguments and defaults."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from kerastorch.metrics._thresholds import (
 
 
 class _Counting(KerasMetric):
-    direction = "max"
+    direction: Literal["min", "max"] = "max"
     _of_classes = True
 
 
@@ -267,7 +267,7 @@ class MeanIoU(_Counting):
         Overlap.of(self).check()
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
-        return (Overlap.of(self).count(y_pred, y_true, weight, spec),)
+        return (Overlap.of(self).tally(y_pred, y_true, weight, spec),)
 
     def _finish(self, *totals: Floats) -> Any:
         return Overlap.of(self).mean(totals[0])

@@ -156,7 +156,7 @@ class Overlap(NamedTuple):
                 f"target_class_ids must be among the classes 0 to {classes - 1}, but got {ids!r}."
             )
 
-    def count(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Tensor:
+    def tally(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Tensor:
         predicted, true, kept = self._labels(y_pred, y_true, spec)
         valid = (true >= 0) & (true < self.num_classes)
         valid = valid & (predicted >= 0) & (predicted < self.num_classes)

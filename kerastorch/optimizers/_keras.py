@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn, optim
 
@@ -67,7 +67,7 @@ class Adam(Optimizer):
         0.0003
     """
 
-    _kind = optim.Adam
+    _kind: ClassVar[type[optim.Optimizer]] = optim.Adam
 
     def __init__(
         self,

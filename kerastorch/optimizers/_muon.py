@@ -27,7 +27,8 @@ class MuonWithAdamW(Optimizer):
         adamw_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        both = {"lr": lr} | ({} if weight_decay is None else {"weight_decay": weight_decay})
+        both: dict[str, Any] = {"lr": lr}
+        both |= {} if weight_decay is None else {"weight_decay": weight_decay}
         groups = as_groups(list(params))
         groups = [{**group, "params": list(group["params"])} for group in groups]
         rest = {id(p) for group in groups for p in group["params"] if p.ndim != 2}
@@ -44,7 +45,7 @@ class MuonWithAdamW(Optimizer):
             loss = None if closure is None else closure()
         for group in self.param_groups:
             # Made anew, so that all there is to save, copy or move is in this optimizer.
-            inner = (Muon if group["use_muon"] else AdamW)(group["params"][:1])
+            inner: Any = (Muon if group["use_muon"] else AdamW)(group["params"][:1])
             inner.param_groups, inner.state = [group], self.state
             inner.step()
         return loss

@@ -63,4 +63,4 @@ def _resolve(key: Any, asked: Any) -> Callable[[Tensor], Tensor] | None:
             f"regularizers[{key!r}] must be an object such as L2(1e-4), a function of a parameter, "
             f"or None, but got {asked!r}."
         )
-    return asked  # type: ignore[no-any-return]
+    return asked
