@@ -1,4 +1,4 @@
-"""Models that between them are compiled with each of Keras's loss and metric classes."""
+"""Models that between them are compiled with each of Keras's classes."""
 
 import torch
 from torch import nn
@@ -36,6 +36,16 @@ OUTPUTS = {
     "steps": ("CTC", ""),
     "embedding": ("Circle", ""),
 }
+OPTIMIZERS = sorted(set(kt.optimizers.__all__) - {"MuonWithAdamW", "Optimizer", "schedules"})
+SCHEDULES = """ExponentialDecay(0.02,5,0.5) InverseTimeDecay(0.02,3,0.5) CosineDecayRestarts(0.02,3)
+    PiecewiseConstantDecay([2,5],[0.02,0.01,0.03]) PolynomialDecay(0.02,9,0.001,2.0)
+    CosineDecay(0.0,9,warmup_target=0.02,warmup_steps=2)"""
+
+
+def schedule_for(optimizer):
+    """Between them, the optimizers have each schedule."""
+    lines = SCHEDULES.split()
+    return eval(lines[OPTIMIZERS.index(optimizer) % len(lines)], vars(kt.optimizers.schedules))
 
 
 class Heads(nn.Module):

@@ -52,13 +52,13 @@ LAST_LAYERS = {
 }
 
 
-def twins(last, outputs=3, steps=()):
+def twins(last, outputs=3, steps=(), classes=(keras.Sequential, kt.Model)):
     """Return Keras's model and ours, with equal weights."""
     net = nn.Sequential(nn.Linear(4, outputs), LAST_LAYERS[last]())
     end = keras.layers.UnitNormalization() if last == "unit" else keras.layers.Activation(last)
-    reference = keras.Sequential([keras.Input((*steps, 4)), keras.layers.Dense(outputs), end])
+    reference = classes[0]([keras.Input((*steps, 4)), keras.layers.Dense(outputs), end])
     reference.set_weights([parameter.detach().numpy().T for parameter in net.parameters()])
-    return reference, kt.Model(net)
+    return reference, classes[1](net)
 
 
 def histories(loss, metrics, last, targets, weighted=False, steps=(), validates=False):

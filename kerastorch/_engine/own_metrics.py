@@ -5,7 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from kerastorch._base.messages import warn
+from kerastorch._base.tree import map_tensors
 from kerastorch.losses._keras_arguments import refuse_keras_object
 from kerastorch.metrics._base import Metric
 from kerastorch.metrics._keras import KerasMetric
@@ -20,16 +23,23 @@ class OwnMetrics:
     def __init__(self, metrics: Sequence[Metric] = ()) -> None:
         self.metrics = {f"own {index}": metric for index, metric in enumerate(metrics)}
         self.sources: dict[str, list[str]] = {}  # For each log key, the metrics that it may be.
+        self.unlisted: set[str] = set()  # The names of metrics that the model must reset itself.
 
     @classmethod
     def of(cls, model: Any) -> "OwnMetrics":
-        """Take what `model.metrics` lists, or else the attributes that have Keras's classes."""
+        """Take what `model.metrics` lists, or else the metrics that its attributes hold."""
         listed = getattr(model, "metrics", None)
-        if not isinstance(listed, list | tuple):
-            listed = [one for one in vars(model).values() if isinstance(one, _OF_KERAS)]
-        for one in listed:
-            refuse_keras_object(one, "metrics")
-        return cls([one for one in listed if isinstance(one, Metric)])
+        if isinstance(listed, list | tuple):
+            for one in listed:
+                refuse_keras_object(one, "metrics")
+            return cls([one for one in listed if isinstance(one, Metric)])
+        held = {id(one): (name, one) for name, one in _held(model)}.values()
+        if any(isinstance(one, _OF_KERAS) for _, one in held):
+            return cls([one for _, one in held])
+        # A program written for 0.1.0, which lacks those classes, may count on no reset.
+        own = cls()
+        own.unlisted = {key for name, one in held for key in (name, one.name)}
+        return own
 
     def reset(self) -> None:
         self.sources = {}
@@ -44,10 +54,18 @@ class OwnMetrics:
             self.sources[key] = named or [
                 place
                 for place in self.sources.get(key, others)
-                if _equal(value, self.metrics[place].result())
+                if _is_result(value, self.metrics[place])
             ]
 
-    def results(self) -> dict[str, Any]:
+    def results(self, averaged: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the running results by log key, to replace those in `averaged`."""
+        for key in sorted(self.unlisted & averaged.keys()):
+            self.unlisted.remove(key)
+            warn(
+                f"The step returns {key!r}, which is averaged over the batches. If it is the "
+                "running result of the model's metric of that name, list the metric in a "
+                "`metrics` property, so that it is reset for each pass and logged as it is."
+            )
         found = {key: self.metrics[places[0]] for key, places in self.sources.items() if places}
         for one in self.metrics.values():
             # No step returns what compute_loss has updated.
@@ -72,10 +90,21 @@ class OwnMetrics:
                 metric.load_state_dict(state)
 
 
-def _equal(value: Any, result: Any) -> bool:
+def _held(model: Any) -> Iterator[tuple[str, Metric]]:
+    """Yield the metrics that are attributes, or that fill a list or dict which is one."""
+    for name, value in vars(model).items():
+        parts = value.values() if isinstance(value, dict) else value
+        for one in parts if isinstance(value, dict | list | tuple) else [value]:
+            if not isinstance(one, Metric):
+                break
+            yield name, one
+
+
+def _is_result(value: Any, metric: Metric) -> bool:
     try:
+        value, result = map_tensors(Tensor.detach, (value, metric.result()))
         if isinstance(value, np.ndarray):
             return np.array_equal(value, result)
         return float(value) == float(result)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, ZeroDivisionError):  # It may have seen no data.
         return False

@@ -159,7 +159,7 @@ class Tracker:
                 logs["loss"] = sum(
                     h.weight * t for h, t in zip(heads, totals.values(), strict=True)
                 )
-        for key, result in self.own.results().items():
+        for key, result in self.own.results(logs).items():
             found = {name: one for name, one in _values(key, result, "") if isinstance(one, float)}
             logs = {name: one for name, one in logs.items() if name != key or key in found} | found
         terms = {key[1:]: logs.pop(key) for key in list(logs) if key.startswith(_TERM)}

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import kerastorch as kt
-from tests.keras_twin import MARKS, TARGETS, classes_of, defaults, differing, histories, keras
+from tests.keras_twin import (
+    MARKS,
+    TARGETS,
+    classes_of,
+    defaults,
+    differing,
+    histories,
+    keras,
+    twins,
+)
 
 pytestmark = MARKS
 PAGE = Path(__file__).parents[2] / "docs" / "coming-from-keras.md"
@@ -78,6 +87,28 @@ def test_means_and_sums_of_values_are_kerass(name):
     rows, weight = np.random.rand(4, 3).astype("float32"), np.random.rand(4).astype("float32")
     for arguments in [(2.0,), (rows[:, 0],), (rows,), (rows, weight), (3.0, 2.0)]:
         assert ours(*arguments) == pytest.approx(float(theirs(*arguments)), rel=1e-5)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_mean_and_a_sum_that_the_model_updates_give_kerass_history(weighted):
+    def tracking(base):
+        class Tracks(base):
+            def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+                for one in (self.size, self.mass):
+                    one.update_state(y_pred.abs().sum(1), sample_weight)
+                return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+        return Tracks
+
+    x, found = np.random.randn(48, 4).astype("float32"), []
+    models = twins(None, classes=[tracking(keras.Sequential), tracking(kt.Model)])
+    for library, model in zip((keras, kt), models, strict=True):
+        model.size, model.mass = library.metrics.Mean("size"), library.metrics.Sum("mass")
+        model.compile(library.optimizers.SGD(0.1), "mse")
+        weight = abs(x[:, 0]) if weighted else None
+        run = model.fit(x, x[:, 1:], 24, 2, 0, shuffle=False, sample_weight=weight)
+        found.append({key: run.history[key] for key in ("loss", "size", "mass")})
+    assert not differing(*found)
 
 
 @pytest.mark.parametrize("task", TASKS)

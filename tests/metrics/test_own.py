@@ -45,6 +45,31 @@ def test_running_results_are_reset_for_each_pass_and_not_averaged_again(cls):
     assert model.train_on_batch(X[:2], Y[:2]) == [16, 4]
 
 
+class Scores(kt.Model):
+    def test_step(self, batch):
+        (metric,) = self.held.values() if isinstance(self.held, dict) else [self.held]
+        metric.update_state(y_true=batch[1], y_pred=batch[0])
+        return {"error": metric.result()}
+
+
+@pytest.mark.parametrize("in_a_dict", [False, True])
+def test_beside_one_of_kerass_classes_every_metric_of_the_model_is_its_own(in_a_dict):
+    model = compiled(Echo(), "sgd", "mse", cls=Scores)
+    model.tracker, model.unused = kt.metrics.Mean(), [kt.metrics.AUC(), kt.metrics.F1()]
+    model.held = {"error": kt.metrics.MAE()} if in_a_dict else kt.metrics.MAE()
+    assert [model.evaluate(X, y, 2, 0) for y in (Y, 2 * Y)] == pytest.approx([2, 4])
+
+
+def test_a_running_result_that_would_be_averaged_gets_a_warning_with_the_fix():
+    model = compiled(Echo(), "sgd", "mse", cls=Scores)
+    model.held = kt.metrics.MAE(name="error")
+    with pytest.warns(UserWarning, match="list the metric in a `metrics` property") as caught:
+        model.evaluate(X, Y, 2, 0)
+    assert len(caught) == 1
+    model.metrics = [model.held]
+    assert model.evaluate(X, Y, 2, 0) == pytest.approx(2)
+
+
 def test_an_evaluation_in_mid_epoch_leaves_the_running_results_alone():
     model = compiled(Echo(), "sgd", learning_rate=0, cls=Holds)
     peek = kt.callbacks.LambdaCallback(on_train_batch_end=lambda *_: model.test_on_batch(X, X))

@@ -18,16 +18,16 @@ from kerastorch.callbacks import BackupAndRestore
 from kerastorch.optimizers import schedules
 from kerastorch.regularizers import L1, L2
 from kerastorch.sklearn import TorchClassifier
+from tests.keras_classes import OPTIMIZERS, schedule_for
 from tests.optimizers.test_other_libraries import fail_at
 from tests.plain import assert_same_weights, compiled, mlp, plain_loop, table
 from tests.steps.compiling import Compilations
 
-NAMES = sorted(set(kt.optimizers.__all__) - {"MuonWithAdamW", "Optimizer", "schedules"})
 PENALTIES = {"0.weight": L1(0.01), "*.bias": None, nn.Linear: L2(0.02)}
 
 
 def full_model(module, name="RMSprop", device="auto", clipnorm=0.3, decay=0.2, **options):
-    rate = schedules.CosineDecay(0.0, 9, warmup_target=0.02, warmup_steps=2)
+    rate = schedule_for(name)
     optimizer = getattr(kt.optimizers, name)(rate, weight_decay=decay, clipnorm=clipnorm)
     model = kt.Model(copy.deepcopy(module), device)
     model.compile(optimizer, "cross_entropy", regularizers=PENALTIES, **options)
@@ -39,7 +39,7 @@ def fitted(model, data, epochs=2, callbacks=None):
     return model
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_file_and_a_pickle_go_on_as_the_model_does(name, tmp_path):
     data = table(10)
     model = fitted(full_model(mlp(), name), data)
@@ -51,12 +51,14 @@ def test_a_file_and_a_pickle_go_on_as_the_model_does(name, tmp_path):
         assert_same_weights(twin.module, model.module)
 
 
-def test_an_interrupted_run_resumes(tmp_path):
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_interrupted_run_resumes(name, tmp_path):
     module, data = mlp(), table()
     with pytest.raises(KeyError):
-        fitted(full_model(module), data, 2, [BackupAndRestore(tmp_path, 1), fail_at(2, 1)])
-    resumed = fitted(full_model(module), data, 2, [BackupAndRestore(tmp_path, 1)])
-    assert_same_weights(resumed.module, fitted(full_model(module), data).module)
+        fitted(full_model(module, name), data, 2, [BackupAndRestore(tmp_path, 5), fail_at(2, 1)])
+    assert list(tmp_path.iterdir())
+    resumed = fitted(full_model(module, name), data, 2, [BackupAndRestore(tmp_path, 5)])
+    assert_same_weights(resumed.module, fitted(full_model(module, name), data).module)
 
 
 @pytest.mark.parametrize("accumulation", [1, 3])

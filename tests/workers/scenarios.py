@@ -305,6 +305,16 @@ def keras_classes():
     return outcome(model)
 
 
+def keras_optimizers():
+    found = {}
+    for name in of_keras.OPTIMIZERS:
+        model, rate = kt.Model(network(), "cpu"), of_keras.schedule_for(name)
+        model.compile(getattr(kt.optimizers, name)(rate, weight_decay=0.1), "cross_entropy")
+        model.fit(*data()[:2], 12, 2, 0, shuffle=False)
+        found[name] = outcome(model)
+    return found
+
+
 ALIKE = [
     everything,
     padding,
@@ -318,6 +328,7 @@ ALIKE = [
     few_rows,
     stops_on_the_chief,
     keras_classes,
+    keras_optimizers,
 ]
 
 
