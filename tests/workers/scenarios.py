@@ -232,7 +232,7 @@ def few_rows():
     zero = nn.Linear(1, 1, bias=False).double()
     nn.init.zeros_(zero.weight)
     model = kt.Model(zero, "cpu")
-    model.compile("sgd", "mae")
+    model.compile("sgd", "mae", learning_rate=1e-3)
     x, y = np.array([[1.0], [2.0], [3.0]]), np.array([3.0, 0.0, 0.0])
     losses = [model.evaluate(x, y, verbose=0), model.evaluate(x[:1], y[:1], verbose=0)]
     rows = Rows(torch.tensor(x), torch.tensor(y))
