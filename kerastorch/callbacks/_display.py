@@ -40,14 +40,23 @@ def _short(value: float) -> str:
     return next((text for text in texts if len(text) == 5), f"{value:5.0e}")
 
 
+def _names(keys: list[str], length: int | None) -> list[str]:
+    """Cut the keys to a length. Those that would then look alike stand as their initials."""
+    cut = [key[:length] for key in keys]
+    names = [
+        "".join(word[:1] for word in key.split("_")) if cut.count(one) > 1 and "_" in key else one
+        for one, key in zip(cut, keys, strict=True)
+    ]
+    return [one if names.count(one) == 1 else key for one, key in zip(names, keys, strict=True)]
+
+
 def _lines(
     title: str, count: str, pace: str, clock: str, logs: Mapping[str, Any]
 ) -> Iterator[tuple[str, str, int]]:
     """Yield what stands left and right of the bar, and the room between, the fullest form first."""
 
     def values(length: int | None) -> list[str]:
-        cut = [key[:length] for key in logs]
-        names = [one if cut.count(one) == 1 else key for one, key in zip(cut, logs, strict=True)]
+        names = _names(list(logs), length)
         return [f"{name} {_short(v)}" for name, v in zip(names, logs.values(), strict=True)]
 
     left, bar = f"{title} {count}", len(" || ") + _NARROWEST_BAR

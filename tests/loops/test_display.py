@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from kerastorch.callbacks import EarlyStopping, LambdaCallback
 from kerastorch.callbacks import _display as display
-from kerastorch.metrics import AUC
+from kerastorch.metrics import AUC, Accuracy
 from tests.plain import Echo, compiled, mlp, table
 
 needs_pty = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
@@ -106,12 +106,25 @@ def frames(text):
 
 
 @needs_pty
-def test_four_metrics_fit_80_columns_and_nothing_shifts(ticking):
-    model = compiled(mlp(), "sgd", "cross_entropy", ["accuracy", "precision", "recall", "f1"])
+@pytest.mark.parametrize(
+    ("names", "shown"),
+    [
+        ("accuracy precision recall f1", "accu x prec x reca x f1 x"),
+        (
+            "mean_squared_error mean_absolute_error true_positives true_negatives",
+            "mse x mae x tp x tn x",
+        ),
+        ("auc auc_1 precision precision_1", "auc x auc_ x prec x p1 x"),
+    ],
+)
+def test_four_metrics_fit_80_columns_and_nothing_shifts(ticking, names, shown):
+    model = compiled(mlp(), "sgd", "cross_entropy", [Accuracy(name=one) for one in names.split()])
     with printing_to("terminal", 80) as text:
         model.fit(*table(24), 1, callbacks=[ticking])
-    (layout,) = {re.sub(r"[ \d]\d/24", "n", re.sub(r"\d\.\d+", "x", f)) for f in frames(text[0])}
-    assert " ".join(layout.split()) == "1/1 n 30ms/step loss x accu x prec x reca x f1 x"
+    (layout,) = {
+        re.sub(r"[ \d]\d/24( \|.*\|)?", "n", re.sub(r"\d\.\d+", "x", f)) for f in frames(text[0])
+    }
+    assert " ".join(layout.split()) == f"1/1 n 30ms/step loss x {shown}"
     (width,) = {len(one) for one in frames(text[0])}
     assert width < 80
 
