@@ -119,6 +119,15 @@ class TestMLflow:
         assert (found.info.status, found.data.params["loss"]) == ("RUNNING", "mine")
         assert found.data.metrics["loss"] == history.history["loss"][0]
 
+    def test_a_run_that_is_deleted_under_it_costs_one_warning(self, mlflow):
+        logger, model = MLflow(log_freq=1), build()
+        delete = AtBatch([3], lambda self: mlflow.MlflowClient().delete_run(logger.run_id))
+        with pytest.warns(UserWarning, match="MLflow failed with MlflowException") as caught:
+            by_steps(model, logger, delete)
+        by_steps(plain := build())
+        assert sum("MLflow failed" in str(one.message) for one in caught) == 1
+        assert weights(model) == weights(plain)
+
     def test_a_run_of_its_own_is_in_the_chosen_experiment(self, mlflow):
         chosen, logger = mlflow.set_experiment("chosen"), MLflow()
         build().fit(X, Y, verbose=0, callbacks=[logger])
