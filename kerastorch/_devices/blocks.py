@@ -124,7 +124,8 @@ def distribute(
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, device.type)
+    everyone: Any = torch.distributed.group.WORLD
+    mesh = DeviceMesh.from_group(everyone, device.type)
     holders, home = (
         [*(one for one in holders if one is not None), *module.modules()],
         device_of(module) or device,

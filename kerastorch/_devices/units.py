@@ -41,7 +41,7 @@ class Units:
         self._autograd = ModuleTracker()
         for part in module.modules():
             if any(map(shards.is_shard, part.parameters(recurse=False))):
-                part.register_load_state_dict_pre_hook(_cut_to_fit)  # type: ignore[no-untyped-call]
+                part.register_load_state_dict_pre_hook(_cut_to_fit)
         # Else a worker would send fewer gradients than the others, or those of other weights.
         self.pads_unused = hasattr(self._units[0], "set_reduce_scatter_unused_params")
         self._places: list[list[tuple[nn.Module, str, int]]] = []
