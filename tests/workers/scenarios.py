@@ -348,7 +348,7 @@ def batch_norm_and_dropout():
     model.module.register_buffer("expanded", torch.rand(3).expand(2, 3))
     model.module.register_buffer("transposed", torch.rand(3, 2).T > 0.5)
     model.module.register_buffer("sparse", torch.eye(2).to_sparse(), persistent=False)
-    model.compile("sgd", "cross_entropy")
+    model.compile("sgd", "cross_entropy", learning_rate=1e-3)
     model.fit(*data()[:2], batch_size=5, verbose=0)  # It ends in a batch of three rows.
     kt.set_random_seed(0)
     noise = []
