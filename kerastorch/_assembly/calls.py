@@ -222,6 +222,10 @@ class Assembly:
         form = self.learner.batch_format(strategy, asked.y, asked.training)
         form.check_finite, form.takes_samples = asked.check_finite, forward.takes_samples
         form.parameters = tuple(forward.signature.parameters)
+        if forward.takes_labels and method != "predict_step":
+            loss = self.learner.compiled().objective.losses[0].loss
+            is_ours = not self.overrides(method, "compute_loss")
+            form.reads_labels = is_ours and loss is not None and not loss.takes_trees
         form.activations = partial(activation_size, self.learner.module)
         _checks.check_columns(self.learner.columns, x, asked.y, asked.training)
         several = isinstance(x, list | tuple) and is_in_memory(x) and not is_numbers(x)

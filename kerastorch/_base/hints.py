@@ -23,7 +23,7 @@ _HINTS = {
         "The dataset's samples differ in shape. Resize or pad them, or pass "
         "loader_options={'collate_fn': ...}."
     ),
-    ("either decoder_input_ids", "one of decoder_input_ids"): (
+    ("either decoder_input_ids", "one of decoder_input_ids", "both decoder_input_ids"): (
         "An encoder-decoder model gives logits only for given labels: keep 'labels' among the "
         "inputs, and leave y out. For new text, override predict_step to call module.generate."
     ),

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kerastorch._base.messages import warn
-from kerastorch._base.tree import leaves
+from kerastorch._base.tree import named_leaves
 from kerastorch.losses._heads import Head
 from kerastorch.losses._own import is_tokens
 from kerastorch.losses._spec import OutputSpec
@@ -193,7 +193,8 @@ def is_copying(x: Any, output: Any, target: Any) -> bool:
     real = target >= 0
     return bool(real.sum() > 1) and any(
         is_tokens(ids) and ids.shape == target.shape and bool((ids == target)[real].all())
-        for ids in leaves(x)
+        for name, ids in named_leaves(x)
+        if name != "['labels']"
     )
 
 

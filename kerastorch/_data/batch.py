@@ -63,6 +63,7 @@ class BatchFormat:
     dtype: torch.dtype = torch.float32  # Of the module's parameters.
     target_key: str | None = None
     key_required: bool = False  # False when the key is only remembered from an earlier fit.
+    reads_labels: bool = False  # For lack of targets, the input "labels" is the target too.
     inputs_only: bool = False
     check_finite: bool = False
     least_rows: int = 1  # 2 for BatchNorm, which cannot train on a single row.
@@ -85,6 +86,8 @@ class BatchFormat:
                 f"y={key!r} names the target's key in dict samples, but the data gives "
                 f"{describe(x)}. Pass one of its keys, or the targets themselves."
             )
+        elif y is None and self.reads_labels and isinstance(x, Mapping):
+            y = x.get("labels")
         return x, None if self.inputs_only else y
 
     def place(self, tensor: torch.Tensor, is_input: bool) -> torch.Tensor:

@@ -13,7 +13,7 @@ from kerastorch._engine.forward import Forward
 from kerastorch._engine.settings import Settings
 from kerastorch.losses._base import Loss, Term
 from kerastorch.losses._heads import Head
-from kerastorch.losses._own import ModuleLoss, is_multi_label, predicts_next_token
+from kerastorch.losses._own import ModuleLoss, is_multi_label, predicts_next_token, sums_rows
 from kerastorch.losses._resolve import resolve_loss, smooth_labels, spec_for
 from kerastorch.metrics._base import Metric
 from kerastorch.metrics._resolve import resolve_metric
@@ -61,8 +61,10 @@ class Objective:
             given = given["output_1"] if len(given) == 1 else given
         if isinstance(given, Mapping):
             losses = {k: None if loss is None else resolve_loss(loss) for k, loss in given.items()}
+        elif given is None:
+            losses = {None: ModuleLoss(self.term_weights, sums_rows(forward.module))}
         else:
-            losses = {None: ModuleLoss(self.term_weights) if given is None else resolve_loss(given)}
+            losses = {None: resolve_loss(given)}
         smooth_labels(losses, settings.label_smoothing)
         self._heads = {name: _head(name, loss, settings) for name, loss in losses.items()}
         self.losses = [head for head in self._heads.values() if head.loss is not None]

@@ -26,7 +26,14 @@ from kerastorch._engine.protocols import Checks, Methods
 from kerastorch._engine.tracker import Tracker
 from kerastorch.losses._base import Term
 from kerastorch.losses._class_weights import ClassWeights
-from kerastorch.losses._own import entry, logged_scalars, scalars, total_of
+from kerastorch.losses._own import (
+    decodes_labels,
+    entry,
+    is_tokens,
+    logged_scalars,
+    scalars,
+    total_of,
+)
 from kerastorch.losses._spec import OutputSpec
 
 
@@ -50,6 +57,7 @@ class Step:
         self.objective, self.updater = setup.objective, setup.updater
         self.call_module: Callable[[Any, Any], Any] = learner.forward
         self.passes_labels = self.objective.own_loss and learner.forward.takes_labels
+        self._decodes = learner.forward.takes_labels and decodes_labels(learner.module)
         self.detects = self.objective.own_loss and learner.forward.takes_samples
         self.tracker = Tracker(self.objective, strategy.workers, bool(learner.steps), training)
         self.casts: IntegerCasts | None = None  # Known from the first batch on.
@@ -158,11 +166,19 @@ class Step:
         if self.tracker.own.metrics:
             self.tracker.own.match(result)
 
+    def labels_for(self, x: Any, y: Any) -> Any:
+        """Return the targets if the module needs them, for its own loss or for its decoder."""
+        if self.detects and is_records(y):
+            return y if self.training else None
+        if self._decodes and is_tokens(y):  # Without them, BART would decode its own input.
+            has_own = isinstance(x, Mapping) and "decoder_input_ids" in x
+            return y if self.passes_labels or not has_own else None
+        return y if self.passes_labels else None
+
     def forward(self, batch: Any) -> tuple[Any, Any, Any, Any]:
         """Run the module, and return the arguments of `compute_loss`."""
         x, y, weight = unpack(batch)
-        passes = self.training if self.detects and is_records(y) else self.passes_labels
-        y_pred = self.call_module(x, y if passes else None)
+        y_pred = self.call_module(x, self.labels_for(x, y))
         if y is None and self.objective.own_loss and isinstance(x, Mapping):
             y = x.get("labels")
         if self.class_weights is not None:

@@ -81,6 +81,7 @@ class Head:
         if self.name is not None:
             y, weight = self.target(y), self.target(weight, "sample_weight")
         elif isinstance(self.loss, ModuleLoss) and not isinstance(y_pred, Tensor):
+            y = self._after_prompt(output, y)
             self._read_as_logits(output, y)
         if weight is not None and not isinstance(weight, Tensor):
             raise TypeError(f"sample_weight must be one array, but got {describe(weight)}.")
@@ -88,8 +89,6 @@ class Head:
             if weight is not None and is_tokens(y) and weight.shape == y.shape:
                 weight = F.pad(weight[:, 1:], (0, 1))
             y = self._shifted(y)
-            if isinstance(self.loss, ModuleLoss) and is_tokens(y) and output.ndim == 3:
-                output = output[:, -y.shape[1] :]  # A learnt prompt comes before the tokens.
         return output, y, weight
 
     def _read_as_logits(self, logits: Any, y: Any) -> None:
@@ -100,6 +99,13 @@ class Head:
             self.spec.scale = "logits"
         if self.spec.found_axis is None and is_tokens(y) and y.shape == logits.shape[:-1]:
             self.spec.found_axis = -1
+
+    def _after_prompt(self, logits: Any, y: Any) -> Any:
+        """Pad the labels for a learnt prompt, whose last position predicts the first token."""
+        if self.next_token and is_tokens(y) and getattr(logits, "ndim", 0) == 3:
+            extra = max(logits.shape[1] - y.shape[1], 0)
+            return F.pad(y.long(), (extra, 0), value=self.spec.ignore_index) if extra else y
+        return y
 
     def _shifted(self, y: Any) -> Any:
         """Return the label that each position predicts. The last one predicts padding."""
@@ -118,7 +124,7 @@ class Head:
             return None
         logits = entry(y_pred, "logits")
         if self.next_token and is_tokens(y):
-            return y[:, 1:]
+            return self._after_prompt(logits, y)[:, 1:]
         if not isinstance(logits, Tensor):
             return y if self.is_given_labels and is_tokens(y) else None
         if y.ndim == logits.ndim - 1 >= 3:  # Masks, which may be larger than the logits.

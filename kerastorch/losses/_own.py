@@ -26,6 +26,20 @@ def is_multi_label(module: nn.Module) -> bool:
     return getattr(config, "problem_type", None) == "multi_label_classification"
 
 
+def decodes_labels(module: nn.Module) -> bool:
+    """Say whether this is a Hugging Face model that makes its decoder's inputs of the labels."""
+    model = _pretrained_in(module)
+    is_pair = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return bool(is_pair) and hasattr(model, "generate")
+
+
+def sums_rows(module: nn.Module) -> bool:
+    """Say whether this is a Hugging Face speech model whose loss is set to be a total."""
+    model = _pretrained_in(module)
+    reduction = getattr(getattr(model, "config", None), "ctc_loss_reduction", None)
+    return reduction == "sum" and any("ForCTC" in kind.__name__ for kind in type(model).__mro__)
+
+
 def predicts_next_token(module: nn.Module) -> bool | None:
     """Say whether a Hugging Face model's loss shifts the labels. `None` for any other module."""
     model = _pretrained_in(module)
@@ -100,8 +114,8 @@ class ModuleLoss(Loss):
     per_sample = False
     takes_trees = True
 
-    def __init__(self, weights: Mapping[str, float]) -> None:
-        self.weights = weights
+    def __init__(self, weights: Mapping[str, float], summed: bool = False) -> None:
+        self.weights, self.summed = weights, summed
 
     def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
         """`y_true` is the labels that the loss is the mean over, or None if that is the rows."""
@@ -118,8 +132,8 @@ class ModuleLoss(Loss):
                 "The module's own loss is one number for the batch, so sample_weight and "
                 "class_weight cannot be applied to it. Pass a loss to compile()."
             )
-        if y_true is None:
-            return Term(loss.reshape(()), size)
+        if y_true is None or self.summed:
+            return Term(loss.reshape(()), size, self.summed)
         labels = y_true.long()
         count = ((labels != -100) & (labels != spec.ignore_index)).sum()
         return Term(torch.where(count > 0, loss.reshape(()), 0), count)  # A mean of none is NaN.

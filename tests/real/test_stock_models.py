@@ -142,6 +142,60 @@ def test_labels_that_are_the_inputs_get_a_warning_unless_something_tells_the_shi
         compiled(net, "sgd", loss, shift_labels=True).fit(ids, ids, verbose=0)
 
 
+def test_labels_among_the_inputs_are_not_taken_for_a_copy_of_them():
+    class Tagger(nn.Embedding):
+        def forward(self, ids, labels):
+            logits = super().forward(ids)
+            return {"loss": F.cross_entropy(logits.mT, labels), "logits": logits}
+
+    ids, net = torch.arange(12).reshape(3, 4), Tagger(12, 2)
+    batch = {"ids": ids, "labels": ids % 2}
+    expected = net(**batch)["loss"].item()
+    assert compiled(net, "sgd").evaluate(batch, verbose=0) == pytest.approx(expected)
+
+
+def test_the_token_after_a_learnt_prompt_counts(hf):
+    peft, batch = pytest.importorskip("peft"), pad(sentences())
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    net = peft.get_peft_model(llama(hf), config)
+    nn.init.normal_(net.base_model.lm_head.weight)
+    loss = net(**batch).loss
+    scores = compiled(net, "sgd", None, ["perplexity"]).evaluate(batch, None, 3, 0)
+    assert scores == pytest.approx([loss.item(), loss.exp().item()], rel=1e-5)
+
+
+@pytest.mark.parametrize("given_as", ["y", "key", "input", "stream"])
+def test_under_a_named_loss_the_decoder_still_reads_the_labels(hf, given_as):
+    sizes = {f"{part}coder_{name}": 2 for part in ("en", "de") for name in ("layers", "ffn_dim")}
+    config = hf.BartConfig(vocab_size=12, d_model=16, init_std=0.5, dropout=0, **sizes)
+    net, x = hf.BartForConditionalGeneration(config), pad(sentences())
+    y = x.pop("labels").flip(0)
+    batch = {**x, "labels": y}
+    expected = F.cross_entropy(net(**batch).logits.mT, y, label_smoothing=0.1).item()
+    data = {"y": (x, y), "key": (batch, "labels"), "input": (batch,), "stream": ([batch],)}
+    model = compiled(net, "sgd", "cross_entropy", label_smoothing=0.1)
+    assert model.evaluate(*data[given_as], verbose=0) == pytest.approx(expected, rel=1e-5)
+    history = model.fit(*data[given_as], verbose=0).history
+    assert history["loss"] == [pytest.approx(expected, rel=1e-5)]
+
+
+@pytest.mark.cpu_only  # The simulators have no CTC.
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_a_ctc_loss_gives_one_big_batchs_update_under_accumulation(hf, reduction):
+    config = hf.Wav2Vec2Config(conv_dim=[4], conv_stride=[5], conv_kernel=[5], **SIZES)
+    config.update({name: 0.0 for name in vars(config) if name.endswith(("drop", "dropout"))})
+    config.update({"num_conv_pos_embedding_groups": 1, "apply_spec_augment": False})
+    config.ctc_loss_reduction = reduction
+    net = hf.Wav2Vec2ForCTC(config)
+    batch = {"input_values": torch.randn(8, 100), "labels": pad(sentences())["labels"]}
+    reference = copy.deepcopy(net)
+    optimizer = torch.optim.SGD(reference.parameters(), 0.01)
+    plain_loop(reference, optimizer, lambda _: reference(**batch).loss, 1, 1)
+    model = compiled(net, "sgd", learning_rate=0.01, gradient_accumulation_steps=3)
+    model.fit(batch, batch_size=3, verbose=0)
+    assert_same_weights(net, reference, rtol=0, atol=1e-4)
+
+
 def masked_lm(hf):
     batch = pad(sentences())
     batch["labels"][:, ::2] = batch["labels"][:1] = -100

@@ -145,7 +145,7 @@ class CompiledStep:
         if decisions.resumed and decisions.programs and not decisions.struck:
             self._fill_caches(arguments)
         # Now, since `Forward` remembers how to pass the inputs, which would be a side effect.
-        step.learner.forward.bind(batch.x, batch.y if step.passes_labels else None)
+        step.learner.forward.bind(batch.x, step.labels_for(batch.x, batch.y))
         scratch = (step.losses, self._notebook.notes)
         captured = self._cache.capturer.capture(_compute, arguments, *scratch)
         rules.check_graph(captured)
