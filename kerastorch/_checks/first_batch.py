@@ -15,6 +15,7 @@ from kerastorch._base.tree import leaves
 from kerastorch._checks import inspection
 from kerastorch._checks.inspection import Activations, Span
 from kerastorch._data.batch import Batch, Source
+from kerastorch._data.graphs import held_out_labels, is_batch_object
 from kerastorch._engine.protocols import Checks
 from kerastorch._engine.step import Step
 from kerastorch.losses._heads import Head
@@ -90,6 +91,8 @@ class FirstBatch(Checks):
         module = self._learner.module
         if not self._own_step:
             self._check_weights(batch)
+        if self._training and self._sees_targets:
+            self._check_mask(batch)
         with ExitStack() as stack:
             if self._training:
                 stack.enter_context(_statistics_kept_on_error(module))
@@ -173,6 +176,17 @@ class FirstBatch(Checks):
                 f"train_step never calls self.update(loss), so it goes without "
                 f"{', '.join(unused)}. Call that in place of zero_grad(), backward() and step()."
             )
+
+    def _check_mask(self, batch: Batch) -> None:
+        """Warn of training on the nodes that a graph holds out."""
+        if is_batch_object(batch.x) and isinstance(batch.y, Tensor) and batch.weight is None:
+            ignored = self._objective.losses[0].spec.ignore_index
+            if (held_out_labels(batch.x, batch.y) != ignored).any():
+                warn(
+                    "The graph has a train_mask, but the nodes outside it have targets too, so "
+                    "they are trained on. Pass y=graph.y.where(graph.train_mask, -100), or for "
+                    "regression sample_weight=graph.train_mask."
+                )
 
     def _check_weights(self, batch: Batch) -> None:
         """Warn of a batch that looks like `(input, second input, labels)`."""

@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from kerastorch._base.tree import describe
-from kerastorch._data.graphs import is_batch_object
+from kerastorch._data.graphs import is_batch_object, target_of
 from kerastorch._devices.device import CPU
 from kerastorch._devices.transfer import send
 from kerastorch._devices.workers import ALONE, Workers
@@ -80,7 +80,7 @@ class BatchFormat:
             y = x[key] if y is None else y
             x = {name: value for name, value in x.items() if name != key}
         elif key is not None and is_batch_object(x) and key in set(x.keys()):
-            y = x[key] if y is None else y
+            y = target_of(x, key) if y is None else y
         elif self.key_required:
             raise ValueError(
                 f"y={key!r} names the target's key in dict samples, but the data gives "

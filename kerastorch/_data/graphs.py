@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from kerastorch._base.tree import map_tensors
+
 
 def is_batch_object(value: Any) -> bool:
     """Say whether `value` has keys and moves itself to a device, as a batch of graphs does."""
@@ -43,6 +45,47 @@ def declared_signature(module: Any) -> inspect.Signature | None:
     return inspect.Signature([inspect.Parameter(name, kind) for name in names]) if names else None
 
 
+def _by_kind(batch: Any, key: str) -> dict[Any, Any]:
+    """Return a heterogeneous graph's `key` by kind of node or edge. Indexing would add a kind."""
+    items = [*batch.node_items(), *batch.edge_items()] if hasattr(batch, "node_items") else []
+    return {kind: store[key] for kind, store in items if key in store}
+
+
+def _seeded(batch: Any) -> tuple[Any, Any]:
+    """Return the kind and the store of the nodes that a sampler of neighbours started from."""
+    if hasattr(batch, "node_items"):
+        stores = batch.node_items()
+    else:
+        stores = [(None, store) for store in getattr(batch, "node_stores", ())]
+    return next((one for one in stores if "n_id" in one[1] and "batch_size" in one[1]), (None,) * 2)
+
+
+def seed_rows(batch: Any, values: Any) -> Any:
+    """Leave out the rows of sampled neighbours, which are only there to pass their messages."""
+    kind, store = _seeded(batch)
+    if store is None:
+        return values
+    if isinstance(values, Mapping) and kind in values:
+        return {kind: seed_rows(batch, values[kind])}
+    nodes, seeds = store["n_id"].shape, store["batch_size"]
+    return map_tensors(lambda one: one[:seeds] if one.shape[:1] == nodes else one, values)
+
+
+def target_of(batch: Any, key: str) -> Any:
+    """Return the entry `key`: by kind, if several kinds of node or edge have one."""
+    found = seed_rows(batch, _by_kind(batch, key) or {None: batch[key]})
+    return next(iter(found.values())) if len(found) == 1 else found
+
+
+def held_out_labels(batch: Any, y: torch.Tensor) -> torch.Tensor:
+    """Return the labels of the nodes that the graph's `train_mask` leaves out."""
+    for store in getattr(batch, "node_stores", ()):
+        mask = store.get("train_mask")
+        if torch.is_tensor(mask) and mask.dtype is torch.bool and mask.shape == y.shape[:1]:
+            return y[~mask]
+    return y[:0]
+
+
 def entries_for(batch: Any, signature: inspect.Signature) -> dict[str, Any]:
     """Return the batch's entries that the parameters name.
 
@@ -52,9 +95,12 @@ def entries_for(batch: Any, signature: inspect.Signature) -> dict[str, Any]:
     for name, parameter in signature.parameters.items():
         is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         if name in keys:
-            found[name] = batch[name]
+            found[name] = _by_kind(batch, name) or batch[name]
         elif is_named and parameter.default is parameter.empty and hasattr(batch, name):
             found[name] = getattr(batch, name)
+    if found.get("batch", 0) is None and is_graph(batch):  # Every node is in graph 0.
+        device = getattr(next(filter(torch.is_tensor, found.values()), None), "device", None)
+        found["batch"] = torch.zeros(batch.num_nodes, dtype=torch.long, device=device)
     return found
 
 

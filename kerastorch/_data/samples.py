@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset, default_collate
 
+from kerastorch._base.tree import leaves
+
 
 def takes_samples(signature: inspect.Signature) -> bool:
     """Say whether this is a detector's `forward(images, targets=None)`."""
@@ -60,6 +62,26 @@ def collate_detections(samples: list[Any]) -> Any:
     """Keep images in a list where they have boxes, or cannot be stacked."""
     is_ragged = is_images(samples) and len({image.shape for image in samples}) > 1
     return (as_lists if is_ragged or is_annotated_image(samples[0]) else default_collate)(samples)
+
+
+def collate_columns(samples: list[Any], renames: bool) -> Any:
+    """Stack a Hugging Face dataset's lists of numbers, which torch's collator would transpose."""
+
+    def stacked(values: list[Any]) -> Any:
+        if _is_text(values[0]):
+            return values
+        is_numbers = isinstance(values[0], list) and all(map(_is_number, leaves(values[0])))
+        is_numbers = is_numbers and not is_records(values[0])
+        return default_collate(list(map(torch.tensor, values)) if is_numbers else values)
+
+    batch = {key: stacked([one[key] for one in samples]) for key in samples[0]}
+    if renames and "label" in batch and "labels" not in batch:
+        batch["labels"] = batch.pop("label")
+    return batch
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
 
 
 class WithoutLeftovers:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,9 +57,10 @@ def one_batch(x: Any, y: Any = None, weight: Any = None, **flags: bool) -> DataA
     return DataArguments(x, y, weight, _ALL_ROWS, **flags)  # type: ignore[arg-type]
 
 
-def _is_dataset(x: Any) -> bool:
-    if isinstance(x, list) and x and graphs.is_graph(x[0]):
-        return True
+def _is_dataset(x: Any, options: Mapping[str, Any]) -> bool:
+    if isinstance(x, list) and x:
+        is_collated = isinstance(x[0], Mapping | tuple) and "collate_fn" in options
+        return is_collated or graphs.is_graph(x[0])
     if isinstance(x, IterableDataset | DataLoader | list | str | bytes) or is_keras_sequence(x):
         return False
     if isinstance(x, Dataset) or hasattr(x, "__getitems__"):
@@ -76,7 +78,10 @@ def validation_arguments(
     x, y, weight = data, None, None
     if isinstance(data, tuple) or (isinstance(data, list) and any(map(is_array, data))):
         x, y, weight = unpack(data)
-    is_dataset = _is_dataset(x) or isinstance(x, IterableDataset)
+    # A list holds samples if training's list does, or if it has a collator of its own.
+    inherited = training.loader_options if isinstance(training.x, list) else None
+    given = inherited if loader_options is None else loader_options
+    is_dataset = _is_dataset(x, given or {}) or isinstance(x, IterableDataset)
     options = dict(training.loader_options or {}) if is_dataset else {}
     for name in (*_ORDER_OPTIONS, "batch_sampler"):
         options.pop(name, None)
@@ -118,6 +123,11 @@ def open_split(
     """Return sources for the head and the tail of the data, copying neither."""
     check_count("batch_size", asked.batch_size, optional=True)
     check_number("validation_split", fraction, below=1)
+    if graphs.is_batch_object(asked.x):
+        raise ValueError(
+            f"x is {describe(asked.x)}, which is one batch, so validation_split cannot cut it. "
+            "To hold out nodes, pass validation_data=(graph, graph.y.where(graph.val_mask, -100))."
+        )
     rows = _indexable(asked, form)
     if rows is None or {"sampler", "batch_sampler"} & set(asked.loader_options or ()):
         raise ValueError(
@@ -163,7 +173,7 @@ def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
             )
         return Table(*form.take_target(x, asked.y), asked.sample_weight)
     is_stream = isinstance(x, Iterable) or is_keras_sequence(x)
-    if not (_is_dataset(x) or is_stream) or isinstance(x, str | bytes):
+    if not (_is_dataset(x, options) or is_stream) or isinstance(x, str | bytes):
         raise TypeError(
             "x must be an array, tensor, frame, Dataset, DataLoader or iterable of batches, "
             f"but got {describe(x)}."
@@ -174,7 +184,7 @@ def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
                 f"x is {describe(x)}, which supplies its own targets and weights, but {name} was "
                 f"passed too. Leave {name} out, and yield (x, y) or (x, y, sample_weight)."
             )
-    if not _is_dataset(x):
+    if not _is_dataset(x, options):
         return None
     if type(x) is TensorDataset and set(options) <= set(_ORDER_OPTIONS):
         inputs, y, weight = unpack(x.tensors)
@@ -201,8 +211,11 @@ def _with_collator(data: Any, asked: DataArguments, form: BatchFormat) -> dict[s
         options.setdefault("collate_fn", samples.as_lists)
     elif form.takes_samples:
         options.setdefault("collate_fn", samples.collate_detections)
-    elif options.get("collate_fn") and hasattr(data, "column_names"):
+    elif options.get("collate_fn") and (hasattr(data, "column_names") or isinstance(data, list)):
         options["collate_fn"] = samples.WithoutLeftovers(options["collate_fn"])
+    elif hasattr(data, "column_names") and "labels" in form.parameters:
+        renames = "label" not in (*form.parameters, form.target_key)
+        options["collate_fn"] = partial(samples.collate_columns, renames=renames)
     elif graphs.library() is not None:
         options.setdefault("collate_fn", graphs.collate_graphs)
     return options

@@ -8,7 +8,7 @@ import torch
 from kerastorch._base.hints import add_hint
 from kerastorch._base.tree import leaves
 from kerastorch._data.batch import Batch
-from kerastorch._data.graphs import is_batch_object
+from kerastorch._data.graphs import is_batch_object, seed_rows
 from kerastorch._data.joining import as_numpy
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.forward import IntegerCasts
@@ -51,6 +51,7 @@ class Predictor:
         """Return each worker's output for the batch, as NumPy, with its number of rows."""
         output, size = self.output(batch), batch.size
         if not torch.is_tensor(batch.x) and is_batch_object(batch.x):  # Graphs, or their nodes.
+            output = seed_rows(batch.x, output)
             size = next((len(one) for one in leaves(output) if getattr(one, "ndim", 0)), size)
         if self._convert is not None:
             output = self._convert(output, size)

@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from kerastorch._base.tree import describe, leaves, with_batch_axis, with_leaves
 from kerastorch._data.batch import Batch, unpack
+from kerastorch._data.graphs import is_batch_object, seed_rows
 from kerastorch._data.samples import is_records
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.forward import IntegerCasts
@@ -179,6 +180,8 @@ class Step:
         """Run the module, and return the arguments of `compute_loss`."""
         x, y, weight = unpack(batch)
         y_pred = self.call_module(x, self.labels_for(x, y))
+        if y is not None and not isinstance(x, Tensor) and is_batch_object(x):
+            y_pred = seed_rows(x, y_pred)
         if y is None and self.objective.own_loss and isinstance(x, Mapping):
             y = x.get("labels")
         if self.class_weights is not None:

@@ -77,6 +77,15 @@ def test_text_columns_that_a_collator_cannot_take_are_dropped_or_named():
     assert model.evaluate(WithText(), verbose=0, loader_options={"collate_fn": reads_text}) == 2
 
 
+def test_a_list_of_samples_with_a_collator_is_a_dataset_in_validation_too():
+    model, rows = compiled(Echo(), "sgd", "mse", learning_rate=0), [WithText()[i] for i in range(3)]
+    options = {"verbose": 0, "batch_size": 2, "loader_options": {"collate_fn": tensors_only}}
+    history = model.fit(rows, "label", validation_data=rows[:2], **options).history
+    assert history["loss"] + history["val_loss"] == pytest.approx([5 / 3, 0.5])
+    assert model.fit(rows, "label", validation_split=0.3, **options).history["val_loss"] == [4]
+    assert model.predict(rows, **options).tolist() == [[0], [1], [2]]
+
+
 def test_soft_and_integer_labels_may_follow_each_other():
     x, y = table()
     soft = F.one_hot(y) * 0.7 + 0.1

@@ -229,6 +229,19 @@ def test_a_multi_label_classifiers_metrics_read_each_logit_as_yes_or_no(hf):
     assert compiled(net, "sgd", None, ["acc"]).evaluate(ids, y, 4, 0)[1] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("y", [None, "label"])
+@pytest.mark.parametrize("form", [None, "torch"])
+def test_a_tokenised_dataset_needs_no_collator(hf, form, y):
+    net = hf.BertForSequenceClassification(hf.BertConfig(initializer_range=0.5, **SIZES)).eval()
+    ids, labels = torch.randint(12, (5, 4)), torch.arange(5) % 2
+    columns = {"input_ids": ids.tolist(), "label": labels.tolist(), "text": list("abcde")}
+    data = pytest.importorskip("datasets").Dataset.from_dict(columns).with_format(form)
+    output, model = net(ids, labels=labels), compiled(net, "sgd")
+    assert model.evaluate(data, y, 4, 0) == pytest.approx(output.loss.item(), rel=1e-5)
+    found = model.predict(data, 4, 0)["logits"]
+    np.testing.assert_allclose(found, output.logits.detach(), atol=1e-5)
+
+
 def test_predict_pads_a_language_models_logits_and_leaves_its_cache_out(hf):
     model, rows = kt.Model(llama(hf)), sentences((2, 3, 6))
     found = model.predict(Rows(rows), 2, 0, pad_value=0, **PADDED)
@@ -377,6 +390,53 @@ def test_one_graph_is_one_batch_and_is_left_as_it_was(geometric):
     assert (graph.x.dtype, graph.x.is_cpu) == (torch.float64, True)
     with pytest.raises(ValueError, match="one batch, so batch_size"):
         model.fit(graph, "y", batch_size=4)
+    with pytest.raises(ValueError, match="one batch, so validation_split"):
+        model.fit(graph, graph.y, validation_split=0.2)
+    graph.train_mask = known
+    model.fit(graph, graph.y.where(known, -100), verbose=0)
+    model.fit(graph, "y", sample_weight=known, verbose=0)
+    with pytest.warns(UserWarning, match="has a train_mask"):
+        model.fit(graph, "y", verbose=0)
+
+
+def test_one_graph_gets_the_batch_vector_that_forward_needs(geometric):
+    graph, net = stock.graphs()[1], geometric.nn.AttentiveFP(3, 4, 1, 2, 1, 1).eval()
+    graph.edge_attr = torch.randn(6, 2)
+    expected = net(graph.x, graph.edge_index, graph.edge_attr, torch.zeros(9).long()).detach()
+    np.testing.assert_allclose(kt.Model(net).predict(graph, verbose=0), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("several_kinds", [False, True])
+def test_sampled_neighbours_are_neither_scored_nor_predicted(geometric, several_kinds):
+    graph, net = stock.graphs(by_node=True)[1], geometric.nn.GraphSAGE(3, 4, 1, 2)
+    expected, labels = net(graph.x, graph.edge_index).detach()[:5], graph.y[:5]
+    edges, sampler = ("paper", "cites", "paper"), geometric.sampler
+
+    class Everyone(sampler.BaseSampler):  # The library's own samplers need compiled extensions.
+        sample_from_edges = None
+
+        def sample_from_nodes(self, index):
+            node = torch.cat(
+                [index.node, torch.arange(9)[~torch.isin(torch.arange(9), index.node)]]
+            )
+            (row, col), about = node.argsort()[links], (index.input_id, None)
+            if not several_kinds:
+                return sampler.SamplerOutput(node, row, col, None, metadata=about)
+            parts = {"paper": node}, {edges: row}, {edges: col}, {edges: None}
+            return sampler.HeteroSamplerOutput(*parts, metadata=about)
+
+    links, seeds, loss = graph.edge_index, torch.arange(5), "cross_entropy"
+    if several_kinds:
+        graph = graph.to_heterogeneous(node_type_names=["paper"], edge_type_names=[edges])
+        net = geometric.nn.to_hetero(net, graph.metadata())
+        expected = net(graph.x_dict, graph.edge_index_dict)["paper"].detach()[:5]
+        seeds, loss = ("paper", seeds), {"paper": loss}
+    loader = geometric.loader.NodeLoader(graph, Everyone(), seeds, batch_size=2)
+    model = compiled(net, "sgd", loss)
+    logs = model.evaluate(loader, "y", verbose=0, return_dict=True)
+    assert logs["loss"] == pytest.approx(F.cross_entropy(expected, labels).item())
+    found = model.predict(loader, verbose=0)
+    np.testing.assert_allclose(found["paper"] if several_kinds else found, expected, atol=1e-6)
 
 
 def test_a_graph_of_several_kinds_of_node_gives_forward_its_dicts(geometric):
@@ -393,6 +453,11 @@ def test_a_graph_of_several_kinds_of_node_gives_forward_its_dicts(geometric):
     net = Net()
     expected = net(graph.x_dict, graph.edge_index_dict).detach()
     np.testing.assert_allclose(kt.Model(net).predict(graph, verbose=0), expected, atol=1e-6)
+    graph["paper"].y = torch.arange(5) % 2
+    loss, model = F.cross_entropy(expected, graph["paper"].y), compiled(net, "sgd", "cross_entropy")
+    for data in (graph, [graph] * 3):
+        assert model.evaluate(data, "y", verbose=0) == pytest.approx(loss.item())
+    assert graph.node_types == ["paper"]
 
 
 @pytest.mark.cpu_only  # The noise comes from the device's generator.
@@ -420,6 +485,20 @@ def test_a_callback_anneals_a_vaes_kl_weight_as_a_plain_loop_does():
     assert list(model.predict(x, verbose=0)) == ["output"]
 
 
+def timm_recipe():
+    """A ViT with layer-wise rates, and labels as MixUp makes them."""
+    timm = pytest.importorskip("timm")
+    sizes = {"img_size": 8, "patch_size": 4, "embed_dim": 8, "depth": 2, "num_heads": 2}
+    net = timm.create_model("vit_tiny_patch16_224", num_classes=3, **sizes)
+    optimizer = pytest.importorskip("timm.optim").create_optimizer_v2(
+        net, "adamw", 0.01, weight_decay=0.05, layer_decay=0.7
+    )
+    scheduler = pytest.importorskip("timm.scheduler").CosineLRScheduler(optimizer, 3)
+    mixup = pytest.importorskip("timm.data").Mixup(0.8, num_classes=3)
+    model = compiled(net, optimizer, "cross_entropy", ["accuracy"], scheduler=scheduler)
+    return model, mixup(torch.randn(4, 3, 8, 8), torch.arange(4) % 3), {"batch_size": 2}
+
+
 def trained_models(hf):
     """Yield each model, with the arguments and options of its `fit`."""
     text, padded = (Rows(sentences()),), {"batch_size": 3, **PADDED}
@@ -430,6 +509,7 @@ def trained_models(hf):
     yield "detector", compiled(stock.detector("faster_rcnn"), **metrics), stock.pictures(), {}
     classifier = compiled(stock.graph_classifier(), "adam", "cross_entropy", ["accuracy"])
     yield "graphs", classifier, (stock.graphs(), "y"), {"batch_size": 2}
+    yield "timm", *timm_recipe()
     yield "vae", compiled(stock.VAE(), loss_weights={"kl": 0.3}), (torch.randn(6, 4),), {}
 
 
@@ -452,7 +532,7 @@ def new_process(hf, geometric, trainer_run, tmp_path_factory):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("name", ["causal_lm", "lora", "t5", "detector", "graphs", "vae"])
+@pytest.mark.parametrize("name", ["causal_lm", "lora", "t5", "detector", "graphs", "timm", "vae"])
 def test_a_new_process_evaluates_predicts_and_trains_on_as_this_one_does(new_process, name):
     folder, expected = new_process
     scores, outputs, trained = torch.load(folder / f"{name}.results", weights_only=False)
