@@ -19,6 +19,7 @@ def blocks(page):
 
 
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # torch 2.9's own loader.
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # torch_geometric's import.
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -15,8 +15,6 @@ from kerastorch._devices.device import Capabilities
 
 MODES = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
 
-pytestmark = pytest.mark.filterwarnings("ignore:precision='mixed_bfloat16' is emulated")
-
 
 def mlp():
     return nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 3))

@@ -190,8 +190,8 @@ def is_copying(x: Any, output: Any, target: Any) -> bool:
     """Say whether each position's label is the very token that the module gets there."""
     if not is_tokens(target) or getattr(output, "ndim", 0) != 3:
         return False
-    real = target >= 0
-    return bool(real.sum() > 1) and any(
+    real = target >= 0  # A few could match by chance.
+    return bool(real.sum() > 5) and any(
         is_tokens(ids) and ids.shape == target.shape and bool((ids == target)[real].all())
         for name, ids in named_leaves(x)
         if name != "['labels']"

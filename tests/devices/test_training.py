@@ -34,7 +34,6 @@ def test_a_number_names_a_device_of_the_accelerator(device):
     ("name", "kind"),
     [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW), ("sgd", torch.optim.SGD)],
 )
-@pytest.mark.filterwarnings("ignore:precision='mixed_bfloat16' is emulated")
 def test_a_named_optimizer_trains_as_a_plain_loop_does(name, kind, precision, device):
     (x, y), module = table(), mlp()
     reference = copy.deepcopy(module).to(device)

@@ -49,7 +49,6 @@ def classifier(optimizer="adam", **options):
 
 @pytest.mark.parametrize("route", ["arrays", "loader"])
 @pytest.mark.parametrize("precision", ["float32", "mixed_bfloat16", "mixed_float16"])
-@pytest.mark.filterwarnings("ignore:precision='mixed_bfloat16' is emulated")
 def test_a_default_step_with_adam_waits_for_no_result(precision, route):
     assert waits_in_steps(classifier(precision=precision), route).for_results == []
 
