@@ -55,5 +55,7 @@ class LeftOut:
     def __init__(self, advice: str) -> None:
         self._advice = advice
 
-    def __get__(self, instance: object, owner: type) -> NoReturn:
+    def __get__(self, instance: object, owner: type) -> "LeftOut":
+        if instance is None:  # Tools that list a class's members read each of them.
+            return self
         raise AttributeError(f"{owner.__name__} lacks this attribute of Keras's. {self._advice}")

@@ -113,17 +113,23 @@ def _beside(y_pred: Tensor, value: Any) -> Any:
 
 
 def _check_order(metric: Metric, first: Any, second: Any) -> None:
-    """Warn of a call in Keras's order, which the gradients or the caller's names give away."""
+    """Warn of a call in Keras's order, which gradients, values or the caller's names show."""
     frame = inspect.currentframe()
     caller = frame and frame.f_back and frame.f_back.f_back
     variables = list(caller.f_locals.items()) if caller else []
     firsts, seconds = ([k for k, v in variables if v is one] or [""] for one in (first, second))
     grads = [getattr(one, "requires_grad", False) for one in (first, second)]
-    if grads == [False, True] or all(sounds_swapped(a, b) for a in firsts for b in seconds):
+    swapped = grads == [False, True] or all(sounds_swapped(a, b) for a in firsts for b in seconds)
+    if swapped or (metric._of_classes and _are_whole(first) and not _are_whole(second)):
         warn(
             f"{type(metric).__name__}.update_state takes (y_pred, y_true), but seems to be given "
             "the target first, as in Keras. Swap the two, or pass them by keyword."
         )
+
+
+def _are_whole(values: Any) -> bool:
+    tensor = torch.as_tensor(values).detach()
+    return not tensor.is_floating_point() or tensor.equal(tensor.round())
 
 
 def _plain(value: Any) -> Any:

@@ -138,6 +138,13 @@ def test_names_that_sound_like_kerass_order_get_a_warning():
     assert kt.metrics.R2Score()(y_true, y_pred) == pytest.approx(sk.r2_score(y_true, y_pred))
 
 
+@pytest.mark.parametrize("name", ["AUC", "Precision", "Recall", "Accuracy", "IoU"])
+def test_labels_before_scores_get_a_warning(name):
+    with pytest.warns(UserWarning, match="target first, as in Keras"):
+        getattr(kt.metrics, name)().update_state([0.0, 0, 1, 1], [0, 0.5, 0.3, 0.9])
+    getattr(kt.metrics, name)().update_state([0, 0.5, 0.3, 0.9], [0.0, 0, 1, 1])
+
+
 def test_kerass_variables_in_a_metric_are_told_what_to_use():
     with pytest.raises(AttributeError, match="plain attributes in reset_state"):
         kt.metrics.Metric().add_weight(name="total", initializer="zeros")

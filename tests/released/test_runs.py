@@ -6,6 +6,7 @@ from tests.released.records import assert_matches, recorded
 from tests.released.runs import RUNS
 
 
+@pytest.mark.filterwarnings("ignore:.*is emulated")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_seeded_run_repeats_the_released_one(name):
     assert_matches(RUNS[name](), recorded("runs")[name], name)
