@@ -124,7 +124,8 @@ class Head:
             return None
         logits = entry(y_pred, "logits")
         if self.next_token and is_tokens(y):
-            return self._after_prompt(logits, y)[:, 1:]
+            labels: Tensor = self._after_prompt(logits, y)
+            return labels[:, 1:]
         if not isinstance(logits, Tensor):
             return y if self.is_given_labels and is_tokens(y) else None
         if y.ndim == logits.ndim - 1 >= 3:  # Masks, which may be larger than the logits.

@@ -230,12 +230,12 @@ def test_a_multi_label_classifiers_metrics_read_each_logit_as_yes_or_no(hf):
 
 
 @pytest.mark.parametrize("y", [None, "label"])
-@pytest.mark.parametrize("form", [None, "torch"])
+@pytest.mark.parametrize("form", [torch.Tensor.tolist, torch.clone])
 def test_a_tokenised_dataset_needs_no_collator(hf, form, y):
     net = hf.BertForSequenceClassification(hf.BertConfig(initializer_range=0.5, **SIZES)).eval()
     ids, labels = torch.randint(12, (5, 4)), torch.arange(5) % 2
-    columns = {"input_ids": ids.tolist(), "label": labels.tolist(), "text": list("abcde")}
-    data = pytest.importorskip("datasets").Dataset.from_dict(columns).with_format(form)
+    data = Rows([{"input_ids": form(ids[i]), "label": form(labels[i]), "a": "b"} for i in range(5)])
+    data.column_names = list(data[0])
     output, model = net(ids, labels=labels), compiled(net, "sgd")
     assert model.evaluate(data, y, 4, 0) == pytest.approx(output.loss.item(), rel=1e-5)
     found = model.predict(data, 4, 0)["logits"]
