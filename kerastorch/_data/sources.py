@@ -251,7 +251,8 @@ def _open_stream(asked: DataArguments, form: BatchFormat) -> Source:
         raise ValueError(
             f"x is {describe(x)}, which makes its own batches, so "
             f"{'loader_options' if options else f'batch_size={asked.batch_size}'} would do "
-            "nothing. Leave it out, or pass the Dataset itself."
+            "nothing. Leave it out, or pass the Dataset itself. A list of single samples needs "
+            "loader_options={'collate_fn': torch.utils.data.default_collate}, or your own collator."
         )
     if isinstance(x, DataLoader):
         return from_loader(x, form, asked.training)

@@ -13,7 +13,7 @@ from kerastorch._base.tree import describe
 from kerastorch.losses._base import Loss, Term
 from kerastorch.losses._spec import OutputSpec
 
-_CAUSAL = re.compile(r"ForCausalLM|LMHead|DoubleHeads|ForConditionalGeneration")
+_CAUSAL = re.compile(r"ForCausal|LMHead|DoubleHeads|ForConditionalGeneration")
 
 
 def _pretrained_in(module: nn.Module) -> nn.Module | None:
@@ -53,7 +53,9 @@ def predicts_next_token(module: nn.Module) -> bool | None:
         # Some classes with such a name, as BART's decoder, take labels that are shifted already.
         if code and _CAUSAL.search(kind.__name__):
             shifts = any(name.startswith("shift") for name in code.co_varnames)
-            return shifts or "loss_function" in code.co_names
+            # A captioner may hand its labels on to the language model inside it.
+            inner = (predicts_next_token(part) for part in model.children())
+            return shifts or "loss_function" in code.co_names or any(inner)
     return False
 
 

@@ -154,6 +154,28 @@ def test_labels_among_the_inputs_are_not_taken_for_a_copy_of_them():
     assert compiled(net, "sgd").evaluate(batch, verbose=0) == pytest.approx(expected)
 
 
+def captioner(hf):
+    text = {"encoder_hidden_size": 8, "bos_token_id": 1, "sep_token_id": 2, **SIZES}
+    vision = {"image_size": 4, "patch_size": 4, **SIZES}
+    net = hf.BlipForConditionalGeneration(hf.BlipConfig(text_config=text, vision_config=vision))
+    return net, {"pixel_values": torch.rand(8, 3, 4, 4), **pad(sentences())}
+
+
+def pixel_model(hf):
+    config = hf.ImageGPTConfig(vocab_size=13, n_embd=8, n_layer=1, n_head=2)
+    return hf.ImageGPTForCausalImageModeling(config), pad(sentences())
+
+
+@pytest.mark.parametrize("make", [captioner, pixel_model])
+def test_other_models_that_shift_their_labels_are_known(hf, make):
+    net, batch = make(hf)
+    for parameter in net.parameters():
+        nn.init.normal_(parameter)
+    loss = net.eval()(**batch).loss
+    scores = compiled(net, "sgd", None, ["perplexity"]).evaluate(batch, None, 3, 0)
+    assert scores == pytest.approx([loss.item(), loss.exp().item()], rel=1e-4)
+
+
 def test_the_token_after_a_learnt_prompt_counts(hf):
     peft, batch = pytest.importorskip("peft"), pad(sentences())
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
