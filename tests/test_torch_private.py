@@ -62,12 +62,15 @@ def test_a_change_inside_the_compiler_leaves_training_eager_with_a_warning(monke
     assert "make_fx" in complaint
 
 
-def test_a_default_fit_does_not_import_the_compiler():
+def test_a_default_fit_and_its_backups_do_not_import_the_compiler(tmp_path):
     script = """
 import sys, torch, kerastorch
 model = kerastorch.Model(torch.nn.Linear(2, 2), device="cpu")
 model.compile("adam", "mse")
 model.fit(torch.ones(64, 2), torch.ones(64, 2), verbose=0)
+backup = kerastorch.callbacks.BackupAndRestore(sys.argv[1], delete_checkpoint=False)
+for epochs in (1, 2):
+    model.fit(torch.ones(64, 2), torch.ones(64, 2), epochs=epochs, callbacks=[backup], verbose=0)
 sys.exit("torch._dynamo" in sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script, str(tmp_path)], check=True)

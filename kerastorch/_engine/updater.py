@@ -27,6 +27,7 @@ from kerastorch.optimizers._stepping import (
     repair_copy,
     set_modes,
     with_modes,
+    without_compiler,
 )
 
 Names = tuple[str, ...]
@@ -363,7 +364,7 @@ class Updater:
         self.updates_done()
         self.sync_rates()
         return {
-            "optimizers": {name: one.state_dict() for name, one in self.optimizers.items()},
+            "optimizers": {k: without_compiler(v.state_dict)() for k, v in self.optimizers.items()},
             "schedulers": {name: one.state_dict() for name, one in self.schedulings.items()},
             "scalers": {name: one.state_dict() for name, one in self.scalers.items() if one},
             "progress": asdict(self.counters),
@@ -374,7 +375,8 @@ class Updater:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, optimizer in self.optimizers.items():
-            optimizer.load_state_dict(cut_to_fit(state["optimizers"][name], optimizer))
+            saved = cut_to_fit(state["optimizers"][name], optimizer)
+            without_compiler(optimizer.load_state_dict)(saved)
         set_modes(self.with_modes, False)  # It may have been saved in the middle of a step.
         self.load_progress(state)
         self.discard()

@@ -1,6 +1,7 @@
 """What some optimizers need round their `step`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -35,6 +36,14 @@ def with_modes(optimizers: Iterable[Optimizer]) -> list[Any]:
 def set_modes(optimizers: list[Any], training: bool) -> None:
     for optimizer in optimizers:
         optimizer.train() if training else optimizer.eval()
+
+
+def without_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Take torch's decorator off an optimizer's method, as its first call imports for seconds."""
+    function: Any = getattr(method, "__func__", None)
+    if function in (Optimizer.state_dict, Optimizer.load_state_dict):
+        return MethodType(getattr(function, "__wrapped__", function), method.__self__)  # type: ignore[attr-defined]
+    return method
 
 
 def repair_copy(optimizer: Optimizer) -> None:
