@@ -121,6 +121,7 @@ class Source(ABC):
     rows: int | None = None
     in_memory = False  # Every row has the same shapes, and reading one runs no user code.
     generators: tuple[torch.Generator, ...] = ()  # Those that the order draws from.
+    taken = 0  # Items read from data that does not start again with each pass.
 
     @abstractmethod
     def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
@@ -128,6 +129,9 @@ class Source(ABC):
 
         Whatever starting and skipping draw from random generators is drawn before this returns.
         """
+
+    def catch_up(self, taken: int) -> None:  # noqa: B027
+        """Read such data on to where an earlier process had got to."""
 
     def fingerprint(self) -> torch.Tensor | None:
         """Return a few numbers by which to recognise the data, if they are cheap to read."""

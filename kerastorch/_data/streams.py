@@ -145,7 +145,17 @@ class Stream(Source):
         for dataset in _datasets_in(self.data) if self.is_training else ():
             set_epoch(dataset, number)
 
+    def catch_up(self, taken: int) -> None:
+        if isinstance(self.data, Iterator) and taken > self.taken:
+            deque(islice(self._items(), taken - self.taken), maxlen=0)
+
+    def _count(self, item: Any) -> Any:
+        self.taken += 1
+        return item
+
     def _items(self) -> Iterator[Any]:
+        if isinstance(self.data, Iterator):
+            return map(self._count, self.data)
         columns = getattr(getattr(self.data, "dataset", None), "column_names", None)
         taken = (*self.form.parameters, self.form.target_key, "label", "label_ids")
         left = [name for name in columns if name not in taken] if type(columns) is list else []

@@ -173,6 +173,7 @@ class Run:
             "max_steps": self.max_steps,
             "clock": {name: getattr(self, name) for name in _CLOCK},
             "steps": self.cursor.steps,
+            "validation_taken": {one.prefix: one.source.taken for one in self.validations},
             "stopped": self.model.stop_training,
             "logs": self.logs,
             "step": self.trainer.state_dict(),
@@ -213,6 +214,8 @@ class Run:
             follows = device if state.get("device", "cpu") == "cpu" else None
             self.step.tracker.load_state_dict(state["scoreboard"], follows)
         self.hooks.load_state_dict(state["callbacks"])
+        for one in self.validations:
+            one.source.catch_up(state.get("validation_taken", {}).get(one.prefix, 0))
         own = everyones[rank if rank < len(everyones) else 0]
         self.cursor.load_state_dict(own["feed"])
         if rank < len(everyones):

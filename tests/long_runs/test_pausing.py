@@ -178,3 +178,15 @@ def test_the_example_is_submitted_until_it_is_done_and_then_trains_no_more(
     capsys.readouterr()
     assert submit(1e-6) == expected
     assert "loss: " not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("freq", [1, Every(steps=2)])
+def test_a_resumed_run_validates_on_the_next_batches_of_a_generator(tmp_path, freq):
+    def run(*hooks):
+        held_out = ((X[row : row + 2], Y[row : row + 2]) for row in range(27))
+        options = {"validation_data": held_out, "validation_steps": 2, "validation_freq": freq}
+        return build().fit(X, Y, 14, 3, 0, list(hooks), **options)
+
+    while (history := run(BackupAndRestore(tmp_path), TimeLimit(seconds=1e-6))).paused:
+        pass
+    assert history.validations == run().validations
