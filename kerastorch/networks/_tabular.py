@@ -185,7 +185,7 @@ class TabularEnsemble(nn.Module):
         ramps = ((columns - self.bin_centers) * self.bin_slopes).clamp(-0.5, 0.5)
         basis = torch.cat([_soft_clip((columns - self.center) / self.spread), ramps], 1)
         curves = self._curves()
-        embedded = torch.bmm(curves.flatten(1, 2), basis).unflatten(1, curves.shape[1:3])
+        embedded: Tensor = torch.bmm(curves.flatten(1, 2), basis).unflatten(1, curves.shape[1:3])
         return embedded.flatten(0, 1).transpose(0, 1)
 
     def _averaged(self, outputs: Tensor) -> Tensor:
@@ -207,8 +207,13 @@ class TabularModel(Model):
     """
 
     def compute_loss(
-        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
-    ) -> Tensor:
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
         loss = super().compute_loss(x, *_for_each_member(y, y_pred, sample_weight))
         network = cast(TabularEnsemble, self.module)
         return loss + network.penalty() if network.training and network.sparsity else loss

@@ -17,11 +17,12 @@ from kerastorch.sklearn._estimator import Given, TorchEstimator
 from kerastorch.sklearn._regressor import TorchRegressor
 from kerastorch.sklearn._rows import Rows, check_some_weight, hold_out
 from kerastorch.sklearn._tabular_columns import Table, read_table
-from kerastorch.sklearn._tabular_encoding import encode, learn_encoding
+from kerastorch.sklearn._tabular_encoding import encode, follow_tails, learn_encoding
 from kerastorch.sklearn._tabular_folds import deal_folds, rows_that_count
 from kerastorch.sklearn._tabular_linear import Task, fit_linear
 
 _LOGITS_OF: dict[str, Any] = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
+_NEARLY_LINEAR = 0.1  # The share of the target's variance that the linear model may leave.
 _VALUES_A_BATCH = 2**21  # In prediction, where a wide table's bins would else fill the memory.
 
 
@@ -148,6 +149,8 @@ class TabularEstimator(TorchEstimator):
         )
         numbers, levels, bias, loss = fit_linear(task)
         network.set_linear(numbers, levels, bias, math.sqrt(loss) if task.loss == "mse" else 1.0)
+        if task.loss == "mse" and loss < _NEARLY_LINEAR:
+            follow_tails(self._encoding)
         # As in the lasso, a column has to show more than chance would in so many rows.
         network.sparsity = float(self._fitted.params["sparsity"] * loss / math.sqrt(count))
 
@@ -198,7 +201,7 @@ def _joined(first: Rows, second: Rows) -> Rows:
     return Rows(x, np.concatenate([first.y, second.y]), weight)
 
 
-class TabularClassifier(TabularEstimator, TorchClassifier):  # type: ignore[misc]
+class TabularClassifier(TabularEstimator, TorchClassifier):
     """A classifier for a raw table, which needs no preprocessing and no tuning.
 
     `X` is a pandas or polars frame, or an array, of numbers on any scale, text, categories,
@@ -260,7 +263,7 @@ class TabularClassifier(TabularEstimator, TorchClassifier):  # type: ignore[misc
         return width, self._choose_loss(width, None)
 
 
-class TabularRegressor(TabularEstimator, TorchRegressor):  # type: ignore[misc]
+class TabularRegressor(TabularEstimator, TorchRegressor):
     """A regressor for a raw table, for one target or several, by least squares.
 
     The arguments are those of `TabularClassifier`. `predict` and `metrics` are in the units of `y`.

@@ -99,7 +99,7 @@ def _from_pandas(name: str, column: Any) -> Column:
         column = column.dt.tz_localize(None)  # People act by the local clock.
     if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
         return _from_array(name, column.to_numpy())
-    cells = np.where(column.isna(), None, column.astype(object))  # type: ignore[call-overload]
+    cells = np.where(np.asarray(column.isna()), np.array(None), np.asarray(column.astype(object)))
     return (_from_texts if column.dtype.name == "category" else _from_cells)(name, cells.tolist())
 
 
@@ -136,7 +136,7 @@ def _from_cells(name: str, cells: list[Any]) -> Column:
         )
     cells = [None if cell is absent or cell != cell else cell for cell in cells]
     types = set(map(type, cells)) - {type(None)}
-    if all(issubclass(one, _NUMBERS) and one is not np.timedelta64 for one in types):
+    if all(one is not np.timedelta64 and issubclass(one, _NUMBERS) for one in types):
         return Column(name, "number", np.array(cells, dtype=np.float64))
     if all(issubclass(one, datetime.date | np.datetime64) for one in types):
         local = [c.replace(tzinfo=None) if getattr(c, "tzinfo", None) else c for c in cells]

@@ -13,9 +13,11 @@ from scipy.stats import rankdata
 from kerastorch.sklearn._tabular_columns import Column
 
 Encoding = dict[str, Any]
-# Both in units of a column's range, from its least ordinary value to its greatest.
+# These three are in units of a column's range, from its least ordinary value to its greatest.
 _EXTRAPOLATION = 2  # Beyond this, a prediction stops following the value.
 _WILD = 20  # Beyond this, the value is a slip or a code such as -999, and counts as missing.
+_TAIL = 100  # In place of both, above a long tail, if the target is nearly linear.
+_LONG = 10  # A long tail is so many times the distance between the quartiles.
 _FREQUENT_ROWS, _FREQUENT_LEVELS = 10, 256  # The hidden layers would memorise rarer levels.
 _FEW_VALUES = 32  # The network has a bin for each of so many.
 _JUMPS = 1.5  # Chance gives a median squared jump of 0.45 to 1 times the noise.
@@ -33,9 +35,9 @@ def learn_encoding(columns: list[Column], y: NDArray[Any]) -> Encoding:
     for place, part in enumerate(_parts(columns, kinds)):
         source: dict[str, Any] = {"part": place}
         if part.kind == "number":
-            scaling = _learn_scaling(part.values)
+            scaling = _learn_scaling(part.values, y)
             if scaling["scale"] > 0:
-                numbers.append({"part": place, **scaling})
+                numbers.append({"part": place, "scaling": scaling})
             if not _acts_as_code(part.values, targets):
                 source["scaling"] = scaling
         part = _as_category(part, source)
@@ -58,14 +60,21 @@ def learn_encoding(columns: list[Column], y: NDArray[Any]) -> Encoding:
     }
 
 
+def follow_tails(encoding: Encoding) -> None:
+    """Trust values far above a long tail, such as a capital's population among those of towns."""
+    for one in (*encoding["numbers"], *encoding["categories"]):
+        if (scaling := one.get("scaling")) and scaling["has_tail"]:
+            scaling["ceiling"] = scaling["high"] + _TAIL * (scaling["high"] - scaling["low"])
+
+
 def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]:
     parts, rows = list(_parts(columns, encoding["kinds"])), len(columns[0].values)
     numbers = np.empty((rows, len(encoding["numbers"])), np.float32)
     for index, one in enumerate(encoding["numbers"]):
-        values, reach = parts[one["part"]].values, _EXTRAPOLATION * (one["high"] - one["low"])
-        values = np.where(_is_ordinary(values, one), values, one["median"])
-        values = values.clip(one["low"] - reach, one["high"] + reach)
-        numbers[:, index] = (values - one["mean"]) / one["scale"]
+        values, scaling = parts[one["part"]].values, one["scaling"]
+        values = np.where(_is_ordinary(values, scaling), values, scaling["median"])
+        values = values.clip(scaling["floor"], scaling["ceiling"])
+        numbers[:, index] = (values - scaling["mean"]) / scaling["scale"]
     levels = np.empty((rows, len(encoding["categories"])), np.int64)
     for index, one in enumerate(encoding["categories"]):
         part = _as_category(parts[one["part"]], one)
@@ -103,17 +112,38 @@ def _parts(columns: list[Column], kinds: list[Any]) -> Iterator[Column]:
             yield column
 
 
-def _learn_scaling(values: NDArray[Any]) -> dict[str, float]:
-    values = values[np.isfinite(values)]
-    values = values if len(values) else np.zeros(1)
+def _learn_scaling(values: NDArray[Any], y: NDArray[Any]) -> dict[str, float]:
+    known = np.isfinite(values)
+    values, y = (values[known], y[known]) if known.any() else (np.zeros(1), y[:1])
     distinct = np.unique(values)
     low, high = -_last_ordinary(-distinct[::-1]), _last_ordinary(distinct)
+    ordinary = (low <= values) & (values <= high)
+    if _are_giants(~ordinary, y):
+        low, high = float(distinct[0]), float(distinct[-1])
     values = values[(low <= values) & (values <= high)]
+    first, third = np.quantile(distinct, [0.25, 0.75])
     # Rounding errors are no spread. Dividing by the range first keeps the squares finite.
     varies = high - low > 1e-13 * max(abs(low), abs(high))
     scale = float((values / (high - low)).std() * (high - low)) if varies else 0.0
-    center = {"mean": float(values.mean()), "median": float(np.median(values))}
-    return {"low": low, "high": high, "scale": scale, **center}
+    return {
+        "low": low,
+        "high": high,
+        "floor": low - _EXTRAPOLATION * (high - low),
+        "ceiling": high + _EXTRAPOLATION * (high - low),
+        "has_tail": bool(high == distinct[-1] and high - third > _LONG * (third - first)),
+        "scale": scale,
+        "mean": float(values.mean()),
+        "median": float(np.median(values)),
+    }
+
+
+def _are_giants(wild: NDArray[Any], y: NDArray[Any]) -> bool:
+    """Say whether these rows' targets are far out too, which shows that their values are real."""
+    if y.ndim == 1 or not wild.any() or wild.all():
+        return False
+    low, high = y[~wild].min(0).astype(float), y[~wild].max(0).astype(float)
+    beyond = np.maximum(y[wild] - high, low - y[wild])
+    return bool((beyond > _EXTRAPOLATION * (high - low)).any(1).all())
 
 
 def _last_ordinary(distinct: NDArray[Any]) -> float:
@@ -127,7 +157,7 @@ def _last_ordinary(distinct: NDArray[Any]) -> float:
 def _is_ordinary(values: NDArray[Any], scaling: dict[str, float]) -> NDArray[Any]:
     low, high = scaling["low"], scaling["high"]
     reach = _WILD * (high - low)
-    return (low - reach <= values) & (values <= high + reach)
+    return (low - reach <= values) & (values <= max(high + reach, scaling["ceiling"]))
 
 
 def _acts_as_code(values: NDArray[Any], targets: NDArray[Any]) -> bool:

@@ -122,7 +122,7 @@ class _Solver:
 
         def moved(step: Array) -> Array:
             step = step.reshape(start.shape)
-            return start + np.vstack([axes @ step[:head], scale * step[head:]])
+            return np.asarray(start + np.vstack([axes @ step[:head], scale * step[head:]]))
 
         def objective(step: Array) -> tuple[float, Array]:
             at = moved(step)
@@ -132,7 +132,8 @@ class _Solver:
             slope = np.vstack([axes.T @ slope[:head], scale * slope[head:]])
             return loss + np.vdot(pull, at) / 2, slope.ravel()
 
-        options = {"maxiter": 40, "maxcor": 5, "ftol": 1e-5}
+        # Beside one giant target, all that the other rows have to tell is in the last digits.
+        options = {"maxiter": 40, "maxcor": 5, "ftol": 1e-8 if self.task.loss == "mse" else 1e-5}
         zero = np.zeros(start.size)
         return moved(
             optimize.minimize(objective, zero, jac=True, method="L-BFGS-B", options=options).x

@@ -183,6 +183,23 @@ def test_a_skewed_linear_target_is_followed_beyond_the_training_rows():
     assert small(epochs=5).fit(X, y).predict(far) == pytest.approx(far @ [5, 1], rel=0.02)
 
 
+@pytest.mark.parametrize("trained_on", [False, True])
+def test_a_giant_is_no_slip_where_the_target_is_linear(trained_on, tmp_path):
+    rng = np.random.default_rng(0)
+    X = rng.lognormal(0, 2, (300, 2))
+    giant = [50, 1] * X.max(0, keepdims=True)
+    X = np.vstack([X, giant]) if trained_on else X
+    small().fit(X, X @ [5, 1] + rng.normal(size=len(X))).save(tmp_path / "towns.h5")
+    predicted = TabularRegressor.load(tmp_path / "towns.h5").predict(giant)
+    assert predicted == pytest.approx(giant @ [5, 1], rel=0.02)
+
+
+def test_a_long_tail_is_not_followed_far_where_the_target_levels_off():
+    X = np.random.default_rng(0).lognormal(0, 2, (300, 1))
+    near, far = linear().fit(X, np.log(X[:, 0])).predict(X.max() * np.array([[4], [15]]))
+    assert near == far
+
+
 @pytest.mark.sweep
 def test_the_layers_learn_what_no_linear_model_can():
     X = np.random.default_rng(0).normal(size=(900, 4))
