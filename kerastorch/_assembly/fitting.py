@@ -115,6 +115,7 @@ def fit(assembly: Assembly, arguments: FitArguments) -> History:
         trainer, ends = assembly.trainer(step, display.say), (max_steps, arguments.repeats)
         run = Run(step, trainer, cursor, validations, when, hooks, display, last, first, *ends)
         step.updater.is_watched = hooks.has_users_code()
+        _checks.check_epochs(run, freq)
         loops.fit(run, without_model(hooks.history))
     return hooks.history
 

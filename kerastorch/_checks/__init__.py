@@ -1,6 +1,6 @@
 """Diagnostics: they refuse or warn of what would train without a word, and change no result."""
 
-from kerastorch._checks.before_training import check_modes, check_validation
+from kerastorch._checks.before_training import check_epochs, check_modes, check_validation
 from kerastorch._checks.first_batch import add_checks, watching_activations
 from kerastorch._checks.names import check_columns, check_objective
 from kerastorch._checks.split import warn_of_one_sided_classes
@@ -8,6 +8,7 @@ from kerastorch._checks.split import warn_of_one_sided_classes
 __all__ = [
     "add_checks",
     "check_columns",
+    "check_epochs",
     "check_modes",
     "check_objective",
     "check_validation",

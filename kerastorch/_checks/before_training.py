@@ -1,6 +1,7 @@
 """Finding out before the first epoch, rather than after it, that a fit cannot do as it is told."""
 
 import inspect
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from kerastorch._data.arrays import Arrays
 from kerastorch._data.batch import Source
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.modes import switch
+from kerastorch._engine.run import Run
 from kerastorch._engine.step import Step
 from kerastorch.losses._own import total_of
 
@@ -38,6 +40,29 @@ def check_modes(learner: Learner) -> None:
             f"so its statistics will change. To hold them, call model.freeze({woken[0]!r}) or "
             "freeze the whole part; to train them without this warning, call module.train()."
         )
+
+
+def check_epochs(run: Run, validation_freq: object) -> None:
+    """Warn of what waits for epochs that a run by steps does not have. A stream may be endless."""
+    if run.max_steps is None or not run.repeats:
+        return
+    each = math.ceil((run.cursor.steps or 0) / run.window)
+    epochs = math.ceil(run.max_steps / each) if each else 1
+    why = f"this run has {epochs}" if each else "a stream that does not end is one epoch"
+    fix = "" if each else " Or set steps_per_epoch."
+    if run.validations and isinstance(validation_freq, int) and validation_freq > epochs:
+        warn(
+            f"validation_freq={validation_freq} counts epochs, and {why}, so only the last step is "
+            f"validated. Pass validation_freq=kerastorch.Every(steps={validation_freq}).{fix}"
+        )
+    if epochs > 1 or run.learner.compiled().settings.scheduler_interval:
+        return
+    for one in run.step.updater.schedulings.values():
+        if not (one.per_update or one.needs_validation):
+            warn(
+                f"This {type(one.scheduler).__name__} steps once an epoch, and {why}, so the rate "
+                f"stays as it is. Pass scheduler_interval='update' to compile().{fix}"
+            )
 
 
 def check_validation(

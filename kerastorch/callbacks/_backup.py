@@ -24,6 +24,7 @@ from kerastorch.callbacks._base import Callback, say
 from kerastorch.callbacks._checkpoint import ModelCheckpoint
 
 _SPARE = "kerastorch-best-"
+_IN_LONG_EPOCHS = Every(minutes=30)  # A run by steps may be all one epoch.
 
 
 class BackupAndRestore(Callback):
@@ -35,8 +36,9 @@ class BackupAndRestore(Callback):
     `delete_checkpoint=False`. `double_checkpoint` also keeps the backup before the latest, in
     case the disk damages that one.
 
-    `save_freq` is an `Every` or a number of batches. `TimeLimit`, `fit_state.pause()` and SIGTERM
-    each get a backup at the end of the step. The signal then takes its usual course.
+    `save_freq` is an `Every` or a number of batches. Under `max_steps`, "epoch" also means every
+    30 minutes. `TimeLimit`, `fit_state.pause()` and SIGTERM each get a backup at the end of the
+    step. The signal then takes its usual course.
     """
 
     changes_logs_or_data = False
@@ -107,6 +109,8 @@ class BackupAndRestore(Callback):
             check_writable(latest)
         if isinstance(self.save_freq, Every):
             state.call_every(self.save_freq, self._back_up_soon)
+        elif self.save_freq == "epoch" and state.max_steps is not None:
+            state.call_every(_IN_LONG_EPOCHS, self._back_up_soon)
         state.call_at_pause(self._pause)
         self._undo = ExitStack()
         self._signals = self._undo.enter_context(

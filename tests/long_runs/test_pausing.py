@@ -12,7 +12,7 @@ import pytest
 import kerastorch as kt
 from kerastorch import Every
 from kerastorch.callbacks import BackupAndRestore, LambdaCallback, TimeLimit
-from tests.long_runs.jobs import AtBatch, X, Y, build, job, outcome, weights
+from tests.long_runs.jobs import AtBatch, X, Y, build, endless, job, outcome, weights
 from tests.steps.compiling import Compilations, Net
 
 
@@ -190,3 +190,15 @@ def test_a_resumed_run_validates_on_the_next_batches_of_a_generator(tmp_path, fr
     while (history := run(BackupAndRestore(tmp_path), TimeLimit(seconds=1e-6))).paused:
         pass
     assert history.validations == run().validations
+
+
+def test_a_run_that_is_all_one_epoch_is_backed_up_by_default(tmp_path, monkeypatch):
+    def run(*hooks):
+        model = build()
+        model.fit(endless(), max_steps=6, verbose=0, callbacks=[BackupAndRestore(tmp_path), *hooks])
+        return weights(model)
+
+    monkeypatch.setattr("kerastorch.callbacks._backup._IN_LONG_EPOCHS", Every(minutes=1e-12))
+    with pytest.raises(ZeroDivisionError):
+        run(AtBatch([5], lambda self: 1 / 0))
+    assert run(AtBatch([1, 4], lambda self: 1 / 0)) == run()

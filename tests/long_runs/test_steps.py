@@ -264,3 +264,21 @@ def test_what_cannot_work_is_refused_before_training(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         model.fit(X, Y, verbose=0, **options)
     assert weights(model) == before
+
+
+@pytest.mark.parametrize("data", [lambda: (endless(),), lambda: (X, Y, 4)])
+def test_what_would_wait_for_an_epoch_that_never_comes_gets_a_warning(data):
+    def fit(model, **options):
+        return model.fit(*data(), max_steps=4, verbose=0, **options)
+
+    def halving(optimizer):
+        return torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+    with pytest.warns(UserWarning, match=r"Every\(steps=2\)"):
+        assert len(fit(build(), validation_data=(X, Y), validation_freq=2).validations) == 1
+    with pytest.warns(UserWarning, match="scheduler_interval='update'"):
+        assert fit(build(scheduler=halving)).history["learning_rate"] == [0.1]
+    history = fit(
+        build(scheduler=halving), steps_per_epoch=2, validation_data=(X, Y), validation_freq=2
+    )
+    assert history.history["learning_rate"] == [0.1, 0.05]
