@@ -116,6 +116,8 @@ def fit(assembly: Assembly, arguments: FitArguments) -> History:
         run = Run(step, trainer, cursor, validations, when, hooks, display, last, first, *ends)
         step.updater.is_watched = hooks.has_users_code()
         _checks.check_epochs(run, freq)
+        if getattr(learner.history, "paused", False):
+            run.before_next_batch.append(partial(_checks.check_resumed, run))
         loops.fit(run, without_model(hooks.history))
     return hooks.history
 

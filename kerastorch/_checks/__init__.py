@@ -1,6 +1,11 @@
 """Diagnostics: they refuse or warn of what would train without a word, and change no result."""
 
-from kerastorch._checks.before_training import check_epochs, check_modes, check_validation
+from kerastorch._checks.before_training import (
+    check_epochs,
+    check_modes,
+    check_resumed,
+    check_validation,
+)
 from kerastorch._checks.first_batch import add_checks, watching_activations
 from kerastorch._checks.names import check_columns, check_objective
 from kerastorch._checks.split import warn_of_one_sided_classes
@@ -11,6 +16,7 @@ __all__ = [
     "check_epochs",
     "check_modes",
     "check_objective",
+    "check_resumed",
     "check_validation",
     "warn_of_one_sided_classes",
     "watching_activations",

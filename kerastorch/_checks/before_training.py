@@ -65,6 +65,16 @@ def check_epochs(run: Run, validation_freq: object) -> None:
             )
 
 
+def check_resumed(run: Run) -> None:
+    """After a paused fit, refuse to begin another that the next job would resume."""
+    if run.clock.back_up and not run.steps_done:
+        raise RuntimeError(
+            "This model's last fit was paused, and this is a new one. Its backup would keep the "
+            "half-trained weights, even after the first fit has finished. End the script if "
+            "history.paused. To train on from here all the same, set model.history.paused = False."
+        )
+
+
 def check_validation(
     tester: Step, training: Source, held_out: Source, half: bool, own_loss: bool
 ) -> None:

@@ -202,3 +202,19 @@ def test_a_run_that_is_all_one_epoch_is_backed_up_by_default(tmp_path, monkeypat
     with pytest.raises(ZeroDivisionError):
         run(AtBatch([5], lambda self: 1 / 0))
     assert run(AtBatch([1, 4], lambda self: 1 / 0)) == run()
+
+
+def test_a_second_stage_does_not_begin_from_a_paused_first(tmp_path):
+    def script(folder, *hooks, goes_on=False):
+        model = build()
+        for stage in "ab":
+            backup = BackupAndRestore(tmp_path / folder / stage, delete_checkpoint=False)
+            model.fit(X, Y, 14, 1, 0, [backup, *hooks])
+            model.history.paused &= not goes_on
+        return weights(model)
+
+    with pytest.raises(RuntimeError, match="last fit was paused"):
+        script("cut", TimeLimit(seconds=1e-6))
+    assert script("cut") == script("unbroken")
+    script("on purpose", TimeLimit(seconds=1e-6), goes_on=True)
+    assert list(tmp_path.glob("on purpose/b/*.h5"))
