@@ -225,14 +225,17 @@ class ModelCheckpoint(Callback):
             "best": self.best,
             "path": self._best_path,
             "filepath": str(self.filepath),
+            "monitor": self.monitor,
             "batches_seen": self._batches_seen,
             "kept": list(self._kept),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self._best_path = state["best"], state["path"]
         seen = state.get("batches_seen")
         self._batches_seen = self.fit_state.total_batches if seen is None else seen
+        if self.save_best_only and state.get("monitor", self.monitor) != self.monitor:
+            return  # Its scores are of something else.
+        self.best, self._best_path = state["best"], state["path"]
         self._kept = tuple(state.get("kept", ())) if state["filepath"] == str(self.filepath) else ()
         if self._best_path is not None and state["filepath"] != str(self.filepath):
             # The old file is no longer ours to write. The best model goes under the new name.

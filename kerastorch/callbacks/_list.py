@@ -36,6 +36,11 @@ def _may_change(callback: Callback, hooks: tuple[str, ...]) -> bool:
     )
 
 
+def _agrees(callback: Callback, state: Any, name: str) -> bool:
+    saved = state.get(name) if isinstance(state, dict) else None
+    return isinstance(saved, str) and saved == str(getattr(callback, name, None))
+
+
 def as_callbacks(given: Any) -> list[Callback]:
     callbacks = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
     for callback in callbacks:
@@ -203,8 +208,13 @@ class CallbackList:
         return [[type(one).__name__, one.state_dict()] for one in self.callbacks]
 
     def load_state_dict(self, state: Any) -> None:
-        saved = list(state)
-        for callback in self.callbacks:
-            names = [name for name, _ in saved]
-            if type(callback).__name__ in names:
-                callback.load_state_dict(saved.pop(names.index(type(callback).__name__))[1])
+        """Pair by class and order, but first by file and key: the script may have changed."""
+        saved, found = dict(enumerate(state)), {}
+        for marks in (("filepath", "monitor"), ("filepath",), ("monitor",), ()):
+            for index, callback in enumerate(self.callbacks):
+                for place, (name, own) in list(saved.items()):
+                    is_free = index not in found and name == type(callback).__name__
+                    if is_free and all(_agrees(callback, own, mark) for mark in marks):
+                        found[index] = saved.pop(place)[1]
+        for index in sorted(found):
+            self.callbacks[index].load_state_dict(found[index])

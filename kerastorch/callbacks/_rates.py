@@ -97,10 +97,12 @@ class ReduceLROnPlateau(Callback):
             report(self, epoch, f"the learning rate is now {now:.3g}, down from {before:.3g}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("best", "wait", "cooldown_counter")}
+        names = ("monitor", "best", "wait", "cooldown_counter")
+        return {name: getattr(self, name) for name in names}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in self.state_dict()})
+        if state.get("monitor", self.monitor) == self.monitor:
+            vars(self).update({name: state[name] for name in self.state_dict() if name in state})
 
 
 class LearningRateScheduler(Callback):

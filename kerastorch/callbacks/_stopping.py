@@ -108,10 +108,11 @@ class EarlyStopping(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         names = ("best", "best_epoch", "best_step", "wait", "stopped_epoch", "_best_weights")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in ("monitor", *names)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in self.state_dict() if name in state})
+        if state.get("monitor", self.monitor) == self.monitor:
+            vars(self).update({name: state[name] for name in self.state_dict() if name in state})
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, Any]:

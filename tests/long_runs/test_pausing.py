@@ -11,7 +11,14 @@ import pytest
 
 import kerastorch as kt
 from kerastorch import Every
-from kerastorch.callbacks import BackupAndRestore, LambdaCallback, TimeLimit
+from kerastorch.callbacks import (
+    BackupAndRestore,
+    EarlyStopping,
+    LambdaCallback,
+    ModelCheckpoint,
+    ReduceLROnPlateau,
+    TimeLimit,
+)
 from tests.long_runs.jobs import AtBatch, X, Y, build, endless, job, outcome, weights
 from tests.steps.compiling import Compilations, Net
 
@@ -218,3 +225,26 @@ def test_a_second_stage_does_not_begin_from_a_paused_first(tmp_path):
     assert script("cut") == script("unbroken")
     script("on purpose", TimeLimit(seconds=1e-6), goes_on=True)
     assert list(tmp_path.glob("on purpose/b/*.h5"))
+
+
+@pytest.mark.parametrize("kind", [EarlyStopping, ReduceLROnPlateau, ModelCheckpoint])
+def test_a_best_score_is_resumed_only_for_its_own_key(tmp_path, kind):
+    def resumed(folder, before, now):
+        scores = {"a_loss": [1, 5], "b_loss": [2, 6], "c_loss": [8, 7]}
+        scorer = LambdaCallback(
+            on_epoch_end=lambda epoch, logs: logs.update({k: v[epoch] for k, v in scores.items()})
+        )
+        for epochs, keys in enumerate((before, now), 1):
+            hooks = [
+                kind(tmp_path / folder / f"{key}{{step}}.h5", f"{key}_loss", save_best_only=True)
+                if kind is ModelCheckpoint
+                else kind(f"{key}_loss")
+                for key in keys
+            ]
+            backup = BackupAndRestore(tmp_path / folder, delete_checkpoint=False)
+            build().fit(X, Y, 28, epochs, 0, [scorer, *hooks, backup])
+        return [one.best for one in hooks]
+
+    assert resumed("replaced", "a", "c") == [7]
+    assert resumed("moved", "ab", "cb") == [7, 2]
+    assert resumed("swapped", "ab", "ba") == [2, 1]
