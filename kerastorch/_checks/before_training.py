@@ -49,8 +49,8 @@ def check_epochs(run: Run, validation_freq: object) -> None:
     each = math.ceil((run.cursor.steps or 0) / run.window)
     epochs = math.ceil(run.max_steps / each) if each else 1
     why = f"this run has {epochs}" if each else "a stream that does not end is one epoch"
-    fix = "" if each else " Or set steps_per_epoch."
-    if run.validations and isinstance(validation_freq, int) and validation_freq > epochs:
+    last, fix = run.epoch + epochs, "" if each else " Or set steps_per_epoch."
+    if run.validations and isinstance(validation_freq, int) and validation_freq > last:
         warn(
             f"validation_freq={validation_freq} counts epochs, and {why}, so only the last step is "
             f"validated. Pass validation_freq=kerastorch.Every(steps={validation_freq}).{fix}"

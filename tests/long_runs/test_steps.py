@@ -76,7 +76,7 @@ def test_max_steps_on_a_stream_is_a_plain_loop_whose_schedule_knows_the_length()
 def test_max_steps_counts_from_each_fit_and_its_end_validates():
     model = build()
     for _ in range(2):
-        history = model.fit(X, Y, 4, 1, 0, validation_data=(X, Y), validation_freq=5, max_steps=9)
+        history = model.fit(X, Y, 4, 1, 0, validation_data=(X, Y), validation_freq=[5], max_steps=9)
         assert steps_of(history) == [9]
     assert history.history["val_loss"] == [pytest.approx(model.evaluate(X, Y, verbose=0)[0])]
 
