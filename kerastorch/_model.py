@@ -405,8 +405,8 @@ class Model:
             (5, 2)
         """
         steps = as_count(steps)
-        is_plain = verbose == 0 and batch_size is steps is callbacks is loader_options is None
-        is_plain = is_plain and pad_value is None
+        is_plain = verbose == 0 and batch_size is steps is None and callbacks is None
+        is_plain = is_plain and loader_options is None and pad_value is None
         if is_plain and (output := _assembly(self).predict_few(x, joins=True)) is not None:
             return output
         data = DataArguments(x, None, None, batch_size, False, loader_options)
@@ -493,7 +493,7 @@ class Model:
         extra = self.compute_metrics(x, y, y_pred, sample_weight)
         if step.updater.needs_closure:  # LBFGS asks for the loss again and again.
             ready = [loss]
-            again = partial(self.compute_loss, **options)
+            again: Any = partial(self.compute_loss, **options)
             self.update(lambda: ready.pop() if ready else again(*step.forward(batch)))
         else:
             self.update(loss)

@@ -56,10 +56,9 @@ class Run:
 
     def __post_init__(self) -> None:
         self.learner, self.model = self.step.learner, self.step.model
-        self._workers, self.window = (
-            self.step.strategy.workers,
-            self.step.updater.accumulation_steps,
-        )
+        self._workers = self.step.strategy.workers
+        self.window = self.step.updater.accumulation_steps
+        self._has_called = False
         self._begins_batches = self.hooks.listens("on_train_batch_begin")
         self._by_batch = self._begins_batches or self.hooks.listens("on_train_batch_end")
         self.clock, freq = Clock(self._workers), self.validation_freq

@@ -101,7 +101,7 @@ class Parameters(Storable):
         # scikit-learn's own deep copy would copy a study, and fail on a file or on weight_norm.
         params = self.get_params(deep=False)
         plain = copied({k: value for k, value in params.items() if not _clones_itself(value)})
-        stand_in = object.__new__(type(self))
+        stand_in: Any = object.__new__(type(self))
         vars(stand_in).update(vars(self), **{name: _Copy(value) for name, value in plain.items()})
         return Storable.__sklearn_clone__(stand_in)
 

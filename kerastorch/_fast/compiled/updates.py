@@ -149,10 +149,9 @@ def recipe_for(updater: Updater, tensors: Sequence[Tensor]) -> Recipe:
         if (places := tuple(known[key] for key in map(id, group["params"]) if key in known))
         and (rule := rule_for(optimizer, group))
     ]
-    places, rules, groups = (tuple(one[column] for one in found) for column in range(3))
-    return Recipe(
-        places, rules, groups, updater.clipnorm is not None, updater.clipvalue is not None
-    )  # type: ignore[arg-type]
+    columns: list[Any] = [tuple(one[column] for one in found) for column in range(3)]
+    clips = updater.clipnorm is not None, updater.clipvalue is not None
+    return Recipe._make([*columns, *clips])
 
 
 def hyperparameters(updater: Updater, recipe: Recipe) -> list[float]:

@@ -29,7 +29,7 @@ def survey(step: Step) -> tuple[Hashable, list[Slot]]:
     """Return all that the step's code may read besides its tensors, and where those are."""
     parts = [part for module in step.learner.modules().values() for part in parts_of(module)]
     known: dict[int, Hashable] = {id(part): index for index, part in enumerate(parts)}
-    facts: list[Hashable] = []
+    facts: list[Any] = []
     firsts: dict[int, int] = {}
     slots: list[Slot] = []
     for part in parts:
@@ -43,14 +43,8 @@ def survey(step: Step) -> tuple[Hashable, list[Slot]]:
                     continue
                 if isinstance(value, Tensor):  # The first slot of a tied one stands for them all.
                     first = firsts.setdefault(id(value), len(slots))
-                    facts += (
-                        name,
-                        first,
-                        value.shape,
-                        value.dtype,
-                        value.device,
-                        value.requires_grad,
-                    )
+                    facts += name, first, value.shape, value.dtype
+                    facts += value.device, value.requires_grad
                     slots.append((table, name))
                 else:
                     facts += name, describe(value, known)
@@ -61,7 +55,7 @@ def survey(step: Step) -> tuple[Hashable, list[Slot]]:
 
 def describe(value: Any, known: Mapping[int, Hashable], depth: int = 0) -> Hashable:
     """Return something that is equal for two values only if they would act alike."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _BY_VALUE:
         return kind, value if value == value else "nan"
     if id(value) in known:
@@ -98,6 +92,7 @@ def _parts(value: Any) -> list[Any] | None:
         return [id(value.__code__), value.__defaults__, value.__kwdefaults__, cells]
     if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if hasattr(value, "__dict__") and type(value).__new__ is object.__new__:
+    new: object = type(value).__new__
+    if hasattr(value, "__dict__") and new is object.__new__:
         return [{k: one for k, one in vars(value).items() if k not in _RUNNING_TOTALS}]
     return None
