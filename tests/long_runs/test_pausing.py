@@ -17,6 +17,7 @@ from kerastorch.callbacks import (
     LambdaCallback,
     ModelCheckpoint,
     ReduceLROnPlateau,
+    TerminateOnNaN,
     TimeLimit,
 )
 from tests.long_runs.jobs import AtBatch, X, Y, build, endless, job, outcome, weights
@@ -248,3 +249,15 @@ def test_a_best_score_is_resumed_only_for_its_own_key(tmp_path, kind):
     assert resumed("replaced", "a", "c") == [7]
     assert resumed("moved", "ab", "cb") == [7, 2]
     assert resumed("swapped", "ab", "ba") == [2, 1]
+
+
+def test_raising_at_nan_leaves_the_backup_from_before_it(tmp_path):
+    good = build()
+    good.fit([(X, Y)] * 2, verbose=0)
+    hooks = [BackupAndRestore(tmp_path, Every(steps=1)), TerminateOnNaN(raise_error=True)]
+    model = build()
+    with pytest.raises(RuntimeError, match="NaN"):
+        model.fit(
+            [(X, Y), (X, Y), (X * 1e38 * 1e38, Y)], verbose=0, callbacks=hooks, check_finite=False
+        )
+    assert weights(kt.Model.load(tmp_path / "kerastorch-backup.h5")) == weights(good)
