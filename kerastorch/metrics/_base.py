@@ -1,8 +1,8 @@
 """The `Metric` base class, and the two ways in which our own metrics keep their state."""
 
 import copy
-import inspect
 import math
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from kerastorch._base.left_out import LeftOut
-from kerastorch._base.messages import warn
 from kerastorch._base.tree import describe, named_leaves
 from kerastorch._devices.precision import at_least_float32
-from kerastorch.losses._functions import snake_case, sounds_swapped
+from kerastorch.losses._functions import snake_case
 from kerastorch.losses._spec import OutputSpec, differ_by_a_column, spread, takes_target_first
+from kerastorch.metrics._direct_calls import check_call, seems_swapped
 from kerastorch.metrics._sums import Floats, Sums
 from kerastorch.metrics._torchmetrics import get_state, is_torchmetric, set_state
 
@@ -112,26 +112,6 @@ def _beside(y_pred: Tensor, value: Any) -> Any:
     return tensor.to(y_pred.device)
 
 
-def _check_order(metric: Metric, first: Any, second: Any) -> None:
-    """Warn of a call in Keras's order, which gradients, values or the caller's names show."""
-    frame = inspect.currentframe()
-    caller = frame and frame.f_back and frame.f_back.f_back
-    variables = list(caller.f_locals.items()) if caller else []
-    firsts, seconds = ([k for k, v in variables if v is one] or [""] for one in (first, second))
-    grads = [getattr(one, "requires_grad", False) for one in (first, second)]
-    swapped = grads == [False, True] or all(sounds_swapped(a, b) for a in firsts for b in seconds)
-    if swapped or (metric._of_classes and _are_whole(first) and not _are_whole(second)):
-        warn(
-            f"{type(metric).__name__}.update_state takes (y_pred, y_true), but seems to be given "
-            "the target first, as in Keras. Swap the two, or pass them by keyword."
-        )
-
-
-def _are_whole(values: Any) -> bool:
-    tensor = torch.as_tensor(values).detach()
-    return not tensor.is_floating_point() or tensor.equal(tensor.round())
-
-
 def _plain(value: Any) -> Any:
     return np.asarray(value, np.float64) if np.ndim(value) else float(value)
 
@@ -143,27 +123,50 @@ class BuiltIn(Metric):
     _per_sample = True
     _alone = OutputSpec(scale="logits")
     _order_checked = False
+    _given: tuple[Tensor, Tensor] | None = None  # While a subclass in Keras's order has a batch.
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
         self.reset_state()
 
     def update_state(self, y_pred: Any, y_true: Any, sample_weight: Any = None) -> None:
-        if not self._order_checked and "_alone" not in vars(self):
+        if self._given is not None:  # Its call of super() may have either order.
+            output, target = self._given
+            is_in_order = y_pred is output or y_true is target
+            is_swapped = y_pred is target or y_true is output
+            if not is_in_order and (is_swapped or seems_swapped(y_pred, y_true, self._of_classes)):
+                y_pred, y_true = y_true, y_pred
+        elif not self._order_checked and "_alone" not in vars(self):
             self._order_checked = True
-            _check_order(self, y_pred, y_true)
+            takes_logits = self._of_classes and not self._spec_alone().keras
+            check_call(self, y_pred, y_true, takes_logits, ranks=isinstance(self, Kept))
         self._add_alone(y_pred, y_true, sample_weight)
 
     def _add_alone(self, y_pred: Any, y_true: Any, weight: Any) -> None:
+        spec = self._spec_for(y_pred)
         y_pred = torch.as_tensor(y_pred).detach()
         if not y_pred.is_complex():
             y_pred = at_least_float32(y_pred) if y_pred.is_floating_point() else y_pred.float()
         y_true, weight = (_beside(y_pred, one) for one in (y_true, weight))
-        spec = self._alone if "_alone" in vars(self) else self._spec_alone()
         self._add(y_pred, y_true, weight, copy.copy(spec))
 
+    def _spec_for(self, y_pred: Any) -> OutputSpec:
+        """The loss tells what the output is, but not what a Keras subclass has made of it."""
+        if "_alone" not in vars(self):
+            return self._spec_alone()
+        spec = self._alone
+        if self._given is None or y_pred is self._given[0]:
+            return spec
+        y_pred, output = torch.as_tensor(y_pred), self._given[0]
+        if y_pred.is_floating_point() and not spec.keras:
+            return spec
+        has_classes = y_pred.shape[1:] == output.shape[1:]
+        kind = None if spec.kind == "categorical" and not has_classes else spec.kind
+        scale = None if self._spec_alone().keras else "probabilities"
+        return replace(spec, kind=kind, scale=scale, keras=True)
+
     def _spec_alone(self) -> OutputSpec:
-        return self._alone
+        return type(self)._alone
 
     def _is_plain(self) -> bool:
         """Say whether `update_state` is our own, so that `_add` may be called in its place."""
@@ -178,11 +181,14 @@ class BuiltIn(Metric):
             )
         if self._is_plain():
             return self._add(y_pred, y_true, weight, spec)
+        if differ_by_a_column(y_pred, y_true):
+            y_true = y_true.reshape(y_pred.shape)
         self._alone = spec  # For the subclass's call of super().update_state.
+        self._given = (y_pred, y_true) if takes_target_first(self.update_state) else None
         try:
             super()._update(y_pred, y_true, weight, spec)
         finally:
-            del self._alone
+            del self._alone, self._given
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
         raise NotImplementedError

@@ -218,7 +218,7 @@ class _Rate(_Confusion):
         return (self.thresholds, self.top_k, self.class_id) != (None, None, None)
 
     def _spec_alone(self) -> OutputSpec:
-        return OutputSpec(keras=True) if self._as_keras() else self._alone
+        return OutputSpec(keras=True) if self._as_keras() else super()._spec_alone()
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         if not self._as_keras():
@@ -293,7 +293,7 @@ class IoU(_Confusion):
             raise ValueError("IoU needs num_classes for Keras's other arguments to have an effect.")
 
     def _spec_alone(self) -> OutputSpec:
-        return self._alone if self.num_classes is None else OutputSpec(keras=True)
+        return super()._spec_alone() if self.num_classes is None else OutputSpec(keras=True)
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         if self.num_classes is None:

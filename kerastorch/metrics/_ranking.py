@@ -141,7 +141,7 @@ class AUC(_Ranking):
 
     def _spec_alone(self) -> OutputSpec:
         as_keras = (self.thresholds, self.multi_label, self.from_logits) != (None, None, None)
-        return OutputSpec(keras=True) if as_keras else self._alone
+        return OutputSpec(keras=True) if as_keras else super()._spec_alone()
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
         if self.from_logits is not None and (spec.scale is None or spec.kind == "regression"):

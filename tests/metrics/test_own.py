@@ -142,7 +142,88 @@ def test_names_that_sound_like_kerass_order_get_a_warning():
 def test_labels_before_scores_get_a_warning(name):
     with pytest.warns(UserWarning, match="target first, as in Keras"):
         getattr(kt.metrics, name)().update_state([0.0, 0, 1, 1], [0, 0.5, 0.3, 0.9])
-    getattr(kt.metrics, name)().update_state([0, 0.5, 0.3, 0.9], [0.0, 0, 1, 1])
+    getattr(kt.metrics, name)().update_state([-1, 0.5, 0.3, 0.9], [0.0, 0, 1, 1])
+
+
+@pytest.mark.parametrize("name", ["Precision", "Recall", "Accuracy", "IoU", "F1"])
+def test_probabilities_in_place_of_logits_get_a_warning(name):
+    narrow = torch.tensor([0.1, 0.2], requires_grad=True)
+    for scores in ([0.1, 0.9], narrow.sigmoid()):
+        with pytest.warns(UserWarning, match="given probabilities. Pass logits, or use"):
+            getattr(kt.metrics, name)().update_state(y_true=[0, 1], y_pred=scores)
+    getattr(kt.metrics, name)().update_state(y_true=[0, 1], y_pred=narrow)
+
+
+def test_probabilities_get_no_warning_where_they_give_the_right_number():
+    kt.metrics.Precision(thresholds=0.5).update_state([0.1, 0.9], [0, 1])
+    kt.metrics.AUC().update_state([0.1, 0.9], [0, 1])
+    rows = [[0.1, 0.8, 0.1], [0.7, 0.2, 0.1]]
+    kt.metrics.Accuracy().update_state(rows, [1, 0])
+    kt.metrics.AUC(from_logits=False).update_state(rows, [1, 0])
+    with pytest.warns(UserWarning, match=r"AUC\(from_logits=False\)"):
+        kt.metrics.AUC().update_state(rows, [1, 0])
+
+
+LOGITS = np.array([-2, -1, 0.2, 0.3, 1, 2, -0.5, 3], np.float32)
+LABELS = np.array([0, 1, 0, 1, 0, 1, 0, 0])
+CHANCES = 1 / (1 + np.exp(-LOGITS))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Precision", sk.precision_score(LABELS, LOGITS > 0)),
+        ("Recall", sk.recall_score(LABELS, LOGITS > 0)),
+        ("AUC", sk.roc_auc_score(LABELS, LOGITS)),
+        ("BinaryAccuracy", sk.accuracy_score(LABELS, LOGITS > 0)),
+        ("BinaryCrossentropy", sk.log_loss(LABELS, CHANCES)),
+    ],
+)
+def test_a_subclass_passes_on_what_it_made_of_the_output_as_in_keras(name, expected):
+    class FromLogits(getattr(kt.metrics, name)):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(y_true, y_pred.sigmoid(), sample_weight)
+
+    class ByKeyword(getattr(kt.metrics, name)):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(y_true=y_true.clone(), y_pred=y_pred.sigmoid())
+
+    class SecondColumn(getattr(kt.metrics, name)):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(y_true.float(), y_pred[:, 1], sample_weight)
+
+    binary = kt.losses.BinaryCrossentropy(from_logits=True)
+    for cls, output, loss in [
+        (FromLogits, LOGITS[:, None], binary),
+        (ByKeyword, LOGITS, binary),
+        (SecondColumn, np.c_[1 - CHANCES, CHANCES], kt.losses.SparseCategoricalCrossentropy()),
+    ]:
+        model = compiled(Echo(), "sgd", loss, [cls()])
+        assert model.evaluate(output, LABELS, 3, 0)[1] == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", kt.losses.SparseCategoricalCrossentropy(True)])
+def test_a_subclass_of_mean_iou_may_pass_on_labels(loss):
+    class OfScores(kt.metrics.MeanIoU):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(y_true, y_pred.argmax(-1), sample_weight)
+
+    model = compiled(Echo(), "sgd", loss, [OfScores(2)])
+    expected = sk.jaccard_score(LABELS, LOGITS > 0, average="macro")
+    assert model.evaluate(np.c_[-LOGITS, LOGITS], LABELS, 3, 0)[1] == pytest.approx(expected)
+
+
+def test_a_subclass_under_a_named_loss_passes_on_logits_in_either_order():
+    class AsInKeras(kt.metrics.Precision):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(y_true[1:], y_pred[1:])
+
+    class AsHere(kt.metrics.Precision):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(y_pred[1:], y_true[1:])
+
+    model = compiled(Echo(), "sgd", "bce", [AsInKeras(), AsHere()])
+    assert model.evaluate(LOGITS, LABELS, verbose=0)[1:] == pytest.approx([0.4, 0.4])
 
 
 def test_kerass_variables_in_a_metric_are_told_what_to_use():
