@@ -553,7 +553,7 @@ class Model:
     def get_weights(self) -> list[NDArray[Any]]:
         """Return copies of the parameters and buffers, in `state_dict` order."""
         _learner(self).strategy.meet("gather the weights")
-        return weight_lists.get_weights(self.module)
+        return _learner(self).between_steps(weight_lists.get_weights, self.module)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Take what `get_weights` gave. If any shape is wrong, nothing changes."""

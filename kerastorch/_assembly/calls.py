@@ -186,7 +186,7 @@ class Assembly:
         is_detector = step.detects and not (training or step.same_shapes)
         step.has_loss = not is_detector or self.overrides("test_step", "compute_loss")
         if not step.is_default:
-            step.tracker.own = OwnMetrics.of(self.model)
+            step.tracker.own = OwnMetrics.of(self.model, self.learner.own_metrics_lock)
         if class_weight is not None and source is not None:
             weights = ClassWeights(class_weight, source.targets(), step.objective.losses[0].spec)
             if own_step:

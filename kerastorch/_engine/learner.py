@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -30,6 +31,7 @@ from kerastorch.optimizers._recipe import moved_arguments
 from kerastorch.optimizers._scheduling import apply_rate_scales, build_schedulings
 from kerastorch.regularizers._penalty import Penalty, penalty_for
 
+T = TypeVar("T")
 _PLAIN = (torch.Tensor, tuple, list, dict)  # Any file can hold these.
 
 
@@ -75,6 +77,8 @@ class Learner:
         self.steps: list[Any] = []
         self.this_thread = threading.local()  # Has the innermost `step`.
         self.scoring = threading.RLock()  # Losses and metrics learn from a batch, one at a time.
+        self._threads: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # Of every living `Step`.
+        self.own_metrics_lock = threading.RLock()  # Those of a subclass serve one pass at a time.
 
     @property
     def device(self) -> torch.device:
@@ -137,6 +141,18 @@ class Learner:
         if self.steps and self.steps[-1].training:
             keep_training(self.module, self.frozen, wake_all=True)
 
+    def claim_metrics(self, step: Any) -> bool:
+        """Say whether a new step may use the compiled metric objects, or needs copies."""
+        with self.scoring:
+            thread = self._threads[step] = threading.get_ident()
+            return not self.steps and set(self._threads.values()) == {thread}
+
+    def between_steps(self, reading: Callable[..., T], *arguments: Any) -> T:
+        """Call `reading` while no step of another thread's fit changes the weights."""
+        if self.run is None or getattr(self.this_thread, "step", None) is not None:
+            return reading(*arguments)
+        return self.turns.alone(reading, *arguments)
+
     def strategy_for_call(self) -> Strategy:
         """A callback may make its call on one worker alone, so it must not wait for others."""
         return self.strategy.for_callback() if self.steps else self.strategy
@@ -177,7 +193,7 @@ class Learner:
         """Write a file on worker 0. Outside a fit the others wait, so that they can read it."""
         with self.gathered(state):
             if self.strategy.workers.rank == 0:
-                writing(*arguments)
+                self.between_steps(writing, *arguments)
         self.strategy_for_call().workers.gather(None)
 
     def gathered(self, state: bool, more: Any = None) -> AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """Metrics that a custom step updates itself, and that its model holds, as in Keras."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,28 +14,31 @@ from kerastorch.metrics._base import Metric
 from kerastorch.metrics._keras import KerasMetric
 from kerastorch.metrics._means import Mean, Sum
 
+Lock = AbstractContextManager[Any]
 _OF_KERAS = (KerasMetric, Mean, Sum)
 
 
 class OwnMetrics:
     """What such a step returns are running results, which must not be averaged again."""
 
-    def __init__(self, metrics: Sequence[Metric] = ()) -> None:
+    def __init__(self, metrics: Sequence[Metric] = (), lock: Lock | None = None) -> None:
+        """The model's steps cannot be given copies, so an evaluation holds `lock` throughout."""
+        self.lock: Lock = lock if metrics and lock else nullcontext()
         self.metrics = {f"own {index}": metric for index, metric in enumerate(metrics)}
         self.sources: dict[str, list[str]] = {}  # For each log key, the metrics that it may be.
         self.unlisted: set[str] = set()  # The names of metrics that the model must reset itself.
 
     @classmethod
-    def of(cls, model: Any) -> "OwnMetrics":
+    def of(cls, model: Any, lock: Lock) -> "OwnMetrics":
         """Take what `model.metrics` lists, or else the metrics that its attributes hold."""
         listed = getattr(model, "metrics", None)
         if isinstance(listed, list | tuple):
             for one in listed:
                 refuse_keras_object(one, "metrics")
-            return cls([one for one in listed if isinstance(one, Metric)])
+            return cls([one for one in listed if isinstance(one, Metric)], lock)
         held = {id(one): (name, one) for name, one in _held(model)}.values()
         if any(isinstance(one, _OF_KERAS) for _, one in held):
-            return cls([one for _, one in held])
+            return cls([one for _, one in held], lock)
         # A program written for 0.1.0, which lacks those classes, may count on no reset.
         own = cls()
         own.unlisted = {key for name, one in held for key in (name, one.name)}
@@ -43,8 +46,9 @@ class OwnMetrics:
 
     def reset(self) -> None:
         self.sources = {}
-        for metric in self.metrics.values():
-            metric.reset_state()
+        with self.lock:
+            for metric in self.metrics.values():
+                metric.reset_state()
 
     def match(self, result: Mapping[str, Any]) -> None:
         """A key is the metric of that name, or else one whose result it has been at every batch."""

@@ -60,7 +60,8 @@ class Step:
         self.passes_labels = self.objective.own_loss and learner.forward.takes_labels
         self._decodes = learner.forward.takes_labels and decodes_labels(learner.module)
         self.detects = self.objective.own_loss and learner.forward.takes_samples
-        self.tracker = Tracker(self.objective, strategy.workers, bool(learner.steps), training)
+        copies = not learner.claim_metrics(self)
+        self.tracker = Tracker(self.objective, strategy.workers, copies, training)
         self.casts: IntegerCasts | None = None  # Known from the first batch on.
         self.batch: Batch | None = None
         # From compute_loss, for this batch. The flag says that it got the batch's own targets.
@@ -84,19 +85,20 @@ class Step:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Put the module in this step's mode, and whatever was going on back afterwards."""
-        learner, turns = self.learner, self.learner.turns
+        learner, turns, own = self.learner, self.learner.turns, self.tracker.own
         with ExitStack() as undo:
             if self.training:
                 undo.callback(turns.alone, turns.alone(switch, learner.module, True))
                 turns.alone(keep_training, learner.module, learner.frozen)
             else:
+                undo.enter_context(own.lock)
                 turns.enter_eval(learner.module)
                 undo.callback(turns.leave_eval)
             undo.enter_context(torch.set_grad_enabled(self.training))
             outer = getattr(learner.this_thread, "step", None)
             undo.callback(setattr, learner.this_thread, "step", outer)
-            if learner.steps and self.tracker.own.metrics:
-                undo.enter_context(self.tracker.own.borrowed())
+            if own.metrics and (outer if self.training else learner.steps):
+                undo.enter_context(own.borrowed())
             learner.this_thread.step = self
             learner.steps.append(self)
             undo.callback(learner.steps.remove, self)

@@ -159,7 +159,9 @@ class Tracker:
                 logs["loss"] = sum(
                     h.weight * t for h, t in zip(heads, totals.values(), strict=True)
                 )
-        for key, result in self.own.results(logs).items():
+        with self.own.lock:
+            results = self.own.results(logs)
+        for key, result in results.items():
             found = {name: one for name, one in _values(key, result, "") if isinstance(one, float)}
             logs = {name: one for name, one in logs.items() if name != key or key in found} | found
         terms = {key[1:]: logs.pop(key) for key in list(logs) if key.startswith(_TERM)}
@@ -250,11 +252,13 @@ class Tracker:
         return {tracked.key: tracked.metric for tracked in self.metrics} | self.own.metrics
 
     def _own_state(self) -> dict[str, Any]:
+        with self.own.lock:
+            metrics = {key: metric.state_dict() for key, metric in self._stateful().items()}
         return {
             "means": {key: sums.state_dict() for key, sums in self._means.items()},
             "measured": self.measured,
             "weights": self._first_weights,
-            "metrics": {key: metric.state_dict() for key, metric in self._stateful().items()},
+            "metrics": metrics,
             "sources": self.own.sources,
         }
 

@@ -230,6 +230,69 @@ def test_evaluate_during_fit_leaves_the_weights_and_logs_of_fit_alone():
     torch.testing.assert_close(history, expected)
 
 
+class Counting(kt.Model):
+    """Keeps a metric of its own, as Keras's guide to custom steps does."""
+
+    def __init__(self, module):
+        super().__init__(module)
+        self.rows = kt.metrics.Sum(name="rows")
+
+    def compute_metrics(self, x, y, y_pred, sample_weight=None):
+        self.rows.update_state(len(x))
+        return {"rows": self.rows.result()}
+
+
+def test_overlapping_evaluations_keep_a_subclasss_own_metric_apart():
+    model = compiled(network(), "sgd", "cross_entropy", cls=Counting, learning_rate=0.1)
+    calls = [partial(model.evaluate, *table(rows), 5, 0, return_dict=True) for rows in (10, 15)]
+    assert [logs["rows"] for logs in overlap(*calls)] == [10, 15]
+
+
+def test_a_fit_never_logs_its_own_metric_while_another_thread_evaluates_with_it():
+    model = compiled(network(), "sgd", "cross_entropy", cls=Counting, learning_rate=0.1)
+    (x, y), inside, others = table(), threading.Event(), []
+    linger = LambdaCallback(on_test_batch_end=lambda *_: (inside.set(), time.sleep(COURTESY)))
+
+    def batches():
+        yield x, y
+        others.append(start(partial(model.evaluate, x[:3], y[:3], verbose=0, callbacks=[linger])))
+        assert inside.wait(DEADLOCK)
+
+    assert model.fit(batches(), verbose=0).history["rows"] == [len(x)]
+    assert others[0].result(DEADLOCK)[1] == 3
+
+
+def test_evaluations_that_start_at_the_same_moment_do_not_share_metrics():
+    model, together = fitted_model(), threading.Barrier(2, timeout=DEADLOCK)
+
+    class InStep(kt.callbacks.Callback):
+        def set_model(self, model):
+            together.wait()
+
+        def on_test_batch_end(self, batch, logs=None):
+            together.wait()
+
+    calls = [partial(model.evaluate, *table(rows), 20, 0) for rows in (10, 15)]
+    expected = [one() for one in calls]
+    futures = [start(partial(one, callbacks=[InStep()])) for one in calls]
+    torch.testing.assert_close([future.result(DEADLOCK) for future in futures], expected)
+
+
+@pytest.mark.parametrize("way", ["get_weights", "save", "save_weights"])
+def test_a_thread_that_saves_during_fit_gets_a_whole_step(way, tmp_path):
+    model, other, (x, y) = fresh_model(), fresh_model(), table()
+
+    def copy_weights():
+        if way == "get_weights":
+            return other.set_weights(model.get_weights())
+        getattr(model, way)(tmp_path / "model.h5")
+        other.load_weights(tmp_path / "model.h5")
+
+    copy_weights()  # So that no import holds the thread up.
+    overlap(partial(model.fit, x, y, len(x), verbose=0), copy_weights)
+    assert_same_weights(other.module, model.module)
+
+
 @pytest.mark.parametrize(
     "hook",
     [
