@@ -140,6 +140,9 @@ class FirstBatch(Checks):
         self._bounded, self._inspected = list(map(copy.copy, self.heads)), True
         if settings.shift_labels is None and "shift_labels" not in self._learner.warned:
             self._check_shift(y_pred, y)
+        adds_batches = self._learner.compiled().updater.accumulation_steps * self._workers.count > 1
+        if self._training and self._objective.own_loss and adds_batches:
+            inspection.check_count_is_known(self._x, y_pred, y)
 
     def _check_shift(self, y_pred: Any, y: Any) -> None:
         """Warn where the labels are the inputs, and nothing says whether to shift them."""

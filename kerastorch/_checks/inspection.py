@@ -1,7 +1,7 @@
 """Catching outputs and targets that a loss would accept, and silently misread."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -195,6 +195,23 @@ def is_copying(x: Any, output: Any, target: Any) -> bool:
         is_tokens(ids) and ids.shape == target.shape and bool((ids == target)[real].all())
         for name, ids in named_leaves(x)
         if name != "['labels']"
+    )
+
+
+def check_count_is_known(x: Any, output: Any, target: Any) -> None:
+    """Warn where a module's own loss is visibly a mean over neither its labels nor its rows."""
+    if not (isinstance(output, Mapping) and isinstance(x, Mapping) and is_tokens(target)):
+        return
+    if "logits" not in output and sum(str(key).endswith("logits") for key in output) > 1:
+        cause = "adds up the means of several heads"
+    elif "attention_mask" in x and getattr(output.get("logits"), "shape", None) == target.shape:
+        cause = "is a mean over what attention_mask keeps"
+    else:
+        return
+    warn(
+        f"The module's own loss seems to be one that {cause}, so accumulation or several workers "
+        "cannot give exactly the update of one large batch. For that, name a loss for each head "
+        "in compile(), and mark the labels to skip with -100."
     )
 
 

@@ -89,7 +89,7 @@ def _is_list_of_samples(X: Any) -> bool:
         return False
     if isinstance(X[0], Mapping):
         return True
-    first, *rest = X[0] or [None]
+    first, *rest = X[0] or [()]
     if isinstance(first, np.ndarray):  # Unless they are the rows of an array with three axes.
         return any(np.shape(part) != first.shape for part in rest)
     return isinstance(first, Mapping) or any(map(torch.is_tensor, _flat(first)))

@@ -218,6 +218,21 @@ def test_a_ctc_loss_gives_one_big_batchs_update_under_accumulation(hf, reduction
     assert_same_weights(net, reference, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["Bert", "Electra"])
+def test_a_pretraining_loss_with_no_one_count_is_warned_of_only_under_accumulation(hf, family):
+    net = getattr(hf, f"{family}ForPreTraining")(getattr(hf, f"{family}Config")(**SIZES))
+    batch = pad(sentences())
+    if family == "Bert":
+        batch["next_sentence_label"] = torch.arange(8) % 2
+    else:
+        batch["labels"] = batch["input_ids"] % 2
+    compiled(net, "sgd", shift_labels=False).fit(batch, verbose=0)
+    with pytest.warns(UserWarning, match="cannot give exactly the update of one large batch"):
+        compiled(net, "sgd", shift_labels=False, gradient_accumulation_steps=2).fit(
+            batch, verbose=0
+        )
+
+
 def masked_lm(hf):
     batch = pad(sentences())
     batch["labels"][:, ::2] = batch["labels"][:1] = -100
