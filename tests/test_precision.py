@@ -179,10 +179,10 @@ def test_mixed_picks_bfloat16_only_on_a_cpu_that_has_it(monkeypatch, is_fast, dt
     model = kt.Model(net)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model.compile("sgd", "mse", precision="mixed")
+        model.compile("adam", "mse", precision="mixed")
         model.predict(torch.zeros(1, 4), verbose=0)
         assert not caught
-        model.compile("sgd", "mse", precision="mixed_bfloat16")
+        model.compile("adam", "mse", precision="mixed_bfloat16")
 
     assert seen == [dtype]
     assert ["emulated" in str(one.message) for one in caught] == ([] if is_fast else [True])

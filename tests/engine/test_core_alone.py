@@ -26,7 +26,7 @@ PACKAGE = Path(kt.__file__).parent
 def test_without_shortcuts_and_checks_training_is_a_plain_loop_bit_for_bit(monkeypatch):
     for package in (_checks, _fast):
         for name in package.__all__:
-            monkeypatch.setattr(package, name, lambda *arguments: None)
+            monkeypatch.setattr(package, name, lambda *arguments, **options: None)
     monkeypatch.setattr(_fast, "new_optimizer", construct_plainly)
     net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 3))
     x, y, reference = torch.randn(20, 1, 4, 4), torch.arange(20) % 3, copy.deepcopy(net)
