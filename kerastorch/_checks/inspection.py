@@ -67,10 +67,12 @@ def check_activation(head: Head, output: Tensor, activations: Activations | None
     scale, label = head.spec.scale, head.loss.label
     repeats = source in ("softmax", "sigmoid") and scale in ("logits", "log_probabilities")
     if repeats or (source == "log_softmax" and head.spec.kind == "binary"):
+        where = "give compile()" if head.loss.named else "pass the loss by name with"
+        where = "give the loss" if head.loss.fixed_scale else where
         message = (
             f"{label} takes {str(scale).replace('_', '-')}, but the module's output comes straight "
             f"from a {source}, so the loss would barely fall. Remove the final {source} (and use "
-            "predict_proba for probabilities), or pass the loss by name with from_logits=False."
+            f"predict_proba for probabilities), or {where} from_logits=False."
         )
     elif source in ("exp", "softplus", "relu") and scale == "log_rates":
         message = (
@@ -142,11 +144,14 @@ def learn_bounds(head: Head, output: Tensor, target: Tensor) -> None:
     if spec.kind == "regression":  # Of counts.
         head.bounds = (0, math.inf, False)
         return
+    fix = "pass the loss by name and leave from_logits out"
+    if loss.keras:
+        has_option = hasattr(getattr(loss, "module", None), "from_logits")
+        fix = "give it from_logits=True" if has_option else "add a softmax or a sigmoid"
     if spec.scale == "probabilities" and (output.min() < 0 or output.max() > 1 + 1e-2):
         raise ValueError(
             f"{loss.label} is set to take probabilities, but the module gives values from "
-            f"{output.min():.3g} to {output.max():.3g}. If they are logits, pass the loss by name "
-            "and leave from_logits out."
+            f"{output.min():.3g} to {output.max():.3g}. If they are logits, {fix}."
         )
     same_size = output.numel() == target.numel()
     if spec.kind == "binary" or (spec.kind is None and same_size):
@@ -157,8 +162,8 @@ def learn_bounds(head: Head, output: Tensor, target: Tensor) -> None:
     if spec.scale == "probabilities" and ((sums - 1).abs().gt(0.05) & sums.gt(0)).any():
         raise ValueError(
             f"{loss.label} is set to take probabilities, but the module's do not sum to 1 over the "
-            "classes. End it in a softmax, or in a linear layer and leave from_logits out. For "
-            "several labels a sample, use loss='binary_cross_entropy'."
+            f"classes. End it in a softmax. If it gives logits, {fix}. For several labels a "
+            "sample, use loss='binary_cross_entropy'."
         )
     head.bounds_for = _axes(target)
     if arranged.ndim < scores.ndim:

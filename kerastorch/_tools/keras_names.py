@@ -42,7 +42,7 @@ ADVICE = {
     "distribution": "Use Model(module, device=[0, 1]), or start the script with torchrun.",
     "saving": "Use model.save(path) and kerastorch.load_model(path).",
     "wrappers": "The estimators are in kerastorch.sklearn.",
-    "Loss": "Use kerastorch.losses.",
+    "Loss": "Use kerastorch.losses.Loss.",
     "Metric": "Use kerastorch.metrics.Metric.",
     "Optimizer": "Use kerastorch.optimizers, or torch.optim.",
     "Regularizer": "Use kerastorch.regularizers.Regularizer.",
@@ -50,7 +50,8 @@ ADVICE = {
 
 _UPDATE = (
     "In a train_step, self.update(loss) stands for all of Keras's lines from zero_grad and "
-    "backward to optimizer.apply."
+    "backward to optimizer.apply. With several optimizers, as in a GAN, use "
+    "compile({'submodule': optimizer, ...}) and self.update(loss, 'submodule')."
 )
 _OF_MODELS = {
     "zero_grad trainable_variables": f"The parameters are in trainable_weights. {_UPDATE}",
@@ -74,7 +75,14 @@ _OF_MODELS = {
     "name": "Use type(model.module).__name__, or set model.name yourself.",
     "quantize": "Use torchao on model.module.",
 }
-_OF_TORCH = {Optimizer: "apply apply_gradients scale_loss", nn.Parameter: "value assign_sub"}
+_OF_OTHERS = [
+    (Optimizer, "apply apply_gradients scale_loss", _UPDATE),
+    (Optimizer, "iterations", "In a callback, use self.fit_state.total_updates."),
+    (Optimizer, "lr", "Use its learning_rate."),
+    (nn.Parameter, "value assign_sub", _UPDATE),
+    (float, "assign", "It is a plain number. Write optimizer.learning_rate = value."),
+    (float, "numpy", "It is a plain number already."),
+]
 _BY_ATTRIBUTE = {name: text for names, text in _OF_MODELS.items() for name in names.split()}
 
 
@@ -91,8 +99,9 @@ def missing_attribute(model: Any, name: str, later_bases: Any) -> Any:
 
 
 def explain_attribute(error: BaseException) -> None:
-    """Add what to use to the error of a step that asks torch's objects for Keras's attributes."""
-    if isinstance(error, AttributeError) and _UPDATE not in str(error):
-        for cls, names in _OF_TORCH.items():
-            if isinstance(error.obj, cls) and error.name in names.split():
-                error.args = (f"{error}. {_UPDATE}",)
+    """Add what to use to the error of a step or a callback that asks for Keras's attributes."""
+    if isinstance(error, AttributeError):
+        for cls, names, advice in _OF_OTHERS:
+            is_meant = isinstance(error.obj, cls) and error.name in names.split()
+            if is_meant and advice not in str(error):
+                error.args = (f"{error}. {advice}",)

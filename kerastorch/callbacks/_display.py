@@ -65,6 +65,8 @@ def _lines(
     for length in (None, 9, 6, 4, 3):
         short = left.removeprefix("Epoch ") if length in (4, 3) else left
         yield short, " ".join([pace, *values(length)]), 1
+    for count_shown in range(len(logs) - 1, -1, -1):  # Or the line would end within a number.
+        yield short, " ".join([pace, *values(3)[:count_shown], "..."]), 1
 
 
 def _format(logs: Mapping[str, Any]) -> list[str]:

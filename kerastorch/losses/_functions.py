@@ -27,6 +27,17 @@ def sounds_swapped(first: str, second: str) -> bool:
     return bool(swapped or (first, second) == ("t", "p")) and not _PREDICTION.fullmatch(first)
 
 
+def warn_of_names(function: Any) -> None:
+    """Warn if a function that gets the prediction first seems to expect the target."""
+    names = parameter_names(function)
+    if sounds_swapped(*[*names, "", ""][:2]):
+        title = getattr(function, "__qualname__", type(function).__name__).split("<locals>.")[-1]
+        warn(
+            f"{title} takes ({', '.join(names)}), but is given the prediction first. "
+            f"Swap its parameters, or rename {names[0]} to y_true to get the target first."
+        )
+
+
 class _Squares(TorchFunctionMode):
     """Notices a tensor with two batch axes, which is what `(N,)` against `(N, 1)` gives."""
 
@@ -49,12 +60,8 @@ class UserFunction:
         self.function = function
         self._target_first = target_first or takes_target_first(function)
         self._reshapes: bool | None = None
-        names = parameter_names(function)
-        if not self._target_first and sounds_swapped(*[*names, "", ""][:2]):
-            warn(
-                f"A loss or metric takes ({', '.join(names)}), but is given the prediction first. "
-                f"Swap its parameters, or rename {names[0]} to y_true to get the target first."
-            )
+        if not self._target_first:
+            warn_of_names(function)
 
     def __call__(self, y_pred: Any, y_true: Any) -> Any:
         if differ_by_a_column(y_pred, y_true):

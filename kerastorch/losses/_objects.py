@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from kerastorch._base.messages import check_choice, check_number
+from kerastorch._base.messages import check_choice, check_number, warn
 from kerastorch.losses._base import Loss, Term, reduced, weighted_mean
 from kerastorch.losses._keras_arguments import check_dtype, checked_reduction
 from kerastorch.losses._named import (
@@ -48,6 +48,8 @@ def binary_focal(
 
 
 class TaskLoss(nn.Module):
+    _as_in_keras = "BinaryFocalCrossentropy() or CategoricalFocalCrossentropy()"
+
     def __init__(self, task: Task) -> None:
         super().__init__()
         check_choice("task", task, ["auto", "binary", "categorical"])
@@ -55,8 +57,21 @@ class TaskLoss(nn.Module):
 
     def forward(self, y_pred: Tensor, y_true: Tensor) -> Tensor:
         """Return the mean loss of a batch of logits."""
+        self._check_call(y_pred, y_true)
         loss = ObjectLoss(self)
         return loss.term(y_pred, y_true, None, OutputSpec(loss.kind, "logits"), len(y_pred)).value
+
+    def _check_call(self, y_pred: Tensor, y_true: Tensor) -> None:
+        if torch.compiler.is_compiling():
+            return
+        source = "" if y_pred.grad_fn is None else y_pred.grad_fn.name()
+        is_swapped = y_true.requires_grad and not y_pred.requires_grad
+        if is_swapped or source.startswith(("Sigmoid", "Softmax")):
+            given = "the target first" if is_swapped else "probabilities"
+            warn(
+                f"{type(self).__name__} takes (logits, y_true), but seems to be given {given}, as "
+                f"in Keras. For (y_true, probabilities), use {self._as_in_keras}."
+            )
 
     def _guess_kind(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> Kind:
         return spec.kind_for(y_pred, y_true, type(self).__name__)
@@ -110,6 +125,7 @@ class Dice(TaskLoss):
     axis: int | Sequence[int] | None = None
     reduction: str | None = "sum_over_batch_size"
     name: str | None = None
+    _as_in_keras = "Tversky(), which is Keras's Dice"
 
     def __init__(
         self,
@@ -134,6 +150,7 @@ class Dice(TaskLoss):
         """Return the loss of a batch of logits."""
         if self.reduction not in ("none", None):
             return super().forward(y_pred, y_true)
+        self._check_call(y_pred, y_true)
         spec = OutputSpec(None if self.task == "auto" else self.task, "logits")
         spec.kind = spec.kind or self._guess_kind(y_pred, y_true, spec)
         values, kept = self._values(*line_up(y_pred, y_true, spec), spec)
@@ -230,7 +247,12 @@ class ObjectLoss(Loss):
     smoothing = 0.0
 
     def __init__(self, module: TaskLoss) -> None:
-        self.module = module
+        if hasattr(module, "call") and type(module).forward in (TaskLoss.forward, Dice.forward):
+            raise TypeError(
+                f"{type(module).__name__}.call would never run, since its base is a torch module. "
+                f"Override forward, or derive it from {module._as_in_keras}."
+            )
+        self.module, self.label = module, type(module).__name__
         self.kind = None if module.task == "auto" else module.task
         if isinstance(module, Dice) and module.axis is not None:  # Axis 0 sums over the batch.
             self.per_sample = 0 not in torch.tensor(module.axis).flatten().tolist()

@@ -12,8 +12,14 @@ from torch import Tensor
 from kerastorch._base.left_out import LeftOut
 from kerastorch._base.tree import describe, named_leaves
 from kerastorch._devices.precision import at_least_float32
-from kerastorch.losses._functions import snake_case
-from kerastorch.losses._spec import OutputSpec, differ_by_a_column, spread, takes_target_first
+from kerastorch.losses._functions import snake_case, sounds_swapped
+from kerastorch.losses._spec import (
+    OutputSpec,
+    differ_by_a_column,
+    parameter_names,
+    spread,
+    takes_target_first,
+)
 from kerastorch.metrics._direct_calls import check_call, seems_swapped
 from kerastorch.metrics._sums import Floats, Sums
 from kerastorch.metrics._torchmetrics import get_state, is_torchmetric, set_state
@@ -51,6 +57,7 @@ class Metric:
     _per_sample = False  # Known not to depend on which rows share a batch.
     _several = False  # Its result is a vector, so its name is not its log key.
     _of_classes = False  # Shows that the targets are labels, where the loss does not.
+    _of_keras = False  # Its subclasses have Keras's order, unless their names say otherwise.
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or self.name or snake_case(type(self).__name__)
@@ -91,8 +98,14 @@ class Metric:
     def _update(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
         if differ_by_a_column(y_pred, y_true):
             y_true = y_true.reshape(y_pred.shape)
-        pair = (y_true, y_pred) if takes_target_first(self.update_state) else (y_pred, y_true)
+        pair = (y_true, y_pred) if self._takes_target_first() else (y_pred, y_true)
         self.update_state(*pair, **({} if weight is None else {"sample_weight": weight}))
+
+    def _takes_target_first(self) -> bool:
+        if not self._of_keras:
+            return takes_target_first(self.update_state)
+        first, second = [*parameter_names(self.update_state), "", ""][:2]
+        return not sounds_swapped(second, first)
 
     def _log_names(self) -> list[str]:
         """Return the names of its values, as far as they are known before it has any."""
@@ -123,15 +136,15 @@ class BuiltIn(Metric):
     _per_sample = True
     _alone = OutputSpec(scale="logits")
     _order_checked = False
-    _given: tuple[Tensor, Tensor] | None = None  # While a subclass in Keras's order has a batch.
+    _handed: tuple[Tensor, Tensor] | None = None  # While a subclass in Keras's order has a batch.
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
         self.reset_state()
 
     def update_state(self, y_pred: Any, y_true: Any, sample_weight: Any = None) -> None:
-        if self._given is not None:  # Its call of super() may have either order.
-            output, target = self._given
+        if self._handed is not None:  # Its call of super() may have either order.
+            output, target = self._handed
             is_in_order = y_pred is output or y_true is target
             is_swapped = y_pred is target or y_true is output
             if not is_in_order and (is_swapped or seems_swapped(y_pred, y_true, self._of_classes)):
@@ -155,14 +168,14 @@ class BuiltIn(Metric):
         if "_alone" not in vars(self):
             return self._spec_alone()
         spec = self._alone
-        if self._given is None or y_pred is self._given[0]:
+        if self._handed is None or y_pred is self._handed[0]:
             return spec
-        y_pred, output = torch.as_tensor(y_pred), self._given[0]
+        y_pred, output = torch.as_tensor(y_pred), self._handed[0]
         if y_pred.is_floating_point() and not spec.keras:
             return spec
         has_classes = y_pred.shape[1:] == output.shape[1:]
         kind = None if spec.kind == "categorical" and not has_classes else spec.kind
-        scale = None if self._spec_alone().keras else "probabilities"
+        scale: Any = None if self._spec_alone().keras else "probabilities"
         return replace(spec, kind=kind, scale=scale, keras=True)
 
     def _spec_alone(self) -> OutputSpec:
@@ -184,11 +197,11 @@ class BuiltIn(Metric):
         if differ_by_a_column(y_pred, y_true):
             y_true = y_true.reshape(y_pred.shape)
         self._alone = spec  # For the subclass's call of super().update_state.
-        self._given = (y_pred, y_true) if takes_target_first(self.update_state) else None
+        self._handed = (y_pred, y_true) if self._takes_target_first() else None
         try:
             super()._update(y_pred, y_true, weight, spec)
         finally:
-            del self._alone, self._given
+            del self._alone, self._handed
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
         raise NotImplementedError

@@ -25,6 +25,7 @@ class KerasMetric(Summed):
     """A metric with Keras's order of arguments. On its own, it takes the output as it is."""
 
     _alone = OutputSpec(keras=True)
+    _of_keras = True
 
     def __init__(self, name: str | None = None, dtype: Any = None) -> None:
         check_dtype(dtype)

@@ -11,6 +11,8 @@ from kerastorch.metrics._sums import Floats
 
 
 class _OfValues(Summed):
+    _of_keras = True
+
     def __init__(self, name: str | None = None, dtype: Any = None) -> None:
         check_dtype(dtype)
         super().__init__(name)

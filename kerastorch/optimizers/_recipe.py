@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from kerastorch._base.messages import check_count, check_number, suggest
+from kerastorch._base.left_out import LeftOut
+from kerastorch._base.messages import check_count, check_number, suggest, warn
 from kerastorch.optimizers._groups import as_groups, split
 from kerastorch.optimizers._habits import sync_rate
 from kerastorch.optimizers._stepping import DECAY
@@ -32,6 +33,8 @@ _LEFT_OUT = {
 _BUILT: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[torch.optim.Optimizer]]" = (
     weakref.WeakKeyDictionary()
 )
+# The arguments of compile that each of those has had from its recipe.
+_BESIDE: "weakref.WeakKeyDictionary[torch.optim.Optimizer, list[str]]" = weakref.WeakKeyDictionary()
 
 
 class Optimizer:
@@ -99,6 +102,10 @@ class Optimizer:
         vars(self)["_rate"] = rate
 
     _rate: Any
+    apply = apply_gradients = LeftOut(
+        "Give it to compile(), and call self.update(loss) in train_step. For several, as in a "
+        "GAN, use compile({'submodule': optimizer, ...}) and self.update(loss, 'submodule')."
+    )
 
     def exclude_from_weight_decay(
         self, var_list: Iterable[nn.Parameter] | None = None, var_names: Iterable[str] | None = None
@@ -141,6 +148,8 @@ def built_from(recipe: Any) -> torch.optim.Optimizer | None:
 
 def note_built(recipe: Optimizer, optimizer: torch.optim.Optimizer) -> None:
     _BUILT[recipe] = weakref.ref(optimizer)
+    _BESIDE[optimizer] = [key for key in _FOR_COMPILE if vars(recipe)[key]]
+    _BESIDE[optimizer] += ["scheduler"] * isinstance(recipe._rate, LearningRateSchedule)
 
 
 def options_of(recipe: Optimizer) -> dict[str, Any]:
@@ -179,11 +188,24 @@ def arrange(
     return groups
 
 
+def _warn_of_lost(optimizer: torch.optim.Optimizer, given: Mapping[str, Any]) -> None:
+    """In Keras, `compile(model.optimizer)` keeps settings that torch's optimizer does not hold."""
+    unset = {"gradient_accumulation_steps": 1}
+    if lost := [key for key in _BESIDE.get(optimizer, ()) if given[key] == unset.get(key)]:
+        warn(
+            f"model.optimizer is torch's, so it lacks the {' and '.join(lost)} of the optimizer "
+            "that it was built from. Pass compile() that one again, or these settings."
+        )
+
+
 def moved_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments of `compile` that came inside an optimizer, or as its rate."""
     asked, rate, scheduler = given["optimizer"], given["learning_rate"], given["scheduler"]
     by_name = asked if isinstance(asked, Mapping) else {"": asked}
     recipes = {name: one for name, one in by_name.items() if isinstance(one, Optimizer)}
+    for one in by_name.values():
+        if isinstance(one, torch.optim.Optimizer):
+            _warn_of_lost(one, given)
     moved: dict[str, Any] = {}
     for key in _FOR_COMPILE if recipes else ():
         values = {vars(one)[key] if name in recipes else None for name, one in by_name.items()}

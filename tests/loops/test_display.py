@@ -130,6 +130,16 @@ def test_four_metrics_fit_80_columns_and_nothing_shifts(ticking, names, shown):
 
 
 @needs_pty
+@needs_pty
+def test_values_that_do_not_fit_are_left_out_whole(ticking):
+    names = ["one", "two", "three", "four", "five", "six", "seven"]
+    model = compiled(mlp(), "sgd", "cross_entropy", [Accuracy(name=one) for one in names])
+    with printing_to("terminal", 80) as text:
+        model.fit(*table(24), 1, callbacks=[ticking])
+    endings = {re.sub(r"\d\.\d{3}", "x", one.split("/step ")[1]) for one in frames(text[0])}
+    assert endings == {"los x one x two x thr x fou x ..."}
+
+
 def test_the_bar_moves_though_a_metric_is_slow_to_read(ticking):
     class Slow(AUC):
         def result(self):

@@ -222,6 +222,8 @@ def test_logits_that_look_like_probabilities_are_still_logits():
 def test_from_logits_false_refuses_what_cannot_be_probabilities():
     with pytest.raises(ValueError, match="probabilities.*leave from_logits out"):
         score([[2.0, -1.0]], [0], "cross_entropy", from_logits=False)
+    with pytest.raises(ValueError, match="logits, give it from_logits=True"):
+        score([[2.0, -1.0]], [0], kt.losses.SparseCategoricalCrossentropy())
     # Independent sigmoids would reach a loss of 0 by saying yes to every class.
     with pytest.raises(ValueError, match="sum to 1"):
         score([[0.9, 0.8]], [0], "cross_entropy", from_logits=False)

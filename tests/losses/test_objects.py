@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from kerastorch.losses import Dice, Focal
 from tests.plain import (
     Echo,
     Then,
@@ -218,3 +219,22 @@ def test_parameters_that_look_swapped_get_a_warning_and_others_none(loss):
         compiled(Echo(), "sgd", loss)
     for plain in (lambda y, t: 0, lambda x, y: 0, lambda recon, output: 0):
         compiled(Echo(), "sgd", plain)
+
+
+@pytest.mark.parametrize("loss", [Dice(), Dice(reduction=None), Focal(task="binary")])
+def test_a_direct_call_in_kerass_way_gets_a_warning(loss):
+    logits, y = torch.randn(3, 4, requires_grad=True), torch.ones(3, 4)
+    with pytest.warns(UserWarning, match="given the target first"):
+        loss(y, logits.sigmoid())
+    with pytest.warns(UserWarning, match="given probabilities"):
+        loss(logits.sigmoid(), y)
+    loss(logits, y)
+
+
+def test_a_call_method_that_would_never_run_is_refused():
+    class Twice(Dice):
+        def call(self, y_true, y_pred):
+            return 2 * super().call(y_true, y_pred)
+
+    with pytest.raises(TypeError, match="Twice.call would never run.*Tversky"):
+        score(torch.ones(3, 4), torch.ones(3, 4), Twice())

@@ -226,6 +226,37 @@ def test_a_subclass_under_a_named_loss_passes_on_logits_in_either_order():
     assert model.evaluate(LOGITS, LABELS, verbose=0)[1:] == pytest.approx([0.4, 0.4])
 
 
+@pytest.mark.parametrize("loss", ["mse", kt.losses.MeanSquaredError()])
+def test_a_subclass_of_kerass_metrics_gets_the_target_first_unless_it_names_it_second(loss):
+    class Named(kt.metrics.MeanAbsolutePercentageError):
+        def update_state(self, a, b, sample_weight=None):
+            super().update_state(a, b)
+
+    class Starred(kt.metrics.MeanAbsolutePercentageError):
+        def update_state(self, *arguments):
+            super().update_state(*arguments)
+
+    class Shortfall(kt.metrics.Mean):
+        def update_state(self, labels, predictions, sample_weight=None):
+            super().update_state(labels - predictions)
+
+    class AsHere(kt.metrics.Mean):
+        def update_state(self, y_pred, y_true, sample_weight=None):
+            super().update_state(y_true - y_pred)
+
+    model = compiled(Echo(), "sgd", loss, [Named(), Starred(), Shortfall(), AsHere()])
+    assert model.evaluate([1.0], [4.0], verbose=0)[1:] == pytest.approx([75, 75, 3, 3])
+
+
+def test_a_metric_class_whose_names_sound_like_kerass_order_gets_a_warning():
+    class Mine(kt.metrics.MAE):
+        def update_state(self, labels, predictions, sample_weight=None):
+            super().update_state(labels, predictions)
+
+    with pytest.warns(UserWarning, match="Mine.update_state takes .* rename labels to y_true"):
+        compiled(Echo(), "sgd", "mse", [Mine()])
+
+
 def test_kerass_variables_in_a_metric_are_told_what_to_use():
     with pytest.raises(AttributeError, match="plain attributes in reset_state"):
         kt.metrics.Metric().add_weight(name="total", initializer="zeros")
@@ -237,6 +268,9 @@ def test_kerass_variables_in_a_metric_are_told_what_to_use():
         ("self.zero_grad()", r"self.update\(loss\)"),
         ("self.optimizer.apply([], [])", r"self.update\(loss\)"),
         ("self.trainable_weights[0].value", r"self.update\(loss\)"),
+        ("kt.optimizers.Adam().apply_gradients([])", r"self.update\(loss, 'submodule'\)"),
+        ("self.optimizer.iterations", "total_updates"),
+        ("self.optimizer.learning_rate.assign(1)", "learning_rate = value"),
         ("self.metrics", "compute_metrics"),
         ("self.losses", "regularizers"),
     ],

@@ -181,3 +181,11 @@ def test_what_would_be_ignored_is_refused(line, message):
     names = {**globals(), "Adam": kt.optimizers.Adam, "rate": schedules.CosineDecay(0.1, 5)}
     with pytest.raises((TypeError, ValueError), match=message):
         compiled(mlp(), **eval(line, names))
+
+
+def test_compiling_with_the_built_optimizer_says_what_it_lacks():
+    model = full_model(mlp())
+    with pytest.warns(UserWarning, match="lacks the clipnorm and scheduler"):
+        model.compile(model.optimizer, "cross_entropy")
+    model.compile(kt.optimizers.Adam(clipvalue=1.0), "cross_entropy")
+    model.compile(model.optimizer, "cross_entropy", clipvalue=1.0)
