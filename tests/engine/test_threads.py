@@ -253,12 +253,12 @@ def test_a_fit_never_logs_its_own_metric_while_another_thread_evaluates_with_it(
     (x, y), inside, others = table(), threading.Event(), []
     linger = LambdaCallback(on_test_batch_end=lambda *_: (inside.set(), time.sleep(COURTESY)))
 
-    def batches():
-        yield x, y
+    def read(batch, logs):
         others.append(start(partial(model.evaluate, x[:3], y[:3], verbose=0, callbacks=[linger])))
         assert inside.wait(DEADLOCK)
+        assert logs["rows"] == len(x)
 
-    assert model.fit(batches(), verbose=0).history["rows"] == [len(x)]
+    model.fit(x, y, len(x), verbose=0, callbacks=[LambdaCallback(on_train_batch_end=read)])
     assert others[0].result(DEADLOCK)[1] == 3
 
 
