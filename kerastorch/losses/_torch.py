@@ -109,6 +109,9 @@ class TorchLoss(Loss):
                 kept, target = spec.kept_rows(target), target.argmax(1)
                 if self.ignore_index is not None:
                     target = torch.where(kept, target, self.ignore_index)
+            is_wide = (weights := module.weight) is not None and weights.dtype is torch.float64
+            if is_wide and target.ndim < scores.ndim:
+                scores = scores.double()  # Beside labels, torch refuses weights from NumPy.
             return scores, target
         if isinstance(module, nn.MultiLabelMarginLoss):
             return y_pred, y_true.long()

@@ -75,6 +75,16 @@ def test_a_losss_weights_may_come_from_numpy(argument):
     assert_trained_alike(*on_both(run))
 
 
+@pytest.mark.parametrize("kind", [nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss])
+def test_a_losss_class_weights_may_come_from_numpy(kind):
+    scores, y, weights = torch.randn(8, 3), torch.arange(8) % 3, np.array([1.0, 2, 3])
+    expected = kind(weight=torch.tensor(weights).float())(scores, y).item()
+    for device in ("cpu", "auto"):
+        model = kt.Model(nn.PReLU(init=1.0), device)
+        model.compile("adam", kind(weight=torch.tensor(weights)))
+        assert model.train_on_batch(scores, y) == pytest.approx(expected, abs=1e-6)
+
+
 def test_numpys_sample_and_class_weights_need_no_float64():
     def run(device):
         model = kt.Model(mlp(), device)
