@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -55,6 +55,7 @@ from kerastorch.typing import (
 Callbacks = Sequence[Callback] | Callback | None
 Options = Mapping[str, Any] | None
 AnyModel = TypeVar("AnyModel", bound="Model")
+Loaded_co = TypeVar("Loaded_co", covariant=True)
 _LEARNER = "_Model__learner"  # Mangled, so that a subclass may use any name.
 _UNPICKLING = threading.Lock()
 
@@ -98,6 +99,18 @@ class _MetricsNames:
         return list(dict.fromkeys(objective.listed or known))
 
 
+class _Loader(Protocol[Loaded_co]):
+    def __call__(
+        self,
+        path: PathLike | None = None,
+        device: Device = "auto",
+        custom_objects: Any = None,
+        *,
+        compile: bool = True,
+        filepath: PathLike | None = None,
+    ) -> Loaded_co: ...
+
+
 class _Load:
     """`Model.load(path, device="auto", custom_objects=None)` builds the model in a file.
 
@@ -105,7 +118,7 @@ class _Load:
     `compile=False` leaves out the loss, the metrics and the optimizer.
     """
 
-    def __get__(self, model: AnyModel | None, cls: type[AnyModel]) -> Callable[..., AnyModel]:
+    def __get__(self, model: AnyModel | None, cls: type[AnyModel]) -> _Loader[AnyModel]:
         def load(
             path: PathLike | None = None,
             device: Device = "auto",

@@ -63,4 +63,5 @@ MetricsLike: TypeAlias = _Metrics | Sequence[_Metrics] | Mapping[str, _Metrics]
 #: "auto", a name, a GPU's number or a `torch.device`; or a list of these, one for each worker.
 Device: TypeAlias = str | int | torch.device | Sequence[str | int | torch.device]
 PathLike: TypeAlias = str | os.PathLike[str]
-Verbose: TypeAlias = Literal["auto", 0, 1, 2] | bool
+#: "auto", 0, 1 or 2. Any `int` passes a type checker, since it often comes from a command line.
+Verbose: TypeAlias = Literal["auto"] | int

@@ -117,13 +117,14 @@ def test_a_type_checker_takes_real_arguments_and_refuses_wrong_ones(tmp_path):
         "model.compile(torch.optim.SGD, {'a': torch.nn.MSELoss()}, ['mae', kt.metrics.R2()])",
         "model.fit((x, torch.zeros(4)), [1.0], callbacks=[kt.callbacks.EarlyStopping()])",
         "model.predict(torch.utils.data.TensorDataset(torch.zeros(4)))",
-        "kt.Model.load('model.h5').evaluate(iter([x]))",
+        "kt.Model.load('model.h5').evaluate(iter([x]), verbose=int('1'))",
         "kt.callbacks.Callback().set_model(model)",
         "model.compile(3)",
         "model.compile('adam', 3)",
         "model.fit(3)",
+        "kt.Model.load(3)",
     ]
     (tmp_path / "script.py").write_text("\n".join(lines))
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "script.py"]
     done = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True)
-    assert re.findall(r"script.py:(\d+): error", done.stdout) == ["8", "9", "10"], done.stdout
+    assert re.findall(r"script.py:(\d+): error", done.stdout) == ["8", "9", "10", "11"], done.stdout
