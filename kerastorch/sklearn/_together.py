@@ -1,12 +1,13 @@
 """`train_together`: a joblib backend, under which the fits of one search wait for each other."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from joblib import parallel_config
-from joblib.parallel import ParallelBackendBase
+from joblib.parallel import ParallelBackendBase, ThreadingBackend
 
 from kerastorch._base.crew import MOST_WAITING, Crew, Task, current_task
 from kerastorch._base.messages import check_count, warn
@@ -21,6 +22,11 @@ class _Backend(ParallelBackendBase):  # type: ignore[misc]
         self._tasks: list[Task] = []
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
+        # joblib itself and the ensembles divide their fits by this. Others would start that many
+        # threads, or take a path with other random draws, so they hear what they would outside.
+        through, asker = sys._getframe(1).f_code.co_name, sys._getframe(2).f_code.co_name
+        if through == "effective_n_jobs" and asker != "_partition_estimators":
+            return int(ThreadingBackend().effective_n_jobs(n_jobs))
         return MOST_WAITING
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **options: Any) -> int:

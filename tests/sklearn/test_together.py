@@ -10,12 +10,13 @@ from typing import ClassVar
 import numpy as np
 import pytest
 import torch
-from joblib import Parallel, delayed
+from joblib import Parallel, delayed, effective_n_jobs
 from sklearn.base import clone
 from sklearn.datasets import make_classification, make_regression
 from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.linear_model import LogisticRegression
+from sklearn.manifold import smacof
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -86,6 +87,10 @@ class Tied(nn.Module):
         return self.last(self.again(self.activate(self.twice(self.first(x) + self.offset))))
 
 
+def reparametrized():
+    return nn.utils.parametrizations.weight_norm(nn.Linear(5, 3))
+
+
 VARIED = {
     "rates and seeds": [
         small(learning_rate=r, random_state=i) for i, r in enumerate([0.1, 0, 0.01])
@@ -123,6 +128,7 @@ VARIED = {
     "summed metrics": [small(metrics=["accuracy", "f1"], class_weight={0: w}) for w in (2, 5)],
     "a metric of all rows": [small(metrics=["auc"])] * 2,
     "batch norm": [small(normed, random_state=seed) for seed in (0, 1, 2)],
+    "weight norm": [small(reparametrized, random_state=seed) for seed in (0, 1)],
     "tied, frozen and plain tensors": [small(Tied, random_state=seed) for seed in (0, 1)],
 }
 
@@ -131,6 +137,45 @@ VARIED = {
 def test_fits_that_differ_stack_and_each_comes_out_as_alone(name, stacks):
     assert_as_alone(VARIED[name])
     assert max(stacks) == len(VARIED[name])
+
+
+IDS = np.arange(len(Y) * 2).reshape(-1, 2) % 5
+
+
+def embedded(**options):
+    return nn.Sequential(nn.Embedding(5, 2, **options), nn.Flatten(), nn.Linear(4, 3))
+
+
+@pytest.mark.parametrize("options", [{"padding_idx": 0}, {"padding_idx": -2, "max_norm": 1.0}])
+def test_every_fit_leaves_its_padding_row_alone(options, stacks):
+    assert_as_alone([small(lambda: embedded(**options), learning_rate=0.1)] * 3, IDS)
+    assert max(stacks) == 3
+
+
+class OneHot(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = nn.Linear(10, 3)
+
+    def forward(self, ids):
+        return self.last(nn.functional.one_hot(ids, num_classes=5).flatten(1).float())
+
+
+@pytest.mark.parametrize(("module", "wrong"), [(embedded, 5), (embedded, -1), (OneHot, 5)])
+def test_an_id_out_of_range_fails_its_own_fit_and_touches_no_other(module, wrong):
+    def history(ids):
+        try:
+            return small(module, shuffle=False, learning_rate=0.1).fit(ids, Y).history_["loss"]
+        except (IndexError, RuntimeError, ValueError):
+            return [-1.0]
+
+    spoilt = IDS.copy()
+    spoilt[30] = wrong
+    calls = [delayed(history)(ids) for ids in (IDS, spoilt, IDS)]
+    with pytest.warns(UserWarning, match="trained alone"), train_together():
+        together = Parallel()(calls)
+    assert [one == [-1.0] for one in together] == [False, True, False]
+    torch.testing.assert_close(together, Parallel()(calls), **CLOSE)
 
 
 def test_regressors_stack(stacks):
@@ -230,7 +275,10 @@ class Restless(nn.Linear):
     def forward(self, x):
         self.calls += self.habit == "count"
         scale = 1 + self.calls / 9 + (random.random() if self.habit == "random" else 0)
-        return super().forward(-x if self.habit == "branch" and x.sum() > 0 else scale * x)
+        output = super().forward(-x if self.habit == "branch" and x.sum() > 0 else scale * x)
+        if self.habit == "reverse" and output.requires_grad:
+            output.register_hook(torch.neg)
+        return output
 
 
 @pytest.mark.parametrize(
@@ -242,6 +290,7 @@ class Restless(nn.Linear):
         (small(Restless, module__habit="branch"), "vmap cannot run"),
         (small(Restless, module__habit="spare"), "does not reach the loss"),
         (small(Restless, module__habit="alias"), "not through its layer"),
+        (small(Restless, module__habit="reverse"), "reads a tensor's requires_grad"),
         (small(optimizer="nadam"), "not NAdam"),
         (small(gradient_accumulation_steps=2), "accumulate"),
     ],
@@ -316,3 +365,13 @@ def test_other_libraries_estimators_work_inside_the_block(other):
         inside = cross_val_score(other, X, Y, cv=2)
     assert inside.tolist() == cross_val_score(other, X, Y, cv=2).tolist()
     assert warnings.filters == filters
+
+
+def test_other_libraries_count_the_workers_that_they_would_outside_the_block():
+    def run():
+        points = smacof(abs(X[:6, :1] - X[:6, 0]), n_init=2, random_state=0, max_iter=2, eps=0.1)
+        return [effective_n_jobs(n) for n in (None, 2)], points[0].tolist()
+
+    with train_together():
+        inside = run()
+    assert inside == run()

@@ -120,7 +120,8 @@ def why_not_whole(step: Step, tensors: Sequence[Tensor]) -> str | None:
         return "a parameter has hooks."
     if {tensor.dtype for tensor in trained} not in ({torch.float32}, {torch.float64}):
         return "the parameters are not all float32 or all float64."
-    if len({tensor.untyped_storage().data_ptr() for tensor in trained}) < len(trained):
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in trained if tensor.numel()]
+    if len(set(addresses)) < len(addresses):
         return "separate parameters share their memory."
     return None
 

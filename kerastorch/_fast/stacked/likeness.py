@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from kerastorch._base.layers import parts_of
 from kerastorch._engine.learner import Learner
@@ -36,7 +37,11 @@ def survey(step: Step) -> tuple[Hashable, list[Slot]]:
         own = vars(part)
         if any(own[name] for name in _HOOKS):
             raise Refusal(f"a {type(part).__name__} has a hook, which would see only one of them.")
-        facts += type(part), part.training
+        if isinstance(part, nn.RNNBase):
+            raise Refusal(f"torch.vmap cannot run a recurrent layer such as {type(part).__name__}.")
+        # Each layer under weight_norm and the like has a class of its own.
+        is_wrapped = "parametrizations" in own["_modules"]
+        facts += type_before_parametrizations(part) if is_wrapped else type(part), part.training
         for table in (own["_parameters"], own["_buffers"], own["_modules"], own):
             for name, value in table.items():
                 if table is own and name in _BLANK:

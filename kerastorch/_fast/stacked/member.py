@@ -1,6 +1,7 @@
 """The step of a fit inside `train_together`: it hands its batches in, and waits for the others."""
 
 import random
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
@@ -20,6 +21,7 @@ from kerastorch._fast.compiled import compiler, rules
 from kerastorch._fast.compiled.compiler import Refusal
 from kerastorch._fast.compiled.notes import Notebook, batch_tensors, tell
 from kerastorch._fast.compiled.updates import recipe_for
+from kerastorch._fast.stacked.guard import Guard
 from kerastorch._fast.stacked.likeness import describe, survey
 from kerastorch._fast.stacked.stack import Share, Stack
 from kerastorch.optimizers._scheduling import note_step
@@ -42,6 +44,7 @@ class Member:
         self._refusal: str | None = None
         self._step_bytes = self._batch_bytes = self.memory = 0
         self._likeness: Hashable = None
+        self._guard = Guard()
         self._share: Share | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -162,7 +165,8 @@ class Member:
         assert self._default is not None
         tensors = list(map(batch_tensors, batches))
         self._share = share = Share(step, self._default, slots, recipe, batches, tensors)
-        self._likeness = (self._fixed, facts, recipe)
+        if (likeness := (self._fixed, facts, recipe)) != self._likeness:
+            self._likeness, self._guard = likeness, Guard()
         try:
             self._task.hand_in(self)
         finally:
@@ -187,12 +191,14 @@ class Member:
 
 
 def _train(members: list[Member]) -> None:
-    with ExitStack() as stack:
+    with ExitStack() as stack, warnings.catch_warnings():
+        # vmap loops over the fits for an operator that it cannot batch, and says so at every call.
+        warnings.filterwarnings("ignore", "There is a performance drop")
         for block in members[0]._blocks:  # Dropout draws from the first one's generators.
             block.enter()
             stack.callback(block.leave)
         try:
-            Stack([member._share for member in members if member._share]).run()
+            Stack([member._share for member in members if member._share], members[0]._guard).run()
         except Exception as error:
             cause = str(error).strip().splitlines()[0][:200] if str(error) else type(error).__name__
             for member in members:

@@ -21,6 +21,7 @@ from kerastorch._engine.step import Step
 from kerastorch._fast.compiled.compiler import Output, Refusal
 from kerastorch._fast.compiled.notes import Note, Notebook
 from kerastorch._fast.compiled.updates import Recipe, clip, hyperparameters, update
+from kerastorch._fast.stacked.guard import Guard
 from kerastorch._fast.stacked.likeness import HELD_ELSEWHERE, Slot
 from kerastorch._fast.stacked.totals import notes_of_each
 from kerastorch.losses._named import NamedLoss
@@ -62,8 +63,8 @@ class _Spell:
 class Stack:
     """Each tensor has a row for each fit. A group's parameters lie end to end in one of them."""
 
-    def __init__(self, shares: list[Share]) -> None:
-        self._shares, self._lead = shares, shares[0]
+    def __init__(self, shares: list[Share], guard: Guard) -> None:
+        self._shares, self._lead, self._guard = shares, shares[0], guard
         lead, places = self._lead, self._lead.recipe.places
         self._notebook = Notebook(lead.step.tracker)
         self._losses = [_for_vmap(head.loss) for head in lead.step.objective.losses]
@@ -167,7 +168,8 @@ class Stack:
                 (example.x, example.y, example.weight), tensors[-len(data) :]
             )
             step.hold(Batch(x, y, weight, example.size))
-            result = lead.default(step.model, (x, y, weight))
+            with self._guard.watching():
+                result = lead.default(step.model, (x, y, weight))
             step.record(result, example.size)
             outputs = [result["loss"]]
 
