@@ -217,3 +217,52 @@ def test_a_count_of_steps_may_be_a_whole_float():
     assert len(model.predict(data[0], 2, 0, np.float32(3))) == 6
     with pytest.raises(ValueError, match="whole number"):
         model.fit(*data, steps_per_epoch=8.5)
+
+
+@pytest.mark.parametrize("name", ["momentum", "beta_1", "lr", "clipnorm"])
+def test_setting_what_torchs_optimizer_ignores_gets_one_warning(name):
+    model = compiled(mlp(), kt.optimizers.SGD(), "cross_entropy")
+    callback = LambdaCallback(on_epoch_end=lambda *_: setattr(model.optimizer, name, 0.5))
+    with pytest.warns(UserWarning, match=f"optimizer.{name} has been set") as caught:
+        model.fit(*table(), epochs=3, verbose=0, callbacks=[callback])
+    assert len(caught) == 1
+
+
+def test_a_call_method_gets_a_warning_unless_a_step_uses_it():
+    class Ignored(kt.Model):
+        def call(self, x):
+            return 2 * self(x)
+
+    class Used(Ignored):
+        def train_step(self, batch):
+            self.update(loss := self.call(batch[0]).square().mean())
+            return {"loss": loss}
+
+    with pytest.warns(UserWarning, match="Ignored.call never runs"):
+        compiled(mlp(), "adam", "cross_entropy", cls=Ignored).fit(*table(), verbose=0)
+    compiled(mlp(), "adam", "cross_entropy", cls=Used).fit(*table(), verbose=0)
+
+
+def test_a_training_argument_of_forward_gets_a_warning():
+    class Noisy(nn.Sequential):
+        def forward(self, x, training=False):
+            return super().forward(x + training)
+
+    with pytest.warns(UserWarning, match="Read self.training"):
+        compiled(Noisy(*mlp()), "adam", "cross_entropy").fit(*table(), verbose=0)
+
+
+def test_a_layer_outside_the_module_gets_a_warning_if_a_gradient_reaches_it():
+    class Coder(kt.Model):
+        def train_step(self, x):
+            self.update(loss := (self.decoder(self.encoder(x)) - x).square().mean())
+            return {"loss": loss}
+
+    model, x = compiled(nn.Linear(4, 2), "adam", "mse", cls=Coder), torch.randn(8, 4)
+    model.encoder, model.unused = model.module, nn.Linear(1, 1)
+    model.decoder = nn.Linear(2, 4).to(model.device)
+    with pytest.warns(UserWarning, match="self.decoder, which is outside") as caught:
+        model.fit(x, batch_size=2, verbose=0)
+    assert len(caught) == 1
+    model.decoder.requires_grad_(False)
+    model.fit(x, verbose=0)

@@ -94,6 +94,7 @@ def fit(assembly: Assembly, arguments: FitArguments) -> History:
     display = Display(arguments.verbose, strategy.workers.rank)
     hooks = CallbackList(arguments.callbacks, with_history=True)
     assembly.check_trainable(strategy)
+    _checks.check_unused_code(assembly.model, assembly.base, learner)
     source, held_out = _open(assembly, arguments, not hooks.may_change_data())
     validations = [_validation(assembly, arguments, source, *one) for one in held_out.items()]
     _check_keys(learner.compiled().updater, validations)
@@ -118,7 +119,8 @@ def fit(assembly: Assembly, arguments: FitArguments) -> History:
         _checks.check_epochs(run, freq)
         if getattr(learner.history, "paused", False):
             run.before_next_batch.append(partial(_checks.check_resumed, run))
-        loops.fit(run, without_model(hooks.history))
+        with _checks.watching_outside_layers(assembly.model, learner):
+            loops.fit(run, without_model(hooks.history))
     return hooks.history
 
 

@@ -9,6 +9,7 @@ from kerastorch._checks.before_training import (
 from kerastorch._checks.first_batch import add_checks, watching_activations
 from kerastorch._checks.names import check_columns, check_objective
 from kerastorch._checks.split import warn_of_one_sided_classes
+from kerastorch._checks.subclasses import check_unused_code, watching_outside_layers
 
 __all__ = [
     "add_checks",
@@ -17,7 +18,9 @@ __all__ = [
     "check_modes",
     "check_objective",
     "check_resumed",
+    "check_unused_code",
     "check_validation",
     "warn_of_one_sided_classes",
     "watching_activations",
+    "watching_outside_layers",
 ]

@@ -9,6 +9,16 @@ from kerastorch._base.messages import check_number, plain_name, warn
 from kerastorch.optimizers._rates import get_rate, set_rate
 
 _SHOWN = "_learning_rate_shown"
+_TOLD = "_attributes_warned_of"
+# What a Keras script may set on its optimizer, and where torch's has it.
+_SETTINGS = {
+    "lr": "Set learning_rate.",
+    "momentum": "Set 'momentum' in each of its param_groups.",
+    "weight_decay": "Set 'weight_decay' in each of its param_groups.",
+    "epsilon": "Set 'eps' in each of its param_groups.",
+    **dict.fromkeys(["beta_1", "beta_2"], "Set 'betas' in each of its param_groups."),
+    **dict.fromkeys(["clipnorm", "clipvalue", "global_clipnorm"], "Pass it to compile()."),
+}
 # Keras's default and torch's, where they are ten times apart or more.
 _DEFAULT_RATES = {
     "SGD": (0.01, 0.001),
@@ -26,6 +36,10 @@ def sync_rate(optimizer: Optimizer) -> bool:
     own = vars(optimizer)
     if _SHOWN not in own and hasattr(optimizer, "learning_rate"):
         return False  # It is the optimizer's own.
+    if not own.keys().isdisjoint(_SETTINGS) and type(optimizer).__module__.startswith("torch."):
+        for name in sorted((own.keys() & _SETTINGS) - own.setdefault(_TOLD, set())):
+            own[_TOLD].add(name)
+            warn(f"optimizer.{name} has been set, but torch ignores that. {_SETTINGS[name]}")
     was_set = _SHOWN in own and own.get("learning_rate", own[_SHOWN]) != own[_SHOWN]
     if was_set:
         rate, own["learning_rate"] = own["learning_rate"], own[_SHOWN]
