@@ -39,6 +39,7 @@ from kerastorch.sklearn._pickling import for_pickle, from_pickle
 from kerastorch.sklearn._rows import (
     Rows,
     as_weights,
+    check_no_gaps,
     check_some_weight,
     hold_out,
     is_routed,
@@ -179,6 +180,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         self._checked_params(() if fresh else _BUILT_ONCE)
         params = self._settings()
         self._check_values(params, held_out, groups, partial)
+        check_no_gaps("groups", groups)
         changed = [] if fresh else self._changes(params)
         x, y, weight = self._read(data, "", reset=fresh)
         n_outputs = self._learn_task(y, classes) if fresh else 0
@@ -271,6 +273,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             )
         x = self._check_x(X, reset)
         y = as_plain(y)
+        check_no_gaps(f"y{suffix}", y)
         y = check_array(
             y, "csr", ensure_2d=False, allow_nd=True, dtype=None, input_name="y", estimator=self
         )

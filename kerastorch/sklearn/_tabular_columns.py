@@ -66,9 +66,10 @@ def read_table(X: Any) -> Table:
             "one-hot encoding, or X.toarray(), or use TorchClassifier or TorchRegressor."
         )
     if isinstance(X, Mapping | Inputs | Samples) or type(X).__name__ == "LazyFrame":
+        kind = "Dataset or a list of records" if isinstance(X, Samples) else type(X).__name__
         raise TypeError(
-            f"X is a {'Dataset' if isinstance(X, Samples) else type(X).__name__}, but must be one "
-            "table in memory. Put its columns in a pandas or polars DataFrame."
+            f"X is a {kind}, but must be one table in memory. Put its columns in a pandas or "
+            "polars DataFrame."
         )
     library = next((name for name in ("pandas", "polars") if _is_frame(X, name)), None)
     if library is None or 0 in X.shape:

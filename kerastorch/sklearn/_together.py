@@ -1,8 +1,10 @@
 """`train_together`: a joblib backend, under which the fits of one search wait for each other."""
 
+import contextvars
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,24 @@ from kerastorch._base.crew import MOST_WAITING, Crew, Task, current_task
 from kerastorch._base.messages import check_count, warn
 
 
+def _with_settings_of_this_thread() -> Callable[[Callable[[], Any]], Any]:
+    """Return what runs a task on a new thread under the settings that it would have had here."""
+    gradients, device = torch.is_grad_enabled(), torch.get_default_device()
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps"))
+    casts = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+    context = contextvars.copy_context()  # It holds `np.errstate`.
+
+    def run(task: Callable[[], Any]) -> Any:
+        if device.type != "cpu":
+            torch.set_default_device(device)
+        with torch.set_grad_enabled(gradients), ExitStack() as stack:
+            for kind, dtype in casts.items():
+                stack.enter_context(torch.autocast(kind, dtype))
+            return context.copy().run(task)
+
+    return run
+
+
 class _Backend(ParallelBackendBase):  # type: ignore[misc]
     uses_threads = supports_sharedmem = supports_return_generator = True
 
@@ -20,6 +40,7 @@ class _Backend(ParallelBackendBase):  # type: ignore[misc]
         super().__init__(nesting_level=nesting_level)
         self._crew = crew
         self._tasks: list[Task] = []
+        self._as_caller = _with_settings_of_this_thread()
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         # joblib itself and the ensembles divide their fits by this. Others would start that many
@@ -30,19 +51,12 @@ class _Backend(ParallelBackendBase):  # type: ignore[misc]
         return MOST_WAITING
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **options: Any) -> int:
+        self._as_caller = _with_settings_of_this_thread()  # Any thread may submit its later tasks.
         # A result that is wanted as soon as it is there has nobody to wait for it. 1 is in turn.
         return MOST_WAITING if getattr(parallel, "return_ordered", True) else 1
 
     def submit(self, func: Callable[[], Any], callback: Any = None) -> Task:
-        inherited = torch.is_grad_enabled(), torch.get_default_device()
-
-        def work() -> Any:  # These are each thread's own.
-            if inherited[1].type != "cpu":
-                torch.set_default_device(inherited[1])
-            with torch.set_grad_enabled(inherited[0]):
-                return func()
-
-        self._tasks.append(self._crew.add(work, callback))
+        self._tasks.append(self._crew.add(partial(self._as_caller, func), callback))
         return self._tasks[-1]
 
     apply_async = submit  # Its name before joblib 1.5.

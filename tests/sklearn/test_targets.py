@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -176,3 +177,22 @@ def test_a_loss_that_may_be_meant_in_the_units_of_y_is_warned_of(given, message)
 def test_labels_and_dates_are_no_targets_for_a_regressor(y):
     with pytest.raises(ValueError, match=f"such as '{y[0]}', but a regressor needs numbers"):
         TorchRegressor().fit([[0], [1]], y)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        ["a", "b", np.nan, "a"],
+        np.array(["a", "b", None, "a"]),
+        pd.Series(["a", "b", None, "a"], dtype="string"),
+        pd.Series(["a", "b", None, "a"], dtype="category"),
+        pd.Series([True, False, None, True], dtype="boolean"),
+    ],
+)
+def test_a_missing_label_or_group_is_an_error_that_names_its_row(column):
+    x, labels = np.eye(4), ["a", "b", "nan", "a"]
+    with pytest.raises(ValueError, match=r"^y contains NaN.*row 2"):
+        TorchClassifier(epochs=1).fit(x, column)
+    with pytest.raises(ValueError, match=r"^groups contains NaN.*row 2"):
+        TorchClassifier(epochs=1, validation_split=0.2).fit(x, labels, groups=column)
+    assert TorchClassifier(epochs=1).fit(x, labels).classes_.tolist() == ["a", "b", "nan"]

@@ -24,7 +24,7 @@ from torch import nn
 
 import kerastorch as kt
 from kerastorch._fast.stacked.stack import Stack
-from kerastorch.sklearn import TorchClassifier, TorchRegressor, train_together
+from kerastorch.sklearn import TabularClassifier, TorchClassifier, TorchRegressor, train_together
 
 X, Y = make_classification(62, 5, n_informative=4, n_redundant=0, n_classes=3, random_state=0)
 CLOSE = {"rtol": 2e-3, "atol": 2e-5}
@@ -375,3 +375,30 @@ def test_other_libraries_count_the_workers_that_they_would_outside_the_block():
     with train_together():
         inside = run()
     assert inside == run()
+
+
+def test_tasks_run_under_the_callers_settings():
+    def settings():
+        return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), np.geterr()["divide"]
+
+    with train_together(), torch.no_grad(), torch.autocast("cpu"), np.errstate(divide="raise"):
+        seen = Parallel()(delayed(settings)() for _ in range(2))
+    has_context = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
+    assert seen == [(False, True, "raise" if has_context else "warn")] * 2
+
+
+def test_fits_under_autocast_train_alone(stacks):
+    with pytest.warns(UserWarning, match="mixed precision"), torch.autocast("cpu"):
+        assert_as_alone([small(normed, device="cpu")] * 2)
+    assert not stacks
+
+
+@pytest.mark.parametrize("table", [X, np.c_[X.astype(object), np.array(["a", "b", "c"])[Y]]])
+def test_tabular_estimators_stack(table, stacks):
+    net = TabularClassifier(epochs=2, members=2, width=4, random_state=0)
+    search = GridSearchCV(net, {"learning_rate": [0.01, 0.1]}, cv=2, scoring="neg_log_loss")
+    alone = clone(search.set_params(refit=False)).fit(table, Y).cv_results_["mean_test_score"]
+    with train_together():
+        together = search.fit(table, Y).cv_results_["mean_test_score"]
+    np.testing.assert_allclose(together, alone, **CLOSE)
+    assert stacks

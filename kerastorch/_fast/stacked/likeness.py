@@ -46,7 +46,9 @@ def survey(step: Step) -> tuple[Hashable, list[Slot]]:
             for name, value in table.items():
                 if table is own and name in _BLANK:
                     continue
-                if isinstance(value, Tensor):  # The first slot of a tied one stands for them all.
+                if isinstance(value, Tensor) and not value.numel():  # Any fit's will do.
+                    facts += name, value.shape, value.dtype
+                elif isinstance(value, Tensor):  # The first slot of a tied one stands for them all.
                     first = firsts.setdefault(id(value), len(slots))
                     facts += name, first, value.shape, value.dtype
                     facts += value.device, value.requires_grad

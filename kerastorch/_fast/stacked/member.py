@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kerastorch._base.crew import Task
@@ -100,9 +101,10 @@ class Member:
 
     def _refuse_settings(self) -> None:
         step = self._step
+        casts = torch.is_autocast_enabled(step.strategy.device.type)
         reasons = {
             "train_step is overridden.": self._default is None,
-            "they use mixed precision.": step.strategy.precision.dtype is not None,
+            "they use mixed precision.": step.strategy.precision.dtype is not None or casts,
             "their data is not arrays.": not step.same_shapes,
             "class_weight is given to Model.fit.": step.class_weights is not None,
             "a hook is registered for all modules.": compiler.has_global_hooks(),
@@ -128,9 +130,8 @@ class Member:
             raise Refusal("a layer that needs floats is given integers. Pass them as floats.")
         if self._step_bytes > _MOST_STEP_BYTES.get(step.strategy.device.type, 2**28):
             raise Refusal("their steps are large enough that stacking would not make them faster.")
-        if any(
-            p.requires_grad and p.grad is None for p in step.updater.parameters(step.updater.names)
-        ):
+        parameters = step.updater.parameters(step.updater.names)
+        if any(p.requires_grad and p.numel() and p.grad is None for p in parameters):
             raise Refusal("a parameter that is trained does not reach the loss.")
         settings = dict(vars(step.learner.compiled().settings))
         for name in (*_UPDATE_SETTINGS, "metrics", "weighted_metrics", "jit_compile"):
