@@ -149,7 +149,7 @@ def test_an_estimator_serves_overlapping_calls(cls, method):
 @pytest.mark.parametrize("wrap", [lambda module: module, nn.Sequential], ids=["whole", "as a part"])
 def test_two_models_that_share_a_module_serve_overlapping_calls(wrap):
     one, (x, _) = fitted_model(), table()
-    other = kt.Model(wrap(one.module), "cpu")
+    other = kt.Model(wrap(one.module), one.device)
     before, modes_before = weights(one.module), modes(one.module)
     expected = plain_output(one.module, x)
 
@@ -192,7 +192,7 @@ def is_among(output, outputs):
 def test_predict_during_fit_spoils_neither(fit_is_first, by_another_model):
     model, (x, y), probe = fresh_model(), table(), torch.randn(6, 4)
     reference, outputs = train_plainly(model.module, x, y, probe)
-    server = kt.Model(model.module, "cpu") if by_another_model else model
+    server = kt.Model(model.module, model.device) if by_another_model else model
     fit, predict = partial(train, model, x, y), partial(server.predict, probe, verbose=0)
 
     output = overlap(fit, predict)[1] if fit_is_first else overlap(predict, fit)[0]
