@@ -281,6 +281,20 @@ class Restless(nn.Linear):
         return output
 
 
+class Annealed:
+    calls = 0
+
+    def __call__(self, output, y):
+        self.calls += 1
+        return nn.functional.cross_entropy(output, y, label_smoothing=1 / self.calls)
+
+
+class PenalisedByRate(kt.Model):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        penalty = sum(self.learning_rate * one.square().sum() for one in self.module.parameters())
+        return super().compute_loss(x, y, y_pred, sample_weight) + penalty
+
+
 @pytest.mark.parametrize(
     ("estimator", "reason"),
     [
@@ -291,6 +305,8 @@ class Restless(nn.Linear):
         (small(Restless, module__habit="spare"), "does not reach the loss"),
         (small(Restless, module__habit="alias"), "not through its layer"),
         (small(Restless, module__habit="reverse"), "reads a tensor's requires_grad"),
+        (small(loss=Annealed(), from_logits=True), "the loss changes an attribute"),
+        (small(model_class=PenalisedByRate), "reads learning_rate"),
         (small(optimizer="nadam"), "not NAdam"),
         (small(gradient_accumulation_steps=2), "accumulate"),
     ],
@@ -313,6 +329,8 @@ class Acts(kt.callbacks.Callback):
             raise KeyError("a fault of the user's")
         if epoch == 0 and self.act == "interrupt":
             os.kill(os.getpid(), signal.SIGINT)
+        if self.act == "stir":
+            self.model.module.habit = "count"
         if self.act == "thaw":
             self.model.unfreeze() if epoch else self.model.freeze("0")
 
@@ -329,6 +347,12 @@ def test_a_callback_may_freeze_and_thaw_in_the_middle():
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*taken more steps")
         assert_as_alone([small(callbacks=[Acts("thaw")], epochs=4)] * 2)
+
+
+def test_a_module_that_turns_restless_in_the_middle_goes_on_alone(stacks):
+    with pytest.warns(UserWarning, match="changes an attribute"):
+        assert_as_alone([small(Restless, module__habit="", callbacks=[Acts("stir")])] * 2)
+    assert stacks == [2]
 
 
 def test_an_error_ends_the_search_and_its_threads():

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import inspect
 import types
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -23,6 +24,7 @@ _HOOKS = [name for name in _BLANK if name.endswith("_hooks") and "state_dict" no
 _BY_VALUE = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _BY_IDENTITY = (type, enum.Enum, types.BuiltinFunctionType, types.ModuleType, np.generic)
 HELD_ELSEWHERE = "a parameter is used through a list or another object, and not through its layer."
+_OF_ONE_FIT = {"history", "learning_rate", "optimizer", "optimizers"}
 _RUNNING_TOTALS = ("_sums", "_parts")
 
 
@@ -57,7 +59,19 @@ def survey(step: Step) -> tuple[Hashable, list[Slot]]:
                     facts += name, describe(value, known)
     own = {k: v for k, v in vars(step.model).items() if not isinstance(v, Learner)}
     weights = [head.weight for head in step.objective.losses]
-    return (*facts, type(step.model), describe([own, weights], known)), slots
+    loss = step.learner.compiled().settings.loss
+    return (*facts, type(step.model), describe([own, weights, loss], known)), slots
+
+
+def check_subclass(model: object) -> None:
+    """Refuse a subclass of `Model` whose code reads what is another for each fit."""
+    theirs = [one for one in type(model).__mro__ if not one.__module__.startswith("kerastorch.")]
+    methods = [getattr(value, "fget", value) for one in theirs for value in vars(one).values()]
+    codes = [inspect.unwrap(one).__code__ for one in methods if inspect.isfunction(one)]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+        if read := _OF_ONE_FIT.intersection(code.co_names):
+            raise Refusal(f"{type(model).__name__} reads {min(read)}, and each fit has its own.")
 
 
 def describe(value: Any, known: Mapping[int, Hashable], depth: int = 0) -> Hashable:

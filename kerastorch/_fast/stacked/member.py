@@ -23,7 +23,7 @@ from kerastorch._fast.compiled.compiler import Refusal
 from kerastorch._fast.compiled.notes import Notebook, batch_tensors, tell
 from kerastorch._fast.compiled.updates import recipe_for
 from kerastorch._fast.stacked.guard import Guard
-from kerastorch._fast.stacked.likeness import describe, survey
+from kerastorch._fast.stacked.likeness import Slot, check_subclass, describe, survey
 from kerastorch._fast.stacked.stack import Share, Stack
 from kerastorch.optimizers._scheduling import note_step
 
@@ -41,7 +41,8 @@ class Member:
     ) -> None:
         self._step, self._default, self._alone, self._task = step, default, alone, task
         self._blocks = list(open_blocks())
-        self._fixed: Hashable = None  # What is alike for the whole fit, known after one batch.
+        self._facts: Hashable = None  # What `survey` gave for the latest trial batch.
+        self._fixed: Hashable = None  # What else is alike for as long as those hold.
         self._refusal: str | None = None
         self._step_bytes = self._batch_bytes = self.memory = 0
         self._likeness: Hashable = None
@@ -67,14 +68,18 @@ class Member:
             # Afterwards: a fault in the module stops the stack too, and should show as itself.
             self._task.crew.complaints[self._refusal] = None
             return done
-        if self._fixed is None:
-            return self._run_first(batches)
+        try:
+            facts, slots = survey(self._step)
+        except Refusal:
+            return self._run_trial(batches)  # It gives the reason, or one that comes before.
+        if facts != self._facts:  # At first, and when a callback has changed what the step reads.
+            return self._run_trial(batches)
         most = min(count, _ROUND_BATCHES, 1 + _ROUND_BYTES // self._batch_bytes)
         taken = list(islice(batches, most))
-        done = self._hand_in(taken) if taken else 0
+        done = self._hand_in(taken, slots) if taken else 0
         return done + self._step.run(iter(taken[done:]), len(taken))
 
-    def _run_first(self, batches: Iterator[Batch]) -> int:
+    def _run_trial(self, batches: Iterator[Batch]) -> int:
         """Run one batch eagerly. That checks it, makes the optimizer's state and shows its size."""
         step = self._step
         try:
@@ -94,7 +99,8 @@ class Member:
         self._step_bytes, steps = 5 * weights + 2 * _bytes(saved), step.learner.run.cursor.steps
         self.memory = 2 * self._step_bytes + 2 * self._batch_bytes * (steps or 1)
         try:
-            self._fixed = self._what_is_fixed(batch, before)
+            self._fixed, self._facts = self._what_is_fixed(batch, before), before[0]
+            self._guard = Guard()
         except Refusal as refusal:
             self._refusal = str(refusal)
         return 1
@@ -111,6 +117,7 @@ class Member:
         }
         if reason := next((reason for reason, holds in reasons.items() if holds), None):
             raise Refusal(reason)
+        check_subclass(step.model)
 
     def _python_state(self) -> Any:
         facts, slots = survey(self._step)
@@ -124,7 +131,8 @@ class Member:
             raise Refusal(reason)
         if self._python_state() != before:
             raise Refusal(
-                "forward changes an attribute, or draws from Python's or NumPy's generator."
+                "forward or the loss changes an attribute, or draws from Python's or NumPy's "
+                "generator."
             )
         if step.casts is not None and step.casts.layers:
             raise Refusal("a layer that needs floats is given integers. Pass them as floats.")
@@ -134,7 +142,7 @@ class Member:
         if any(p.requires_grad and p.numel() and p.grad is None for p in parameters):
             raise Refusal("a parameter that is trained does not reach the loss.")
         settings = dict(vars(step.learner.compiled().settings))
-        for name in (*_UPDATE_SETTINGS, "metrics", "weighted_metrics", "jit_compile"):
+        for name in (*_UPDATE_SETTINGS, "loss", "metrics", "weighted_metrics", "jit_compile"):
             del settings[name]
         sums = Notebook(step.tracker).sums_metrics  # Any other metric runs outside the stack.
         metrics = [
@@ -146,16 +154,12 @@ class Member:
         shapes = [(name, one.shape[1:], one.dtype) for name, one in named_leaves(data)]
         return describe([settings, metrics, specs, shapes, batch.size], known)
 
-    def _hand_in(self, batches: list[Batch]) -> int:
+    def _hand_in(self, batches: list[Batch], slots: list[Slot]) -> int:
         """Have the batches trained on in a stack, and return how many were."""
         step, updater = self._step, self._step.updater
-        try:
-            facts, slots = survey(step)
-            own = [table[name] for table, name in slots]
-            if reason := rules.why_not_whole(step, list({id(one): one for one in own}.values())):
-                raise Refusal(reason)
-        except Refusal as refusal:
-            self._refusal = str(refusal)
+        own = [table[name] for table, name in slots]
+        if reason := rules.why_not_whole(step, list({id(one): one for one in own}.values())):
+            self._refusal = reason
             return 0
         recipe, state = recipe_for(updater, own), updater.optimizers[updater.names[0]].state
         pairs = zip(recipe.places, recipe.rules, strict=True)
@@ -166,8 +170,7 @@ class Member:
         assert self._default is not None
         tensors = list(map(batch_tensors, batches))
         self._share = share = Share(step, self._default, slots, recipe, batches, tensors)
-        if (likeness := (self._fixed, facts, recipe)) != self._likeness:
-            self._likeness, self._guard = likeness, Guard()
+        self._likeness = (self._fixed, self._facts, recipe)
         try:
             self._task.hand_in(self)
         finally:
