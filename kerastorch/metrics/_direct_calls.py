@@ -23,23 +23,19 @@ def seems_swapped(first: Any, second: Any, of_classes: bool) -> bool:
 
 def check_call(metric: Any, first: Any, second: Any, takes_logits: bool, ranks: bool) -> None:
     """Warn of Keras's order, and of probabilities where they give another number than logits."""
-    name, faults = type(metric).__name__, []
+    name = type(metric).__name__
+    advice = f"Pass logits{_FOR_PROBABILITIES.get(name, '')}."
     if seems_swapped(first, second, metric._of_classes):
-        first, second = second, first
-        faults.append(
-            "takes (y_pred, y_true), but seems to be given the target first, as in Keras. "
-            "Swap the two, or pass them by keyword."
+        scale = f" Probabilities will not do. {advice}" if takes_logits and not ranks else ""
+        warn(
+            f"{name}.update_state takes (y_pred, y_true), but seems to be given the target first, "
+            f"as in Keras. Swap the two, or pass them by keyword.{scale}"
         )
-    if takes_logits and _are_probabilities(first):
+    elif takes_logits and _are_probabilities(first):
         shape, size = torch.as_tensor(first).shape, torch.as_tensor(second).numel()
         is_binary = shape.numel() == size and shape[1:2].numel() == 1
         if shape[1:2].numel() > 2 if ranks else is_binary:
-            advice = _FOR_PROBABILITIES.get(name, "")
-            faults.append(
-                f"takes logits, but seems to be given probabilities. Pass logits{advice}."
-            )
-    if faults:
-        warn(f"{name}.update_state {' It also '.join(faults)}")
+            warn(f"{name}.update_state takes logits, but seems to be given probabilities. {advice}")
 
 
 _FOR_PROBABILITIES = {

@@ -5,6 +5,7 @@ import pickletools
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from pickle import dumps, loads
 
@@ -28,6 +29,7 @@ def test_without_shortcuts_and_checks_training_is_a_plain_loop_bit_for_bit(monke
         for name in package.__all__:
             monkeypatch.setattr(package, name, lambda *arguments, **options: None)
     monkeypatch.setattr(_fast, "new_optimizer", construct_plainly)
+    monkeypatch.setattr(_checks, "watching_outside_layers", lambda *_: nullcontext())
     net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 3))
     x, y, reference = torch.randn(20, 1, 4, 4), torch.arange(20) % 3, copy.deepcopy(net)
     optimizer = torch.optim.SGD(reference.parameters(), 0.1, momentum=0.9)
