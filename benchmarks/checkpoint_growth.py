@@ -1,5 +1,6 @@
 """Whether saving after each epoch slows down as the history grows. Ten times is linear."""
 
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -16,14 +17,17 @@ def seconds(make, epochs):
     x, y = torch.randn(16, 4), torch.randn(16, 1)
     with tempfile.TemporaryDirectory() as folder:
         callbacks = [make(Path(folder, "model.h5"))]
-        start, cpu = time.perf_counter(), time.process_time()
+        start = time.perf_counter()
         model.fit(x, y, epochs=epochs, validation_split=0.25, callbacks=callbacks, verbose=0)
-        return time.perf_counter() - start, time.process_time() - cpu
+        return time.perf_counter() - start
 
 
 if __name__ == "__main__":
     for make in (ModelCheckpoint, BackupAndRestore):
         seconds(make, 3)
-        short = [sorted(part)[1] for part in zip(*(seconds(make, 100) for _ in "abc"), strict=True)]
-        for clock, few, many in zip(("wall", "CPU"), short, seconds(make, 1000), strict=True):
-            print(f"{make.__name__}, {clock}: {few:.2f} s, {many:.2f} s, {many / few:.1f} times")
+        ratios = []
+        for _ in range(5):  # Short runs on both sides of the long one, for as long as it takes.
+            times = [seconds(make, epochs) for epochs in [100] * 5 + [1000] + [100] * 5]
+            ratios.append(times.pop(5) / statistics.mean(times))
+        spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
+        print(f"{make.__name__}: {statistics.median(ratios):.1f} times the time ({spread})")

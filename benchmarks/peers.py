@@ -214,6 +214,8 @@ def main() -> None:
         RESULTS.parent.mkdir(exist_ok=True)
         RESULTS.write_text(json.dumps(load() | {row: {"times": times, "losses": losses}}))
     if arguments.chart:
+        if not any(PEERS.keys() & row["times"].keys() for row in load().values()):
+            parser.error("no row has been measured yet. Run once without --chart")
         draw(arguments.chart)
 
 
