@@ -79,7 +79,9 @@ class AdamRule:
             square = state["exp_avg_sq"].lerp_(gradient.mul_(gradient), second)
             if self.amsgrad:
                 square = state["max_exp_avg_sq"].clamp_(min=square)
-            spread = torch.sqrt(square, out=gradient).add_(shifts[index]).mul_(scales[index])
+            # MKL takes ten times as long over the root of 0, which a dead unit has.
+            spread = torch.clamp(square, min=torch.finfo(square.dtype).tiny, out=gradient).sqrt_()
+            spread.add_(shifts[index]).mul_(scales[index])
             parameter.addcdiv_(mean, spread, value=-1)
 
 

@@ -26,6 +26,9 @@ from kerastorch._fast.stacked.likeness import HELD_ELSEWHERE, Slot
 from kerastorch._fast.stacked.totals import notes_of_each
 from kerastorch.losses._named import NamedLoss
 
+# A dead unit's momentum fades into subnormal numbers, on which many CPUs are slow, and stays there.
+_FADED = 1e-30
+
 
 @dataclass(eq=False)
 class Share:
@@ -78,7 +81,9 @@ class Stack:
         with torch.no_grad():
             self._rows = {key: _join(tensors) for key, tensors in self._originals.items()}
         for key, rows in self._rows.items():
-            if key[1] == "step":
+            if key[1] in ("exp_avg", "momentum_buffer"):
+                self._rows[key] = torch.hardshrink(rows, _FADED)
+            elif key[1] == "step":
                 if not (rows == rows[:, :1]).all():
                     raise Refusal("the optimizer has taken more steps with some parameters.")
                 self._rows[key] = rows[:, :1].to(lead.own[places[key[0]][0]].device, copy=True)
