@@ -217,7 +217,8 @@ class Summed(BuiltIn):
 
     def __getstate__(self) -> dict[str, Any]:
         own = vars(self).items()  # No private class goes into a pickle.
-        return {k: value.state_dict() if isinstance(value, Sums) else value for k, value in own}
+        # Reading sums changes them, and another thread's pass may be using these.
+        return {k: copy.copy(v).state_dict() if isinstance(v, Sums) else v for k, v in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 import kerastorch as kt
 from kerastorch.callbacks import LambdaCallback
+from kerastorch.metrics import _sums
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
 from tests.plain import (
     assert_same_weights,
@@ -114,6 +115,22 @@ def test_overlapping_calls_each_give_the_single_thread_result(call):
     torch.testing.assert_close(list(overlap(*calls)), expected)
     assert_untouched(model.module, before)
     assert modes(model.module) == modes_before
+
+
+def test_a_metric_keeps_its_rows_while_an_overlapping_call_copies_it(monkeypatch):
+    metric, read, meanwhile = kt.metrics.MeanAbsoluteError(), _sums._read, []
+    metric.update_state(torch.tensor([[1.0], [2.0]]), torch.tensor([[0.0], [0.0]]))
+
+    def read_after_a_switch_of_threads(values):
+        monkeypatch.undo()
+        meanwhile.append(metric.result())
+        return read(values)
+
+    monkeypatch.setattr(_sums, "_read", read_after_a_switch_of_threads)
+    copied = copy.deepcopy(metric)
+
+    assert meanwhile == [1.5, 1.5]  # As the total is read, and as the count is.
+    assert metric.result() == copied.result() == 1.5
 
 
 def test_predict_from_eight_threads_is_always_right_and_leaves_the_model_alone():
