@@ -78,6 +78,8 @@ def histories(loss, metrics, last, targets, weighted=False, steps=(), validates=
             loss=eval(loss, dict(vars(library.losses))),
             **{"weighted_metrics" if weighted else "metrics": made},
         )
+        if library is keras:  # Or fit builds them in a dry run, which reads uninitialized memory.
+            model.compute_metrics(x, y, model(x), weight)
         options = {"sample_weight": weight, "validation_data": (x, y) if validates else None}
         run = model.fit(x, y, 24, 2, verbose=0, shuffle=False, **options)
         logs = _by_value(run.history)
