@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import torch
+from loop import ratio
 
 import kerastorch as kt
 from kerastorch.callbacks import BackupAndRestore, ModelCheckpoint
@@ -25,9 +26,9 @@ def seconds(make, epochs):
 if __name__ == "__main__":
     for make in (ModelCheckpoint, BackupAndRestore):
         seconds(make, 3)
-        ratios = []
+        long, short = [], []
         for _ in range(5):  # Short runs on both sides of the long one, for as long as it takes.
             times = [seconds(make, epochs) for epochs in [100] * 5 + [1000] + [100] * 5]
-            ratios.append(times.pop(5) / statistics.mean(times))
-        spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
-        print(f"{make.__name__}: {statistics.median(ratios):.1f} times the time ({spread})")
+            long.append(times.pop(5))
+            short.append(statistics.mean(times))
+        print(f"{make.__name__}: {ratio(long, short)} the time")

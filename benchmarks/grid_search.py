@@ -8,7 +8,6 @@ skorch is told to be silent, to shuffle and to train on all rows, so that all ma
 
 import argparse
 import contextlib
-import statistics
 import subprocess
 import sys
 import time
@@ -76,12 +75,10 @@ def main():
             took, accuracy = map(float, printed.split())
             times.append(took)
             print(f"{way:18} {took:6.1f} s, best accuracy {accuracy:.3f}", flush=True)
+    from loop import ratio  # It imports torch and kerastorch, which each search does for itself.
+
     for way in WAYS[1:]:
-        ratios = [
-            theirs / ours for ours, theirs in zip(seconds["together"], seconds[way], strict=True)
-        ]
-        spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
-        print(f"together is {statistics.median(ratios):.1f} times as fast as {way} ({spread})")
+        print(f"{way} takes {ratio(seconds[way], seconds['together'])} the time of together")
 
 
 if __name__ == "__main__":

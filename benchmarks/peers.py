@@ -172,6 +172,8 @@ def draw(path: str) -> None:
         for name, ratio in speedups(results[row]["times"]).items()
         if name in (DEFAULT, COMPILED)
     ]
+    if not bars:
+        raise SystemExit("No row has been measured yet. Run once without --chart.")
     figure = Figure(figsize=(9, 1.4 + 0.35 * len(bars)), layout="constrained")
     axes = figure.subplots()
     for name, colour in ((DEFAULT, "#2a6fb0"), (COMPILED, "#d9822b")):
@@ -214,8 +216,6 @@ def main() -> None:
         RESULTS.parent.mkdir(exist_ok=True)
         RESULTS.write_text(json.dumps(load() | {row: {"times": times, "losses": losses}}))
     if arguments.chart:
-        if not any(PEERS.keys() & row["times"].keys() for row in load().values()):
-            parser.error("no row has been measured yet. Run once without --chart")
         draw(arguments.chart)
 
 
