@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from kerastorch import (
-    _legacy,
+    _migrations,
     callbacks,
+    exceptions,
     losses,
     metrics,
     models,
@@ -15,18 +16,16 @@ from kerastorch import (
     utils,
 )
 from kerastorch._base.every import Every
-from kerastorch._base.left_out import explain_missing
+from kerastorch._base.missing_names import explain_missing
 from kerastorch._base.random import set_random_seed
 from kerastorch._devices.device import capabilities as device_capabilities
 from kerastorch._model import Model
+from kerastorch._rate_finder import RateSweep
 from kerastorch._saving import LoadError
 from kerastorch._tools import keras_names
-from kerastorch._tools.rate_finder import RateSweep
 
 load_model = Model.load
-_legacy.install(
-    {"_random": {"set_random_seed": set_random_seed}, "_rate_finder": {"RateSweep": RateSweep}}
-)
+_migrations.install()
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +35,7 @@ __all__ = [
     "RateSweep",
     "callbacks",
     "device_capabilities",
+    "exceptions",
     "load_model",
     "losses",
     "metrics",

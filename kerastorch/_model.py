@@ -14,6 +14,7 @@ from kerastorch import _checks, _fast, _legacy, _pickling, _saving
 from kerastorch._assembly import fitting
 from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments
+from kerastorch._assembly.loss_weights import LossWeights
 from kerastorch._base.every import Every
 from kerastorch._base.messages import as_count, check_number, warn
 from kerastorch._base.tree import describe
@@ -26,14 +27,13 @@ from kerastorch._devices.workers import join, local_rank
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.settings import Settings
 from kerastorch._engine.step import Step
-from kerastorch._saving import Subject
+from kerastorch._migrations import Retired
+from kerastorch._rate_finder import RateSweep, find_learning_rate
+from kerastorch._saving import SavedModel, weight_lists
 from kerastorch._spawning import fit_on_workers
+from kerastorch._summary import summary_of
 from kerastorch._tools import attributes, keras_names
-from kerastorch._tools import weights as weight_lists
 from kerastorch._tools.attributes import Offered
-from kerastorch._tools.loss_weights import LossWeights
-from kerastorch._tools.rate_finder import RateSweep, find_learning_rate
-from kerastorch._tools.summary import summary_of
 from kerastorch.callbacks import Callback, History
 from kerastorch.callbacks._history import with_model
 from kerastorch.losses._probabilities import Probabilities
@@ -66,7 +66,7 @@ def _learner(model: "Model") -> Learner:
         return held
     with _UNPICKLING:
         own = vars(model)
-        if _LEARNER not in own and isinstance(own.get("_state"), _legacy.Record):
+        if _LEARNER not in own and isinstance(own.get("_state"), Retired):
             own[_LEARNER] = _legacy.as_plain(own.pop("_state"))
         if _LEARNER not in own:
             raise AttributeError(
@@ -135,7 +135,7 @@ class _Load:
             if model is None:
                 place = resolve_devices(device, local_rank())[0]
                 return _saving.load_model(cls, path, place, custom_objects, start, compile)
-            _saving.load_into(Subject(model, _learner(model)), path, custom_objects, compile)
+            _saving.load_into(SavedModel(model, _learner(model)), path, custom_objects, compile)
             return model if device == "auto" else model.to(device)
 
         load.__doc__ = _Load.__doc__
@@ -280,7 +280,7 @@ class Model:
     def to(self: AnyModel, device: Device) -> AnyModel:
         """Move the module, the loss, the optimizer's state and a subclass's own tensors."""
         learner, devices = _learner(self), resolve_devices(device, local_rank())
-        learner.turns.alone(learner.move, devices, learner.strategy.workers, self)
+        learner.lock.exclusive(learner.move, devices, learner.strategy.workers, self)
         return self
 
     def compile(
@@ -570,15 +570,15 @@ class Model:
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Take what `get_weights` gave. If any shape is wrong, nothing changes."""
-        _learner(self).turns.alone(weight_lists.set_weights, self.module, weights)
+        _learner(self).lock.exclusive(weight_lists.set_weights, self.module, weights)
 
     def freeze(self, *patterns: str) -> None:
         """Stop training what the globs match (everything, with none), and keep it in eval mode."""
-        _learner(self).turns.alone(_learner(self).set_frozen, patterns, True)
+        _learner(self).lock.exclusive(_learner(self).set_frozen, patterns, True)
 
     def unfreeze(self, *patterns: str) -> None:
         """Train what the glob patterns match (everything, with none). It needs no new `compile`."""
-        _learner(self).turns.alone(_learner(self).set_frozen, patterns, False)
+        _learner(self).lock.exclusive(_learner(self).set_frozen, patterns, False)
 
     def summary(
         self,
@@ -597,7 +597,7 @@ class Model:
             next(_assembly(self).iterate(one_batch(x), None, alone=True))
 
         if self.worker_rank == 0 or is_sharded(self.module):  # That runs only on all workers.
-            text = learner.turns.alone(summary_of, learner, run, example, depth)
+            text = learner.lock.exclusive(summary_of, learner, run, example, depth)
         if self.worker_rank == 0:
             print_fn(text)
 
@@ -623,7 +623,7 @@ class Model:
     def save(self, path: PathLike | None = None, *, filepath: PathLike | None = None) -> None:
         """Write the whole model, with its optimizer and history, to one HDF5 file."""
         path = _saving.one_path(path, filepath)
-        _learner(self).write(_saving.save_model, Subject(self, _learner(self)), path, state=True)
+        _learner(self).write(_saving.save_model, SavedModel(self, _learner(self)), path, state=True)
 
     load = _Load()
 
@@ -655,7 +655,7 @@ class Model:
         So does Keras's `skip_mismatch=True`.
         """
         path, strict = _saving.one_path(path, filepath), strict and not skip_mismatch
-        return _learner(self).turns.alone(_saving.load_weights, self.module, path, strict)
+        return _learner(self).lock.exclusive(_saving.load_weights, self.module, path, strict)
 
     def export(
         self, path: PathLike, example: Data, *, dynamic_axes: _saving.DynamicAxes = None
@@ -669,7 +669,7 @@ class Model:
         _, source = _assembly(self).predictor(one_batch(example), None, learner.strategy.alone())
         inputs, keywords = learner.forward.bind(next(source.batches()).x)
         learner.write(
-            learner.turns.alone,
+            learner.lock.exclusive,
             _saving.export_module,
             self.module,
             path,

@@ -23,7 +23,7 @@ from kerastorch._base.undo import refill
 from kerastorch._devices import launch, shards, transport
 from kerastorch._devices.blocks import distribute
 from kerastorch._devices.workers import Workers
-from kerastorch._saving import Subject, variables
+from kerastorch._saving import SavedModel, variables
 from kerastorch.callbacks import BackupAndRestore, Callback, History
 from kerastorch.callbacks._history import without_model
 from kerastorch.callbacks._list import as_callbacks
@@ -95,7 +95,7 @@ class _Job:
 
     def run(self, device: torch.device, workers: Workers) -> None:
         assembly = self._assemble(self._model)
-        learner, subject = assembly.learner, Subject(self._model, assembly.learner)
+        learner, subject = assembly.learner, SavedModel(self._model, assembly.learner)
         setup = learner.compiled()
         holders = [self._model, *self._callbacks, setup.updater, *self._model.optimizers.values()]
         distribute(learner.module, learner.shard, device, workers, [*holders, setup.penalty])
@@ -129,7 +129,7 @@ class _Job:
         return own | {
             "shards": self._shards,
             "weights": weights,
-            "variables": variables.gather(Subject(self._model, learner), self._before[1]),
+            "variables": variables.gather(SavedModel(self._model, learner), self._before[1]),
             "state": state,
             "random": get_random_state(learner.device),
             "attributes": attributes,
@@ -175,7 +175,7 @@ class _Job:
                 return shared[name]
 
         learner.module.load_state_dict(results["weights"])
-        variables.put_back(Subject(self._model, learner), results["variables"], same_run=True)
+        variables.put_back(SavedModel(self._model, learner), results["variables"], same_run=True)
         learner.history = None  # The last fit's record stays as it is.
         learner.load_state_dict(results["state"])
         set_random_state(results["random"], learner.device)

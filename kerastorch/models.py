@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kerastorch._base.left_out import explain_missing as _explain_missing
+from kerastorch._base.missing_names import explain_missing as _explain_missing
 from kerastorch._model import Model
 
 load_model = Model.load

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from kerastorch import Model
-from kerastorch._tools.summary import summarize
+from kerastorch._summary import summarize
 
 
 def row(text, start):

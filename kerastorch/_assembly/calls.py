@@ -210,7 +210,7 @@ class Assembly:
         strategy.check(self.learner.module)
         check_settings(self.learner)
         self.learner.compiled().updater.align()
-        self.learner.turns.alone(_checks.check_modes, self.learner)
+        self.learner.lock.exclusive(_checks.check_modes, self.learner)
 
     def format(
         self, asked: DataArguments, strategy: Strategy, method: str

@@ -23,7 +23,7 @@ class ScheduleFree:
         first = next(batches, None)  # Callbacks run as it is fetched.
         if first is None:
             return 0
-        alone, optimizers = self._step.learner.turns.alone, self._step.updater.with_modes
+        alone, optimizers = self._step.learner.lock.exclusive, self._step.updater.with_modes
         alone(set_modes, optimizers, True)
         try:
             return self._trainer.run(chain([first], batches), count)

@@ -10,11 +10,13 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from kerastorch.exceptions import KerastorchWarning
+
 T = TypeVar("T")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[KerastorchWarning] = KerastorchWarning) -> None:
     """Warn, pointing at the user's line rather than at ours."""
     level, frame = 1, inspect.currentframe()
     while frame is not None and (
@@ -22,7 +24,7 @@ def warn(message: str) -> None:
         or frame.f_globals.get("__name__") == "contextlib"
     ):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def plain_name(name: str) -> str:

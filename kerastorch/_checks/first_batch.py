@@ -13,7 +13,7 @@ from kerastorch._base.layers import BATCH_NORMS
 from kerastorch._base.messages import warn
 from kerastorch._base.tree import leaves
 from kerastorch._checks import inspection
-from kerastorch._checks.inspection import Activations, Span
+from kerastorch._checks.inspection import Activations, TargetRange
 from kerastorch._data.batch import Batch, Source
 from kerastorch._data.graphs import held_out_labels, is_batch_object
 from kerastorch._engine.protocols import Checks
@@ -71,7 +71,7 @@ class FirstBatch(Checks):
         self._objective, self._workers = step.objective, step.strategy.workers
         self._validation: FirstBatch | None = other
         self.heads = [head for head in step.objective.losses if inspection.classifies(head)]
-        self.spans: list[Span] | None = None
+        self.spans: list[TargetRange] | None = None
         # Whether the loss gets the data's own targets. A step of the user's has yet to show it.
         self._sees_targets = step.is_default
         if source is not None and source.in_memory:
@@ -116,7 +116,7 @@ class FirstBatch(Checks):
                 target = head.target(batch.unchecked)
                 # On a GPU, reading them would make every step wait.
                 if isinstance(target, Tensor) and target.is_cpu:
-                    inspection.check_span(head, Span().include(target, head.spec))
+                    inspection.check_span(head, TargetRange().include(target, head.spec))
 
     def loss_arguments(self, y_pred: Any, y: Any, size: int) -> None:
         if self._inspected:
@@ -133,7 +133,7 @@ class FirstBatch(Checks):
             if self._objective.several and "ignore_index" not in settings.by_output():
                 inspection.check_shared_ignore_index(head, output)
             surveyed = self.spans if self._sees_targets else None
-            span = surveyed[index] if surveyed else Span().include(target, head.spec)
+            span = surveyed[index] if surveyed else TargetRange().include(target, head.spec)
             inspection.check_span(head, span)
             if other and other.spans and not other._own_step and self._sees_targets:
                 inspection.check_span(head, other.spans[index])

@@ -98,7 +98,7 @@ def _axes(target: Tensor) -> int:
 
 
 @dataclass
-class Span:
+class TargetRange:
     """What some targets hold, leaving the ignored ones aside."""
 
     low: float = math.inf
@@ -107,7 +107,7 @@ class Span:
     has_ignored: bool = False
     axes: int | None = None
 
-    def include(self, target: Any, spec: OutputSpec) -> "Span":
+    def include(self, target: Any, spec: OutputSpec) -> "TargetRange":
         if not isinstance(target, Tensor) or not target.numel():
             return self
         self.axes = _axes(target) if self.axes is None else self.axes
@@ -128,8 +128,8 @@ def classifies(head: Head) -> bool:
     return head.loss is not None and head.loss.scale is not None
 
 
-def survey(heads: list[Head], targets: Iterable[Any]) -> list[Span]:
-    spans = [Span() for _ in heads]
+def survey(heads: list[Head], targets: Iterable[Any]) -> list[TargetRange]:
+    spans = [TargetRange() for _ in heads]
     for y in targets if heads else ():
         for head, span in zip(heads, spans, strict=True):
             span.include(head.target(y), head.spec)
@@ -220,7 +220,7 @@ def check_count_is_known(x: Any, output: Any, target: Any) -> None:
     )
 
 
-def check_span(head: Head, span: Span) -> None:
+def check_span(head: Head, span: TargetRange) -> None:
     if head.bounds is None or head.bounds_for not in (None, span.axes):
         return
     low, high, whole = head.bounds

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from kerastorch._devices import shards
 from kerastorch._devices.blocks import check_shardable
 from kerastorch._devices.ddp import DataParallel
-from kerastorch._devices.precision import Precision
+from kerastorch._devices.precision import PrecisionPolicy
 from kerastorch._devices.strategy import Parameters, Strategy
 from kerastorch._devices.units import Units
 from kerastorch._devices.workers import Workers
@@ -23,9 +23,9 @@ def strategy_for(
     if shards.is_sharded(module):
         check_layout(module, device, workers)
         units = Units.of(module, device, workers)
-        return Sharded(device, Precision(precision, device), workers, units)
+        return Sharded(device, PrecisionPolicy(precision, device), workers, units)
     kind = Strategy if workers.count == 1 else DataParallel
-    return kind(device, Precision(precision, device), workers)
+    return kind(device, PrecisionPolicy(precision, device), workers)
 
 
 def check_layout(module: nn.Module, device: torch.device, workers: Workers) -> None:

@@ -13,7 +13,7 @@ _DTYPES = {"float32": None, "mixed_bfloat16": torch.bfloat16, "mixed_float16": t
 _NOTHING = nullcontext()
 
 
-class Precision:
+class PrecisionPolicy:
     """What `compile(precision=...)` means on one device."""
 
     def __init__(self, asked: str, device: torch.device) -> None:

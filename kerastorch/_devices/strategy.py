@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from kerastorch._devices.precision import Precision
+from kerastorch._devices.precision import PrecisionPolicy
 from kerastorch._devices.workers import ALONE, Workers
 
 Parameters = list[nn.Parameter]
@@ -25,7 +25,7 @@ class GradientAverager(Protocol):
 @dataclass(frozen=True)
 class Strategy:
     device: torch.device
-    precision: Precision
+    precision: PrecisionPolicy
     workers: Workers = ALONE
 
     def alone(self) -> "Strategy":

@@ -21,9 +21,9 @@ from kerastorch._devices.strategy import Strategy
 from kerastorch._devices.transfer import device_of, move
 from kerastorch._devices.workers import Workers
 from kerastorch._engine.forward import Forward
-from kerastorch._engine.modes import Turns, keep_training
+from kerastorch._engine.modes import ModuleLock, keep_training
 from kerastorch._engine.objective import Objective
-from kerastorch._engine.protocols import Record
+from kerastorch._engine.protocols import HistoryRecord
 from kerastorch._engine.settings import Settings
 from kerastorch._engine.updater import Updater
 from kerastorch.optimizers._building import Construct, build_optimizers, construct_plainly
@@ -53,9 +53,9 @@ class Learner:
         module: nn.Module,
         devices: list[torch.device],
         workers: Workers,
-        new_history: Callable[[], Record],
+        new_history: Callable[[], HistoryRecord],
     ) -> None:
-        self.module, self.forward, self.turns = module, Forward(module), Turns.of(module)
+        self.module, self.forward, self.lock = module, Forward(module), ModuleLock.of(module)
         self.devices = devices  # More than one if fit starts workers of its own.
         self.strategy = strategy_for(devices[0], "float32", workers, module)
         self.setup: Setup | None = None
@@ -67,7 +67,7 @@ class Learner:
             None  # Those of the latest fit, with no rows: `summary` needs their form.
         )
         self.columns: dict[str, list[str]] = {}  # Of the frames that it was trained on.
-        self.history: Record | None = None
+        self.history: HistoryRecord | None = None
         self._new_history = new_history
         # Names this training across saves and loads, so a checkpoint knows its own best file.
         self.training_id = secrets.token_hex(8)
@@ -151,7 +151,7 @@ class Learner:
         """Call `reading` while no step of another thread's fit changes the weights."""
         if self.run is None or getattr(self.this_thread, "step", None) is not None:
             return reading(*arguments)
-        return self.turns.alone(reading, *arguments)
+        return self.lock.exclusive(reading, *arguments)
 
     def strategy_for_call(self) -> Strategy:
         """A callback may make its call on one worker alone, so it must not wait for others."""
@@ -166,7 +166,7 @@ class Learner:
             dtypes = (one.dtype for one in tensors if one.is_floating_point())
             first, dtype = next(self.module.buffers(), first), next(dtypes, None)
         if first is not None and first.device != strategy.device:
-            self.turns.alone(self.move, self.devices, self.strategy.workers)
+            self.lock.exclusive(self.move, self.devices, self.strategy.workers)
         norms = training and any(
             isinstance(part, BATCH_NORMS) and name not in self.frozen
             for name, part in self.module.named_modules()

@@ -11,18 +11,18 @@ from kerastorch._data.joining import Joiner
 from kerastorch._engine.clock import Alarm
 from kerastorch._engine.modes import keep_evaluating
 from kerastorch._engine.predictor import Predictor
-from kerastorch._engine.protocols import Hooks, Progress, Record
+from kerastorch._engine.protocols import HistoryRecord, Hooks, Progress
 from kerastorch._engine.run import Run
 from kerastorch._engine.step import Step
 from kerastorch._engine.tracker import Logs
 
 
-def fit(run: Run, history: Record) -> None:
+def fit(run: Run, history: HistoryRecord) -> None:
     learner, updater, strategy = run.learner, run.step.updater, run.step.strategy
     with strategy.own_random_numbers(), ExitStack() as undo:
         undo.callback(setattr, learner, "run", None)
         undo.callback(updater.end_fit)
-        learner.turns.alone(updater.flush)  # What train_on_batch has left half done.
+        learner.lock.exclusive(updater.flush)  # What train_on_batch has left half done.
         updater.discard()
         run.begin_schedules()
         strategy.synchronize(learner.modules().values())
@@ -42,7 +42,7 @@ def fit(run: Run, history: Record) -> None:
         run.hooks.call("on_train_end", run.logs)
 
 
-def _train_epoch(run: Run, history: Record) -> None:
+def _train_epoch(run: Run, history: HistoryRecord) -> None:
     if run.batches_done == 0:
         run.step.tracker.reset()
         run.step.updater.rate_used, run.validated = None, {}
@@ -61,7 +61,7 @@ def _train_epoch(run: Run, history: Record) -> None:
         run.end_batches()
 
 
-def do_what_is_due(run: Run, history: Record) -> bool:
+def do_what_is_due(run: Run, history: HistoryRecord) -> bool:
     """Do what follows a step in the middle of an epoch, and say whether the epoch goes on."""
     if (run.clock.alarms or run.clock.back_up) and run.is_between_steps():
         run.steps_settled = run.steps_done
@@ -79,7 +79,7 @@ def do_what_is_due(run: Run, history: Record) -> bool:
     return run.max_steps is None or run.steps_left() > 0
 
 
-def _close_epoch(run: Run, history: Record) -> None:
+def _close_epoch(run: Run, history: HistoryRecord) -> None:
     step, run.ends_epoch = run.step, True
     step.end_epoch()
     step.strategy.synchronize(run.learner.modules().values(), parameters=False)
@@ -103,7 +103,7 @@ def _close_epoch(run: Run, history: Record) -> None:
     run.ends_epoch = False
 
 
-def _validate(run: Run, history: Record, trained: Logs) -> Logs:
+def _validate(run: Run, history: HistoryRecord, trained: Logs) -> Logs:
     """Return the logs of training so far, with those of every validation set."""
     updater, logs = run.step.updater, dict(trained)
     if not run.ends_epoch:

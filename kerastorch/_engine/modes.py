@@ -1,4 +1,4 @@
-"""Training and eval mode, and the turns that threads take because a module has only one mode."""
+"""Training and eval mode, and the lock that threads need because a module has only one mode."""
 
 import threading
 import weakref
@@ -55,13 +55,15 @@ def keep_evaluating(module: nn.Module) -> None:
         module.eval()
 
 
-class Turns:
+class ModuleLock:
     """Any number of threads may run a module in eval mode, or one may change it.
 
     A training step is one change, so a prediction waits for a step but never for a callback.
     """
 
-    _by_part: ClassVar["weakref.WeakValueDictionary[int, Turns]"] = weakref.WeakValueDictionary()
+    _by_part: ClassVar["weakref.WeakValueDictionary[int, ModuleLock]"] = (
+        weakref.WeakValueDictionary()
+    )
 
     def __init__(self) -> None:
         self._queue = threading.RLock()  # Held by a reader that waits, to go before the next step.
@@ -75,22 +77,22 @@ class Turns:
         self._sharers = weakref.WeakSet([self])  # All that have this very state.
 
     @classmethod
-    def of(cls, module: nn.Module) -> "Turns":
-        """Models that share a layer share their turns."""
+    def of(cls, module: nn.Module) -> "ModuleLock":
+        """Models that share a layer share one lock."""
         parts = list(map(id, module.modules()))
-        turns, *others = dict.fromkeys(filter(None, map(cls._by_part.get, parts))) or [cls()]
+        lock, *others = dict.fromkeys(filter(None, map(cls._by_part.get, parts))) or [cls()]
         for other in others:  # As for an ensemble of two models' modules.
-            if other not in turns._sharers:
-                other.alone(turns.alone, turns._absorb, other)
-        cls._by_part.update(dict.fromkeys(parts, turns))
-        return turns
+            if other not in lock._sharers:
+                other.exclusive(lock.exclusive, lock._absorb, other)
+        cls._by_part.update(dict.fromkeys(parts, lock))
+        return lock
 
-    def _absorb(self, other: "Turns") -> None:
+    def _absorb(self, other: "ModuleLock") -> None:
         for one in list(other._sharers):
             one.__dict__ = self.__dict__
             self._sharers.add(one)
 
-    def alone(self, function: Callable[..., T], *arguments: Any) -> T:
+    def exclusive(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call `function` while no other thread runs the module."""
         thread = threading.get_ident()
         if thread == self._writer:
@@ -98,7 +100,7 @@ class Turns:
         if thread in self._readers:  # As in a callback of `evaluate`. It would wait for itself.
             module = self.leave_eval()
             try:
-                return self.alone(function, *arguments)
+                return self.exclusive(function, *arguments)
             finally:
                 self.enter_eval(module)
         with self._queue:

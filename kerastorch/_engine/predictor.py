@@ -29,13 +29,13 @@ class Predictor:
         self._casts: IntegerCasts | None = None
 
     def __enter__(self) -> "Predictor":
-        self._learner.turns.enter_eval(self._learner.module)
+        self._learner.lock.enter_eval(self._learner.module)
         self._gradients = torch.set_grad_enabled(False)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._gradients.__exit__(kind, error, traceback)
-        self._learner.turns.leave_eval()
+        self._learner.lock.leave_eval()
         if error is not None:
             add_hint(error)
 

@@ -46,7 +46,7 @@ class Progress(Protocol):
     def end(self, done: int, logs: Logs) -> None: ...
 
 
-class Record(Protocol):
+class HistoryRecord(Protocol):
     """The `History`."""
 
     epoch: list[int]

@@ -17,7 +17,7 @@ from kerastorch._engine.protocols import Hooks, Progress, Trainer
 from kerastorch._engine.step import Step
 from kerastorch._engine.tracker import Logs
 from kerastorch.optimizers._rates import get_rate
-from kerastorch.optimizers._scheduling import Scheduling
+from kerastorch.optimizers._scheduling import SchedulerDriver
 
 _CLOCK = ("steps_before", "steps_settled", "validated", "validated_at")
 
@@ -127,7 +127,9 @@ class Run:
 
     def keep_training(self, wake_all: bool = False) -> None:
         self._has_called = True
-        self.learner.turns.alone(keep_training, self.learner.module, self.learner.frozen, wake_all)
+        self.learner.lock.exclusive(
+            keep_training, self.learner.module, self.learner.frozen, wake_all
+        )
 
     def last_rate(self) -> float:
         updater = self.step.updater
@@ -137,7 +139,9 @@ class Run:
     def should_stop(self) -> bool:
         return self._workers.any(bool(self.model.stop_training))
 
-    def _length(self, scheduling: Scheduling, epochs: int, max_steps: int | None) -> int | None:
+    def _length(
+        self, scheduling: SchedulerDriver, epochs: int, max_steps: int | None
+    ) -> int | None:
         """Return how often a schedule will move from this epoch to an end, if that is known."""
         each, ahead = math.ceil((self.cursor.steps or 0) / self.window), epochs - self.epoch
         left = None if max_steps is None else max_steps - self.steps_before

@@ -85,15 +85,15 @@ class Step:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Put the module in this step's mode, and whatever was going on back afterwards."""
-        learner, turns, own = self.learner, self.learner.turns, self.tracker.own
+        learner, lock, own = self.learner, self.learner.lock, self.tracker.own
         with ExitStack() as undo:
             if self.training:
-                undo.callback(turns.alone, turns.alone(switch, learner.module, True))
-                turns.alone(keep_training, learner.module, learner.frozen)
+                undo.callback(lock.exclusive, lock.exclusive(switch, learner.module, True))
+                lock.exclusive(keep_training, learner.module, learner.frozen)
             else:
                 undo.enter_context(own.lock)
-                turns.enter_eval(learner.module)
-                undo.callback(turns.leave_eval)
+                lock.enter_eval(learner.module)
+                undo.callback(lock.leave_eval)
             undo.enter_context(torch.set_grad_enabled(self.training))
             outer = getattr(learner.this_thread, "step", None)
             undo.callback(setattr, learner.this_thread, "step", outer)
@@ -108,7 +108,7 @@ class Step:
         """Train on up to `count` batches, and return how many there were."""
         done = 0
         for batch in islice(batches, count):
-            self.learner.turns.alone(self.take, batch)
+            self.learner.lock.exclusive(self.take, batch)
             self.updater.counters.batches_done += 1
             done += 1
         return done
@@ -346,7 +346,7 @@ class Step:
 
     def end_epoch(self) -> None:
         """Apply what has accumulated, so that nothing is carried into the next epoch."""
-        self.learner.turns.alone(self.updater.flush)
+        self.learner.lock.exclusive(self.updater.flush)
         if self.casts is not None:  # A resumed epoch may be empty.
             self.checks.end_epoch(self._has_updated)
 

@@ -10,7 +10,7 @@ from torch.optim import LBFGS, Optimizer
 
 from kerastorch._base.layers import parts_of
 from kerastorch._base.messages import warn
-from kerastorch._devices.precision import Precision
+from kerastorch._devices.precision import PrecisionPolicy
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.gradients import Gradients
 from kerastorch._engine.settings import Settings
@@ -20,7 +20,7 @@ from kerastorch.optimizers._fusing import align_state, cut_to_fit, prepare_step
 from kerastorch.optimizers._habits import sync_rate, warn_of_trainable
 from kerastorch.optimizers._rates import get_rate, parameters_of, set_rate
 from kerastorch.optimizers._recipe import built_from
-from kerastorch.optimizers._scheduling import Scheduling, first_options
+from kerastorch.optimizers._scheduling import SchedulerDriver, first_options
 from kerastorch.optimizers._stepping import (
     decay_weights,
     decays,
@@ -49,9 +49,9 @@ class Updater:
     def __init__(
         self,
         optimizers: dict[str, Optimizer],
-        schedulings: dict[str, Scheduling],
+        schedulings: dict[str, SchedulerDriver],
         settings: Settings,
-        precision: Precision,
+        precision: PrecisionPolicy,
         known: list[nn.Parameter],
     ) -> None:
         """`known` is every parameter of the module and the losses."""
@@ -92,7 +92,7 @@ class Updater:
             )
         self.sync_rates()
 
-    def set_precision(self, precision: Precision) -> None:
+    def set_precision(self, precision: PrecisionPolicy) -> None:
         states = {name: scaler.state_dict() for name, scaler in self.scalers.items() if scaler}
         # One each, since a scale must not change while another optimizer is accumulating.
         self.scalers = {name: precision.new_scaler() for name in self.optimizers}

@@ -5,12 +5,12 @@ from kerastorch._saving.arguments import one_path
 from kerastorch._saving.backups import Backups
 from kerastorch._saving.export import DynamicAxes, check_exportable, export_module
 from kerastorch._saving.loading import load_into, load_model, read_note
-from kerastorch._saving.snapshot import Subject
+from kerastorch._saving.snapshot import SavedModel
 from kerastorch._saving.weights import load_weights, save_weights
 from kerastorch._saving.writing import save_model
 
 __all__ = [
-    "Backups", "DynamicAxes", "LoadError", "Subject", "check_exportable", "export_module",
+    "Backups", "DynamicAxes", "LoadError", "SavedModel", "check_exportable", "export_module",
     "load_into", "load_model", "load_weights", "one_path", "read_note", "save_model",
     "save_weights",
 ]  # fmt: skip

@@ -6,14 +6,14 @@ from kerastorch._base.messages import warn
 from kerastorch._engine.run import Run
 from kerastorch._saving import loading, names, snapshot, variables
 from kerastorch._saving.decode import Decoder
-from kerastorch._saving.snapshot import Subject
+from kerastorch._saving.snapshot import SavedModel
 from kerastorch._saving.writing import save_model
 
 
 class Backups:
     """Made before training, so that it knows the model and the data as a rerun will build them."""
 
-    def __init__(self, subject: Subject, run: Run) -> None:
+    def __init__(self, subject: SavedModel, run: Run) -> None:
         self._subject, self._run = subject, run
         run.cursor.take_fingerprint()
         asked = run.step.updater.rate_asked

@@ -17,7 +17,7 @@ from kerastorch._engine.settings import Settings
 from kerastorch._saving import container, objects, snapshot, variables
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.names import CustomObjects, MissingObjectError, by_name, imported
-from kerastorch._saving.snapshot import Subject
+from kerastorch._saving.snapshot import SavedModel
 from kerastorch._saving.weights import assign, plain_names, undone_on_error, weights_to_save
 from kerastorch._saving.writing import OBJECT_ARGUMENTS
 from kerastorch.optimizers._scheduling import note_step
@@ -69,7 +69,7 @@ def load_model(
             cls = asked
         model = objects.allocate(cls)
         objects.put_together(model, attributes)
-        subject = Subject(model, start(model, module))
+        subject = SavedModel(model, start(model, module))
         if compile:
             _compile(subject.learner, decoder)
         _set_training_state(subject, decoder)
@@ -86,7 +86,7 @@ def read_note(path: Path) -> Any:
 
 
 def load_into(
-    subject: Subject, path: PathLike, custom_objects: CustomObjects, compile: bool = True
+    subject: SavedModel, path: PathLike, custom_objects: CustomObjects, compile: bool = True
 ) -> None:
     if not compile:
         raise ValueError(
@@ -94,10 +94,10 @@ def load_into(
             "weights into this one, use load_weights(path)."
         )
     decoder = _open(path, custom_objects, subject.learner.device)
-    subject.learner.turns.alone(restore, subject, decoder)
+    subject.learner.lock.exclusive(restore, subject, decoder)
 
 
-def restore(subject: Subject, decoder: Decoder, then: Callable[[], None] = lambda: None) -> None:
+def restore(subject: SavedModel, decoder: Decoder, then: Callable[[], None] = lambda: None) -> None:
     """Put a file into a model, and call `then`. If anything fails, the model is as it was.
 
     The model keeps its own loss, metrics and optimizer objects if the saved state fits them.
@@ -171,7 +171,7 @@ def _check_built(arguments: dict[str, Any], decoder: Decoder) -> None:
                 raise LoadError(f"{decoder.path} gives {one!r} as its {name}, which is none.")
 
 
-def _set_training_state(subject: Subject, decoder: Decoder) -> None:
+def _set_training_state(subject: SavedModel, decoder: Decoder) -> None:
     learner = subject.learner
     try:
         training = dict(decoder.get("training"))
@@ -194,7 +194,7 @@ def _set_training_state(subject: Subject, decoder: Decoder) -> None:
             note_step(optimizer)  # A resumed epoch may end, and step a scheduler, with no batch.
 
 
-def _set_helpers(subject: Subject, decoder: Decoder) -> None:
+def _set_helpers(subject: SavedModel, decoder: Decoder) -> None:
     for name, helper in snapshot.helpers(subject).items():
         try:
             if f"helper.{name}" in decoder:
@@ -204,7 +204,7 @@ def _set_helpers(subject: Subject, decoder: Decoder) -> None:
 
 
 @contextmanager
-def _all_or_nothing(subject: Subject) -> Iterator[None]:
+def _all_or_nothing(subject: SavedModel) -> Iterator[None]:
     learner = subject.learner
     held = learner.setup, learner.strategy, learner.missing, learner.history
     training = learner.state_dict()

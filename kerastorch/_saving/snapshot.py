@@ -16,27 +16,27 @@ from kerastorch._saving.weights import plain_names
 _DEVICE_OPTIONS = ("fused", "foreach", "capturable")
 
 
-class Subject(NamedTuple):
+class SavedModel(NamedTuple):
     """What is saved. Of the `Model` itself, that is only the class and the user's attributes."""
 
     model: object
     learner: Learner
 
 
-def parts(subject: Subject) -> dict[str, nn.Module]:
+def parts(subject: SavedModel) -> dict[str, nn.Module]:
     """Return every submodule under its plain name."""
     names = plain_names(subject.learner.module)
     modules = subject.learner.module.named_modules(remove_duplicate=False)
     return {names[name]: unwrap(part) for name, part in modules}
 
 
-def attributes(subject: Subject) -> dict[str, Any]:
+def attributes(subject: SavedModel) -> dict[str, Any]:
     """Return what a subclass, or the user, has put on the model."""
     own = vars(subject.model).items()
     return {k: value for k, value in own if value is not subject.learner and k != "stop_training"}
 
 
-def helpers(subject: Subject) -> dict[str, Any]:
+def helpers(subject: SavedModel) -> dict[str, Any]:
     """Return the attributes that have a `state_dict` of their own, such as a teacher network."""
     module, setup = subject.learner.module, subject.learner.setup
     known = [*module.modules(), *(setup.updater.optimizers.values() if setup else ())]
@@ -47,7 +47,7 @@ def helpers(subject: Subject) -> dict[str, Any]:
     }
 
 
-def signature(subject: Subject) -> dict[str, dict[str, str]]:
+def signature(subject: SavedModel) -> dict[str, dict[str, str]]:
     """Describe the model in words that differ if a saved state would not belong to it."""
     setup = subject.learner.setup
     described: dict[str, dict[str, str]] = {
@@ -75,7 +75,7 @@ def signature(subject: Subject) -> dict[str, dict[str, str]]:
     return described
 
 
-def describe_loss(subject: Subject) -> dict[str, str]:
+def describe_loss(subject: SavedModel) -> dict[str, str]:
     setup = subject.learner.setup
     return {} if setup is None else {"": _name(setup.settings.loss)}
 

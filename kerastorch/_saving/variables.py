@@ -13,7 +13,7 @@ from kerastorch._base.undo import refill
 from kerastorch._devices.shards import class_of
 from kerastorch._saving import generators, snapshot
 from kerastorch._saving.objects import shadows_method
-from kerastorch._saving.snapshot import Subject
+from kerastorch._saving.snapshot import SavedModel
 from kerastorch._saving.tensors import to_bytes, viewed_parameter, why_unstorable
 
 _SELF = "."  # The Model itself among its submodules, none of whose names can start with this.
@@ -22,7 +22,7 @@ _SHARED = (list, dict, np.ndarray, *generators.KINDS)
 Digests = dict[tuple[str, str], Any]
 
 
-def _owners(subject: Subject, losses: bool = True) -> dict[str, Any]:
+def _owners(subject: SavedModel, losses: bool = True) -> dict[str, Any]:
     owners: dict[str, Any] = {**snapshot.parts(subject), _SELF: subject.model}
     for key, loss in subject.learner.modules().items() if losses else ():
         if key:
@@ -35,7 +35,7 @@ def _variables(owner: Any) -> dict[str, Any]:
     return {k: value for k, value in own if k != "stop_training" and _is_variable(k, value, owner)}
 
 
-def digests(subject: Subject) -> Digests:
+def digests(subject: SavedModel) -> Digests:
     return {
         (name, key): _digest(value)
         for name, owner in _owners(subject).items()
@@ -44,7 +44,7 @@ def digests(subject: Subject) -> Digests:
     }
 
 
-def gather(subject: Subject, at_start: Digests | None = None) -> dict[str, Any]:
+def gather(subject: SavedModel, at_start: Digests | None = None) -> dict[str, Any]:
     """With the digests from the start of a fit, also the shared values that it has changed."""
 
     def has_changed(name: str, key: str, value: Any) -> bool:
@@ -66,7 +66,7 @@ def gather(subject: Subject, at_start: Digests | None = None) -> dict[str, Any]:
     return found
 
 
-def put_back(subject: Subject, saved: Mapping[str, Any], same_run: bool) -> None:
+def put_back(subject: SavedModel, saved: Mapping[str, Any], same_run: bool) -> None:
     """Except in the very same run, a model keeps the loss and the shared values that it has."""
     busy = bool(subject.learner.steps)  # A pass that is under way has set the modes it needs.
     for name, owner in _owners(subject, losses=same_run).items():

@@ -9,7 +9,7 @@ from kerastorch._saving import snapshot, variables
 from kerastorch._saving.encode import Encoder
 from kerastorch._saving.objects import without_shadows
 from kerastorch._saving.rows import Packer
-from kerastorch._saving.snapshot import Subject
+from kerastorch._saving.snapshot import SavedModel
 from kerastorch._saving.weights import plain_names, weights_to_save
 
 OBJECT_ARGUMENTS = (
@@ -20,7 +20,7 @@ _PACKERS: WeakKeyDictionary[object, dict[str, Packer]] = WeakKeyDictionary()
 
 
 def save_model(
-    subject: Subject, path: PathLike, note: Any = None, run: Any = None, at_start: Any = None
+    subject: SavedModel, path: PathLike, note: Any = None, run: Any = None, at_start: Any = None
 ) -> None:
     """Write `model`. A checkpoint adds a `note` of its own; a backup adds its `run` too,
     and the variables that differ from their digests `at_start`.

@@ -115,7 +115,7 @@ def count_params(model: Any) -> int:
 def call(learner: Learner, x: Any, training: bool | None) -> Any:
     """Run the module on one batch, in the mode that is asked for, and put its modes back."""
     check_choice("training", training, [None, True, False])
-    module, turns = learner.module, learner.turns
+    module, lock = learner.module, learner.lock
     floats = (one.dtype for one in module.parameters() if one.is_floating_point())
     dtype = next(floats, torch.get_default_dtype())
 
@@ -140,11 +140,11 @@ def call(learner: Learner, x: Any, training: bool | None) -> Any:
 
     if training is None:
         wakes_frozen = learner.frozen and module.training and not learner.steps
-        return turns.alone(run_training) if wakes_frozen else run()
+        return lock.exclusive(run_training) if wakes_frozen else run()
     if training:
-        return turns.alone(run_training)
-    turns.enter_eval(module)
+        return lock.exclusive(run_training)
+    lock.enter_eval(module)
     try:
         return run()
     finally:
-        turns.leave_eval()
+        lock.leave_eval()

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kerastorch._base.left_out import explain_missing as _explain_missing
+from kerastorch._base.missing_names import explain_missing as _explain_missing
 from kerastorch.callbacks._averaging import WeightAveraging
 from kerastorch.callbacks._backup import BackupAndRestore
 from kerastorch.callbacks._base import Callback, LambdaCallback

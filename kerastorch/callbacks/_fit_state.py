@@ -11,7 +11,7 @@ from kerastorch._base.every import Every
 from kerastorch._devices.shards import is_sharded
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.run import Run
-from kerastorch._saving import Backups, Subject, read_note, save_model, save_weights
+from kerastorch._saving import Backups, SavedModel, read_note, save_model, save_weights
 from kerastorch.callbacks._stopwatch import Stopwatch
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class FitState:
     """
 
     def __init__(self, model: object, learner: Learner) -> None:
-        self._subject, self._learner = Subject(model, learner), learner
+        self._subject, self._learner = SavedModel(model, learner), learner
 
     @property
     def _run(self) -> Run:
@@ -215,7 +215,7 @@ class FitState:
 
     def change_weights(self, change: Callable[[], None]) -> None:
         """Call `change` while no other thread predicts. Every worker gets worker 0's buffers."""
-        self._learner.turns.alone(change)
+        self._learner.lock.exclusive(change)
         self._learner.strategy.synchronize(self.modules.values(), parameters=False)
 
     def save(

@@ -5,7 +5,7 @@ Most losses can also be passed by name.
 
 from typing import TYPE_CHECKING
 
-from kerastorch._base.left_out import explain_missing as _explain_missing
+from kerastorch._base.missing_names import explain_missing as _explain_missing
 from kerastorch.losses._keras import Loss
 from kerastorch.losses._keras_classes import (
     CTC,

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kerastorch._base.left_out import explain_missing as _explain_missing
+from kerastorch._base.missing_names import explain_missing as _explain_missing
 from kerastorch.metrics._base import Metric
 from kerastorch.metrics._classification import F1, Accuracy, IoU, Precision, Recall, TopKAccuracy
 from kerastorch.metrics._keras import (

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerastorch._base.left_out import LeftOut
+from kerastorch._base.missing_names import LeftOut
 from kerastorch._base.tree import describe, named_leaves
 from kerastorch._devices.precision import at_least_float32
 from kerastorch.losses._functions import snake_case, sounds_swapped

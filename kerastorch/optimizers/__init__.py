@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kerastorch._base.left_out import explain_missing
+from kerastorch._base.missing_names import explain_missing
 from kerastorch.optimizers import schedules
 from kerastorch.optimizers._keras import (
     SGD,

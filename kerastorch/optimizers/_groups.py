@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from kerastorch._base.messages import check_number
-from kerastorch._base.picking import pick
+from kerastorch._base.parameter_patterns import pick
 
 _ARGUMENTS = {"lr": "learning_rate", "weight_decay": "weight_decay"}
 

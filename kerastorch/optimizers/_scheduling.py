@@ -39,7 +39,7 @@ def note_step(optimizer: Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
-class Scheduling:
+class SchedulerDriver:
     """Drives one optimizer's rates. A step of the run is a window of batches, or an epoch."""
 
     scheduler: Any
@@ -70,7 +70,7 @@ class Scheduling:
         self.scheduler.load_state_dict(state)
 
 
-class TorchScheduling(Scheduling):
+class TorchScheduling(SchedulerDriver):
     def __init__(self, scheduler: Any, per_update: bool) -> None:
         self.scheduler, self.per_update = scheduler, per_update
         self.needs_validation = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
@@ -95,7 +95,7 @@ class TorchScheduling(Scheduling):
             self.scheduler.step(logs["val_loss"])
 
 
-class TimmScheduling(Scheduling):
+class TimmScheduling(SchedulerDriver):
     """timm's schedulers keep no count, and know themselves whether they go by epochs."""
 
     def __init__(self, scheduler: Any) -> None:
@@ -129,7 +129,7 @@ def _plateau_of(scheduler: Any) -> lr_scheduler.ReduceLROnPlateau | None:
     return inner if isinstance(inner, lr_scheduler.ReduceLROnPlateau) else None
 
 
-class KerasScheduling(Scheduling):
+class KerasScheduling(SchedulerDriver):
     """Sets the rate itself, from the count of steps since `compile`."""
 
     def __init__(
@@ -155,7 +155,7 @@ class KerasScheduling(Scheduling):
         self._apply()
 
 
-class OwnScheduling(Scheduling):
+class OwnScheduling(SchedulerDriver):
     """Keeps each group's rate at its peak rate times the schedule's factor."""
 
     keeps_changes = True
@@ -262,7 +262,7 @@ def _counts_updates(scheduler: Any) -> bool:
     )
 
 
-def _build(asked: Any, optimizer: Optimizer, interval: str | None) -> Scheduling:
+def _build(asked: Any, optimizer: Optimizer, interval: str | None) -> SchedulerDriver:
     check_choice("scheduler_interval", interval, [None, "epoch", "update", "step"])
     if isinstance(asked, LearningRateSchedule):
         return KerasScheduling(asked, optimizer, per_update=interval != "epoch")
@@ -324,7 +324,7 @@ def _build(asked: Any, optimizer: Optimizer, interval: str | None) -> Scheduling
 
 def build_schedulings(
     asked: Any, optimizers: dict[str, Optimizer], interval: str | None
-) -> dict[str, Scheduling]:
+) -> dict[str, SchedulerDriver]:
     """Return them under the names of the optimizers that they drive."""
     by_name = asked if isinstance(asked, Mapping) else dict.fromkeys(optimizers, asked)
     if unknown := set(by_name).difference(optimizers):
@@ -336,7 +336,9 @@ def build_schedulings(
     return {name: _build(one, optimizers[name], interval) for name, one in given.items()}
 
 
-def apply_rate_scales(optimizers: dict[str, Optimizer], schedulings: dict[str, Scheduling]) -> None:
+def apply_rate_scales(
+    optimizers: dict[str, Optimizer], schedulings: dict[str, SchedulerDriver]
+) -> None:
     """Apply the `lr_scale` of timm's layer-wise groups, which only timm's schedulers look at."""
     for name, optimizer in optimizers.items():
         groups, scheduling = optimizer.param_groups, schedulings.get(name)
@@ -357,7 +359,7 @@ def apply_rate_scales(optimizers: dict[str, Optimizer], schedulings: dict[str, S
 
 
 def first_options(
-    optimizers: dict[str, Optimizer], schedulings: dict[str, Scheduling]
+    optimizers: dict[str, Optimizer], schedulings: dict[str, SchedulerDriver]
 ) -> dict[str, str]:
     """Describe the numbers that a backup would overwrite, before training has changed them."""
     holders: dict[str, Any] = {}

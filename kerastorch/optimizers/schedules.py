@@ -9,8 +9,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kerastorch._base.left_out import explain_missing as _explain_missing
 from kerastorch._base.messages import check_number
+from kerastorch._base.missing_names import explain_missing as _explain_missing
 from kerastorch.schedules import Schedule
 
 __all__ = [

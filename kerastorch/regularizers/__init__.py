@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kerastorch._base.left_out import explain_missing as _explain_missing
+from kerastorch._base.missing_names import explain_missing as _explain_missing
 from kerastorch.regularizers._classes import L1, L1L2, L2, OrthogonalRegularizer, Regularizer
 
 l1, l2, l1_l2, orthogonal_regularizer = L1, L2, L1L2, OrthogonalRegularizer

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from kerastorch._base.messages import look_up
-from kerastorch._base.picking import pick
+from kerastorch._base.parameter_patterns import pick
 from kerastorch._base.tree import describe
 from kerastorch._devices import shards
 from kerastorch.regularizers._classes import L1, L2

@@ -1,5 +1,6 @@
 """Torch networks as scikit-learn estimators, for pipelines, searches and ensembles."""
 
+from kerastorch import _migrations
 from kerastorch.sklearn._classifier import TorchClassifier
 from kerastorch.sklearn._inputs import Inputs
 from kerastorch.sklearn._regressor import TorchRegressor
@@ -16,3 +17,5 @@ __all__ = [
     "TorchTransformer",
     "train_together",
 ]
+
+_migrations.install(estimators=True)

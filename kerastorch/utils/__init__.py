@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kerastorch._base.left_out import explain_missing
+from kerastorch._base.missing_names import explain_missing
 from kerastorch._base.random import set_random_seed
 from kerastorch.utils._categorical import to_categorical
 

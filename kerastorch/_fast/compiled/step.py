@@ -59,7 +59,7 @@ class CompiledStep:
         self._decisions.resumed = True
 
     def run(self, batches: Iterator[Batch], count: int) -> int:
-        alone, counters = self._step.learner.turns.alone, self._step.updater.counters
+        alone, counters = self._step.learner.lock.exclusive, self._step.updater.counters
         repeat, done = None, 0
         for done, batch in enumerate(islice(batches, count), 1):
             # The last batch goes the long way, and leaves its gradients for callbacks to see.
