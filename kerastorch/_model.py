@@ -37,7 +37,7 @@ from kerastorch._tools.attributes import Offered
 from kerastorch.callbacks import Callback, History
 from kerastorch.callbacks._history import with_model
 from kerastorch.losses._probabilities import Probabilities
-from kerastorch.optimizers._rates import get_rate
+from kerastorch.optimizers._groups import get_rate
 from kerastorch.optimizers.schedules import LearningRateSchedule
 from kerastorch.typing import (
     Data,
@@ -85,7 +85,7 @@ def _step(model: "Model") -> Step:
     """Return the step that is under way, or a bare one for a call from outside any loop."""
     learner = _learner(model)
     step: Step | None = getattr(learner.this_thread, "step", None)
-    return step or _assembly(model).step(None, learner.strategy.alone(), training=True)
+    return step or _assembly(model).step(None, learner.strategy.without_workers(), training=True)
 
 
 class _MetricsNames:
@@ -666,7 +666,9 @@ class Model:
         """
         learner = _learner(self)
         _saving.check_exportable(self.module)
-        _, source = _assembly(self).predictor(one_batch(example), None, learner.strategy.alone())
+        _, source = _assembly(self).predictor(
+            one_batch(example), None, learner.strategy.without_workers()
+        )
         inputs, keywords = learner.forward.bind(next(source.batches()).x)
         learner.write(
             learner.lock.exclusive,

@@ -15,7 +15,7 @@ from kerastorch._engine.objective import Objective
 from kerastorch._engine.settings import Settings
 from kerastorch._engine.updater import Updater
 from kerastorch.callbacks import History
-from kerastorch.optimizers._scheduling import build_schedulings
+from kerastorch.optimizers._scheduling import build_drivers
 from kerastorch.regularizers._penalty import penalty_for
 
 VERSION = 1
@@ -69,13 +69,13 @@ def from_plain(plain: dict[str, Any]) -> Learner:
         warnings.simplefilter("ignore")  # They were given when the original was compiled.
         learner.strategy = strategy_for(learner.device, settings.precision, ALONE, learner.module)
         objective = Objective(settings, learner.forward)
-        schedulings = build_schedulings(settings.scheduler, optimizers, settings.scheduler_interval)
+        drivers = build_drivers(settings.scheduler, optimizers, settings.scheduler_interval)
     for key, loss in objective.modules().items():  # Some are made anew, from a name or a function.
         if loss is not compiled["losses"][key]:
             vars(loss).update(vars(compiled["losses"][key]))
     objective.load_state_dict(compiled["outputs"])
     precision = learner.strategy.precision
-    updater = Updater(optimizers, schedulings, settings, precision, compiled["known"])
+    updater = Updater(optimizers, drivers, settings, precision, compiled["known"])
     updater.load_progress(compiled["updater"])
     updater.frozen_out, updater.rate_asked = compiled["frozen_out"], compiled["rate_asked"]
     learner.setup = Setup(

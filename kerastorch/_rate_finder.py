@@ -121,9 +121,9 @@ def _undone_afterwards(model: ModelLike, learner: Learner) -> Iterator[None]:
         undo.callback(setattr, learner, "history", learner.history)
         learner.history = None
         undo.callback(learner.load_state_dict, copy.deepcopy(learner.state_dict()))
-        undo.callback(setattr, updater, "schedulings", updater.schedulings)
+        undo.callback(setattr, updater, "drivers", updater.drivers)
         undo.callback(setattr, learner, "devices", learner.devices)
-        updater.schedulings, learner.devices = {}, [learner.device]
+        updater.drivers, learner.devices = {}, [learner.device]
         yield
 
 

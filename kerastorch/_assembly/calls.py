@@ -65,8 +65,8 @@ class Assembly:
         self.check_trainable(strategy)
         source = open_source(*self.format(asked, strategy, "train_step"))
         step = self.step(source, strategy, True, class_weight)
-        for scheduling in step.updater.schedulings.values() if learner.run is None else ():
-            scheduling.begin(None, None)
+        for driver in step.updater.drivers.values() if learner.run is None else ():
+            driver.begin(None, None)
         if not step.updater.counters.batches_done:
             strategy.synchronize(learner.modules().values())
         with self.calling(CallbackList(None), Display(0, 0), 1, 1), step.active():
@@ -141,7 +141,9 @@ class Assembly:
     def iterate(
         self, asked: DataArguments, steps: int | None, alone: bool = False
     ) -> Iterator[Any]:
-        strategy = self.learner.strategy.alone() if alone else self.learner.strategy_for_call()
+        strategy = (
+            self.learner.strategy.without_workers() if alone else self.learner.strategy_for_call()
+        )
         predictor, source = self.predictor(asked, steps, strategy)
         return loops.iterate(predictor, islice(source.batches(), steps))
 

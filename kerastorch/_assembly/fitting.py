@@ -143,7 +143,7 @@ def _check_keys(updater: Updater, validations: list[Validation]) -> None:
     keys = [one.prefix + key for one in validations for key in one.step.log_keys()]
     if twice := [key for key in keys if keys.count(key) > 1]:
         raise ValueError(f"Two validation sets would both log {twice[0]!r}. Rename one of them.")
-    if "val_loss" not in keys and any(one.needs_validation for one in updater.schedulings.values()):
+    if "val_loss" not in keys and any(one.needs_validation for one in updater.drivers.values()):
         raise ValueError(
             f"The scheduler ReduceLROnPlateau watches val_loss, but validation logs only {keys}. "
             "Pass kerastorch.callbacks.ReduceLROnPlateau(monitor=...) to fit() in its place."

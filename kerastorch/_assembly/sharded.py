@@ -10,8 +10,8 @@ from kerastorch._devices.blocks import check_shardable
 from kerastorch._devices.fsdp import Sharded
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.step import Step
-from kerastorch.optimizers._fusing import prepare_step
 from kerastorch.optimizers._muon import MuonWithAdamW
+from kerastorch.optimizers._stepping import prepare_step
 
 _NEED_WHOLE_WEIGHTS = (LBFGS, Adafactor, Muon, MuonWithAdamW, Rprop)
 

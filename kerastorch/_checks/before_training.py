@@ -57,7 +57,7 @@ def check_epochs(run: Run, validation_freq: object) -> None:
         )
     if epochs > 1 or run.learner.compiled().settings.scheduler_interval:
         return
-    for one in run.step.updater.schedulings.values():
+    for one in run.step.updater.drivers.values():
         if not (one.per_update or one.needs_validation):
             warn(
                 f"This {type(one.scheduler).__name__} steps once an epoch, and {why}, so the rate "
@@ -82,7 +82,7 @@ def check_validation(
     module, forward = tester.learner.module, tester.learner.forward
     if half and inspect.getattr_static(module, "forward") is nn.Module.forward:
         raise TypeError(f"The module has no forward. {_NEEDS_TEST_STEP}")
-    if not tester.has_loss and any(s.needs_validation for s in tester.updater.schedulings.values()):
+    if not tester.has_loss and any(s.needs_validation for s in tester.updater.drivers.values()):
         raise ValueError(
             "The scheduler ReduceLROnPlateau watches val_loss, but a detector has no loss in eval "
             "mode. Use the callback: ReduceLROnPlateau(monitor='val_map', mode='max')."

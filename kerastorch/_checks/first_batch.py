@@ -167,7 +167,7 @@ class FirstBatch(Checks):
             return
         updater = self._learner.compiled().updater
         settings = {
-            "the schedule": any(one.per_update for one in updater.schedulings.values()),
+            "the schedule": any(one.per_update for one in updater.drivers.values()),
             "clipping": updater.clipnorm or updater.clipvalue,
             "accumulation": updater.accumulation_steps > 1,
             "loss scaling": any(updater.scalers.values()),

@@ -28,13 +28,13 @@ class Strategy:
     precision: PrecisionPolicy
     workers: Workers = ALONE
 
-    def alone(self) -> "Strategy":
+    def without_workers(self) -> "Strategy":
         """Return the strategy of a call that the other workers may not be making."""
         return self if self.workers is ALONE else Strategy(self.device, self.precision)
 
     def for_callback(self) -> "Strategy":
         """Return the strategy of a call that is made while another is under way."""
-        return self.alone()
+        return self.without_workers()
 
     def meet(self, call: str) -> None:
         """Refuse a `call` that takes all workers, if the others are not making it."""

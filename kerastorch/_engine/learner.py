@@ -28,7 +28,7 @@ from kerastorch._engine.settings import Settings
 from kerastorch._engine.updater import Updater
 from kerastorch.optimizers._building import Construct, build_optimizers, construct_plainly
 from kerastorch.optimizers._recipe import moved_arguments
-from kerastorch.optimizers._scheduling import apply_rate_scales, build_schedulings
+from kerastorch.optimizers._scheduling import apply_rate_scales, build_drivers
 from kerastorch.regularizers._penalty import Penalty, penalty_for
 
 T = TypeVar("T")
@@ -102,11 +102,11 @@ class Learner:
         of_losses = objective.parameters_besides(module)
         rate, options = settings.learning_rate, settings.all_optimizer_options()
         built = build_optimizers(settings.optimizer, module, of_losses, rate, options, construct)
-        schedulings = build_schedulings(settings.scheduler, built, settings.scheduler_interval)
-        apply_rate_scales(built, schedulings)
+        drivers = build_drivers(settings.scheduler, built, settings.scheduler_interval)
+        apply_rate_scales(built, drivers)
         known = [*module.parameters(), *of_losses.values()]
-        updater = Updater(built, schedulings, settings, strategy.precision, known)
-        self.setup = Setup(settings.as_built(built, schedulings), objective, updater, penalty)
+        updater = Updater(built, drivers, settings, strategy.precision, known)
+        self.setup = Setup(settings.as_built(built, drivers), objective, updater, penalty)
         self.strategy, self.missing, self.training_id = strategy, None, secrets.token_hex(8)
 
     def compiled(self) -> Setup:

@@ -119,9 +119,9 @@ def _validate(run: Run, history: HistoryRecord, trained: Logs) -> Logs:
             results = evaluate(one.step, one.source, one.steps, run.hooks)
             logs.update({one.prefix + key: value for key, value in results.items()})
     logs["learning_rate"] = run.last_rate()
-    for scheduling in updater.schedulings.values():
-        if scheduling.needs_validation and run.validation_alarm:  # Else they go by epochs.
-            scheduling.step(logs)
+    for driver in updater.drivers.values():
+        if driver.needs_validation and run.validation_alarm:  # Else they go by epochs.
+            driver.step(logs)
     run.validated_at = run.steps_done
     history.set_validation(run.steps_done, run.epoch, logs)  # As with an epoch's row.
     run.validated = {key: value for key, value in logs.items() if key not in trained}

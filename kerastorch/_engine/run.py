@@ -16,7 +16,7 @@ from kerastorch._engine.modes import keep_training
 from kerastorch._engine.protocols import Hooks, Progress, Trainer
 from kerastorch._engine.step import Step
 from kerastorch._engine.tracker import Logs
-from kerastorch.optimizers._rates import get_rate
+from kerastorch.optimizers._groups import get_rate
 from kerastorch.optimizers._scheduling import SchedulerDriver
 
 _CLOCK = ("steps_before", "steps_settled", "validated", "validated_at")
@@ -139,13 +139,11 @@ class Run:
     def should_stop(self) -> bool:
         return self._workers.any(bool(self.model.stop_training))
 
-    def _length(
-        self, scheduling: SchedulerDriver, epochs: int, max_steps: int | None
-    ) -> int | None:
+    def _length(self, driver: SchedulerDriver, epochs: int, max_steps: int | None) -> int | None:
         """Return how often a schedule will move from this epoch to an end, if that is known."""
         each, ahead = math.ceil((self.cursor.steps or 0) / self.window), epochs - self.epoch
         left = None if max_steps is None else max_steps - self.steps_before
-        if scheduling.per_update:
+        if driver.per_update:
             return min(ahead * each, sys.maxsize if left is None else left) if each else left
         if left is not None and each:
             return min(ahead, math.ceil(left / each))
@@ -155,16 +153,16 @@ class Run:
         """Call it while the learner still has the history of the fit before."""
         updater, last = self.step.updater, self.learner.history
         goes_on = updater.counters.epochs_done and last and last.epoch[-1:] == [self.epoch - 1]
-        for scheduling in updater.schedulings.values():
-            each = math.ceil((self.cursor.steps or 0) / self.window) if scheduling.per_update else 1
-            ahead = self._length(scheduling, self.epochs, self.max_steps)
+        for driver in updater.drivers.values():
+            each = math.ceil((self.cursor.steps or 0) / self.window) if driver.per_update else 1
+            ahead = self._length(driver, self.epochs, self.max_steps)
             if ahead is None:
-                scheduling.begin(None if self.epoch else 0, None)
+                driver.begin(None if self.epoch else 0, None)
             else:
                 # Earlier epochs may have had other lengths, as with partial_fit.
                 counts = goes_on or (self.epoch and not each)
-                done = scheduling.steps_done if counts else self.epoch * each
-                scheduling.begin(done, done + ahead)
+                done = driver.steps_done if counts else self.epoch * each
+                driver.begin(done, done + ahead)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place in the run. Every worker must call it, and each gets the same."""
@@ -207,11 +205,11 @@ class Run:
         self.epoch, self.batches_done = state["epoch"], state["batches_done"]
         self.logs, self.model.stop_training = dict(state["logs"]), state["stopped"]
         self.trainer.load_state_dict(state["step"])
-        for scheduling in self.step.updater.schedulings.values():
-            then = self._length(scheduling, state["epochs"], state.get("max_steps"))
-            now = self._length(scheduling, self.epochs, self.max_steps)
+        for driver in self.step.updater.drivers.values():
+            then = self._length(driver, state["epochs"], state.get("max_steps"))
+            now = self._length(driver, self.epochs, self.max_steps)
             if then is not None and now is not None and now != then:
-                scheduling.lengthen(now - then)
+                driver.lengthen(now - then)
         if state["scoreboard"] is not None:
             # What was beside a model on the CPU follows it. Else each tensor is back where it was.
             follows = device if state.get("device", "cpu") == "cpu" else None

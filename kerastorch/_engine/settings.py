@@ -51,7 +51,7 @@ class Settings:
         decay = {} if self.weight_decay is None else {"weight_decay": self.weight_decay}
         return {**(self.optimizer_options or {}), **decay}
 
-    def as_built(self, optimizers: dict[str, Any], schedulings: dict[str, Any]) -> "Settings":
+    def as_built(self, optimizers: dict[str, Any], drivers: dict[str, Any]) -> "Settings":
         """Return these with what they built. A lambda cannot be saved, but its optimizer can."""
 
         def as_given(built: dict[str, Any]) -> Any:
@@ -61,8 +61,8 @@ class Settings:
         return replace(
             self,
             optimizer=as_given(optimizers),
-            scheduler=as_given({name: one.scheduler for name, one in schedulings.items()}),
-            scheduler_interval=self.scheduler_interval if schedulings else None,
+            scheduler=as_given({name: one.scheduler for name, one in drivers.items()}),
+            scheduler_interval=self.scheduler_interval if drivers else None,
             learning_rate=None,
             weight_decay=None,
             optimizer_options=None,

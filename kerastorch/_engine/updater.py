@@ -16,14 +16,21 @@ from kerastorch._engine.gradients import Gradients
 from kerastorch._engine.settings import Settings
 from kerastorch.losses._base import Term
 from kerastorch.optimizers._clipping import clip, keeps_gradients, norm_of
-from kerastorch.optimizers._fusing import align_state, cut_to_fit, prepare_step
-from kerastorch.optimizers._habits import sync_rate, warn_of_trainable
-from kerastorch.optimizers._rates import get_rate, parameters_of, set_rate
+from kerastorch.optimizers._groups import (
+    get_rate,
+    parameters_of,
+    set_rate,
+    sync_rate,
+    warn_of_trainable,
+)
 from kerastorch.optimizers._recipe import built_from
 from kerastorch.optimizers._scheduling import SchedulerDriver, first_options
 from kerastorch.optimizers._stepping import (
+    align_state,
+    cut_to_fit,
     decay_weights,
     decays,
+    prepare_step,
     repair_copy,
     set_modes,
     with_modes,
@@ -49,13 +56,13 @@ class Updater:
     def __init__(
         self,
         optimizers: dict[str, Optimizer],
-        schedulings: dict[str, SchedulerDriver],
+        drivers: dict[str, SchedulerDriver],
         settings: Settings,
         precision: PrecisionPolicy,
         known: list[nn.Parameter],
     ) -> None:
         """`known` is every parameter of the module and the losses."""
-        self.optimizers, self.schedulings, self.known = optimizers, schedulings, known
+        self.optimizers, self.drivers, self.known = optimizers, drivers, known
         self.names: Names = tuple(optimizers)
         for optimizer in optimizers.values():
             repair_copy(optimizer)
@@ -64,7 +71,7 @@ class Updater:
         held = set(map(id, self.parameters(self.names)))
         # Unlike a trainable parameter that was left out, these were not left out on purpose.
         self.frozen_out = [p for p in known if not p.requires_grad and id(p) not in held]
-        self.first_options = first_options(optimizers, schedulings)
+        self.first_options = first_options(optimizers, drivers)
         self.accumulation_steps = int(settings.gradient_accumulation_steps)
         self.clipnorm, self.clipvalue = settings.global_clipnorm, settings.clipvalue
         self.clipnorm_each = settings.clipnorm
@@ -136,10 +143,10 @@ class Updater:
 
     def _note_rate_set(self, rate: float, names: Names) -> None:
         self.rate_asked = float(rate)
-        for name, scheduling in self.schedulings.items():
-            if name in names and not scheduling.keeps_changes:
+        for name, driver in self.drivers.items():
+            if name in names and not driver.keeps_changes:
                 warn(
-                    f"The scheduler {type(scheduling.scheduler).__name__} will undo this rate at "
+                    f"The scheduler {type(driver.scheduler).__name__} will undo this rate at "
                     "its next step. Pass the rate to compile(), or use kerastorch.schedules."
                 )
 
@@ -201,7 +208,7 @@ class Updater:
         """Take in one batch's loss, and step the optimizers `names` if that fills the window."""
         gradients, parameters = self._gradients(names, strategy), self.parameters(names)
         gradients.add(loss, parts, parameters, is_filler, retain_graph)
-        if self.schedulings:
+        if self.drivers:
             self._count_call(names)
         if gradients.batches == self.accumulation_steps:
             self._apply(names, gradients, parameters)
@@ -233,8 +240,8 @@ class Updater:
 
     def _count_call(self, names: Names) -> None:
         for name in names:
-            if (scheduling := self.schedulings.get(name)) and scheduling.per_update:
-                scheduling.count_call(self.counters.batches_done - self._first_batch)
+            if (driver := self.drivers.get(name)) and driver.per_update:
+                driver.count_call(self.counters.batches_done - self._first_batch)
 
     def flush(self) -> None:
         """Apply what has accumulated, however little."""
@@ -282,7 +289,7 @@ class Updater:
         skipped = scaler.scale(one) < scale
         for name in self.decaying.intersection(names):
             decay_weights(self.optimizers[name], skipped)
-        if any(name in self.schedulings and self.schedulings[name].per_update for name in names):
+        if any(name in self.drivers and self.drivers[name].per_update for name in names):
             if skipped:  # A schedule has to know now.
                 return
         elif names[0] == self.names[0]:
@@ -315,8 +322,8 @@ class Updater:
 
     def note_update(self, names: Names, norm: Tensor | None = None) -> None:
         """Count an update that a compiled step has made by itself."""
-        for scheduling in self.schedulings.values():
-            scheduling.count_call(None)  # Such steps may count their batches only afterwards.
+        for driver in self.drivers.values():
+            driver.count_call(None)  # Such steps may count their batches only afterwards.
         self._after_update(names, norm)
 
     def _after_update(self, names: Names, norm: Tensor | None) -> None:
@@ -327,9 +334,9 @@ class Updater:
             self.counters.updates_done += 1
             self.rate_used = get_rate(self.optimizers[names[0]])
         for name in names:
-            scheduling = self.schedulings.get(name)
-            if scheduling is not None and scheduling.per_update:
-                scheduling.step()
+            driver = self.drivers.get(name)
+            if driver is not None and driver.per_update:
+                driver.step()
                 sync_rate(self.optimizers[name])
 
     def updates_done(self) -> int:
@@ -343,15 +350,15 @@ class Updater:
         rate = get_rate(first) if self.rate_used is None else self.rate_used
         self.counters.epochs_done += 1
         self.sync_rates()
-        for scheduling in self.schedulings.values():
-            if not scheduling.per_update and (logs is not None or not scheduling.needs_validation):
-                scheduling.step(logs)
+        for driver in self.drivers.values():
+            if not driver.per_update and (logs is not None or not driver.needs_validation):
+                driver.step(logs)
         self.sync_rates()
         return rate
 
     def end_fit(self) -> None:
-        for scheduling in self.schedulings.values():
-            scheduling.end()
+        for driver in self.drivers.values():
+            driver.end()
         self._first_batch = self.counters.batches_done
         self.rate_asked, self.is_watched = None, False
         self.discard()
@@ -365,7 +372,7 @@ class Updater:
         self.sync_rates()
         return {
             "optimizers": {k: without_compiler(v.state_dict)() for k, v in self.optimizers.items()},
-            "schedulers": {name: one.state_dict() for name, one in self.schedulings.items()},
+            "schedulers": {name: one.state_dict() for name, one in self.drivers.items()},
             "scalers": {name: one.state_dict() for name, one in self.scalers.items() if one},
             "progress": asdict(self.counters),
             "rate_used": self.rate_used,
@@ -384,8 +391,8 @@ class Updater:
 
     def load_progress(self, state: dict[str, Any]) -> None:
         """Take up all of a `state_dict` but the optimizers' own part."""
-        for name, scheduling in self.schedulings.items():
-            scheduling.load_state_dict(state["schedulers"][name])
+        for name, driver in self.drivers.items():
+            driver.load_state_dict(state["schedulers"][name])
         self._load_scalers(state["scalers"])
         self.counters, self._skipped = Counters(**state["progress"]), 0
         self.rate_used = state["rate_used"]

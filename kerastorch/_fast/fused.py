@@ -11,8 +11,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from kerastorch._base.strides import is_dense
 from kerastorch._fast import torch_private
-from kerastorch.optimizers._fusing import has_layout_of, is_fusable
 from kerastorch.optimizers._scheduling import note_step
+from kerastorch.optimizers._stepping import has_layout_of, is_fusable
 
 Group = dict[str, Any]
 _GRAD = attrgetter("grad")

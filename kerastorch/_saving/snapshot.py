@@ -63,8 +63,8 @@ def signature(subject: SavedModel) -> dict[str, dict[str, str]]:
         for option, value in optimizer.defaults.items():
             if option not in _DEVICE_OPTIONS and isinstance(value, int | float | tuple):
                 described["options"][f"{name}.{option}"] = repr(value)
-    for name, scheduling in setup.updater.schedulings.items():
-        described["scheduler"][name] = type(scheduling.scheduler).__name__
+    for name, driver in setup.updater.drivers.items():
+        described["scheduler"][name] = type(driver.scheduler).__name__
     described["options"] |= setup.updater.first_options
     for key, loss in setup.objective.modules().items():
         options = inspect.signature(type(loss)).parameters

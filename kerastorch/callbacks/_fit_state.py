@@ -156,8 +156,8 @@ class FitState:
     @property
     def schedulers(self) -> list[tuple[Any, bool]]:
         """Each scheduler, and whether a rate that a callback sets outlasts its next step."""
-        schedulings = self._learner.compiled().updater.schedulings.values()
-        return [(one.scheduler, one.keeps_changes) for one in schedulings]
+        drivers = self._learner.compiled().updater.drivers.values()
+        return [(one.scheduler, one.keeps_changes) for one in drivers]
 
     @property
     def callbacks(self) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from kerastorch._base.messages import check_count, check_number
 from kerastorch.callbacks._base import Callback, report, validates_by_clock
 from kerastorch.callbacks._monitor import Monitor, check_monitor
-from kerastorch.optimizers._rates import set_group_rate
+from kerastorch.optimizers._groups import set_group_rate
 
 
 def _refuse_scheduler(callback: Callback, unless_it_keeps_changes: bool) -> None:

@@ -12,13 +12,18 @@ from torch.optim import Optimizer
 from kerastorch._base.layers import matches
 from kerastorch._base.messages import check_number, look_up, suggest, warn
 from kerastorch._base.tree import describe
-from kerastorch.optimizers._fusing import fused_options
-from kerastorch.optimizers._groups import Grouping, split
-from kerastorch.optimizers._habits import warn_of_default_rate
+from kerastorch.optimizers._groups import (
+    SCHEDULED,
+    Grouping,
+    parameters_of,
+    set_group_rate,
+    split,
+    warn_of_default_rate,
+)
 from kerastorch.optimizers._muon import MuonWithAdamW, check_sized, outer_matrices
-from kerastorch.optimizers._rates import SCHEDULED, parameters_of, set_group_rate
 from kerastorch.optimizers._recipe import Optimizer as Recipe
 from kerastorch.optimizers._recipe import arrange, note_built, options_of
+from kerastorch.optimizers._stepping import fused_options
 
 NAMES = {
     name.lower(): value

@@ -10,8 +10,7 @@ from torch import nn
 
 from kerastorch._base.messages import check_count, check_number, suggest, warn
 from kerastorch._base.missing_names import LeftOut
-from kerastorch.optimizers._groups import as_groups, split
-from kerastorch.optimizers._habits import sync_rate
+from kerastorch.optimizers._groups import as_groups, split, sync_rate
 from kerastorch.optimizers._stepping import DECAY
 from kerastorch.optimizers.schedules import LearningRateSchedule
 from kerastorch.schedules import Schedule

@@ -9,7 +9,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from kerastorch._base.messages import check_choice, warn
 from kerastorch._base.tree import describe
-from kerastorch.optimizers._rates import SCHEDULED, get_rate, remember_rates, set_group_rate
+from kerastorch.optimizers._groups import SCHEDULED, get_rate, remember_rates, set_group_rate
 from kerastorch.optimizers.schedules import LearningRateSchedule
 from kerastorch.schedules import Schedule
 
@@ -70,7 +70,7 @@ class SchedulerDriver:
         self.scheduler.load_state_dict(state)
 
 
-class TorchScheduling(SchedulerDriver):
+class TorchDriver(SchedulerDriver):
     def __init__(self, scheduler: Any, per_update: bool) -> None:
         self.scheduler, self.per_update = scheduler, per_update
         self.needs_validation = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
@@ -95,7 +95,7 @@ class TorchScheduling(SchedulerDriver):
             self.scheduler.step(logs["val_loss"])
 
 
-class TimmScheduling(SchedulerDriver):
+class TimmDriver(SchedulerDriver):
     """timm's schedulers keep no count, and know themselves whether they go by epochs."""
 
     def __init__(self, scheduler: Any) -> None:
@@ -129,7 +129,7 @@ def _plateau_of(scheduler: Any) -> lr_scheduler.ReduceLROnPlateau | None:
     return inner if isinstance(inner, lr_scheduler.ReduceLROnPlateau) else None
 
 
-class KerasScheduling(SchedulerDriver):
+class KerasDriver(SchedulerDriver):
     """Sets the rate itself, from the count of steps since `compile`."""
 
     def __init__(
@@ -155,7 +155,7 @@ class KerasScheduling(SchedulerDriver):
         self._apply()
 
 
-class OwnScheduling(SchedulerDriver):
+class FactorDriver(SchedulerDriver):
     """Keeps each group's rate at its peak rate times the schedule's factor."""
 
     keeps_changes = True
@@ -265,9 +265,9 @@ def _counts_updates(scheduler: Any) -> bool:
 def _build(asked: Any, optimizer: Optimizer, interval: str | None) -> SchedulerDriver:
     check_choice("scheduler_interval", interval, [None, "epoch", "update", "step"])
     if isinstance(asked, LearningRateSchedule):
-        return KerasScheduling(asked, optimizer, per_update=interval != "epoch")
+        return KerasDriver(asked, optimizer, per_update=interval != "epoch")
     if isinstance(asked, Schedule):
-        return OwnScheduling(asked, optimizer, per_update=interval != "epoch")
+        return FactorDriver(asked, optimizer, per_update=interval != "epoch")
     if hasattr(asked, "on_epoch_end"):
         name = getattr(asked, "__name__", type(asked).__name__)
         raise TypeError(
@@ -297,13 +297,13 @@ def _build(asked: Any, optimizer: Optimizer, interval: str | None) -> SchedulerD
             f"scheduler=lambda optimizer: {type(scheduler).__name__}(optimizer, ...)."
         )
     per_update = _counts_updates(scheduler) if interval is None else interval != "epoch"
-    scheduling = TimmScheduling(scheduler) if is_timms else TorchScheduling(scheduler, per_update)
-    if interval is not None and scheduling.per_update != per_update:
+    driver = TimmDriver(scheduler) if is_timms else TorchDriver(scheduler, per_update)
+    if interval is not None and driver.per_update != per_update:
         raise ValueError(
             f"scheduler_interval is {interval!r}, but this {type(scheduler).__name__} has "
             f"t_in_epochs={per_update}, which decides. Leave scheduler_interval out."
         )
-    if scheduling.needs_validation and scheduling.per_update:
+    if driver.needs_validation and driver.per_update:
         raise ValueError(
             "ReduceLROnPlateau watches val_loss, which comes once an epoch. "
             f"Remove scheduler_interval={interval!r}."
@@ -319,10 +319,10 @@ def _build(asked: Any, optimizer: Optimizer, interval: str | None) -> SchedulerD
             "the first epoch would train nothing. If it counts updates, pass "
             "scheduler_interval='update'."
         )
-    return scheduling
+    return driver
 
 
-def build_schedulings(
+def build_drivers(
     asked: Any, optimizers: dict[str, Optimizer], interval: str | None
 ) -> dict[str, SchedulerDriver]:
     """Return them under the names of the optimizers that they drive."""
@@ -337,20 +337,20 @@ def build_schedulings(
 
 
 def apply_rate_scales(
-    optimizers: dict[str, Optimizer], schedulings: dict[str, SchedulerDriver]
+    optimizers: dict[str, Optimizer], drivers: dict[str, SchedulerDriver]
 ) -> None:
     """Apply the `lr_scale` of timm's layer-wise groups, which only timm's schedulers look at."""
     for name, optimizer in optimizers.items():
-        groups, scheduling = optimizer.param_groups, schedulings.get(name)
+        groups, driver = optimizer.param_groups, drivers.get(name)
         scales = [group.get("lr_scale", 1) for group in groups]
-        if len(set(scales)) == 1 or isinstance(scheduling, TimmScheduling | KerasScheduling):
+        if len(set(scales)) == 1 or isinstance(driver, TimmDriver | KerasDriver):
             continue
         if len({(float(one["lr"]), float(one.get("initial_lr", 0))) for one in groups}) > 1:
             continue  # They have been applied, by the user or by an earlier compile.
         for group, scale in zip(groups, scales, strict=True):
             for key in group.keys() & {"lr", "initial_lr", "max_lr", "min_lr"}:
                 group[key] = group[key] * scale
-        schedulers = [scheduling.scheduler] if isinstance(scheduling, TorchScheduling) else []
+        schedulers = [driver.scheduler] if isinstance(driver, TorchDriver) else []
         for scheduler in schedulers:
             own = vars(scheduler)
             schedulers += own.get("_schedulers", ())
@@ -359,7 +359,7 @@ def apply_rate_scales(
 
 
 def first_options(
-    optimizers: dict[str, Optimizer], schedulings: dict[str, SchedulerDriver]
+    optimizers: dict[str, Optimizer], drivers: dict[str, SchedulerDriver]
 ) -> dict[str, str]:
     """Describe the numbers that a backup would overwrite, before training has changed them."""
     holders: dict[str, Any] = {}
@@ -367,8 +367,8 @@ def first_options(
         if not optimizer.state:
             groups = enumerate(optimizer.param_groups)
             holders |= {f"{name}.param_groups[{index}]": group for index, group in groups}
-            if isinstance(scheduling := schedulings.get(name), TorchScheduling):
-                holders[f"{name}.scheduler"] = vars(scheduling.scheduler)
+            if isinstance(driver := drivers.get(name), TorchDriver):
+                holders[f"{name}.scheduler"] = vars(driver.scheduler)
     return {
         f"{place}.{key}": repr(value)
         for place, holder in holders.items()

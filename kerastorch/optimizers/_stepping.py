@@ -1,15 +1,26 @@
-"""What some optimizers need round their `step`."""
+"""What an optimizer needs round its `step`: fused kernels, weight decay and its modes.
 
-from collections.abc import Callable, Iterable
+A fused kernel walks the memory of a parameter, its gradient and its state side by side, and on
+the CPU it checks nothing. If their strides differ, it pairs the wrong elements without a word.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.nn.parameter import is_lazy
+from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer
+
+from kerastorch._base.strides import is_dense
+from kerastorch._devices import shards
+from kerastorch._devices.device import capabilities
 
 # In a group: Keras's weight decay, for a class whose own would be added to the gradient.
 DECAY = "decoupled_decay"
+# In half precision the fused kernels round differently enough to notice.
+_DTYPES = (torch.float32, torch.float64)
 
 
 def decays(optimizer: Optimizer) -> bool:
@@ -50,3 +61,130 @@ def repair_copy(optimizer: Optimizer) -> None:
     """Give LBFGS back what a copy or a pickle drops, which is all but its groups and state."""
     if isinstance(optimizer, LBFGS):
         vars(optimizer).update(_params=optimizer.param_groups[0]["params"], _numel_cache=None)
+
+
+def fused_options(
+    optimizer_class: object, parameters: Iterable[Tensor], options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return `{"fused": True}` if the optimizer can take it and `options` leave the choice open.
+
+    SGD never gets it: its fused `step` fails on sparse gradients and on a parameter that thaws
+    later. On the CPU, `_fast/fused.py` calls SGD's kernel on the steps where that is safe.
+
+    Example:
+        >>> fused_options(torch.optim.Adam, torch.nn.Linear(2, 1).parameters(), {})
+        {'fused': True}
+    """
+    chosen = options.get("fused") is not None or options.get("foreach") is not None
+    if optimizer_class not in (Adam, AdamW) or chosen:
+        return {}
+    if options.get("differentiable") or options.get("capturable"):
+        return {}
+    return {"fused": True} if all(map(is_fusable, parameters)) else {}
+
+
+def align_state(optimizer: Optimizer) -> None:
+    """Give the optimizer's state the device, dtype and strides of its parameters."""
+    for group in optimizer.param_groups:
+        devices = {parameter.device for parameter in group["params"] if group.get("fused")}
+        if not all(capabilities(device).fused_adam for device in devices):
+            group["fused"] = None
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                if key == "step" and isinstance(value, Tensor):
+                    on_device = group.get("fused") or group.get("capturable")
+                    state[key] = value.to(parameter.device if on_device else "cpu")
+                else:
+                    state[key] = _aligned(value, parameter)
+
+
+def cut_to_fit(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """Shard a `state_dict` as its parameters are. Torch would first put it on the device whole."""
+    own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if not any(map(shards.is_shard, own)):
+        return saved
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    state = dict(saved["state"])
+    for number, parameter in zip(numbers, own, strict=False):
+        if number in state:
+            state[number] = {k: shards.like(one, parameter) for k, one in state[number].items()}
+    return saved | {"state": state}
+
+
+def prepare_step(optimizer: Optimizer) -> None:
+    """Make `optimizer.step()` safe for the gradients that are there now."""
+    fused = [group for group in optimizer.param_groups if group.get("fused")]
+    for group in fused:
+        used = [parameter for parameter in group["params"] if parameter.grad is not None]
+        if not all(_is_safe_to_fuse(parameter) for parameter in used) or (
+            isinstance(optimizer, SGD) and _momentum_is_partly_missing(optimizer, used)
+        ):
+            group["fused"] = False
+            continue
+        for parameter in used:
+            _check_shapes(optimizer.state.get(parameter, {}), parameter)
+            parameter.grad = _aligned(parameter.grad, parameter)
+    if fused:
+        align_state(optimizer)
+    if "fused" in optimizer.defaults and not all(g["fused"] for g in optimizer.param_groups):
+        # Or a GradScaler would hand its scale to an optimizer that is no longer fused.
+        vars(optimizer).pop("_step_supports_amp_scaling", None)
+
+
+def is_fusable(parameter: Tensor) -> bool:
+    is_plain = type(parameter) in (Tensor, torch.nn.Parameter)
+    return (
+        (is_plain or is_lazy(parameter) or shards.is_shard(parameter))
+        and capabilities(parameter.device).fused_adam
+        and parameter.dtype in _DTYPES
+        and parameter.layout == torch.strided
+    )
+
+
+def _is_safe_to_fuse(parameter: Tensor) -> bool:
+    assert parameter.grad is not None
+    strided = parameter.grad.layout == parameter.layout == torch.strided
+    return strided and is_dense(parameter.shape, parameter.stride())
+
+
+def _check_shapes(state: dict[str, Any], parameter: Tensor) -> None:
+    for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"):
+        if state.get(key) is not None and state[key].shape != parameter.shape:
+            raise RuntimeError(
+                f"A parameter has shape {tuple(parameter.shape)}, but the optimizer's {key} for it "
+                f"has shape {tuple(state[key].shape)}. After resizing a layer, call compile() "
+                "again for a fresh optimizer."
+            )
+
+
+def _momentum_is_partly_missing(optimizer: Optimizer, parameters: list[Tensor]) -> bool:
+    states = (optimizer.state.get(parameter, {}) for parameter in parameters)
+    return len({state.get("momentum_buffer") is None for state in states}) > 1
+
+
+def has_layout_of(value: Tensor, parameter: Tensor) -> bool:
+    if value.shape != parameter.shape or value.dtype != parameter.dtype:
+        return False
+    if value.layout != torch.strided:
+        return False
+    strides = zip(value.shape, value.stride(), parameter.stride(), strict=True)
+    return all(ours == theirs for size, ours, theirs in strides if size > 1)
+
+
+def _aligned(value: Any, parameter: Tensor) -> Any:
+    if type(value) is list:  # LBFGS keeps its history in lists.
+        return [_aligned(item, parameter) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    strided = value.layout == parameter.layout == torch.strided
+    if not strided or is_lazy(parameter) or value.shape != parameter.shape:
+        # Scalars such as NAdam's mu_product stay on the CPU, as torch keeps them.
+        return value if value.ndim == 0 and value.is_cpu else value.to(parameter.device)
+    if not (value.is_floating_point() and parameter.is_floating_point()):
+        return value.to(parameter.device)
+    if type(parameter) is not torch.nn.Parameter and shards.is_shard(parameter):
+        return shards.like(value, parameter)
+    if value.device == parameter.device and has_layout_of(value, parameter):
+        return value
+    return torch.empty_like(parameter).copy_(value)

@@ -9,7 +9,7 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 
 from kerastorch import Model
 from kerastorch._fast.fused import FusedUpdate
-from kerastorch.optimizers._fusing import align_state, fused_options, prepare_step
+from kerastorch.optimizers._stepping import align_state, fused_options, prepare_step
 
 
 class Stepper:

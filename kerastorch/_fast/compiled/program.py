@@ -20,7 +20,7 @@ from kerastorch._fast.compiled import compiler
 from kerastorch._fast.compiled.compiler import Captured, Capturer, Refusal, Runner
 from kerastorch._fast.compiled.cuda import Replay
 from kerastorch._fast.compiled.rules import Decisions
-from kerastorch._fast.compiled.updates import Recipe, clip, hyperparameters, recipe_for, update
+from kerastorch._fast.compiled.updates import UpdatePlan, clip, hyperparameters, plan_for, update
 
 T = TypeVar("T")
 
@@ -35,10 +35,10 @@ class WholeStep:
     Its outputs are the graph's, then the gradient's norm if it clips that, then the gradients.
     """
 
-    def __init__(self, captured: Captured, recipe: Recipe, batch: list[int]) -> None:
+    def __init__(self, captured: Captured, plan: UpdatePlan, batch: list[int]) -> None:
         """`batch` says which of the graph's inputs come from the batch."""
-        self.recipe, self.batch = recipe, batch
-        trained = [place for places in recipe.places for place in places]
+        self.plan, self.batch = plan, batch
+        trained = [place for places in plan.places for place in places]
         # As in torch, a parameter without a gradient is left alone: no decay and no momentum.
         self.updated: list[int] = []
 
@@ -56,7 +56,7 @@ class WholeStep:
             raise Refusal("no parameter of the optimizer reaches the loss.")
         self._state_keys = [
             (place, key)
-            for places, rule in zip(recipe.places, recipe.rules, strict=True)
+            for places, rule in zip(plan.places, plan.rules, strict=True)
             for place in places
             if place in self.updated
             for key in rule.keys
@@ -76,7 +76,7 @@ class WholeStep:
         return inputs
 
     def read_numbers(self, updater: Updater) -> None:
-        values = hyperparameters(updater, self.recipe)
+        values = hyperparameters(updater, self.plan)
         if values != self._values:
             self._values = values
             if self._array is None:
@@ -86,7 +86,7 @@ class WholeStep:
                 self._array[:] = values
 
     def norm_in(self, outputs: Sequence[Tensor]) -> Tensor | None:
-        return outputs[-len(self.updated) - 1] if self.recipe.clips_norm else None
+        return outputs[-len(self.updated) - 1] if self.plan.clips_norm else None
 
     def run(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         with torch.set_grad_enabled(False):
@@ -94,11 +94,11 @@ class WholeStep:
 
     def _build(self, inputs: list[Tensor]) -> None:
         parameter = inputs[self.updated[0]]
-        self._numbers = parameter.new_zeros(2 + sum(rule.count for rule in self.recipe.rules))
+        self._numbers = parameter.new_zeros(2 + sum(rule.count for rule in self.plan.rules))
         self._array = self._numbers.numpy() if parameter.is_cpu else None
         self._values = []
         given = [tensor.detach() for tensor in _examples([*inputs, self._numbers])]
-        key = fingerprint(self._traced, given, self.recipe, self.updated)
+        key = fingerprint(self._traced, given, self.plan, self.updated)
         if key not in _BUILT:
             _BUILT[key] = compiler.lower(compiler.trace(self._step, given), given)
         self._run = _BUILT[key]
@@ -108,20 +108,20 @@ class WholeStep:
         self._fits = torch_private.layout_check(inputs)
 
     def _step(self, *inputs: Tensor) -> list[Tensor]:
-        recipe, count = self.recipe, len(inputs) - len(self._state_keys) - 1
+        plan, count = self.plan, len(inputs) - len(self._state_keys) - 1
         results = self._traced(*inputs[:count])
         outputs, found = results[: -len(self.updated)], results[-len(self.updated) :]
         found, numbers = [gradient.clone() for gradient in found], inputs[-1].unbind()
-        norm = clip(recipe, numbers, found)
+        norm = clip(plan, numbers, found)
         gradients = {place: one.clone() for place, one in zip(self.updated, found, strict=True)}
         states: dict[int, dict[str, Tensor]] = {place: {} for place in self.updated}
         for (place, key), tensor in zip(self._state_keys, inputs[count:-1], strict=True):
             states[place][key] = tensor
         groups = [
             [(inputs[i], gradients[i], states[i]) for i in places if i in gradients]
-            for places in recipe.places
+            for places in plan.places
         ]
-        update(recipe, numbers, groups)
+        update(plan, numbers, groups)
         return [*outputs, *([] if norm is None else [norm]), *found]
 
 
@@ -140,13 +140,13 @@ class Cache:
     def whole(
         self, captured: Captured, updater: Updater, batch: list[Tensor], decisions: Decisions
     ) -> WholeStep:
-        inputs, recipe = captured.inputs, recipe_for(updater, captured.inputs)
+        inputs, plan = captured.inputs, plan_for(updater, captured.inputs)
 
         def make() -> WholeStep:
             given = set(map(id, batch))
-            return WholeStep(captured, recipe, [i for i, t in enumerate(inputs) if id(t) in given])
+            return WholeStep(captured, plan, [i for i, t in enumerate(inputs) if id(t) in given])
 
-        return self._program(captured, recipe, decisions, make)
+        return self._program(captured, plan, decisions, make)
 
     def differentiable(self, captured: Captured, decisions: Decisions) -> Runner:
         """Return the compiled graph, whose compiled backward pass autograd calls."""
@@ -157,11 +157,15 @@ class Cache:
         return self._program(captured, None, decisions, make)
 
     def _program(
-        self, captured: Captured, recipe: Recipe | None, decisions: Decisions, make: Callable[[], T]
+        self,
+        captured: Captured,
+        plan: UpdatePlan | None,
+        decisions: Decisions,
+        make: Callable[[], T],
     ) -> T:
-        key = (captured.graph, recipe)
+        key = (captured.graph, plan)
         if key not in self._programs:
-            name = fingerprint(captured.graph, captured.inputs, recipe)
+            name = fingerprint(captured.graph, captured.inputs, plan)
             decisions.count_program(name)
             self._programs[key] = name, make()
         name, program = self._programs[key]

@@ -128,7 +128,7 @@ def why_not_whole(step: Step, tensors: Sequence[Tensor]) -> str | None:
 
 def has_known_schedules(updater: Updater) -> bool:
     """Say whether no schedule of the user's runs between two batches."""
-    stepping = (one.scheduler for one in updater.schedulings.values() if one.per_update)
+    stepping = (one.scheduler for one in updater.drivers.values() if one.per_update)
     ours = [OneCycleLR, *vars(schedules).values(), *vars(keras_schedules).values()]
     return all(type(one) in ours for one in stepping)
 

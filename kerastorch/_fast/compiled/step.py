@@ -190,7 +190,7 @@ class CompiledStep:
         updater, tracker, decisions = self._step.updater, self._step.tracker, self._decisions
         slots = [(p, i) for i, one in enumerate(given) for p in whole.batch if inputs[p] is one]
         is_alike, names = torch_private.layout_check(given), updater.names
-        is_scheduled = any(one.per_update for one in updater.schedulings.values())
+        is_scheduled = any(one.per_update for one in updater.drivers.values())
 
         def repeat(batch: Batch) -> bool:
             tensors = batch_tensors(batch)

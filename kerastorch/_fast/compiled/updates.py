@@ -131,7 +131,7 @@ def rule_for(optimizer: Optimizer, group: Group) -> Rule | None:
     return AdamRule(group["maximize"], group["amsgrad"], group["decoupled_weight_decay"])
 
 
-class Recipe(NamedTuple):
+class UpdatePlan(NamedTuple):
     """All that shapes an update."""
 
     places: tuple[tuple[int, ...], ...]  # By group: which of some tensors it trains.
@@ -141,7 +141,7 @@ class Recipe(NamedTuple):
     clips_value: bool
 
 
-def recipe_for(updater: Updater, tensors: Sequence[Tensor]) -> Recipe:
+def plan_for(updater: Updater, tensors: Sequence[Tensor]) -> UpdatePlan:
     optimizer = updater.optimizers[updater.names[0]]
     # The first place of a tied tensor stands for them all.
     known = {id(one): i for i, one in reversed(list(enumerate(tensors))) if one.requires_grad}
@@ -153,45 +153,45 @@ def recipe_for(updater: Updater, tensors: Sequence[Tensor]) -> Recipe:
     ]
     columns: list[Any] = [tuple(one[column] for one in found) for column in range(3)]
     clips = updater.clipnorm is not None, updater.clipvalue is not None
-    return Recipe._make([*columns, *clips])
+    return UpdatePlan._make([*columns, *clips])
 
 
-def hyperparameters(updater: Updater, recipe: Recipe) -> list[float]:
+def hyperparameters(updater: Updater, plan: UpdatePlan) -> list[float]:
     """Return the two limits of clipping, then each group's numbers."""
     values = [updater.clipnorm or 0, updater.clipvalue or 0]
     groups = updater.optimizers[updater.names[0]].param_groups
-    for rule, index in zip(recipe.rules, recipe.groups, strict=True):
+    for rule, index in zip(plan.rules, plan.groups, strict=True):
         values += map(float, rule.numbers(groups[index]))
     return values
 
 
 def clip(
-    recipe: Recipe,
+    plan: UpdatePlan,
     numbers: Sequence[Tensor],
     gradients: list[Tensor],
     total: Callable[[Tensor], Tensor] = torch.sum,
 ) -> Tensor | None:
     """Clip in place, and return the norm if it was needed. `total` sums one fit's values."""
     norm = None
-    if recipe.clips_norm:  # The formula of torch.nn.utils.clip_grad_norm_.
+    if plan.clips_norm:  # The formula of torch.nn.utils.clip_grad_norm_.
         norm = torch.stack([total(gradient.square()) for gradient in gradients]).sum(0).sqrt()
     for gradient in gradients:
         if norm is not None:
             gradient.mul_((numbers[0] / (norm + 1e-6)).clamp(max=1))
-        if recipe.clips_value:
+        if plan.clips_value:
             gradient.clamp_(-numbers[1], numbers[1])
     return norm
 
 
 def update(
-    recipe: Recipe,
+    plan: UpdatePlan,
     numbers: Sequence[Tensor],
     groups: list[list[Row]],
     wide: torch.dtype = torch.float64,
 ) -> None:
     """Update in place. The gradients are overwritten."""
     numbers = numbers[2:]
-    for rows, rule in zip(groups, recipe.rules, strict=True):
+    for rows, rule in zip(groups, plan.rules, strict=True):
         own, numbers = numbers[: rule.count], numbers[rule.count :]
         for _, gradient, _ in rows if rule.maximize else ():
             gradient.neg_()

@@ -21,7 +21,7 @@ from kerastorch._fast import torch_private
 from kerastorch._fast.compiled import compiler, rules
 from kerastorch._fast.compiled.compiler import Refusal
 from kerastorch._fast.compiled.notes import Notebook, batch_tensors, tell
-from kerastorch._fast.compiled.updates import recipe_for
+from kerastorch._fast.compiled.updates import plan_for
 from kerastorch._fast.stacked.guard import Guard
 from kerastorch._fast.stacked.likeness import Slot, check_subclass, describe, survey
 from kerastorch._fast.stacked.stack import Share, Stack
@@ -161,16 +161,16 @@ class Member:
         if reason := rules.why_not_whole(step, list({id(one): one for one in own}.values())):
             self._refusal = reason
             return 0
-        recipe, state = recipe_for(updater, own), updater.optimizers[updater.names[0]].state
-        pairs = zip(recipe.places, recipe.rules, strict=True)
+        plan, state = plan_for(updater, own), updater.optimizers[updater.names[0]].state
+        pairs = zip(plan.places, plan.rules, strict=True)
         if not all(
             key in state.get(own[i], ()) for at, rule in pairs for i in at for key in rule.keys
         ):
             return 0  # A layer has been thawed, and an eager step has yet to make its state.
         assert self._default is not None
         tensors = list(map(batch_tensors, batches))
-        self._share = share = Share(step, self._default, slots, recipe, batches, tensors)
-        self._likeness = (self._fixed, self._facts, recipe)
+        self._share = share = Share(step, self._default, slots, plan, batches, tensors)
+        self._likeness = (self._fixed, self._facts, plan)
         try:
             self._task.hand_in(self)
         finally:

@@ -20,7 +20,7 @@ from kerastorch._engine.protocols import Checks
 from kerastorch._engine.step import Step
 from kerastorch._fast.compiled.compiler import Output, Refusal
 from kerastorch._fast.compiled.notes import Note, Notebook
-from kerastorch._fast.compiled.updates import Recipe, clip, hyperparameters, update
+from kerastorch._fast.compiled.updates import UpdatePlan, clip, hyperparameters, update
 from kerastorch._fast.stacked.guard import Guard
 from kerastorch._fast.stacked.likeness import HELD_ELSEWHERE, Slot
 from kerastorch._fast.stacked.totals import notes_of_each
@@ -37,7 +37,7 @@ class Share:
     step: Step
     default: Callable[..., Any]  # `Model.test_step`.
     slots: list[Slot]
-    recipe: Recipe  # Its places are among the slots.
+    plan: UpdatePlan  # Its places are among the slots.
     batches: list[Batch]
     tensors: list[list[Tensor]]  # Of each batch.
     done: int = 0
@@ -47,7 +47,7 @@ class Share:
     def __post_init__(self) -> None:
         self.updater = updater = self.step.updater
         self.optimizer = updater.optimizers[updater.names[0]]
-        self.is_scheduled = any(one.per_update for one in updater.schedulings.values())
+        self.is_scheduled = any(one.per_update for one in updater.drivers.values())
         self.own = [table[name] for table, name in self.slots]
 
 
@@ -68,7 +68,7 @@ class Stack:
 
     def __init__(self, shares: list[Share], guard: Guard) -> None:
         self._shares, self._lead, self._guard = shares, shares[0], guard
-        lead, places = self._lead, self._lead.recipe.places
+        lead, places = self._lead, self._lead.plan.places
         self._notebook = Notebook(lead.step.tracker)
         self._losses = [_for_vmap(head.loss) for head in lead.step.objective.losses]
         trained = {id(lead.own[place]) for group in places for place in group}
@@ -90,7 +90,7 @@ class Stack:
         self._scratch = [torch.empty_like(self._rows[i, "weights"]) for i in range(len(places))]
         has_float64 = capabilities(self._scratch[0].device).float64
         self._wide = torch.float64 if has_float64 else torch.float32
-        self._numbers = [hyperparameters(share.updater, share.recipe) for share in shares]
+        self._numbers = [hyperparameters(share.updater, share.plan) for share in shares]
         self._table: Tensor | None = None
         self._scheduled = {row for row, share in enumerate(shares) if share.is_scheduled}
         self._spells: list[_Spell] = []
@@ -98,8 +98,8 @@ class Stack:
     def _gather(self) -> dict[tuple[int, str], list[list[Tensor]]]:
         """Return each fit's tensors, by group and key of state, or by the slot of any other."""
         found: dict[tuple[int, str], list[list[Tensor]]] = {}
-        recipe = self._lead.recipe
-        for index, (places, rule) in enumerate(zip(recipe.places, recipe.rules, strict=True)):
+        plan = self._lead.plan
+        for index, (places, rule) in enumerate(zip(plan.places, plan.rules, strict=True)):
             weights = [[share.own[place] for place in places] for share in self._shares]
             found[index, "weights"] = weights
             for key in rule.keys:
@@ -160,7 +160,7 @@ class Stack:
         lead = self._lead
         trained = [
             _shaped(part, lead.own[place]).requires_grad_()
-            for index, places in enumerate(lead.recipe.places)
+            for index, places in enumerate(lead.plan.places)
             for place, part in zip(places, self._split(held[index, "weights"], places), strict=True)
         ]
         others = [_shaped(held[place, "other"], lead.own[place]) for place in self._others]
@@ -220,17 +220,17 @@ class Stack:
         self, held: dict[tuple[int, str], Tensor], numbers: Tensor, gradients: Sequence[Tensor]
     ) -> Tensor | None:
         """Return each fit's gradient norm, where clipping has needed it."""
-        recipe, remaining, count = self._lead.recipe, iter(gradients), len(numbers)
+        plan, remaining, count = self._lead.plan, iter(gradients), len(numbers)
         groups = []
-        for index, (places, rule) in enumerate(zip(recipe.places, recipe.rules, strict=True)):
+        for index, (places, rule) in enumerate(zip(plan.places, plan.rules, strict=True)):
             joined = self._scratch[index][:count]
             torch.cat([_flat(next(remaining)) for _ in places], 1, out=joined)
             groups.append(
                 [(held[index, "weights"], joined, {k: held[index, k] for k in rule.keys})]
             )
         columns, joined_all = numbers.split(1, 1), [rows[0][1] for rows in groups]
-        norms = clip(recipe, columns, joined_all, lambda one: one.sum(1, keepdim=True))
-        update(recipe, columns, groups, self._wide)
+        norms = clip(plan, columns, joined_all, lambda one: one.sum(1, keepdim=True))
+        update(plan, columns, groups, self._wide)
         return norms
 
     def _move_schedule(self, row: int, norm: Tensor | None) -> None:
@@ -239,7 +239,7 @@ class Stack:
             share.updater.note_update(share.updater.names, norm)
         except Exception as error:
             share.error = error
-        self._numbers[row], self._table = hyperparameters(share.updater, share.recipe), None
+        self._numbers[row], self._table = hyperparameters(share.updater, share.plan), None
 
     def _report(self, spell: _Spell) -> None:
         count = len(spell.outputs)
