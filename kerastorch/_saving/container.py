@@ -15,13 +15,12 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch import Tensor
 
-from kerastorch._base.files import LoadError, atomic_write
+from kerastorch._base.files import LoadError, Location, atomic_write, local_copy
 from kerastorch._devices.transfer import NoFloat64Error
 from kerastorch._saving import tensors as layout
 from kerastorch._saving.draft import Draft
@@ -36,7 +35,7 @@ _WORTH_A_SYNC = 1 << 24
 
 
 def write(
-    path: Path,
+    path: Location,
     document: dict[str, Any],
     tensors: Mapping[str, Tensor],
     links: Mapping[str, str],
@@ -57,12 +56,12 @@ def write(
         file.write(struct.pack(f"<{len(checksums)}I", *checksums))
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read(file: BinaryIO, path: Location) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return a file's document and its tensors, on the CPU, having checked every byte of them."""
-    kind = identify(path)
+    kind = identify(file)
     if kind != "hdf5":
         raise LoadError(_OTHER_KINDS[kind].format(path=path))
-    with path.open("rb") as file, reading(path):
+    with reading(path):
         document, offsets, checksums = _read_directory(file, path)
         index = document["tensors"]
         tensors, found = {}, []
@@ -87,7 +86,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Location) -> Iterator[None]:
     """Turn whatever a malformed file makes the block raise into a `LoadError`."""
     try:
         yield
@@ -101,12 +100,19 @@ def reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def identify(path: Path) -> str:
-    """Tell a file's kind from its content: "hdf5", or a key of `_OTHER_KINDS`."""
+@contextmanager
+def opened(path: Location) -> Iterator[BinaryIO]:
+    """Open a saved file once, so that all reads are of one file even if it is replaced."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the path of a saved file.")
-    with path.open("rb") as file:
-        head = file.read(64)
+    with local_copy(path) as local, local.open("rb") as file:
+        yield file
+
+
+def identify(file: BinaryIO) -> str:
+    """Tell a file's kind from its content: "hdf5", or a key of `_OTHER_KINDS`."""
+    file.seek(0)
+    head = file.read(64)
     if head.startswith(_SIGNATURE):
         return "hdf5"
     if _SIGNATURE.startswith(head):
@@ -115,7 +121,7 @@ def identify(path: Path) -> str:
         return "safetensors"
     if head.startswith(b"PK"):
         try:
-            with zipfile.ZipFile(path) as archive:
+            with zipfile.ZipFile(file) as archive:
                 names = {name.rpartition("/")[2] for name in archive.namelist()}
         except (zipfile.BadZipFile, ValueError, NotImplementedError):
             return "truncated"
@@ -204,7 +210,7 @@ def _write_tensors(
 
 
 def _read_directory(
-    file: BinaryIO, path: Path
+    file: BinaryIO, path: Location
 ) -> tuple[dict[str, Any], dict[str, int], tuple[int, ...]]:
     """Return the document, and each tensor's offset and checksum. Nothing large is allocated."""
     import h5py
@@ -260,7 +266,7 @@ def _read_directory(
     return document, offsets, checksums[1:]
 
 
-def _check_version(root: Any, path: Path) -> None:
+def _check_version(root: Any, path: Location) -> None:
     if "kerastorch_format" not in root.attrs:
         by_keras = "keras_version" in root.attrs or {b"layers", b"vars"} <= set(root.id)
         raise LoadError(_OTHER_KINDS["keras" if by_keras else "unknown"].format(path=path))

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerastorch._base.files import LoadError
+from kerastorch._base.files import LoadError, Location
+from kerastorch._base.urls import Url
 from kerastorch._devices.device import capabilities
 from kerastorch._saving import container, generators, names, objects, rows
 from kerastorch._saving.encode import FACTORIES, MAPPINGS, MAX_DEPTH, TORCH_CONSTANTS
@@ -20,7 +21,13 @@ from kerastorch._saving.tensors import from_sparse_parts
 
 MAX_MODULES = 1_000_000
 _CPU = torch.device("cpu")
-_FROM_TEXT: Any = {"float": float, "complex": complex, "bytes": bytes.fromhex, "path": Path}
+_FROM_TEXT: Any = {
+    "float": float,
+    "complex": complex,
+    "bytes": bytes.fromhex,
+    "path": Path,
+    "url": Url,
+}
 _SEQUENCES = {"tuple": tuple, "frozenset": frozenset, "Size": torch.Size}
 
 
@@ -31,12 +38,16 @@ class Decoder:
     """
 
     def __init__(
-        self, path: Path, custom_objects: names.CustomObjects = None, device: torch.device = _CPU
+        self,
+        path: Location,
+        custom_objects: names.CustomObjects = None,
+        device: torch.device = _CPU,
     ) -> None:
         self.path = path
         self._resolver = names.Resolver(custom_objects)
         self._device = device
-        document, self._tensors = container.read(path)
+        with container.opened(path) as file:
+            document, self._tensors = container.read(file, path)
         with container.reading(path):
             self._sections, self._table = dict(document["sections"]), list(document["objects"])
             self.versions = dict(document.get("versions", {}))

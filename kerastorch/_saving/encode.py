@@ -7,13 +7,15 @@ import math
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kerastorch._base.files import Location
+from kerastorch._base.urls import Url
 from kerastorch._devices import shards
 from kerastorch._saving import container, generators, names, objects, rows
 from kerastorch._saving.objects import Unstorable
@@ -75,7 +77,7 @@ class Encoder:
         modules = {names.package_to_import(name) for name in named if name not in custom}
         return custom, sorted(filter(None, modules))
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Location) -> None:
         document = {
             "versions": names.versions(),
             "sections": self._sections,
@@ -129,6 +131,8 @@ class Encoder:
             return {"torch": str(value).removeprefix("torch.")}
         if cls is torch.device:
             return {"device": str(value)}
+        if cls is Url:
+            return {"url": value.text}
         if isinstance(value, PurePath):
             return {"path": value.as_posix()}
         if isinstance(value, np.generic) and value.dtype.kind in "biufcU":

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from inspect import Parameter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.passes import move_to_device_pass
 
-from kerastorch._base.files import PathLike, as_path, atomic_write
+from kerastorch._base.files import Location, PathLike, as_path, atomic_write
 from kerastorch._devices.shards import is_sharded
 from kerastorch._engine.forward import IntegerCasts
 from kerastorch._saving.objects import unwrap
@@ -172,7 +171,7 @@ def _names(values: Any) -> list[str] | None:
 
 def _write_onnx(
     program: ExportedProgram,
-    path: Path,
+    path: Location,
     inputs: list[str] | None,
     outputs: list[str] | None,
     labels: list[dict[int, str]],

@@ -6,12 +6,12 @@ import pickle
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, BinaryIO, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from kerastorch._base.files import LoadError
+from kerastorch._base.files import LoadError, Location
 from kerastorch._base.messages import warn
 from kerastorch._saving import container
 from kerastorch._saving.names import derives_from, imported
@@ -42,9 +42,10 @@ class _Unread:
         pass
 
 
-def read_torch(path: Path) -> Mapping[str, Any]:
+def read_torch(file: BinaryIO, path: Location) -> Mapping[str, Any]:
     stand_ins: list[Any] = [(_Unread, name) for name in _BYSTANDERS]
-    with container.reading(path), path.open("rb") as file:
+    file.seek(0)
+    with container.reading(path):
         try:
             with torch.serialization.safe_globals(stand_ins):
                 content = torch.load(file, map_location="cpu", weights_only=True)
@@ -87,7 +88,7 @@ def _is_state_dict(value: Any) -> TypeGuard[Mapping[str, Any]]:
     )
 
 
-def read_folder(path: Path, read: Callable[[Path], Mapping[str, Any]]) -> Mapping[str, Any]:
+def read_folder(path: Location, read: Callable[[Location], Mapping[str, Any]]) -> Mapping[str, Any]:
     """Read what `save_pretrained` wrote. `path` is the folder, or the index of its shards."""
     if path.is_dir():
         found = [path / name for name in _FOLDER_FILES if (path / name).is_file()]
@@ -140,7 +141,9 @@ def _by_identity(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, 
     return {name: keys[id(value)] for name, value in saved.items() if id(value) in keys}
 
 
-def without_prefix(weights: dict[str, Any], wanted: Collection[str], path: Path) -> dict[str, Any]:
+def without_prefix(
+    weights: dict[str, Any], wanted: Collection[str], path: Location
+) -> dict[str, Any]:
     """Where no key fits, look for the network under an attribute, as a Lightning module has it."""
     if not weights or any(key in wanted for key in weights):
         return weights

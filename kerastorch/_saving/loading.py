@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from kerastorch._base.files import LoadError, PathLike, as_path
+from kerastorch._base.files import LoadError, Location, PathLike, as_path
 from kerastorch._base.messages import warn
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.settings import Settings
@@ -78,7 +77,7 @@ def load_model(
     return model
 
 
-def read_note(path: Path) -> Any:
+def read_note(path: Location) -> Any:
     try:
         return Decoder(path).get("note")
     except (LoadError, OSError):

@@ -7,7 +7,6 @@ import json
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,9 +17,11 @@ from kerastorch._base.files import (
     HDF5_SUFFIXES,
     TORCH_SUFFIXES,
     LoadError,
+    Location,
     PathLike,
     as_path,
     atomic_write,
+    local_copy,
     weights_path,
 )
 from kerastorch._devices import shards
@@ -149,7 +150,9 @@ def undone_on_error(module: nn.Module) -> Iterator[None]:
         raise
 
 
-def assign(module: nn.Module, weights: Mapping[str, Any], path: Path, strict: bool) -> list[str]:
+def assign(
+    module: nn.Module, weights: Mapping[str, Any], path: Location, strict: bool
+) -> list[str]:
     """Copy `weights` into `module`, and return the names that were skipped on either side."""
     module = unwrap(module)
     own, names = module.state_dict(keep_vars=True), plain_names(module)
@@ -214,7 +217,7 @@ def _in_own_keys(
     weights: Mapping[str, Any],
     own: Mapping[str, Any],
     real_keys: Mapping[str, str],
-    path: Path,
+    path: Location,
 ) -> tuple[dict[str, Any], set[str]]:
     """Return a file's entries under the model's plain keys, and the keys that it may lack."""
     left_out = set(getattr(weights, "_metadata", {}).get(_LEFT_OUT, {}).get("keys", ()))
@@ -275,16 +278,21 @@ def _without_wrappers(weights: Mapping[str, Any], wanted: Mapping[str, str]) -> 
     return {key if key in wanted else fit(key): value for key, value in best.items()}
 
 
-def _read(path: Path) -> Mapping[str, Any]:
+def _read(path: Location) -> Mapping[str, Any]:
     if path.is_dir() or path.name.endswith(".index.json"):
         return foreign.read_folder(path, _read)
-    kind = container.identify(path)
-    if kind == "torch":
-        return foreign.read_torch(path)
+    with container.opened(path) as file:
+        kind = container.identify(file)
+        if kind == "torch":
+            return foreign.read_torch(file, path)
     if kind == "safetensors":
         library = _safetensors()
-        with container.reading(path), library.safe_open(path, "pt") as file:
-            weights = OrderedDict(library.load_file(path))
+        with (
+            local_copy(path) as local,
+            container.reading(path),
+            library.safe_open(local, "pt") as file,
+        ):
+            weights = OrderedDict(library.load_file(local))
             left_out = json.loads((file.metadata() or {}).get(_LEFT_OUT, "[]"))
     else:
         decoder = Decoder(path)
@@ -294,7 +302,7 @@ def _read(path: Path) -> Mapping[str, Any]:
     return weights
 
 
-def _write_safetensors(weights: Mapping[str, Any], path: Path, left_out: list[str]) -> None:
+def _write_safetensors(weights: Mapping[str, Any], path: Location, left_out: list[str]) -> None:
     metadata = {"format": "pt"} | ({_LEFT_OUT: json.dumps(left_out)} if left_out else {})
     tensors, storages = {}, set()
     for key, value in weights.items():
