@@ -20,8 +20,8 @@ from kerastorch._base.messages import check_count
 from kerastorch._data.arrays import few_rows
 from kerastorch._data.batch import Batch, BatchFormat, Source
 from kerastorch._data.class_names import for_training, renumbered
-from kerastorch._data.columns import is_numbers
 from kerastorch._data.joining import Joiner, as_numpy
+from kerastorch._data.readers import is_numbers
 from kerastorch._data.sources import (
     DEFAULT_BATCH_SIZE,
     DataArguments,

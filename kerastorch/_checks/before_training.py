@@ -89,9 +89,9 @@ def check_validation(
         )
     if not (isinstance(training, Arrays) and isinstance(held_out, Arrays)):
         return
-    if held_out.table.y is None and training.table.y is not None:
+    if held_out.arrays.y is None and training.arrays.y is not None:
         raise ValueError("validation_data has no targets. Pass validation_data=(x_val, y_val).")
-    ours, theirs = training.table.sample_shapes(), held_out.table.sample_shapes()
+    ours, theirs = training.arrays.sample_shapes(), held_out.arrays.sample_shapes()
     if tester.is_default and not half and _differ(ours, theirs, module):
         raise ValueError(
             f"Validation would fail after the first epoch. Its samples have the shapes {theirs}, "

@@ -11,105 +11,105 @@ import torch
 from kerastorch._base.messages import warn
 from kerastorch._base.tree import leaves, named_leaves, with_leaves
 from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite
-from kerastorch._data.columns import (
+from kerastorch._data.order import RowOrder, own_generators, share_rows
+from kerastorch._data.readers import (
     BLOCK_BYTES,
-    Column,
+    ArrayReader,
     Rows,
-    StoredColumn,
-    TensorColumn,
-    as_columns,
+    StoredReader,
+    TensorReader,
+    as_readers,
     blocks_of,
 )
-from kerastorch._data.order import Order, own_generators, share_rows
 from kerastorch._devices.device import capabilities
 
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
-class Table:
-    """Inputs, targets and weights as columns of one length."""
+class AlignedArrays:
+    """Inputs, targets and weights, with a reader for each array and one length for all."""
 
     def __init__(self, x: Any, y: Any, weight: Any) -> None:
-        self.x, self.y = as_columns("x", x), as_columns("y", y)
-        self.weight = as_columns("sample_weight", weight)
-        self.flat = isinstance(self.x, Column) and all(
-            part is None or isinstance(part, Column) for part in (self.y, self.weight)
+        self.x, self.y = as_readers("x", x), as_readers("y", y)
+        self.weight = as_readers("sample_weight", weight)
+        self.flat = isinstance(self.x, ArrayReader) and all(
+            part is None or isinstance(part, ArrayReader) for part in (self.y, self.weight)
         )
         parts = (self.x, self.y, self.weight)
-        self.columns: list[Column] = (
+        self.readers: list[ArrayReader] = (
             [part for part in parts if part is not None] if self.flat else leaves(parts)
         )
         self.inputs = 1 if self.flat else len(leaves(self.x))
-        self.rows = self.columns[0].shape[0] if self.inputs else 0
+        self.rows = self.readers[0].shape[0] if self.inputs else 0
         if self.rows == 0:
             raise ValueError("x has no rows. Pass at least one sample.")
-        for column in self.columns:
-            if column.shape[0] != self.rows:
+        for reader in self.readers:
+            if reader.shape[0] != self.rows:
                 raise ValueError(
-                    f"{self.columns[0].name} has {self.rows} rows, but {column.name} has "
-                    f"{column.shape[0]}. Every array needs one entry a sample on its first axis. "
+                    f"{self.readers[0].name} has {self.rows} rows, but {reader.name} has "
+                    f"{reader.shape[0]}. Every array needs one entry a sample on its first axis. "
                     "A list of arrays means several inputs or targets: if it holds one array a "
                     "sample, join them with numpy.stack."
                 )
 
     def check_finite(self, rows: range, dtype: torch.dtype) -> None:
         """Check what is in RAM. The rest is checked as it is read, to save a pass over the disk."""
-        for column in self.columns:
-            for start, block in column.blocks_to_check(rows):
+        for reader in self.readers:
+            for start, block in reader.blocks_to_check(rows):
                 if not block.is_floating_point():
                     break
                 # What is finite as a float64 may not be as a float32.
                 check_finite(
-                    column.name, block.to(torch.promote_types(dtype, torch.float32)), start
+                    reader.name, block.to(torch.promote_types(dtype, torch.float32)), start
                 )
 
     def sample_shapes(self) -> Any:
         """Return the inputs' and the targets' nesting, with the shape of one row for each array."""
         named = named_leaves({"x": self.x, "y": self.y})
-        return {name: column.shape[1:] for name, column in named}
+        return {name: reader.shape[1:] for name, reader in named}
 
 
 class Arrays(Source):
     in_memory = True
 
-    def __init__(self, table: Table, order: Order) -> None:
-        self.table, self.order, self.form = table, order, order.form
+    def __init__(self, arrays: AlignedArrays, order: RowOrder) -> None:
+        self.arrays, self.order, self.form = arrays, order, order.form
         self.steps, self.rows = order.steps(), order.count()
         self.generators = own_generators(order.sampler)
-        self._columns = table.columns
-        self._row_bytes = sum(column.row_bytes for column in table.columns)
+        self._readers = arrays.readers
+        self._row_bytes = sum(reader.row_bytes for reader in arrays.readers)
         self._rounds = self.form.dtype is not torch.float64 and any(
-            column.values.dtype in (torch.float64, np.float64)
-            for column in table.columns[table.inputs :]
+            reader.values.dtype in (torch.float64, np.float64)
+            for reader in arrays.readers[arrays.inputs :]
         )
-        for column in table.columns if order.shuffle and self.steps != 1 else ():
-            if isinstance(column, StoredColumn) and column.unpacks_again():
+        for reader in arrays.readers if order.shuffle and self.steps != 1 else ():
+            if isinstance(reader, StoredReader) and reader.unpacks_again():
                 warn(
-                    f"{column.name} is compressed in chunks of many rows, and a shuffled batch "
+                    f"{reader.name} is compressed in chunks of many rows, and a shuffled batch "
                     "unpacks a whole chunk for each row, which is many times slower. Read it into "
                     "memory (dataset[:]), store it uncompressed or with one row a chunk, or pass "
                     "shuffle=False."
                 )
         if self.form.check_finite:
-            table.check_finite(order.rows, self.form.dtype)
-        counts = self.form.workers.gather(table.rows)
+            arrays.check_finite(order.rows, self.form.dtype)
+        counts = self.form.workers.gather(arrays.rows)
         if len(set(counts)) > 1:
             raise ValueError(
                 f"The workers were given {counts} rows. Give every worker the whole data: "
                 "each takes its own part of every batch."
             )
-        in_ram = all(column.in_ram for column in table.columns)
+        in_ram = all(reader.in_ram for reader in arrays.readers)
         if not (in_ram and self.form.unchanging and self.steps != 1):
             return
-        if capabilities(self.form.device).has_room_for(table.rows * self._row_bytes):
-            self._columns = [self._moved(index) for index in range(len(table.columns))]
+        if capabilities(self.form.device).has_room_for(arrays.rows * self._row_bytes):
+            self._readers = [self._moved(index) for index in range(len(arrays.readers))]
 
-    def _moved(self, index: int) -> Column:
-        """Move a column block by block, or the host would need a pinned copy of all of it."""
-        column, is_input = self.table.columns[index], index < self.table.inputs
-        blocks = column.blocks(range(self.table.rows))
+    def _moved(self, index: int) -> ArrayReader:
+        """Move an array block by block, or the host would need a pinned copy of all of it."""
+        reader, is_input = self.arrays.readers[index], index < self.arrays.inputs
+        blocks = reader.blocks(range(self.arrays.rows))
         placed = [self.form.place(block, is_input) for _, block in blocks]
-        return TensorColumn(column.name, torch.cat(placed))
+        return TensorReader(reader.name, torch.cat(placed))
 
     def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
         order = self.order
@@ -119,11 +119,11 @@ class Arrays(Source):
         return self._slice(rows, order.sizes(len(rows)), skip)
 
     def targets(self) -> Iterator[Any]:
-        columns, rows = leaves(self.table.y), self.order.rows
-        if not columns:
+        readers, rows = leaves(self.arrays.y), self.order.rows
+        if not readers:
             return
-        for block in blocks_of(rows, sum(column.row_bytes for column in columns)):
-            yield with_leaves(self.table.y, [column.take(block) for column in columns])
+        for block in blocks_of(rows, sum(reader.row_bytes for reader in readers)):
+            yield with_leaves(self.arrays.y, [reader.take(block) for reader in readers])
 
     def first_rows(self, count: int) -> Batch:
         """Return them as a batch, without drawing an order."""
@@ -135,8 +135,8 @@ class Arrays(Source):
         rows = self.order.rows
         chosen = torch.tensor(rows[:: max(1, len(rows) // 16)])
         sums = [torch.tensor([len(rows)], dtype=torch.float64)]
-        for column in self.table.columns:
-            values = column.take(chosen).cpu().reshape(len(chosen), -1).real.double()
+        for reader in self.arrays.readers:
+            values = reader.take(chosen).cpu().reshape(len(chosen), -1).real.double()
             values = values.nan_to_num(0, 0, 0) * torch.linspace(1, 2, values.shape[1])
             sums += [values.relu().sum(1), (-values).relu().sum(1)]
         return torch.cat(sums)
@@ -164,7 +164,7 @@ class Arrays(Source):
 
     def _exact(self, rows: range | torch.Tensor, start: int, size: int) -> Any:
         part = torch.as_tensor(rows[start : start + size])
-        return with_leaves(self.table.y, [column.take(part) for column in leaves(self.table.y)])
+        return with_leaves(self.arrays.y, [reader.take(part) for reader in leaves(self.arrays.y)])
 
     def _share(self, rows: torch.Tensor) -> Batch:
         own, is_filler = share_rows(rows, self.form)
@@ -175,19 +175,19 @@ class Arrays(Source):
 
     def _take(self, rows: Rows) -> list[torch.Tensor]:
         taken = []
-        for index, column in enumerate(self._columns):
-            values = column.take(rows)
-            if self.form.check_finite and isinstance(column, StoredColumn):
-                check_finite(column.name, values)
-            taken.append(self.form.place(values, is_input=index < self.table.inputs))
+        for index, reader in enumerate(self._readers):
+            values = reader.take(rows)
+            if self.form.check_finite and isinstance(reader, StoredReader):
+                check_finite(reader.name, values)
+            taken.append(self.form.place(values, is_input=index < self.arrays.inputs))
         return taken
 
     def _assemble(self, values: Sequence[torch.Tensor], size: int) -> Batch:
-        table = self.table
-        if table.flat:
-            y = None if table.y is None else values[1]
-            return Batch(values[0], y, None if table.weight is None else values[-1], size)
-        x, y, weight = with_leaves((table.x, table.y, table.weight), values)
+        arrays = self.arrays
+        if arrays.flat:
+            y = None if arrays.y is None else values[1]
+            return Batch(values[0], y, None if arrays.weight is None else values[-1], size)
+        x, y, weight = with_leaves((arrays.x, arrays.y, arrays.weight), values)
         return Batch(x, y, weight, size)
 
 

@@ -18,7 +18,7 @@ from torch.utils.data import (
 
 from kerastorch._base.messages import warn
 from kerastorch._data.batch import Batch, BatchFormat, Source
-from kerastorch._data.order import Order, own_generators, set_epoch, share_rows
+from kerastorch._data.order import RowOrder, own_generators, set_epoch, share_rows
 from kerastorch._data.streams import Stream
 
 _CARRIED_OVER = (
@@ -47,9 +47,9 @@ class _Indices:
         yield from self.start()
 
 
-def _draw(order: Order | Any, form: BatchFormat, number: int) -> list[Any]:
+def _draw(order: RowOrder | Any, form: BatchFormat, number: int) -> list[Any]:
     """Return the rows of each batch of pass `number`."""
-    if isinstance(order, Order):
+    if isinstance(order, RowOrder):
         return [rows.tolist() for rows in order.draw_batches(number)]
     set_epoch(order, number)
     set_epoch(getattr(order, "sampler", None), number)
@@ -60,14 +60,14 @@ class Indexed(Stream):
     """A dataset read through a `DataLoader`, in batches that `order` or a batch sampler picks."""
 
     def __init__(
-        self, dataset: Any, order: Order | Any, form: BatchFormat, options: Mapping[str, Any]
+        self, dataset: Any, order: RowOrder | Any, form: BatchFormat, options: Mapping[str, Any]
     ) -> None:
         self._indices = _Indices()
         if form.inputs_only or form.workers.count > 1:
             options = {name: one for name, one in options.items() if name != "in_order"}
         super().__init__(DataLoader(dataset, batch_sampler=self._indices, **options), form)
         self._order, self._has_processes = order, bool(options.get("num_workers"))
-        if isinstance(order, Order):
+        if isinstance(order, RowOrder):
             self.steps, self.rows = order.steps(), order.count()
         else:
             self.steps = len(order) if hasattr(order, "__len__") else None
@@ -142,7 +142,7 @@ def from_loader(loader: DataLoader[Any], form: BatchFormat, training: bool) -> S
             # A DistributedSampler pads with repeats, so it cannot count each row once.
             size = batch_sampler.batch_size * (form.workers.count if sharded else 1)
             rows = range(len(loader.dataset))  # type: ignore[arg-type]
-            order = Order(rows, size, form, sampler=sampler if in_order else None)
+            order = RowOrder(rows, size, form, sampler=sampler if in_order else None)
             return Indexed(loader.dataset, order, form, options)
     if form.inputs_only:
         _warn_of_order(loader, batch_sampler)

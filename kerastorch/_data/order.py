@@ -27,7 +27,7 @@ def share_rows(rows: Any, form: BatchFormat) -> tuple[Any, bool]:
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class RowOrder:
     rows: range
     batch_size: int
     form: BatchFormat

@@ -35,7 +35,7 @@ def is_annotated_image(sample: Any) -> bool:
     return is_pair and is_images(sample[:1]) and is_records(sample[1:]) and "boxes" in sample[1]
 
 
-class Samples(Dataset[Any]):
+class DetectionDataset(Dataset[Any]):
     """A detector's images, and their targets if there are any."""
 
     def __init__(self, images: Any, targets: Sequence[Any] | None) -> None:

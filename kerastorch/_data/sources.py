@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from kerastorch._base.messages import check_count, check_number, warn
 from kerastorch._base.tree import describe
 from kerastorch._data import graphs, samples
-from kerastorch._data.arrays import Arrays, Table
+from kerastorch._data.arrays import AlignedArrays, Arrays
 from kerastorch._data.batch import BatchFormat, Source, unpack
-from kerastorch._data.columns import Column, is_array, is_numbers
 from kerastorch._data.datasets import Indexed, from_loader
-from kerastorch._data.order import Order
+from kerastorch._data.order import RowOrder
+from kerastorch._data.readers import ArrayReader, is_array, is_numbers
 from kerastorch._data.streams import KerasSequence, Stream, is_keras_sequence
 
 DEFAULT_BATCH_SIZE = 32
@@ -149,11 +149,11 @@ def open_split(
 
 
 def _length(rows: Any) -> int:
-    return rows.rows if isinstance(rows, Table) else len(rows)
+    return rows.rows if isinstance(rows, AlignedArrays) else len(rows)
 
 
 def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
-    """Return a `Table` or a map-style dataset, or `None` for a stream."""
+    """Return `AlignedArrays` or a map-style dataset, or `None` for a stream."""
     x, options = asked.x, asked.loader_options or {}
     if not isinstance(options, Mapping) or {"batch_size", "shuffle"} & set(options):
         raise ValueError(
@@ -162,16 +162,16 @@ def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
         )
     if form.takes_samples and asked.sample_weight is None:
         if samples.is_records(asked.y) or (asked.y is None and samples.is_images(x)):
-            return samples.Samples(x, asked.y)
+            return samples.DetectionDataset(x, asked.y)
         if isinstance(x, list) and x and samples.is_annotated_image(x[0]):
-            return samples.Samples(*zip(*x, strict=True))
+            return samples.DetectionDataset(*zip(*x, strict=True))
     if is_in_memory(x):
         if unused := set(options).difference(_ORDER_OPTIONS):
             raise ValueError(
                 f"loader_options {sorted(unused)} do nothing for arrays, which are sliced without "
                 "a DataLoader. Remove them, or pass a Dataset."
             )
-        return Table(*form.take_target(x, asked.y), asked.sample_weight)
+        return AlignedArrays(*form.take_target(x, asked.y), asked.sample_weight)
     is_stream = isinstance(x, Iterable) or is_keras_sequence(x)
     if not (_is_dataset(x, options) or is_stream) or isinstance(x, str | bytes):
         raise TypeError(
@@ -188,7 +188,7 @@ def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
         return None
     if type(x) is TensorDataset and set(options) <= set(_ORDER_OPTIONS):
         inputs, y, weight = unpack(x.tensors)
-        return Table(*form.take_target(inputs, y), None if form.inputs_only else weight)
+        return AlignedArrays(*form.take_target(inputs, y), None if form.inputs_only else weight)
     if len(x) == 0:
         raise ValueError("The dataset has no rows. Pass at least one sample.")
     return x
@@ -197,7 +197,11 @@ def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
 def _batch_size(data: Any, asked: DataArguments, form: BatchFormat) -> int:
     if asked.batch_size is not None:
         return int(asked.batch_size)
-    is_table = isinstance(data, Table) and isinstance(data.x, Column) and len(data.x.shape) == 2
+    is_table = (
+        isinstance(data, AlignedArrays)
+        and isinstance(data.x, ArrayReader)
+        and len(data.x.shape) == 2
+    )
     width = data.x.shape[1] if is_table and asked.allows_large_batches() else None
     if not width or data.rows <= DEFAULT_BATCH_SIZE:
         return DEFAULT_BATCH_SIZE
@@ -207,7 +211,7 @@ def _batch_size(data: Any, asked: DataArguments, form: BatchFormat) -> int:
 def _with_collator(data: Any, asked: DataArguments, form: BatchFormat) -> dict[str, Any]:
     """Return the options of a `DataLoader` over `data`."""
     options = dict(asked.loader_options or {})
-    if isinstance(data, samples.Samples):
+    if isinstance(data, samples.DetectionDataset):
         options.setdefault("collate_fn", samples.as_lists)
     elif form.takes_samples:
         options.setdefault("collate_fn", samples.collate_detections)
@@ -235,8 +239,8 @@ def _open_rows(data: Any, rows: range, asked: DataArguments, form: BatchFormat) 
         )
     if form.inputs_only and (sampler is not None or drop_last):
         warn("With a sampler or drop_last, the predictions are not every row in order.")
-    order = Order(rows, _batch_size(data, asked, form), form, asked.shuffle, sampler, drop_last)
-    if isinstance(data, Table):
+    order = RowOrder(rows, _batch_size(data, asked, form), form, asked.shuffle, sampler, drop_last)
+    if isinstance(data, AlignedArrays):
         return Arrays(data, order)
     return Indexed(data, order, form, options)
 

@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, Dataset
 from kerastorch._base.random import keeping_random_state
 from kerastorch._base.tree import describe, leaves, map_leaves, named_leaves
 from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite, unpack
-from kerastorch._data.columns import as_column, is_array
 from kerastorch._data.graphs import placed
 from kerastorch._data.order import own_generators, set_epoch
+from kerastorch._data.readers import as_reader, is_array
 from kerastorch._data.samples import is_images, is_records
 from kerastorch._data.sharding import drawing_alike, share_stream
 from kerastorch._devices.device import CPU
@@ -34,8 +34,8 @@ def _as_tensors(name: str, part: Any) -> Any:
         is_text = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SU"
         if torch.is_tensor(leaf) or is_text or not is_array(leaf) or not getattr(leaf, "ndim", 1):
             return leaf
-        column = as_column(name, leaf)
-        return column.take(slice(0, column.shape[0]))
+        reader = as_reader(name, leaf)
+        return reader.take(slice(0, reader.shape[0]))
 
     found = leaves(part)
     if isinstance(part, list) and found and all(isinstance(v, numbers.Number) for v in found):

@@ -32,8 +32,8 @@ def _is_tiny(step: Step) -> bool:
     if has_large_activations(module) or any(map(is_lazy, module.parameters())):
         return False
     weights, rows = sum(map(torch.numel, module.parameters())), source.order.batch_size
-    is_table = all(len(column.shape) <= 2 for column in source.table.columns)
-    products = weights * min(rows, source.table.rows)
+    is_table = all(len(reader.shape) <= 2 for reader in source.arrays.readers)
+    products = weights * min(rows, source.arrays.rows)
     return is_table and weights <= _MOST_WEIGHTS and products <= _MOST_PRODUCTS
 
 

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import kerastorch as kt
-from kerastorch._data import arrays, columns
+from kerastorch._data import arrays, readers
 from tests.plain import (
     Echo,
     assert_same_weights,
@@ -274,7 +274,7 @@ def count_reads(monkeypatch, cls, methods):
 
 @pytest.mark.parametrize("kind", ["memmap", "h5py", "sparse"])
 def test_stored_data_is_read_a_block_at_a_time_and_once_a_pass(kind, tmp_path, monkeypatch):
-    for owner in (arrays, columns):
+    for owner in (arrays, readers):
         monkeypatch.setattr(owner, "BLOCK_BYTES", 400)
     module, (x, y) = mlp(), map(np.asarray, table(100))
     expected = outcome(module, x, y)

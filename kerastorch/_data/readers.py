@@ -63,7 +63,7 @@ def blocks_of(rows: range, row_bytes: int) -> Iterator[slice]:
     return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
 
 
-class Column:
+class ArrayReader:
     """An array that is read when its rows are asked for: NumPy, a memmap, an h5py dataset."""
 
     in_ram = True
@@ -86,7 +86,7 @@ class Column:
         return ((block.start, self.take(block)) for block in blocks_of(rows, self.row_bytes))
 
 
-class StoredColumn(Column):
+class StoredReader(ArrayReader):
     in_ram = False
 
     def take(self, rows: Rows) -> torch.Tensor:
@@ -104,7 +104,7 @@ class StoredColumn(Column):
         return self.shape[0] * self.row_bytes > cache
 
 
-class SparseColumn(Column):
+class SparseReader(ArrayReader):
     in_ram = False  # Not in its dense form.
 
     def take(self, rows: Rows) -> torch.Tensor:
@@ -117,7 +117,7 @@ class SparseColumn(Column):
                 yield row - 1, self.take(slice(row - 1, row))
 
 
-class TensorColumn(Column):
+class TensorReader(ArrayReader):
     def take(self, rows: Rows) -> torch.Tensor:
         values: torch.Tensor = self.values
         if isinstance(rows, slice) and values.layout == torch.strided:
@@ -166,11 +166,11 @@ def _from_frame(name: str, frame: Any) -> NDArray[Any]:
     return np.column_stack([_from_series(f"Column {key!r} of {name}", s) for key, s in named])
 
 
-def as_column(name: str, value: Any) -> Column:
+def as_reader(name: str, value: Any) -> ArrayReader:
     if isinstance(value, torch.Tensor):
         value = value.detach() if value.layout == torch.strided else value.detach().to_sparse_coo()
     elif _is_sparse(value):
-        return SparseColumn(name, value.tocsr())
+        return SparseReader(name, value.tocsr())
     elif _is_from(value, "pandas", "DataFrame") or _is_from(value, "polars", "DataFrame"):
         value = _from_frame(name, value)
     elif _is_from(value, "pandas", "Series") or _is_from(value, "polars", "Series"):
@@ -178,7 +178,7 @@ def as_column(name: str, value: Any) -> Column:
     elif isinstance(value, np.memmap) or _is_from(value, "h5py", "Dataset"):
         if value.dtype.kind not in "biufc":
             raise _not_numbers(name, value.dtype)
-        return StoredColumn(name, value)
+        return StoredReader(name, value)
     elif isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         value = np.where(value.mask, np.nan, value.data)
     elif is_array(value) or is_numbers(value):
@@ -195,18 +195,20 @@ def as_column(name: str, value: Any) -> Column:
             f"{name} must be an array, tensor, frame or list with one entry a sample, but got "
             f"{describe(value)}."
         )
-    return TensorColumn(name, value) if isinstance(value, torch.Tensor) else Column(name, value)
+    return (
+        TensorReader(name, value) if isinstance(value, torch.Tensor) else ArrayReader(name, value)
+    )
 
 
-def as_columns(name: str, value: Any) -> Any:
-    """Return `value` with the same nesting, and a `Column` for each array in it."""
+def as_readers(name: str, value: Any) -> Any:
+    """Return `value` with the same nesting, and an `ArrayReader` for each array in it."""
     if value is None:
         return None
     if isinstance(value, Mapping):
-        return {key: as_columns(f"{name}[{key!r}]", item) for key, item in value.items()}
+        return {key: as_readers(f"{name}[{key!r}]", item) for key, item in value.items()}
     # A tuple is several arrays, also when they are written as lists.
     several = isinstance(value, tuple) and value and not isinstance(value[0], numbers.Number)
     if several or (isinstance(value, list) and not is_numbers(value)):
-        items = [as_columns(f"{name}[{index}]", item) for index, item in enumerate(value)]
+        items = [as_readers(f"{name}[{index}]", item) for index, item in enumerate(value)]
         return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
-    return as_column(name, value)
+    return as_reader(name, value)
