@@ -1,13 +1,31 @@
 """Backups: a whole model, with the place that its fit has reached."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from kerastorch._base.files import LoadError, Location, PathLike, as_path
 from kerastorch._base.messages import warn
 from kerastorch._engine.run import Run
 from kerastorch._saving import loading, names, snapshot, variables
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.snapshot import SavedModel
 from kerastorch._saving.writing import save_model
+
+
+def backup_files(folder: PathLike) -> tuple[Location, Location]:
+    """Return where the latest backup goes, and the one before it."""
+    folder = as_path(folder)
+    return folder / "kerastorch-backup.h5", folder / "kerastorch-backup-previous.h5"
+
+
+def read_run(path: Location) -> Mapping[str, Any] | None:
+    """Return a backup's place in its run, or None if there is no such backup to be read."""
+    with suppress(LoadError, FileNotFoundError, NotADirectoryError):
+        place: Mapping[str, Any] = Decoder(path).get("run")
+        return place
+    return None
 
 
 class Backups:

@@ -56,9 +56,8 @@ def say(model: ModelLike, message: str) -> None:
 
 def validates_by_clock(callback: Any) -> bool:
     """Say whether `validation_freq` is an `Every`, under which a monitor acts at a validation."""
-    state = getattr(callback, "fit_state", None)
-    is_fitting = isinstance(state, FitState) and state.is_fitting
-    return is_fitting and isinstance(callback.fit_state.validation_freq, Every)
+    state = getattr(callback, "fit_state", None)  # A user's own loop may be calling the hooks.
+    return state is not None and state.is_fitting and isinstance(state.validation_freq, Every)
 
 
 def report(callback: Any, epoch: int, news: str) -> None:
@@ -110,8 +109,7 @@ class Callback:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a callback is for another run, and must not drag this one's model along.
-        own = vars(self).items()
-        return {k: value for k, value in own if k != "model" and not isinstance(value, FitState)}
+        return {k: value for k, value in vars(self).items() if k not in ("model", "fit_state")}
 
     def idle_hooks(self) -> Collection[Callable[..., Any]]:
         """Return hooks, as `MyCallback.on_train_batch_end`, that these settings leave no work for.

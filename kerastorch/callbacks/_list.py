@@ -2,23 +2,22 @@
 
 import weakref
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from kerastorch._base.tree import describe
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.tracker import Tracker
+from kerastorch._saving.backups import backup_files, read_run
+from kerastorch.callbacks._backup import BackupAndRestore
 from kerastorch.callbacks._base import HOOKS, Callback, ModelLike
 from kerastorch.callbacks._fit_state import FitState
 from kerastorch.callbacks._history import History
 
-_FLAG = (int, np.bool_, Tensor)  # Anything else under such a name is a subclass's own.
 _OTHER_NAMES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
 
 
@@ -114,17 +113,15 @@ class CallbackList:
         self, model: ModelLike, learner: Learner, epochs: int, steps: int | None, verbose: int
     ) -> None:
         self._model, self._workers = model, learner.strategy_for_call().workers
-        self._take_flags()
+        for flag in ("stop_evaluating", "stop_predicting"):
+            vars(model).pop(flag, None)
         if not self.callbacks:
             return
         params = {"epochs": epochs, "steps": steps, "verbose": verbose}
         state = FitState(model, learner)
         for callback in self.callbacks:
-            # A callback from before there was a fit_state may have an attribute of that name.
-            before = getattr(callback, "fit_state", None)
-            if isinstance(before, FitState) or not hasattr(callback, "fit_state"):
-                self._before.append((callback, before))
-                callback.fit_state = state
+            self._before.append((callback, vars(callback).get("fit_state")))
+            callback.fit_state = state
             callback.set_params(params)
             callback.set_model(model)
         for hook in HOOKS:
@@ -133,8 +130,7 @@ class CallbackList:
 
     def stops(self, flag: str) -> bool:
         """Say whether the model's `stop_evaluating` or `stop_predicting` is set, and clear it."""
-        own = vars(self._model)
-        is_set = flag in own and isinstance(own[flag], _FLAG) and bool(own.pop(flag))
+        is_set = bool(vars(self._model).pop(flag, False))
         if self._workers.count == 1:
             return is_set
         hook = "on_test_batch" if flag == "stop_evaluating" else "on_predict_batch"
@@ -144,11 +140,11 @@ class CallbackList:
             raise RuntimeError(f"With several workers, set {flag} in a callback's batch hook.")
         return False
 
-    def _take_flags(self) -> None:
-        own = vars(self._model)
-        for flag in ("stop_evaluating", "stop_predicting"):
-            if isinstance(own.get(flag), _FLAG):
-                own.pop(flag, None)
+    def saved_run(self) -> Mapping[str, Any] | None:
+        """Return the `Run.state_dict()` that this fit would resume from. It changes no file."""
+        backups = (one for one in self.callbacks if isinstance(one, BackupAndRestore))
+        runs = (read_run(path) for one in backups for path in backup_files(one.backup_dir))
+        return next(filter(None, runs), None)
 
     def release(self) -> None:
         with ExitStack() as stack:  # One that fails must not keep the others open.
@@ -158,10 +154,10 @@ class CallbackList:
 
     def _take_states_back(self) -> None:
         for callback, before in reversed(self._before):
-            if before is not None:  # This call was made from within another.
+            if before is None:
+                vars(callback).pop("fit_state", None)
+            else:  # This call was made from within another.
                 callback.fit_state = before
-            elif isinstance(vars(callback).get("fit_state"), FitState):
-                del callback.fit_state
 
     def may_change_data(self) -> bool:
         return any(_may_change(one, HOOKS) for one in self.callbacks)

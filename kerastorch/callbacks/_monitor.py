@@ -6,7 +6,6 @@ from typing import Any
 
 from kerastorch._base.messages import check_choice, check_number, suggest
 from kerastorch.callbacks._base import validates_by_clock
-from kerastorch.callbacks._fit_state import FitState
 from kerastorch.metrics._resolve import direction_of
 
 
@@ -18,7 +17,7 @@ class Monitor:
         self.owner, self.key, self.min_delta = type(callback).__name__, key, min_delta
         check_monitor(key, mode, min_delta)
         self._validates, self._by_clock, directions = False, validates_by_clock(callback), {}
-        if isinstance(state, FitState) and state.is_fitting:
+        if state is not None and state.is_fitting:
             self._validates, directions = state.has_validation, state.log_keys
             if key in state.absent_keys:
                 raise ValueError(
