@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from kerastorch import _checks
 from kerastorch._assembly.calls import Assembly
 from kerastorch._base.every import Every, check_frequency
@@ -15,6 +17,7 @@ from kerastorch._base.tree import describe
 from kerastorch._data.batch import BatchFormat, Source
 from kerastorch._data.cursor import Cursor
 from kerastorch._data.sources import (
+    DEFAULT_BATCH_SIZE,
     DataArguments,
     open_source,
     open_split,
@@ -115,6 +118,7 @@ def fit(assembly: Assembly, arguments: FitArguments) -> History:
     with assembly.calling(hooks, display, expected, cursor.steps):
         trainer, ends = assembly.trainer(step, display.say), (max_steps, arguments.repeats)
         run = Run(step, trainer, cursor, validations, when, hooks, display, last, first, *ends)
+        run.arguments = _recorded(arguments, source)
         step.updater.is_watched = hooks.has_users_code()
         _checks.check_epochs(run, freq)
         if getattr(learner.history, "paused", False):
@@ -122,6 +126,16 @@ def fit(assembly: Assembly, arguments: FitArguments) -> History:
         with _checks.watching_outside_layers(assembly.model, learner):
             loops.fit(run, without_model(hooks.history))
     return hooks.history
+
+
+def _recorded(fit: FitArguments, source: Source) -> dict[str, Any]:
+    """Return the arguments that a logger records, with the batch size that is in force."""
+    data = getattr(source, "order", None) or getattr(source, "data", None)
+    size = getattr(getattr(data, "batch_sampler", data), "batch_size", fit.data.batch_size)
+    if size is None and isinstance(fit.data.x, Dataset):
+        size = DEFAULT_BATCH_SIZE
+    names = ("initial_epoch", "class_weight", "validation_split")
+    return {name: getattr(fit, name) for name in names} | {"batch_size": size}
 
 
 def _validation(

@@ -45,7 +45,7 @@ def fit(run: Run, history: HistoryRecord) -> None:
 def _train_epoch(run: Run, history: HistoryRecord) -> None:
     if run.batches_done == 0:
         run.step.tracker.reset()
-        run.step.updater.rate_used, run.validated = None, {}
+        run.step.updater.rate_used, run.validated, run.ends_interval = None, {}, False
     run.call("on_epoch_begin", run.epoch, {})
     of = "" if run.repeats else f"/{run.epochs}"
     run.progress.begin(f"Epoch {run.epoch + 1}{of}", run.epoch_length())
@@ -54,8 +54,13 @@ def _train_epoch(run: Run, history: HistoryRecord) -> None:
     while do_what_is_due(run, history):
         while run.before_next_batch:
             run.before_next_batch.pop(0)()
+        if run.ends_interval and not run.should_stop():
+            run.step.tracker.start_interval()
+            run.ends_interval = False
         done = run.trainer.run(run.clock.until_it_rings(batches), run.batches_until_due())
         if not done:
+            if run.may_be_endless() and not run.should_stop():  # It was an epoch after all.
+                run.step.tracker.join_intervals()
             return
         run.batches_done += done
         run.end_batches()
@@ -69,6 +74,7 @@ def do_what_is_due(run: Run, history: HistoryRecord) -> bool:
         if run.validation_alarm in due:
             logs = _validate(run, history, run.step.tracker.results())
             run.progress.note(f"Step {run.steps_done}", logs)
+            run.end_interval()
         if due:
             _ring(run, due)
             if run.should_stop():
@@ -86,13 +92,12 @@ def _close_epoch(run: Run, history: HistoryRecord) -> None:
     is_new, run.steps_settled = run.steps_done > run.steps_settled, run.steps_done
     due = run.clock.due(run.steps_done if is_new else None, run.epoch + 1)
     logs, freq = step.tracker.results(), run.validation_freq
-    if isinstance(freq, Container):
-        validates = run.epoch + 1 in freq or run.steps_left() <= 0
-    else:
-        is_last = run.epoch + 1 == run.epochs or run.steps_left() <= 0 or run.should_stop()
-        validates = run.validation_alarm in due or is_last
-    if validates and run.validations and run.validated_at != run.steps_done:
-        logs = _validate(run, history, logs)
+    is_due = run.epoch + 1 in freq if isinstance(freq, Container) else run.validation_alarm in due
+    is_due = is_due or run.steps_left() <= 0
+    is_unscored = run.validations and run.validated_at != run.steps_done
+    # The last weights are always scored, or an earlier epoch would pass for the best.
+    if is_unscored and (is_due or run.epoch + 1 == run.epochs or run.should_stop()):
+        logs = _validate(run, history, logs, is_extra=not is_due)
     rate = step.updater.end_epoch(None if run.validation_alarm else logs)
     run.logs = logs = {**logs, **run.validated, "learning_rate": rate}
     _ring(run, due)
@@ -103,16 +108,17 @@ def _close_epoch(run: Run, history: HistoryRecord) -> None:
     run.ends_epoch = False
 
 
-def _validate(run: Run, history: HistoryRecord, trained: Logs) -> Logs:
+def _validate(run: Run, history: HistoryRecord, trained: Logs, is_extra: bool = False) -> Logs:
     """Return the logs of training so far, with those of every validation set."""
     updater, logs = run.step.updater, dict(trained)
     if not run.ends_epoch:
         run.step.strategy.synchronize(run.learner.modules().values(), parameters=False)
     with ExitStack() as undo:
         undo.enter_context(run.timed("validation"))
-        if run.validation_alarm is not None:  # How often we look must not change the training.
-            undo.enter_context(keeping_random_state(run.learner.device))
+        if run.validation_alarm is not None:
             undo.callback(run.validation_alarm.wind)
+        if run.validation_alarm or is_extra:  # How often we look must not change the training.
+            undo.enter_context(keeping_random_state(run.learner.device))
             for generator in (own for one in run.validations for own in one.source.generators):
                 undo.callback(generator.set_state, generator.get_state())
         for one in run.validations:

@@ -19,7 +19,7 @@ from kerastorch._engine.tracker import Logs
 from kerastorch.optimizers._groups import get_rate
 from kerastorch.optimizers._scheduling import SchedulerDriver
 
-_CLOCK = ("steps_before", "steps_settled", "validated", "validated_at")
+_CLOCK = ("steps_before", "steps_settled", "validated", "validated_at", "ends_interval")
 
 
 @dataclass
@@ -50,6 +50,8 @@ class Run:
     logs: Logs = field(default_factory=dict)  # Of the last finished epoch.
     validated: Logs = field(default_factory=dict)  # What the epoch's latest validation logged.
     validated_at: int | None = None  # The step of the latest validation.
+    ends_interval: bool = False  # The running means start again before the next batch.
+    arguments: dict[str, Any] = field(default_factory=dict)  # Those of `fit` that loggers record.
     timed: Callable[[str], AbstractContextManager[Any]] = nullcontext
     watched: Callable[[Iterator[Batch]], Iterator[Batch]] = iter
     before_next_batch: list[Callable[[], None]] = field(default_factory=list)
@@ -77,6 +79,15 @@ class Run:
         if self.batches_done:  # A resumed epoch has to be closed, whatever else holds.
             return False
         return self.epoch >= self.epochs or self.steps_left() <= 0 or self.should_stop()
+
+    def may_be_endless(self) -> bool:
+        """Say whether the run may be all one epoch, of a stream that does not end."""
+        needs_no_end = self.max_steps is not None or self.epoch + 1 == self.epochs
+        return needs_no_end and self.cursor.steps is None and not self.steps_before
+
+    def end_interval(self) -> None:
+        """Note that the running means were reported. Since step 1, they would lag ever more."""
+        self.ends_interval = self.may_be_endless()
 
     def epoch_length(self) -> int | None:
         """Return the batches that this epoch will have, as far as one can tell."""

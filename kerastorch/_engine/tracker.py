@@ -79,9 +79,33 @@ class Tracker:
         self.latest: dict[str, tuple[Any, Any]] = {}  # The last batch's means and counts.
         self._first_weights: dict[str, float] | None = None
         self.measured = False  # A custom step need not call compute_metrics.
+        self._earlier: dict[str, Any] | None = None  # The totals of the intervals before this one.
+        self._whole: list[Tracked] = []  # Copies of the metrics that cannot be joined to those.
         for tracked in self.metrics:
             tracked.metric.reset_state()
         self.own.reset()
+
+    def start_interval(self) -> None:
+        """Start the means and metrics again, in mid-pass. Every worker must call it."""
+        if self._earlier is None:
+            self._copy_unmergeable()
+        self._earlier = self._joined([*filter(None, [self._earlier]), *self._gathered()])
+        self._means, self._first_weights = {}, None
+        with self.own.lock:
+            own = [metric for metric in self.own.metrics.values() if metric._mergeable]
+            for metric in (*(tracked.metric for tracked in self.metrics), *own):
+                metric.reset_state()
+
+    def join_intervals(self) -> None:
+        """Go back to the totals of the whole pass. Every worker must call it."""
+        if self._earlier is not None:
+            state = self._joined([self._earlier, *self._gathered()])
+            state["metrics"] |= {one.key: one.metric.state_dict() for one in self._whole}
+            self.load_state_dict(state, None)
+
+    def _copy_unmergeable(self) -> None:
+        found = (one for one in self.metrics if not one.metric._mergeable)
+        self._whole = [replace(one, metric=copy.deepcopy(one.metric)) for one in found]
 
     def add(self, key: str, mean: Any, count: Any) -> None:
         sums = self._means.get(key)
@@ -121,7 +145,7 @@ class Tracker:
 
     def measure(self, y_pred: Any, y: Any, weight: Any, size: int, is_filler: bool) -> None:
         self.measured = True
-        for tracked in self.metrics:
+        for tracked in self.metrics + self._whole:
             head, metric = tracked.head, tracked.metric
             output, target, weights = head.pick(y_pred, y, weight, size)
             output = map_tensors(Tensor.detach, output)
@@ -216,27 +240,40 @@ class Tracker:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of all workers as one, so that any number can take it up."""
-        own = self._own_state()
-        sent = {key: metric for key, metric in self._stateful().items() if metric._mergeable}
+        state = self._joined(self._gathered())
         # Any other metric has seen every worker's rows, and its tensors stay where they are.
-        states = self.workers.gather(own | {"metrics": {key: own["metrics"][key] for key in sent}})
+        with self.own.lock:
+            others = {
+                k: one.state_dict() for k, one in self._stateful().items() if not one._mergeable
+            }
+        return state | {"metrics": state["metrics"] | others, "earlier": self._earlier}
+
+    def _gathered(self) -> list[dict[str, Any]]:
+        """Return every worker's means, and its states of the metrics that can be joined."""
+        return self.workers.gather(self._own_state())
+
+    def _joined(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         means = {key: Sums() for state in states for key in state["means"]}
         for key, sums in means.items():
             sums.load_state_dict(*(state["means"].get(key, []) for state in states))
         merged = {
             key: metric._merged([state["metrics"][key] for state in states])
-            for key, metric in sent.items()
+            for key, metric in self._stateful().items()
+            if metric._mergeable
         }
         return {
             "means": {key: sums.state_dict() for key, sums in means.items()},
             "weights": states[0]["weights"],
             "sources": states[0]["sources"],
             "measured": any(state["measured"] for state in states),
-            "metrics": own["metrics"] | merged,
+            "metrics": merged,
         }
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device | None) -> None:
         """With a `device`, the tensors of the user's own metrics go there."""
+        self._earlier, self._whole = state.get("earlier"), []
+        if self._earlier is not None:
+            self._copy_unmergeable()
         self._load(state)
         for key, metric in self._stateful().items():
             if not metric._mergeable and key in state["metrics"]:
@@ -249,11 +286,12 @@ class Tracker:
                     metric.reset_state()
 
     def _stateful(self) -> dict[str, Metric]:
-        return {tracked.key: tracked.metric for tracked in self.metrics} | self.own.metrics
+        whole = {f"whole {tracked.key}": tracked.metric for tracked in self._whole}
+        return {tracked.key: tracked.metric for tracked in self.metrics} | self.own.metrics | whole
 
     def _own_state(self) -> dict[str, Any]:
         with self.own.lock:
-            metrics = {key: metric.state_dict() for key, metric in self._stateful().items()}
+            metrics = {k: one.state_dict() for k, one in self._stateful().items() if one._mergeable}
         return {
             "means": {key: sums.state_dict() for key, sums in self._means.items()},
             "measured": self.measured,

@@ -82,6 +82,13 @@ class FitState:
         validated = run.validated if run.validated_at == run.steps_done else {}
         return {**run.step.tracker.results(), **validated, "learning_rate": run.last_rate()}
 
+    def end_interval(self) -> None:
+        """Say that the running means were logged. On an endless stream they then start again.
+
+        All workers must make the call.
+        """
+        self._run.end_interval()
+
     def call_every(self, every: Every, function: Callable[[], None]) -> None:
         """From `on_train_begin`: have `function` called so often, after any validation of a step.
 
@@ -127,6 +134,11 @@ class FitState:
     def settings(self) -> dict[str, Any]:
         """The arguments of `compile`."""
         return dict(vars(self._learner.compiled().settings))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments of `fit` that shape the training, with the `batch_size` in force."""
+        return dict(self._run.arguments)
 
     @property
     def total_batches(self) -> int:
@@ -179,7 +191,7 @@ class FitState:
         return self._run.validated_at
 
     def validates(self, epoch: int) -> bool:
-        """Say whether this epoch, counted from 0, is validated. Under `Every`, any may be."""
+        """Say whether this epoch, counted from 0, is due a validation. Under `Every`, any is."""
         run, freq = self._run, self.validation_freq
         is_open = isinstance(freq, Every) or run.max_steps is not None
         return self.has_validation and (is_open or epoch + 1 in freq)  # type: ignore[operator]

@@ -232,7 +232,7 @@ def test_csv_logger_writes_the_history_with_na_where_validation_was_skipped(tmp_
     logs = model.fit(*table(), epochs=3, verbose=0, **options).history
     rows = read(path, ";")
     assert [(int(row["epoch"]), float(row["loss"])) for row in rows] == [*enumerate(logs["loss"])]
-    assert [row["val_loss"] for row in rows] == ["NA", str(logs["val_loss"][0]), "NA"]
+    assert [row["val_loss"] for row in rows] == ["NA", *map(str, logs["val_loss"])]
 
 
 @pytest.mark.parametrize(("append", "expected"), [(False, ["2"]), (True, ["0", "1", "2"])])

@@ -46,7 +46,9 @@ def test_tensorboards_own_reader_finds_every_value_of_the_history(tmp_path, data
     history = build().fit(*data, 4, 5, 0, callbacks, 0.25, initial_epoch=1, validation_freq=2)
     assert len(history.history) == 5
     for key, values in history.history.items():
-        run, epochs = ("validation", [1, 3]) if key.startswith("val_") else ("train", [1, 2, 3, 4])
+        run, epochs = (
+            ("validation", [1, 3, 4]) if key.startswith("val_") else ("train", [1, 2, 3, 4])
+        )
         found = scalars(tmp_path / run, f"epoch_{key.removeprefix('val_')}")
         assert found == pytest.approx(dict(zip(epochs, values, strict=True)))
 

@@ -80,7 +80,8 @@ def watched_and_plain(folder):
             options = {"validation_sets": SETS, "validation_freq": every, "callbacks": hooks}
         history = model.fit(*data, verbose=0, max_steps=9, **options)
         steps = [row["step"] for row in history.validations]
-        return [weights(model), history.history["accuracy"]], steps
+        # On a stream the last row covers only the steps since the last validation.
+        return [weights(model), history.history["accuracy"] if len(data) > 1 else []], steps
 
     results = {
         "by steps": [fit((X, Y, 4), Every(steps=3), Noter(folder / "logged")), fit((X, Y, 4))],

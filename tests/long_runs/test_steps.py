@@ -96,7 +96,9 @@ def test_validating_and_saving_change_no_weight_and_no_log(tmp_path, window, kin
             loader = DataLoader(TensorDataset(X, Y), 14, generator=own)
             options["validation_sets"] = {"own": loader, **SETS}
         history = model.fit(*data, max_steps=8, verbose=0, **options)
-        return weights(model), history.history["loss"], history.history["accuracy"]
+        # On an endless stream the last row covers only the steps since the last validation.
+        keys = () if kind == "endless" else ("loss", "accuracy")
+        return weights(model), [history.history[key] for key in keys]
 
     saver = ModelCheckpoint(tmp_path / "{step}.pt", save_weights_only=True, save_freq=every)
     assert run(validation_freq=every, callbacks=[saver]) == run()
