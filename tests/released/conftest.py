@@ -10,7 +10,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _with_any_scikit_learn():
+def _on_any_machine():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", InconsistentVersionWarning)
+        warnings.filterwarnings("ignore", ".*is emulated")  # bfloat16, on some CPUs.
         yield

@@ -20,6 +20,8 @@ TOKENS = torch.arange(ROWS * 5).reshape(ROWS, 5) * 3 % 7
 TAGS = torch.where(torch.arange(5) <= torch.arange(ROWS)[:, None] % 5, TOKENS % 3, -100)
 
 CLASSES = (X, LABELS)
+SORTED = (X, LABELS.sort().values)
+ONE_HOT = (X, torch.eye(3)[LABELS])
 NUMBERS = (X, VALUES)
 FLAGS = (X, (X[:, :3] > 0).float())
 PADDED = (TOKENS, TAGS)

@@ -3,15 +3,23 @@
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
-from sklearn.model_selection import GridSearchCV
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 from torch.optim import lr_scheduler
 
 import kerastorch as kt
-from kerastorch import callbacks, schedules
-from kerastorch.sklearn import TorchClassifier, TorchRegressor
+from kerastorch import callbacks, losses, metrics, optimizers, schedules
+from kerastorch.sklearn import (
+    Inputs,
+    TabularClassifier,
+    TabularRegressor,
+    TorchClassifier,
+    TorchRegressor,
+    TorchTransformer,
+)
 from tests.released import data, users
 from tests.released.models import weights
 
@@ -23,12 +31,41 @@ PRICES = (X, 150 + 20 * X.sum(1))
 SMALL = (X, X[:, :2] / 2)
 COUNTS = (X, data.LABELS.double().numpy())
 FRAME = (pd.DataFrame(X, columns=list("abcd")), NAMES[1])
+TWO_INPUTS = (Inputs(left=X, right=X[::-1].copy()), NAMES[1])
+NUMBERS = data.wave(42, 2).double().numpy()
+TABLE = pd.DataFrame(
+    {
+        "area": np.where(np.arange(42) % 9, NUMBERS[:, 0], np.nan),
+        "rooms": np.arange(42) % 4,
+        "town": ["Ayr", "Bath", None] * 14,
+        "sold": pd.date_range("2024-01-01", periods=42, freq="11D"),
+        "garden": NUMBERS[:, 1] > 0,
+    }
+)
+TABLE_PRICES = (TABLE, 150 + 20 * NUMBERS.sum(1) + 9 * (np.arange(42) % 3))
+TABLE_NAMES = (TABLE, np.array(["cat", "dog", "eel"])[np.digitize(TABLE_PRICES[1], [150, 170])])
 
 
 def small(cls, module=None, **options):
     width = {"module__width": 3} if module is None else {}
     usual = {"epochs": 3, "batch_size": 4, "learning_rate": 0.02, "random_state": 0}
     return cls(module, **{**usual, **width, "device": "cpu", **options})
+
+
+def tabular(cls, **options):
+    usual = {"members": 2, "width": 3, "epochs": 2, "device": "cpu", "random_state": 0}
+    return cls(**usual, **options)
+
+
+def with_keras_classes():
+    return small(
+        TorchRegressor,
+        optimizer=optimizers.Adam(optimizers.schedules.CosineDecay(0.02, 40)),
+        learning_rate=None,
+        loss=losses.MeanAbsoluteError(),
+        metrics=[metrics.RootMeanSquaredError(), "r2"],
+        validation_split=KFold(3),
+    )
 
 
 def stopping():
@@ -92,7 +129,28 @@ ESTIMATORS = {
     "warm start": (PRICES, lambda: small(TorchRegressor, warm_start=True)),
     "pipeline": (NAMES, pipeline),
     "search": (NAMES, lambda: GridSearchCV(pipeline(), {"net__module__width": [2, 3]}, cv=2)),
+    "two inputs": (TWO_INPUTS, lambda: small(TorchClassifier, users.TwoInputs())),
+    "model class": (NAMES, lambda: small(TorchClassifier, model_class=users.Penalised)),
+    "keras classes": (PRICES, with_keras_classes),
+    "tabular classifier": (TABLE_NAMES, lambda: tabular(TabularClassifier, metrics=["accuracy"])),
+    "tabular regressor": (TABLE_PRICES, lambda: tabular(TabularRegressor, metrics=["mae"])),
+    "tabular multi-label": (FLAGS, lambda: tabular(TabularClassifier, validation_split=0.3)),
+    "transformer": (NAMES, lambda: TorchTransformer(small(TorchClassifier))),
+    "transformer that reconstructs": (
+        (X, None),
+        lambda: TorchTransformer(small(TorchRegressor), random_state=1),
+    ),
+    "transformer of a frozen estimator": (
+        NAMES,
+        lambda: TorchTransformer(FrozenEstimator(trained("built module")), layer="2"),
+    ),
 }
+# These were also written with `save`.
+SAVED = [
+    name
+    for name in ESTIMATORS
+    if not name.startswith(("unfitted", "default", "pipeline", "search"))
+]
 
 
 def trained(name):
@@ -106,9 +164,14 @@ def observe(name, whole):
     (x, y), _ = ESTIMATORS[name]
     if name.startswith("unfitted"):
         whole.fit(x, y)
-    methods = ("predict", "predict_proba", "decision_function")
+    methods = ("predict", "predict_proba", "decision_function", "transform")
     seen = {method: getattr(whole, method)(x) for method in methods if hasattr(whole, method)}
+    if isinstance(whole, TorchTransformer):
+        seen["names"] = whole.get_feature_names_out()
+        return seen | {"fitted again": whole.fit(x, y).transform(x)}
     seen["score"] = whole.score(x, y)
+    if isinstance(whole, TabularClassifier | TabularRegressor):
+        return seen | {"history": whole.history_, "fitted again": clone(whole).fit(x, y).history_}
     last = getattr(whole, "best_estimator_", whole)
     if isinstance(last, Pipeline):
         x, last = last[:-1].transform(x), last[-1]
@@ -118,9 +181,10 @@ def observe(name, whole):
         last.partial_fit(x, y)
     seen["history"] = {key: values[-4:] for key, values in last.history_.items()}
     seen["weights"] = [array[:24] for array in weights(last.model_)]
-    last.set_params(warm_start=True, epochs=1, learning_rate=0.01).fit(x, y)
+    rate = {} if name == "keras classes" else {"learning_rate": 0.01}
+    last.set_params(warm_start=True, epochs=1, **rate).fit(x, y)
     seen["loss after a change of rate"] = last.history_["loss"][-1]
-    # The release took a named loss for one that must not see standardised targets.
+    # Format 1 took a named loss for one that must not see standardised targets.
     as_released = {"scale_target": False} if name == "named loss" else {}
     seen["loss of a clone"] = clone(last).set_params(**as_released).fit(x, y).history_["loss"]
     return seen

@@ -14,8 +14,8 @@ from torch.optim import lr_scheduler
 from torchmetrics import MetricCollection, classification
 
 import kerastorch as kt
-from kerastorch import losses, metrics, schedules
-from tests.released import data, users
+from kerastorch import losses, metrics, optimizers, schedules
+from tests.released import data, keras_named, users
 
 
 @dataclass
@@ -132,7 +132,7 @@ class Jitted(Case):
 
     def observe(self, model):
         model.train_step = partial(kt.Model.train_step, model)
-        with pytest.warns(UserWarning, match="jit_compile=True"):
+        with pytest.warns(Warning, match="jit_compile=True"):
             return super().observe(model)
 
 
@@ -322,7 +322,102 @@ MODELS |= {
     "jit_compile": Jitted(options={**ADAM, "jit_compile": True}),
 }
 
-# The release could not train on from a pickle of this one.
+
+class WithKerasNames(Case):
+    """Holds attributes with the names of properties and methods of `Model`."""
+
+    def trained(self):
+        model = super().trained()
+        vars(model).update(layers=[4, 3], get_layer="last", trainable=False)
+        return model
+
+    def observe(self, model):
+        held = [vars(model)[name] for name in ("layers", "get_layer")]
+        return {"attributes": held, **super().observe(model)}
+
+
+class WithEveryClass(Case):
+    """Holds an object of each class in attributes, so that a file names them all."""
+
+    def trained(self):
+        model = super().trained()
+        model.all_losses = keras_named.all_losses()
+        model.all_schedules = keras_named.made(keras_named.SCHEDULES)
+        model.all_regularizers = keras_named.made(keras_named.REGULARIZERS)
+        return model
+
+    def observe(self, model):
+        return [
+            keras_named.use_losses(model.all_losses),
+            keras_named.use_schedules(model.all_schedules),
+            keras_named.use_regularizers(model.all_regularizers),
+            super().observe(model),
+        ]
+
+
+def keras_optimizer(make):
+    return Case(options=lambda: {"optimizer": make(), "learning_rate": None})
+
+
+def keras_schedule(make):
+    return keras_optimizer(lambda: optimizers.SGD(make()))
+
+
+def keras_case(rows, ending, loss, pair):
+    """The module gives probabilities, as a Keras model does."""
+    network = partial(users.mlp, 3, *ending)
+    return Case(network, rows, lambda: {"loss": loss, "metrics": keras_named.metrics_of(pair)})
+
+
+def with_regularizers():
+    found = keras_named.made(keras_named.REGULARIZERS)
+    chosen = {"0.weight": "OrthogonalRegularizer", "0.bias": "L1L2", "2.weight": "subclass"}
+    return {"regularizers": {key: found[name] for key, name in chosen.items()} | {"2.bias": "l2"}}
+
+
+def with_later_metrics():
+    return {
+        "metrics": [metrics.Perplexity(), metrics.F1("macro")],
+        "validation_metrics": ["auc"],
+        "label_smoothing": 0.1,
+    }
+
+
+SINCE_FORMAT_2 = {
+    **{f"keras {k}": keras_optimizer(make) for k, make in keras_named.OPTIMIZERS.items()},
+    **{
+        f"keras schedule {name}": keras_schedule(keras_named.SCHEDULES[name])
+        for name in ("CosineDecay", "PiecewiseConstantDecay", "subclass")
+    },
+    "keras flags": keras_case(data.FLAGS, [nn.Sigmoid()], losses.BinaryCrossentropy(), "flags"),
+    "keras one-hot": keras_case(
+        data.ONE_HOT, [nn.Softmax(1)], losses.CategoricalFocalCrossentropy(), "one_hot"
+    ),
+    "keras labels": keras_case(
+        data.CLASSES, [nn.Softmax(1)], losses.SparseCategoricalCrossentropy(), "labels"
+    ),
+    "keras numbers": keras_case(data.NUMBERS, [nn.Softplus()], losses.Huber(0.3), "numbers"),
+    "keras logits": case(
+        loss=losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
+    ),
+    "keras loss function": case(data.NUMBERS, loss=losses.log_cosh),
+    "keras loss subclass": case(data.NUMBERS, loss=users.CubedError(), learning_rate=0.01),
+    "loss Sum": case(loss=losses.Sum("cross_entropy", losses.Dice(0.5), weights=[1, 0.5])),
+    "loss Quantile": case((data.X, data.SIZES), loss=losses.Quantile([0.1, 0.5, 0.9])),
+    "metric Rescaled": Case(
+        rows=data.NUMBERS,
+        options=lambda: {"loss": "mse", "metrics": [metrics.Rescaled("mae", 2.0, 1.0)]},
+    ),
+    "perplexity and validation metrics": Case(options=with_later_metrics),
+    "optimizer muon in bfloat16": case(optimizer="muon", learning_rate=0.002),
+    "regularizers": Case(options=with_regularizers),
+    "metrics in attributes": Case(cls=users.Tracking),
+    "attributes with keras names": WithKerasNames(cls=users.Holder),
+    "every class in attributes": WithEveryClass(cls=users.Holder),
+}
+MODELS |= SINCE_FORMAT_2
+
+# Format 1 could not train on from a pickle of this one.
 LBFGS = case(optimizer="lbfgs", optimizer_options={"max_iter": 2})
 
 # These were also written with `save`.
@@ -352,8 +447,19 @@ SAVED = [
     "metric functions",
     "torchmetrics",
     "jit_compile",
+    "metric objects",
+    "metric objects of numbers",
+    "metrics of flags",
+    "loss Dice object",
+    "loss Focal subclass",
+    "schedule OneCycle",
+    *SINCE_FORMAT_2,
 ]
 CUSTOM_OBJECTS = [
+    losses.log_cosh,
+    losses.mean_absolute_error,
+    users.Counter,
+    users.mlp,
     users.Harmonic,
     users.label_logit,
     users.quick_adam,

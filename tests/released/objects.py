@@ -8,6 +8,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -15,14 +16,17 @@ from torchvision.transforms import v2
 
 import kerastorch as kt
 from kerastorch import callbacks, losses, vision
-from tests.released import data, models, surface, users
+from tests.released import data, keras_named, models, surface, users
 
 FITTED = models.MODELS["fitted"]
 
 
 def csv_rows(path):
     with open(path) as file:
-        return [{key: float(text) for key, text in row.items()} for row in csv.DictReader(file)]
+        return [
+            {key: float(text) for key, text in row.items() if text != "NA"}
+            for row in csv.DictReader(file)
+        ]
 
 
 def used(make):
@@ -66,6 +70,12 @@ CALLBACKS = {
     ),
     "History": (callbacks.History, "epoch"),
     "subclass": (users.Counter, "batches"),
+    "Logger": (partial(users.Recorder, log_freq=kt.Every(steps=3)), "run_id"),
+    "ModelCheckpoint that keeps two": (
+        partial(callbacks.ModelCheckpoint, "{step}.h5", save_freq=kt.Every(steps=5), keep=2),
+        "keep",
+    ),
+    "CSVLogger by step": (partial(callbacks.CSVLogger, "log.csv", log_freq=2), "log_freq"),
 }
 OBJECTS = {
     f"callback {name}": (partial(used, make), partial(use_callback, names=names))
@@ -117,7 +127,7 @@ def fed_metrics():
 def feed(listed, rows):
     for index, metric in enumerate(listed):
         target = data.LABELS if index < len(models.metric_objects()) else data.VALUES
-        metric.update_state(data.X[rows, :3], target[rows])
+        metric.update_state(y_pred=data.X[rows, :3], y_true=target[rows])
     return listed
 
 
@@ -189,8 +199,7 @@ def load_errors():
 
 def public_objects():
     found = {name: value for name, value in surface.public_objects().items() if callable(value)}
-    del found["kerastorch.load_model"]  # It cannot be pickled.
-    return found
+    return {name: value for name, value in found.items() if not name.endswith(".load_model")}
 
 
 def use_public_objects(found):
@@ -218,6 +227,47 @@ def use_summarised(model):
     lines = []
     model.summary(data.X, print_fn=lines.append)
     return [lines, model.predict_proba(data.X, verbose=0), FITTED.observe(model)]
+
+
+def use_keras_optimizers(found):
+    cases = {name: models.case(optimizer=one, learning_rate=None) for name, one in found.items()}
+    return {name: case.trained().history.history["loss"] for name, case in cases.items()}
+
+
+def trackers():
+    """They are never opened, so they reach no server."""
+    settings = {"log_freq": kt.Every(minutes=2), "settings": {"width": 3}}
+    return [
+        callbacks.MLflow("pets", run_name="first", **settings),
+        callbacks.WandB("pets", **settings),
+    ]
+
+
+def use_trackers(listed):
+    return [[type(one).__name__, one.log_freq.minutes, one.settings] for one in listed]
+
+
+def use_time_limit(limit):
+    listed = [limit, callbacks.BackupAndRestore("backup")]
+    return FITTED.fit(FITTED.build(), 2, callbacks=listed).history
+
+
+def use_timing(timing):
+    return FITTED.fit(FITTED.build(), 2, callbacks=[timing]).history["loss"]
+
+
+FRAME = pd.DataFrame(data.X.numpy(), columns=list("abcd"))
+
+
+def fitted_on_a_frame():
+    model = FITTED.build()
+    model.fit(FRAME, data.LABELS, 4, 2, 0, validation_split=0.3, validation_freq=kt.Every(steps=2))
+    return model
+
+
+def use_with_a_frame(model):
+    steps = [row["step"] for row in model.history.validations]
+    return [steps, model.predict(FRAME, verbose=0), model.evaluate(FRAME, data.LABELS, verbose=0)]
 
 
 OF_CLASSES = {"rows": data.CLASSES, "loss": "cross_entropy"}
@@ -257,4 +307,22 @@ OBJECTS |= {
         lambda errors: [[isinstance(error, kt.LoadError), str(error)] for error in errors],
     ),
     "public classes and functions": (public_objects, use_public_objects),
+    "keras losses": (keras_named.all_losses, keras_named.use_losses),
+    "half-fed keras metrics": (keras_named.half_fed_metrics, keras_named.use_half_fed_metrics),
+    "keras schedules": (
+        partial(keras_named.made, keras_named.SCHEDULES),
+        keras_named.use_schedules,
+    ),
+    "regularizers": (
+        partial(keras_named.made, keras_named.REGULARIZERS),
+        keras_named.use_regularizers,
+    ),
+    "keras optimizers in bfloat16": (
+        partial(keras_named.made, keras_named.OPTIMIZERS),
+        use_keras_optimizers,
+    ),
+    "time limit": (partial(callbacks.TimeLimit, hours=1), use_time_limit),
+    "trackers": (trackers, use_trackers),
+    "timing": (partial(used, partial(callbacks.Timing, verbose=0)), use_timing),
+    "model fitted on a frame": (fitted_on_a_frame, use_with_a_frame),
 }

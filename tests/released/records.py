@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zipfile
 from collections.abc import Mapping
 from functools import cache
@@ -10,17 +11,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-FOLDER = Path(__file__).with_name("0.1.0")
+from tests.released.corrections import CORRECTED
+
+HERE = Path(__file__).parent
+# Commits 1daa80c and c06ea4a both called themselves 0.1.0, so the file format names a release.
+RELEASES = ["format-1", "format-2"]
 
 
-def read(name):
-    with zipfile.ZipFile(FOLDER / "pickles.zip") as archive:
+def read(release, name):
+    with zipfile.ZipFile(HERE / release / "pickles.zip") as archive:
         return archive.read(name)
 
 
-def extract(case):
+def extract(release, case):
     """Put a case's files in the working directory."""
-    with zipfile.ZipFile(FOLDER / "files.zip") as archive:
+    with zipfile.ZipFile(HERE / release / "files.zip") as archive:
         for name in archive.namelist():
             if name.startswith(f"{case}/"):
                 path = Path(name.removeprefix(f"{case}/"))
@@ -29,8 +34,14 @@ def extract(case):
 
 
 @cache
-def recorded(group):
-    return json.loads((FOLDER / f"{group}.json").read_text())
+def recorded(release, group):
+    path = HERE / release / f"{group}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def cases(group):
+    """Return the release and the name of each case that is recorded in a group."""
+    return [(release, name) for release in RELEASES for name in recorded(release, group)]
 
 
 def plain(value):
@@ -51,9 +62,15 @@ def leaves(value, path=""):
     return {k: v for key, entry in entries for k, v in leaves(entry, f"{path}/{key}").items()}
 
 
-def assert_matches(result, expected, name=""):
+def assert_as_released(result, release, group, name):
     """Compare keys, their order and values, with room for another CPU's rounding."""
-    result, expected = leaves(plain(result)), leaves(expected)
+    case = f"{release}/{group}/{name}"
+    skipped = [keys for where, keys in CORRECTED if re.search(where, case)]
+    result, expected = (
+        {k: v for k, v in leaves(one).items() if not any(re.search(keys, k) for keys in skipped)}
+        for one in (plain(result), recorded(release, group)[name])
+    )
+    assert expected, "The corrections leave nothing to compare."
     strays = sorted(result.keys() ^ expected.keys())[:10]
     assert list(result) == list(expected), f"The keys differ in {strays or 'their order'}."
     room = 1e-2 if "bfloat16" in name else 2e-3 if "float16" in name else 2e-5

@@ -1,5 +1,6 @@
 """Seeded fits: some that ran to their end, and some that were killed and left a backup."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from torch.utils.data import DataLoader
 import kerastorch as kt
 from kerastorch import callbacks, schedules
 from tests.released import data, estimators, users
-from tests.released.models import ADAM, LBFGS, MODELS, Case, case, weights
+from tests.released.models import ADAM, LBFGS, MODELS, SINCE_FORMAT_2, Case, case, weights
 from tests.released.objects import csv_rows
 
 FITTED = MODELS["fitted"]
@@ -64,6 +65,46 @@ def writing():
         callbacks.CSVLogger("log.csv"),
         callbacks.WeightAveraging("swa"),
     )
+
+
+def with_logger():
+    return validated(
+        users.Recorder(log_freq=2),
+        callbacks.CSVLogger("log.csv", log_freq=2),
+        callbacks.TensorBoard("logs"),
+        callbacks.ModelCheckpoint("best.h5", save_best_only=True),
+        callbacks.TerminateOnNaN(),
+    )
+
+
+def by_steps():
+    return validated(
+        callbacks.EarlyStopping(patience=9, restore_best_weights=True),
+        callbacks.ModelCheckpoint("kept/{step}.h5", save_best_only=True, keep=2),
+        epochs=1,
+        max_steps=12,
+        validation_freq=kt.Every(steps=2),
+    )
+
+
+def sorted_split(share):
+    """A backup of format 2 has held out the last rows, whatever their classes."""
+    fit = run(
+        case(data.SORTED, metrics=["accuracy"]),
+        lambda: {"validation_split": share, "batch_size": 3},
+    )
+
+    def quiet_fit(*more):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "validation_split")
+            return fit(*more)
+
+    return quiet_fit
+
+
+def estimator_fit(*more):
+    net = estimators.small(estimators.TorchRegressor, callbacks=list(more))
+    return {"predictions": net.fit(*estimators.PRICES).predict(estimators.X)}
 
 
 def estimator_history(name):
@@ -128,6 +169,7 @@ AS_THEY_ARE = [
     "metrics of flags",
 ]
 RUNS |= {name: run(MODELS[name]) for name in AS_THEY_ARE}
+RUNS |= {name: run(one) for name, one in SINCE_FORMAT_2.items() if type(one) is Case}
 
 # Each was killed in its second epoch, after the backup of that epoch's second batch.
 KILLED = {
@@ -151,6 +193,18 @@ KILLED = {
     "dataset": run(options=with_dataset),
     "loader": run(options=with_loader),
     "generator": run(options=with_generator),
+    "split of sorted classes": sorted_split(0.15),
+    "split that holds out a whole class": sorted_split(0.28),
+    "loggers": run(options=with_logger),
+    "validation by steps": run(options=by_steps),
+    "keras optimizer": run(MODELS["keras schedule CosineDecay"]),
+    "keras flags": run(MODELS["keras flags"]),
+    "keras one-hot": run(MODELS["keras one-hot"]),
+    "keras numbers": run(MODELS["keras numbers"]),
+    "metric objects": run(MODELS["metric objects"]),
+    "metrics in attributes": run(MODELS["metrics in attributes"]),
+    "regularizers": run(MODELS["regularizers"]),
+    "estimator": estimator_fit,
 }
 BACKUP = Path("backup", "kerastorch-backup.h5")
 
@@ -160,6 +214,9 @@ class Watcher(callbacks.Callback):
 
     def __init__(self, fatal=None):
         self.batches, self.fatal = 0, fatal
+
+    def __deepcopy__(self, memo):
+        return self  # An estimator would count on a copy.
 
     def on_train_batch_begin(self, batch, logs=None):
         if self.batches == self.fatal:
@@ -176,6 +233,7 @@ def with_backup(name, fatal=None):
 
 
 WEIGHT_FILES = ["weights.h5", "weights.pt", "weights.safetensors", "epoch-2.weights.h5"]
+TRAINABLE_FILES = ["trainable.h5", "trainable.pt", "trainable.safetensors"]
 
 
 def write_checkpoints():
@@ -188,6 +246,13 @@ def write_checkpoints():
     FITTED.fit(model, 2, callbacks=listed)
     for name in WEIGHT_FILES[:3]:
         model.save_weights(name)
+    for name in TRAINABLE_FILES:
+        MODELS["frozen"].trained().save_weights(name, trainable_only=True)
+
+
+def observe_trainable(path):
+    model = MODELS["frozen"].build()
+    return [model.load_weights(path), MODELS["frozen"].observe(model)]
 
 
 def observe_weights(path):
@@ -207,3 +272,4 @@ def observe_best():
 CHECKPOINTS = {name: lambda name=name: observe_weights(name) for name in WEIGHT_FILES}
 CHECKPOINTS["mid-epoch"] = lambda: FITTED.observe(kt.load_model("batch-2-2.keras", "cpu"))
 CHECKPOINTS["best"] = observe_best
+CHECKPOINTS |= {name: lambda name=name: observe_trainable(name) for name in TRAINABLE_FILES}

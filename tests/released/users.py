@@ -215,3 +215,65 @@ class Keeper(kt.callbacks.Callback):
 
     def on_epoch_end(self, epoch, logs=None):
         self.epoch_logs = logs
+
+
+class Recorder(kt.callbacks.Logger):
+    """A tracker that keeps its rows in a list."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.rows = []
+
+    def open(self, run_id):
+        return run_id or "first run"
+
+    def log_values(self, values, step):
+        self.rows.append([step, values.get("loss")])
+
+
+class Tracking(kt.Model):
+    """Holds its metrics in attributes, and updates them in its steps, as in Keras."""
+
+    def __init__(self, module, device="cpu"):
+        super().__init__(module, device)
+        self.loss_tracker = kt.metrics.Mean(name="loss")
+        self.hits = kt.metrics.SparseCategoricalAccuracy(name="hits")
+
+    def train_step(self, batch):
+        loss, logs = self._score(*batch)
+        self.update(loss)
+        return logs
+
+    def test_step(self, batch):
+        return self._score(*batch)[1]
+
+    def _score(self, x, y):
+        y_pred = self.module(x)
+        loss = self.compute_loss(x, y, y_pred)
+        self.loss_tracker.update_state(loss)
+        self.hits.update_state(y, y_pred.softmax(-1))
+        return loss, {"loss": self.loss_tracker.result(), "hits": self.hits.result()}
+
+
+class Holder(kt.Model):
+    """Is given its attributes from outside."""
+
+
+class CubedError(kt.losses.Loss):
+    def call(self, y_true, y_pred):
+        return (y_true - y_pred).abs().pow(3).mean(-1)
+
+
+class DoubledPrecision(kt.metrics.Precision):
+    def result(self):
+        return 2 * super().result()
+
+
+class RootPenalty(kt.regularizers.Regularizer):
+    def __call__(self, weights):
+        return 0.01 * (weights.square() + 1).sqrt().sum()
+
+
+class HalvingRate(kt.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 0.1 * 0.5 ** (step // 5)

@@ -1,7 +1,7 @@
-"""Write the fixtures with the release that is checked out: `python -m tests.released.write`.
+"""Write the fixtures of a new format with the release that is imported.
 
-They stand for what users already have, so they are never written twice. For a later release,
-point `records.FOLDER` at a new folder.
+Run `python -m tests.released.write format-3`, and add that name to `records.RELEASES`. Fixtures
+stand for what users already have, so they are never written twice.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import io
 import json
 import os
 import pickle
+import sys
 import tempfile
 import warnings
 import zipfile
@@ -20,7 +21,7 @@ import pytest
 import torch
 
 import kerastorch as kt
-from tests.released import data, estimators, models, objects, records, runs, surface
+from tests.released import data, estimators, models, objects, records, runs
 
 ALSO_BY_JOBLIB_AND_TORCH = ["models/fitted", "models/gan", "estimators/early stopping"]
 
@@ -77,6 +78,13 @@ def write_files(results):
             files |= folder_content(f"saved/{name}")
             model = kt.load_model("model.h5", "cpu", models.CUSTOM_OBJECTS)
             results["saved"][name] = case.observe(model)
+    for name in estimators.SAVED:
+        with empty_folder():
+            estimator = estimators.trained(name)
+            estimator.save("estimator.h5")
+            files |= folder_content(f"saved_estimators/{name}")
+            loaded = type(estimator).load("estimator.h5", custom_objects=models.CUSTOM_OBJECTS)
+            results.setdefault("saved_estimators", {})[name] = estimators.observe(name, loaded)
     for name in runs.KILLED:
         with empty_folder():
             unbroken = runs.with_backup(name)
@@ -96,26 +104,43 @@ def write_files(results):
     return files
 
 
-def main():
-    if records.FOLDER.exists():
-        raise SystemExit(f"{records.FOLDER} exists, and stands for files that users already have.")
-    if kt.__version__ != records.FOLDER.name:
-        raise SystemExit(f"This is kerastorch {kt.__version__}, not {records.FOLDER.name}.")
+def names_in(pickles):
+    """Return each `module:name` of kerastorch that the pickles hold."""
+    found = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.partition(".")[0] == "kerastorch":
+                found.add(f"{module}:{name}")
+            return super().find_class(module, name)
+
+    for path, content in pickles.items():
+        if path.endswith(".pickle"):
+            Noting(io.BytesIO(content)).load()
+    return sorted(found)
+
+
+def main(release):
+    folder = records.HERE / release
+    if folder.exists():
+        raise SystemExit(f"{folder} exists, and stands for files that users already have.")
     torch.set_num_threads(1)
     warnings.simplefilter("error")
-    results = {"runs": {name: run() for name, run in runs.RUNS.items()}}
-    results["surface"] = surface.surface()
+    warnings.filterwarnings("ignore", ".*(is emulated|loading it will need help)")
+    known = {name for _, name in records.cases("runs")}
+    results = {"runs": {name: run() for name, run in runs.RUNS.items() if name not in known}}
     archives = {"pickles": write_pickles(results), "files": write_files(results)}
 
-    records.FOLDER.mkdir()
+    folder.mkdir()
+    (folder / "names.txt").write_text("\n".join(names_in(archives["pickles"])) + "\n")
     for name, content in archives.items():
-        with zipfile.ZipFile(records.FOLDER / f"{name}.zip", "x") as archive:
+        with zipfile.ZipFile(folder / f"{name}.zip", "x") as archive:
             for path, value in content.items():
                 archive.writestr(zipfile.ZipInfo(path), value, zipfile.ZIP_DEFLATED, 9)
     for group, cases in results.items():
         lines = [f"{json.dumps(k)}: {json.dumps(records.plain(v))}" for k, v in cases.items()]
-        (records.FOLDER / f"{group}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        (folder / f"{group}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -1,0 +1,8 @@
+"""Recorded values that were wrong, and that a later release has corrected.
+
+The records are never rewritten. Each entry here is a pair of regular expressions: one finds cases,
+as in "format-2/models/fitted", and the other finds the keys that are no longer compared, as in
+"/next epoch/loss/0". A comment gives the reason, and the changelog lists the change.
+"""
+
+CORRECTED: list[tuple[str, str]] = []
