@@ -31,8 +31,8 @@ from kerastorch._data.sources import (
 from kerastorch._devices.fsdp import Sharded
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine import loops
+from kerastorch._engine.attribute_metrics import AttributeMetrics
 from kerastorch._engine.learner import Learner
-from kerastorch._engine.own_metrics import OwnMetrics
 from kerastorch._engine.predictor import Predictor
 from kerastorch._engine.run import Validation
 from kerastorch._engine.step import Step
@@ -70,7 +70,7 @@ class Assembly:
         if not step.updater.counters.batches_done:
             strategy.synchronize(learner.modules().values())
         with self.calling(CallbackList(None), Display(0, 0), 1, 1), step.active():
-            step.tracker.own.reset()
+            step.tracker.attributes.reset()
             self.trainer(step, None).run(source.batches(), 1)
         return step.tracker.scores(step.tracker.results(), return_dict)
 
@@ -188,7 +188,10 @@ class Assembly:
         is_detector = step.detects and not (training or step.same_shapes)
         step.has_loss = not is_detector or self.overrides("test_step", "compute_loss")
         if not step.is_default:
-            step.tracker.own = OwnMetrics.of(self.model, self.learner.own_metrics_lock)
+            compiled = [tracked.metric for tracked in step.objective.metrics]
+            step.tracker.attributes = AttributeMetrics.of(
+                self.model, self.learner.attribute_metrics_lock, compiled, strategy.workers.count
+            )
         if class_weight is not None and source is not None:
             weights = ClassWeights(class_weight, source.targets(), step.objective.losses[0].spec)
             if own_step:

@@ -78,7 +78,9 @@ class Learner:
         self.this_thread = threading.local()  # Has the innermost `step`.
         self.scoring = threading.RLock()  # Losses and metrics learn from a batch, one at a time.
         self._threads: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # Of every living `Step`.
-        self.own_metrics_lock = threading.RLock()  # Those of a subclass serve one pass at a time.
+        self.attribute_metrics_lock = (
+            threading.RLock()
+        )  # Those of a subclass serve one pass at a time.
 
     @property
     def device(self) -> torch.device:

@@ -161,7 +161,7 @@ def evaluate(
             hooks.end_batch("on_test_batch_end", done, tracker)
             done += 1
             if progress is not None:
-                progress.tick(done, tracker.own_results)
+                progress.tick(done, tracker.local_results)
             if hooks.stops("stop_evaluating"):
                 break
         if done == 0:

@@ -100,7 +100,7 @@ class Run:
         """Yield the rest of the epoch, or stop early if the model is told to."""
         # Without batch hooks, workers need not ask each other at every batch.
         may_stop = self._by_batch or self._workers.count == 1
-        first, read = self.batches_done, self.step.tracker.own_results
+        first, read = self.batches_done, self.step.tracker.local_results
         for index, batch in enumerate(self.watched(self.cursor.epoch(first)), first):
             if self._begins_batches:
                 self.call("on_train_batch_begin", index, {})

@@ -85,20 +85,20 @@ class Step:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Put the module in this step's mode, and whatever was going on back afterwards."""
-        learner, lock, own = self.learner, self.learner.lock, self.tracker.own
+        learner, lock, held = self.learner, self.learner.lock, self.tracker.attributes
         with ExitStack() as undo:
             if self.training:
                 undo.callback(lock.exclusive, lock.exclusive(switch, learner.module, True))
                 lock.exclusive(keep_training, learner.module, learner.frozen)
             else:
-                undo.enter_context(own.lock)
+                undo.enter_context(held.lock)
                 lock.enter_eval(learner.module)
                 undo.callback(lock.leave_eval)
             undo.enter_context(torch.set_grad_enabled(self.training))
             outer = getattr(learner.this_thread, "step", None)
             undo.callback(setattr, learner.this_thread, "step", outer)
-            if own.metrics and (outer if self.training else learner.steps):
-                undo.enter_context(own.borrowed())
+            if held.metrics and (outer if self.training else learner.steps):
+                undo.enter_context(held.borrowed())
             learner.this_thread.step = self
             learner.steps.append(self)
             undo.callback(learner.steps.remove, self)
@@ -156,7 +156,7 @@ class Step:
         function = self.model.train_step if self.training else self.model.test_step
         with self.strategy.precision.autocast():
             if batch.is_filler:  # Its rows must not count in the metrics that the step keeps.
-                with self.tracker.own.borrowed():
+                with self.tracker.attributes.borrowed():
                     function(batch.packed())
                 return
             result = function(batch.packed())
@@ -166,8 +166,8 @@ class Step:
                 "must return a dict of the batch's means, such as {'loss': loss}."
             )
         self.record(result, batch.size)
-        if self.tracker.own.metrics:
-            self.tracker.own.match(result)
+        if self.tracker.attributes.metrics:
+            self.tracker.attributes.match(result)
 
     def labels_for(self, x: Any, y: Any) -> Any:
         """Return the targets if the module needs them, for its own loss or for its decoder."""

@@ -1,26 +1,42 @@
 """The running losses and metrics of one pass over the data."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kerastorch._base.messages import warn
 from kerastorch._base.tree import describe, map_tensors
 from kerastorch._devices.workers import Workers
+from kerastorch._engine.attribute_metrics import AttributeMetrics
 from kerastorch._engine.objective import Objective, Tracked
-from kerastorch._engine.own_metrics import OwnMetrics
+from kerastorch._migrations.metrics import tracker_state
 from kerastorch.losses._base import Term
+from kerastorch.losses._heads import Head
 from kerastorch.metrics._base import Metric
+from kerastorch.metrics._nans import is_known_free_of_nan, nan_probes
 from kerastorch.metrics._sums import Sums
 
 Logs = dict[str, Any]
-_ADJUSTED = ""  # Among the means: how often the step's loss was not the sum of its terms.
-_TERM = "\n"  # Among the means, it starts the keys of the entries of a mapping of losses.
+
+
+class KeyKind(str, Enum):
+    """What a running mean is of. Backups hold the values."""
+
+    LOGGED = "logged"  # An output's loss, or something that the step returns.
+    TERM = "term"  # An entry of a mapping of losses, or a part of a sum of losses.
+    ADJUSTED = "adjusted"  # How often the step's loss was not the sum of its terms.
+    PROBE = "probe"  # It is NaN once the output of that name has been.
+
+
+Key = tuple[KeyKind, str]
+_LOSS: Key = (KeyKind.LOGGED, "loss")
+_ADJUSTED: Key = (KeyKind.ADJUSTED, "")
 
 
 def _beside(tensor: Tensor, value: Any) -> Any:
@@ -66,16 +82,17 @@ class Tracker:
         ]
         self._terms: set[str] = set()  # As of the latest results. So are the matrices.
         self._matrices: Logs = {}
-        self.own = OwnMetrics()
+        self.attributes = AttributeMetrics()
         pairs = zip(objective.losses, self._loss_keys, strict=True)
         self._part_keys = [  # For each output, the key among the means of each of its terms.
-            [f"{_TERM}{key.removesuffix('loss')}{name}_loss" for name in head.parts] or [key]
+            [(KeyKind.TERM, f"{key.removesuffix('loss')}{name}_loss") for name in head.parts]
+            or [(KeyKind.LOGGED, key)]
             for head, key in pairs
         ]
         self.reset()
 
     def reset(self) -> None:
-        self._means: dict[str, Sums] = {}
+        self._means: dict[Key, Sums] = {}
         self.latest: dict[str, tuple[Any, Any]] = {}  # The last batch's means and counts.
         self._first_weights: dict[str, float] | None = None
         self.measured = False  # A custom step need not call compute_metrics.
@@ -83,7 +100,7 @@ class Tracker:
         self._whole: list[Tracked] = []  # Copies of the metrics that cannot be joined to those.
         for tracked in self.metrics:
             tracked.metric.reset_state()
-        self.own.reset()
+        self.attributes.reset()
 
     def start_interval(self) -> None:
         """Start the means and metrics again, in mid-pass. Every worker must call it."""
@@ -91,9 +108,9 @@ class Tracker:
             self._copy_unmergeable()
         self._earlier = self._joined([*filter(None, [self._earlier]), *self._gathered()])
         self._means, self._first_weights = {}, None
-        with self.own.lock:
-            own = [metric for metric in self.own.metrics.values() if metric._mergeable]
-            for metric in (*(tracked.metric for tracked in self.metrics), *own):
+        with self.attributes.lock:
+            held = [metric for metric in self.attributes.metrics.values() if metric._mergeable]
+            for metric in (*(tracked.metric for tracked in self.metrics), *held):
                 metric.reset_state()
 
     def join_intervals(self) -> None:
@@ -107,15 +124,16 @@ class Tracker:
         found = (one for one in self.metrics if not one.metric._mergeable)
         self._whole = [replace(one, metric=copy.deepcopy(one.metric)) for one in found]
 
-    def add(self, key: str, mean: Any, count: Any) -> None:
+    def add(self, key: Key, mean: Any, count: Any) -> None:
         sums = self._means.get(key)
         if sums is None:
             sums = self._means[key] = Sums(means=True)
             self._first_weights = self._first_weights or self._objective.weights()
-        self.latest[key] = row = (mean, count)
-        sums.add(row)
+        sums.add(row := (mean, count))
+        if key[0] is KeyKind.LOGGED:
+            self.latest[key[1]] = row
 
-    def add_term(self, key: str, term: Term) -> None:
+    def add_term(self, name: str, term: Term, kind: KeyKind = KeyKind.LOGGED) -> None:
         """The term's value may be anything that a step returns: a number, an array, a tensor."""
         value: Any = term.value
         if isinstance(value, Tensor):
@@ -123,37 +141,50 @@ class Tracker:
             value = value if not value.ndim and value.is_floating_point() else value.float().mean()
         else:
             value = float(np.mean(value) if isinstance(value, np.ndarray) else value)
-        self.add(key, value / term.count if term.summed else value, term.count)
+        self.add((kind, name), value / term.count if term.summed else value, term.count)
 
     def add_terms(self, terms: list[Term], total: Tensor, loss: Any) -> None:
         """Take each output's term. `loss` is what the step has made of their `total`, or None."""
-        for key, term in zip([k for keys in self._part_keys for k in keys], terms, strict=True):
-            self.add_term(key, term)
+        keys = [key for keys in self._part_keys for key in keys]
+        for (kind, name), term in zip(keys, terms, strict=True):
+            self.add_term(name, term, kind)
         if loss is not None:
-            self.add_term(_ADJUSTED, Term(total != _beside(total, loss), 1))
+            self.add_term("", Term(total != _beside(total, loss), 1), KeyKind.ADJUSTED)
 
     def add_entries(self, entries: Mapping[str, Tensor], count: Any, size: int) -> None:
         """Take the scalars of a mapping of losses."""
         # What is a scalar only in a batch of one row is an output that was squeezed.
         takes_new = size > 1 or not self._means
         for key, value in entries.items():
-            if takes_new or _TERM + key in self._means:
-                self.add_term(_TERM + key, Term(value, count))
+            if takes_new or (KeyKind.TERM, key) in self._means:
+                self.add_term(key, Term(value, count), KeyKind.TERM)
 
     def has_entries(self, keys: Iterable[str]) -> bool:
-        return all(_TERM + key in self._means for key in keys)
+        return all((KeyKind.TERM, key) in self._means for key in keys)
 
     def measure(self, y_pred: Any, y: Any, weight: Any, size: int, is_filler: bool) -> None:
-        self.measured = True
+        self.measured, head = True, None
         for tracked in self.metrics + self._whole:
-            head, metric = tracked.head, tracked.metric
-            output, target, weights = head.pick(y_pred, y, weight, size)
-            output = map_tensors(Tensor.detach, output)
+            metric = tracked.metric
+            if head is not tracked.head:
+                head = tracked.head
+                output, target, weights = head.pick(y_pred, y, weight, size)
+                output = map_tensors(Tensor.detach, output)
+                if not (is_filler or is_known_free_of_nan(output)):
+                    self._probe(head, output, target)
             rows = (output, target, weights if tracked.weighted else None)
             if self.workers.count > 1 and not metric._mergeable:
                 self._measure_everyones(tracked, None if is_filler else rows, output)
             elif not is_filler:
                 metric._update(*rows, head.spec)
+
+    def _probe(self, head: Head, output: Any, target: Any) -> None:
+        for probe in nan_probes(output, target, head.spec):
+            self.add((KeyKind.PROBE, head.name or ""), probe, 1)
+
+    def _has_been_nan(self, head: Head) -> bool:
+        probes = self._means.get((KeyKind.PROBE, head.name or ""))
+        return probes is not None and math.isnan(probes.totals()[0])
 
     def _measure_everyones(self, tracked: Tracked, rows: Any, output: Any) -> None:
         """Give each worker's metric all rows, since we cannot know how to join its state."""
@@ -165,39 +196,39 @@ class Tracker:
 
     def means(self) -> Logs:
         """Return this worker's losses and custom values, which are cheap to read."""
-        logs = {}
+        means: dict[Key, float] = {}
         for key, sums in self._means.items():
             total, count = sums.totals()
-            logs[key] = float(total / count) if count else 0.0
+            means[key] = float(total / count) if count else 0.0
+        logs = {name: mean for (kind, name), mean in means.items() if kind is KeyKind.LOGGED}
         # Each term is exact over its own count, so their sum is the best figure if it is the loss.
-        is_their_sum = not logs.pop(_ADJUSTED, "loss" in logs)
-        if "loss" in logs and self._first_weights not in (None, self._objective.weights()):
+        is_their_sum = not means.get(_ADJUSTED, _LOSS in means)
+        if _LOSS in means and self._first_weights not in (None, self._objective.weights()):
             is_their_sum = False  # They were weighed otherwise earlier in the pass.
-        if self._part_keys[0][0] in logs:
+        if self._part_keys[0][0] in means:
             heads, totals = self._objective.losses, {}
-            for head, key, parts in zip(heads, self._loss_keys, self._part_keys, strict=True):
+            for head, name, parts in zip(heads, self._loss_keys, self._part_keys, strict=True):
                 factors = zip(head.parts.values() or [1], parts, strict=True)
-                totals[key] = sum(factor * logs[part] for factor, part in factors)
+                totals[name] = sum(factor * means[part] for factor, part in factors)
             logs = totals | logs
             if is_their_sum:
                 logs["loss"] = sum(
                     h.weight * t for h, t in zip(heads, totals.values(), strict=True)
                 )
-        with self.own.lock:
-            results = self.own.results(logs)
-        for key, result in results.items():
-            found = {name: one for name, one in _values(key, result, "") if isinstance(one, float)}
-            logs = {name: one for name, one in logs.items() if name != key or key in found} | found
-        terms = {key[1:]: logs.pop(key) for key in list(logs) if key.startswith(_TERM)}
+        for held, result in self.attributes.results().items():
+            found = {name: one for name, one in _values(held, result, "") if isinstance(one, float)}
+            logs = {k: one for k, one in logs.items() if k != held or held in found} | found
+        terms = {name: mean for (kind, name), mean in means.items() if kind is KeyKind.TERM}
         self._terms = terms.keys() - logs.keys()
-        logs |= {key: value for key, value in terms.items() if key in self._terms}
+        logs |= {name: mean for name, mean in terms.items() if name in self._terms}
         return {"loss": logs.pop("loss"), **logs} if "loss" in logs else logs
 
-    def own_results(self) -> Logs:
+    def local_results(self) -> Logs:
         """Return the values of this worker's rows. It waits for no other worker."""
         logs, self._matrices, taken = self.means(), {}, {"loss", *self._loss_keys}
         for tracked in self.metrics if self.measured else ():
             prefix = tracked.key.removesuffix(tracked.metric.name)
+            factor = math.nan if self._has_been_nan(tracked.head) else 1.0
             for key, value in _values(tracked.key, tracked.metric.result(), prefix):
                 if key in taken:
                     raise ValueError(
@@ -208,7 +239,7 @@ class Tracker:
                 if key in self._terms:  # The metric takes its place, also in evaluate's list.
                     self._terms.remove(key)
                     del logs[key]
-                (logs if isinstance(value, float) else self._matrices)[key] = value
+                (logs if isinstance(value, float) else self._matrices)[key] = value * factor
         return logs
 
     def scores(self, logs: Logs, return_dict: bool) -> Any:
@@ -221,28 +252,19 @@ class Tracker:
     def results(self) -> Logs:
         """Return the values of all workers' rows."""
         if self.workers.count == 1:
-            return self.own_results()
-        own = self._own_state()
+            return self.local_results()
+        local = self._local_state()
         self._load(self.state_dict())
         try:
-            logs = self.own_results()
+            return self.local_results()
         finally:
-            self._load(own)
-        if not all(metric._mergeable for metric in self.own.metrics.values()):
-            shares = self.workers.gather({k: logs[k] for k in self.own.unjoined() if k in logs})
-            for key in dict.fromkeys(key for share in shares for key in share):
-                warn(
-                    f"Each worker's {key!r} has seen only its own rows, so the logs hold their "
-                    "mean. For the value of all rows, pass the metric to compile()."
-                )
-                logs[key] = float(np.mean([share[key] for share in shares if key in share]))
-        return logs
+            self._load(local)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of all workers as one, so that any number can take it up."""
         state = self._joined(self._gathered())
         # Any other metric has seen every worker's rows, and its tensors stay where they are.
-        with self.own.lock:
+        with self.attributes.lock:
             others = {
                 k: one.state_dict() for k, one in self._stateful().items() if not one._mergeable
             }
@@ -250,19 +272,20 @@ class Tracker:
 
     def _gathered(self) -> list[dict[str, Any]]:
         """Return every worker's means, and its states of the metrics that can be joined."""
-        return self.workers.gather(self._own_state())
+        return self.workers.gather(self._local_state())
 
     def _joined(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        means = {key: Sums() for state in states for key in state["means"]}
-        for key, sums in means.items():
-            sums.load_state_dict(*(state["means"].get(key, []) for state in states))
+        shares: dict[tuple[str, str], list[list[Tensor]]] = {}
+        for state in states:
+            for kind, name, totals in state["means"]:
+                shares.setdefault((kind, name), []).append(totals)
         merged = {
             key: metric._merged([state["metrics"][key] for state in states])
             for key, metric in self._stateful().items()
             if metric._mergeable
         }
         return {
-            "means": {key: sums.state_dict() for key, sums in means.items()},
+            "means": [[*key, Sums.merged(totals)] for key, totals in shares.items()],
             "weights": states[0]["weights"],
             "sources": states[0]["sources"],
             "measured": any(state["measured"] for state in states),
@@ -270,11 +293,11 @@ class Tracker:
         }
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device | None) -> None:
-        """With a `device`, the tensors of the user's own metrics go there."""
+        """With a `device`, the tensors of the user's metrics go there."""
         self._earlier, self._whole = state.get("earlier"), []
         if self._earlier is not None:
             self._copy_unmergeable()
-        self._load(state)
+        self._load(tracker_state(state))
         for key, metric in self._stateful().items():
             if not metric._mergeable and key in state["metrics"]:
                 saved = map_tensors(lambda t: t.to(device or t.device), state["metrics"][key])
@@ -287,26 +310,33 @@ class Tracker:
 
     def _stateful(self) -> dict[str, Metric]:
         whole = {f"whole {tracked.key}": tracked.metric for tracked in self._whole}
-        return {tracked.key: tracked.metric for tracked in self.metrics} | self.own.metrics | whole
+        return (
+            {tracked.key: tracked.metric for tracked in self.metrics}
+            | self.attributes.metrics
+            | whole
+        )
 
-    def _own_state(self) -> dict[str, Any]:
-        with self.own.lock:
+    def _local_state(self) -> dict[str, Any]:
+        with self.attributes.lock:
             metrics = {k: one.state_dict() for k, one in self._stateful().items() if one._mergeable}
         return {
-            "means": {key: sums.state_dict() for key, sums in self._means.items()},
+            "means": [
+                [kind.value, name, sums.state_dict()] for (kind, name), sums in self._means.items()
+            ],
             "measured": self.measured,
             "weights": self._first_weights,
             "metrics": metrics,
-            "sources": self.own.sources,
+            "sources": self.attributes.sources,
         }
 
     def _load(self, state: dict[str, Any]) -> None:
         """Take up the means, and the metrics whose states can be joined."""
-        self._means = {key: Sums(means=True) for key in state["means"]}
-        self._first_weights, self.own.sources = state.get("weights"), dict(state.get("sources", {}))
-        self.measured = state["measured"]
-        for key, sums in self._means.items():
-            sums.load_state_dict(state["means"][key])
+        self._means = {}
+        for kind, name, totals in state["means"]:
+            sums = self._means[KeyKind(kind), name] = Sums(means=True)
+            sums.load_state_dict(totals)
+        self._first_weights, self.measured = state["weights"], state["measured"]
+        self.attributes.sources = dict(state["sources"])
         for key, metric in self._stateful().items():
             if metric._mergeable and key in state["metrics"]:
                 metric.load_state_dict(state["metrics"][key])

@@ -67,7 +67,7 @@ class BatchLogs(UserDict[str, Any]):
 
     @cached_property
     def data(self) -> dict[str, Any]:  # type: ignore[override]
-        return self._tracker.own_results()
+        return self._tracker.local_results()
 
     def __getitem__(self, key: str) -> Any:
         # The loss alone is cheap, while a metric such as AUC is not.

@@ -25,6 +25,7 @@ from kerastorch.metrics._base import (
     total_and_count,
 )
 from kerastorch.metrics._classification import predicted_and_true
+from kerastorch.metrics._nans import finite
 from kerastorch.metrics._thresholds import by_label
 from kerastorch.metrics._torchmetrics import get_state, set_state, stateful_parts
 from kerastorch.metrics._torchmetrics_inputs import (
@@ -109,7 +110,8 @@ class ScipyMetric(Kept):
         self._keep(spec.values(to_float64(y_pred)).flatten(), y_true, kept)
 
     def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:
-        if weight.sum() < 2:  # The bar may ask after a single row.
+        # The bar may ask after a single row.
+        if weight.sum() < 2 or np.isnan(y_pred[weight]).any():
             return np.nan
         result = self._function(y_pred[weight], y_true[weight].astype(np.float64))
         return getattr(result, "statistic", result)
@@ -216,7 +218,7 @@ class SklearnMetric(Kept):
         steps = np.arange(max(2 * classes, 8))[:, None]
         y_true = (steps + np.arange(true.shape[1])) % classes + self._regression
         y_pred = random.uniform(0.1, 0.9, (len(steps), guess.shape[1]))
-        if as_they_are and len(true) > 1:
+        if as_they_are and len(true) > 1 and guess.isfinite().all():
             y_pred, y_true = guess.cpu().numpy(), true.cpu().numpy()
         elif not guess.is_floating_point():
             y_pred = y_true
@@ -237,11 +239,20 @@ class SklearnMetric(Kept):
 
     def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:
         y_pred, y_true, weight = y_pred[weight > 0], y_true[weight > 0], weight[weight > 0]
+        factor = 1.0
+        if np.isnan(y_pred).any() or not (self._ranks or np.isfinite(y_pred).all()):
+            # scikit-learn would raise. The log still needs the result's shape.
+            y_pred, factor = np.full_like(y_pred, 1 / y_pred.shape[1]), np.nan
+            if not self._is_array:
+                return factor
+        if self._ranks:
+            y_pred = finite(y_pred)
         if self._wants_scores and self._classes > 2 and y_pred.dtype == np.float64:
             # Rows from a backup of 0.1.0 were float32, and scikit-learn checks their sums.
             sums = y_pred.sum(1, keepdims=True)
             y_pred = y_pred / np.where(abs(sums - 1) < 1e-5, sums, 1)
-        return self._call(y_pred, y_true, {} if (weight == 1).all() else {"sample_weight": weight})
+        options = {} if (weight == 1).all() else {"sample_weight": weight}
+        return self._call(y_pred, y_true, options) * factor
 
     def _call(self, y_pred: Any, y_true: Any, options: dict[str, Any]) -> Any:
         if self._of_features:
@@ -292,6 +303,8 @@ class TorchMetric(Metric):
         if not isinstance(y_pred, Tensor) or not isinstance(y_true, Tensor):
             self.metric.update(with_plain_masks(y_pred), with_plain_masks(y_true))
             return
+        if y_pred.is_floating_point():  # Some would raise. The tracker logs NaN for them.
+            y_pred = y_pred.masked_fill(y_pred.isnan(), 0)
         made = {
             wants: prepare(wants, y_pred, y_true, spec, self.name)
             for wants in dict.fromkeys(wants for _, wants in self._fed)

@@ -181,6 +181,9 @@ class BuiltIn(Metric):
     def _spec_alone(self) -> OutputSpec:
         return type(self)._alone
 
+    def _is_fed(self) -> bool:
+        raise NotImplementedError
+
     def _is_plain(self) -> bool:
         """Say whether `update_state` is our own, so that `_add` may be called in its place."""
         return type(self).update_state is BuiltIn.update_state
@@ -237,9 +240,10 @@ class Summed(BuiltIn):
         self._sums.load_state_dict(state["sums"])
 
     def _merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        sums = self._sums_class()
-        sums.load_state_dict(*(state["sums"] for state in states))
-        return {"sums": sums.state_dict()}
+        return {"sums": self._sums_class.merged([state["sums"] for state in states])}
+
+    def _is_fed(self) -> bool:
+        return bool(self._sums.totals())
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
         self._sums.add(self._statistics(y_pred, y_true, weight, spec))
@@ -279,6 +283,9 @@ class Kept(BuiltIn):
     def _merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         columns = zip(*(state["rows"] for state in states if state["rows"]), strict=True)
         return {"rows": [torch.cat(column) for column in columns]}
+
+    def _is_fed(self) -> bool:
+        return bool(self._parts)
 
     def _keep(self, *columns: Tensor) -> None:
         # Copies, since a module may return a buffer that it goes on to reuse.

@@ -15,6 +15,7 @@ from kerastorch._devices.device import CPU
 from kerastorch.losses._keras_arguments import check_dtype
 from kerastorch.losses._spec import OutputSpec
 from kerastorch.metrics._base import Kept, position_weights
+from kerastorch.metrics._nans import finite
 from kerastorch.metrics._sums import Floats
 from kerastorch.metrics._thresholds import as_table, by_label, checked_thresholds, share
 
@@ -61,13 +62,13 @@ class _Ranking(Kept):
     def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:
         weight = np.broadcast_to(weight, y_pred.shape).astype(np.float64)
         shares = np.array(self.label_weights or [1.0] * y_pred.shape[1])
-        if np.isnan(y_pred).any():
+        if np.isnan(y_pred[weight > 0]).any():
             return math.nan
         if self.average == "micro":
             weight, shares = weight * shares, np.ones(1)
             y_pred, y_true, weight = (values.reshape(-1, 1) for values in (y_pred, y_true, weight))
         scores, supports = [], []
-        columns = zip(np.nan_to_num(y_pred).T, y_true.T, weight.T, shares, strict=True)
+        columns = zip(finite(y_pred).T, y_true.T, weight.T, shares, strict=True)
         for score, true, counts, part in columns:
             score, true, counts = score[counts > 0], true[counts > 0], counts[counts > 0]
             if part and true.any() and not true.all():

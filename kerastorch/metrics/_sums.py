@@ -76,6 +76,14 @@ class Sums:
 
     def load_state_dict(self, *states: list[torch.Tensor]) -> None:
         """Start from the sum of `states`, of which there is one a worker."""
-        columns = zip(*(state for state in states if state), strict=True)
+        parts = zip(*(state for state in states if state), strict=True)
+        columns = [torch.stack(column).numpy() for column in parts]
         self._rows, self._blocks, self._held = [], (), 0
-        self._totals = self._added([torch.stack(column).numpy() for column in columns])
+        with np.errstate(invalid="ignore", over="ignore"):
+            self._totals = self._added(columns) if columns else []
+
+    @classmethod
+    def merged(cls, states: Sequence[list[torch.Tensor]]) -> list[torch.Tensor]:
+        sums = cls()
+        sums.load_state_dict(*states)
+        return sums.state_dict()

@@ -52,22 +52,26 @@ class Scores(kt.Model):
         return {"error": metric.result()}
 
 
+@pytest.mark.parametrize("listed", [None, []])
 @pytest.mark.parametrize("in_a_dict", [False, True])
-def test_beside_one_of_kerass_classes_every_metric_of_the_model_is_its_own(in_a_dict):
+def test_a_metric_in_an_attribute_is_always_reset_before_each_pass(in_a_dict, listed):
     model = compiled(Echo(), "sgd", "mse", cls=Scores)
-    model.tracker, model.unused = kt.metrics.Mean(), [kt.metrics.AUC(), kt.metrics.F1()]
+    model.unused = [kt.metrics.AUC(), kt.metrics.F1()]
     model.held = {"error": kt.metrics.MAE()} if in_a_dict else kt.metrics.MAE()
+    if listed is not None:
+        model.metrics = listed
     assert [model.evaluate(X, y, 2, 0) for y in (Y, 2 * Y)] == pytest.approx([2, 4])
 
 
-def test_a_running_result_that_would_be_averaged_gets_a_warning_with_the_fix():
-    model = compiled(Echo(), "sgd", "mse", cls=Scores)
-    model.held = kt.metrics.MAE(name="error")
-    with pytest.warns(UserWarning, match="list the metric in a `metrics` property") as caught:
-        model.evaluate(X, Y, 2, 0)
-    assert len(caught) == 1
-    model.metrics = [model.held]
-    assert model.evaluate(X, Y, 2, 0) == pytest.approx(2)
+def test_a_compiled_metric_that_is_an_attribute_too_keeps_its_place_in_the_list():
+    class Overrides(kt.Model):
+        def test_step(self, batch):
+            return super().test_step(batch)
+
+    error = kt.metrics.MAE()
+    model = compiled(Echo(), "sgd", "mse", ["mse", error], cls=Overrides)
+    model.error = error
+    assert model.evaluate(X, Y, 2, 0) == pytest.approx([6.8, 6.8, 2])
 
 
 def test_an_evaluation_in_mid_epoch_leaves_the_running_results_alone():

@@ -1,4 +1,4 @@
-"""What a step tells its tracker, written down during capture and told after every run."""
+"""What a step gives its tracker, recorded during capture and replayed after every run."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +7,14 @@ from torch import Tensor
 
 from kerastorch._base.tree import leaves, map_leaves, map_tensors
 from kerastorch._data.batch import Batch
-from kerastorch._engine.tracker import Tracker
+from kerastorch._engine.tracker import Key, Tracker
 from kerastorch._fast.compiled.compiler import Output
 from kerastorch.metrics._base import BuiltIn, Summed
 
 Note = tuple[str, Any, tuple[Any, ...]]  # What to call, for which key or metric, and with what.
 
 
-class Notebook(Tracker):
+class RecordingTracker(Tracker):
     """Stands in for a tracker, and changes nothing but its list of notes."""
 
     def __init__(self, tracker: Tracker) -> None:
@@ -26,7 +26,7 @@ class Notebook(Tracker):
             for one in self.metrics
         )
 
-    def add(self, key: str, mean: Any, count: Any) -> None:
+    def add(self, key: Key, mean: Any, count: Any) -> None:
         self.notes.append(("add", key, own_outputs((mean, count))))
 
     def measure(self, y_pred: Any, y: Any, weight: Any, size: int, is_filler: bool) -> None:
@@ -34,9 +34,13 @@ class Notebook(Tracker):
             rows = map_tensors(Tensor.detach, (y_pred, y, weight, size))
             self.notes.append(("measure", None, own_outputs(rows)))
             return
+        head = None
         for index, tracked in enumerate(self.metrics):
             assert isinstance(tracked.metric, Summed)
-            output, target, weights = tracked.head.pick(y_pred, y, weight, size)
+            if head is not tracked.head:
+                head = tracked.head
+                output, target, weights = head.pick(y_pred, y, weight, size)
+                self._probe(head, output.detach(), target)
             row = tracked.metric._statistics(
                 output.detach(), target, weights if tracked.weighted else None, tracked.head.spec
             )
@@ -52,7 +56,7 @@ def filled(values: Any, outputs: Sequence[Tensor]) -> Any:
     return map_leaves(lambda leaf: outputs[leaf.index] if type(leaf) is Output else leaf, values)
 
 
-def tell(tracker: Tracker, notes: list[Note], outputs: Sequence[Tensor]) -> None:
+def replay(tracker: Tracker, notes: list[Note], outputs: Sequence[Tensor]) -> None:
     for call, key, values in notes:
         if call == "measure":
             y_pred, y, weight, size = filled(values, outputs)

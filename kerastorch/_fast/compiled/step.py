@@ -27,7 +27,13 @@ from kerastorch._engine.updater import Updater
 from kerastorch._fast import torch_private
 from kerastorch._fast.compiled import rules
 from kerastorch._fast.compiled.compiler import Captured, SideEffects
-from kerastorch._fast.compiled.notes import Notebook, batch_tensors, filled, own_outputs, tell
+from kerastorch._fast.compiled.notes import (
+    RecordingTracker,
+    batch_tensors,
+    filled,
+    own_outputs,
+    replay,
+)
 from kerastorch._fast.compiled.program import Cache, WholeStep
 from kerastorch._fast.compiled.rules import Decisions
 from kerastorch.losses._base import Term
@@ -46,7 +52,7 @@ class CompiledStep:
     ) -> None:
         self._step, self._default, self._say = step, default, say
         self._cache = _CACHES.setdefault(step.updater, Cache())
-        self._notebook, self._in_fit = Notebook(step.tracker), say is not None
+        self._recorder, self._in_fit = RecordingTracker(step.tracker), say is not None
         # train_on_batch makes a new step for each batch.
         self._decisions = Decisions() if self._in_fit else self._cache.decisions
 
@@ -119,7 +125,7 @@ class CompiledStep:
         step, decisions = self._step, self._decisions
         arguments = (step, self._default, batch.x, batch.y, batch.weight)
         tracker, checks = step.tracker, step.checks
-        step.tracker, step.checks = self._notebook, _NO_CHECKS
+        step.tracker, step.checks = self._recorder, _NO_CHECKS
         step.hold(batch)
         try:
             captured = self._cache.capturer.look_up(_compute, arguments)
@@ -146,7 +152,7 @@ class CompiledStep:
             self._fill_caches(arguments)
         # Now, since `Forward` remembers how to pass the inputs, which would be a side effect.
         step.learner.forward.bind(batch.x, step.labels_for(batch.x, batch.y))
-        scratch = (step.losses, self._notebook.notes)
+        scratch = (step.losses, self._recorder.notes)
         captured = self._cache.capturer.capture(_compute, arguments, *scratch)
         rules.check_graph(captured)
         return captured
@@ -175,9 +181,9 @@ class CompiledStep:
         trained = [inputs[place] for place in whole.updated]
         torch.autograd.graph.increment_version(trained)
         note_step(updater.optimizers[updater.names[0]])
-        tell(tracker, notes, outputs)
+        replay(tracker, notes, outputs)
         # With data in memory, our own metrics and our own schedules, no code of the user's runs.
-        is_ours = self._step.same_shapes and self._notebook.sums_metrics
+        is_ours = self._step.same_shapes and self._recorder.sums_metrics
         repeats = may_repeat and is_ours and rules.has_known_schedules(updater)
         for tensor, gradient in zip(trained, outputs[-len(trained) :], strict=True):
             tensor.grad = None if repeats else gradient
@@ -200,7 +206,7 @@ class CompiledStep:
                 inputs[place] = tensors[index]
             if is_scheduled:
                 whole.read_numbers(updater)
-            tell(tracker, notes, outputs := self._run_whole(whole, inputs, batch))
+            replay(tracker, notes, outputs := self._run_whole(whole, inputs, batch))
             updater.note_update(names, whole.norm_in(outputs))
             decisions.usual += 1
             return True
@@ -218,7 +224,7 @@ class CompiledStep:
     def _take_gradients(self, run: Callable[..., Any], captured: Captured) -> None:
         step, outputs = self._step, run(list(captured.inputs))
         loss, parts, notes = captured.result
-        tell(step.tracker, notes, [output.detach() for output in outputs])
+        replay(step.tracker, notes, [output.detach() for output in outputs])
         loss, parts = filled((loss, parts), outputs)
         step.updater.update(loss, [Term(*one) for one in parts], step.updater.names, step.strategy)
 

@@ -20,7 +20,7 @@ from kerastorch._engine.step import Step
 from kerastorch._fast import torch_private
 from kerastorch._fast.compiled import compiler, rules
 from kerastorch._fast.compiled.compiler import Refusal
-from kerastorch._fast.compiled.notes import Notebook, batch_tensors, tell
+from kerastorch._fast.compiled.notes import RecordingTracker, batch_tensors, replay
 from kerastorch._fast.compiled.updates import plan_for
 from kerastorch._fast.stacked.guard import Guard
 from kerastorch._fast.stacked.likeness import Slot, check_subclass, describe, survey
@@ -144,7 +144,9 @@ class Member:
         settings = dict(vars(step.learner.compiled().settings))
         for name in (*_UPDATE_SETTINGS, "loss", "metrics", "weighted_metrics", "jit_compile"):
             del settings[name]
-        sums = Notebook(step.tracker).sums_metrics  # Any other metric runs outside the stack.
+        sums = RecordingTracker(
+            step.tracker
+        ).sums_metrics  # Any other metric runs outside the stack.
         metrics = [
             (one.key, one.weighted, one.metric if sums else None) for one in step.tracker.metrics
         ]
@@ -175,7 +177,7 @@ class Member:
             self._task.hand_in(self)
         finally:
             self._share = None
-        tell(step.tracker, share.notes, ())
+        replay(step.tracker, share.notes, ())
         if share.error is not None:
             raise share.error
         note_step(share.optimizer)

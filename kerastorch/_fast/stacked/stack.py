@@ -19,7 +19,7 @@ from kerastorch._devices.transfer import send
 from kerastorch._engine.protocols import Checks
 from kerastorch._engine.step import Step
 from kerastorch._fast.compiled.compiler import Output, Refusal
-from kerastorch._fast.compiled.notes import Note, Notebook
+from kerastorch._fast.compiled.notes import Note, RecordingTracker
 from kerastorch._fast.compiled.updates import UpdatePlan, clip, hyperparameters, update
 from kerastorch._fast.stacked.guard import Guard
 from kerastorch._fast.stacked.likeness import HELD_ELSEWHERE, Slot
@@ -69,7 +69,7 @@ class Stack:
     def __init__(self, shares: list[Share], guard: Guard) -> None:
         self._shares, self._lead, self._guard = shares, shares[0], guard
         lead, places = self._lead, self._lead.plan.places
-        self._notebook = Notebook(lead.step.tracker)
+        self._recorder = RecordingTracker(lead.step.tracker)
         self._losses = [_for_vmap(head.loss) for head in lead.step.objective.losses]
         trained = {id(lead.own[place]) for group in places for place in group}
         firsts = {id(tensor): place for place, tensor in reversed(list(enumerate(lead.own)))}
@@ -182,7 +182,7 @@ class Stack:
                 outputs.append(tensor)
                 return Output(len(outputs) - 1)
 
-            notes.extend(map_tensors(as_output, self._notebook.notes))
+            notes.extend(map_tensors(as_output, self._recorder.notes))
             return tuple(outputs)
 
         step, thread = lead.step, lead.step.learner.this_thread
@@ -190,7 +190,7 @@ class Stack:
         heads, losses = step.objective.losses, [head.loss for head in step.objective.losses]
         for head, loss in zip(heads, self._losses, strict=True):
             head.loss = loss
-        step.tracker, step.checks, step.call_module = self._notebook, Checks(), step.learner.forward
+        step.tracker, step.checks, step.call_module = self._recorder, Checks(), step.learner.forward
         thread.step = step
         try:
             with torch.enable_grad():
@@ -209,7 +209,7 @@ class Stack:
                 head.loss = loss
             thread.step = None
             step.hold(None)
-            self._notebook.notes.clear()
+            self._recorder.notes.clear()
             for (table, name), tensor in zip(lead.slots, lead.own, strict=True):
                 table[name] = tensor
 
