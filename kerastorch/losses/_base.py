@@ -23,6 +23,7 @@ class Loss:
     scale: Scale | None = None
     class_axis: int | None = None
     ignore_index: int | None = None
+    quantiles: tuple[float, ...] = ()
     named = False  # Follows compile's from_logits, class_axis and ignore_index.
     fixed_scale = False  # But it has a from_logits of its own.
     keras = False  # One of Keras's classes.

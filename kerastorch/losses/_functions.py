@@ -1,23 +1,17 @@
 """Calling a user's loss or metric function with its arguments in the right order and shape."""
 
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-
 from kerastorch._base.messages import plain_name, warn
-from kerastorch.losses._spec import differ_by_a_column, parameter_names, takes_target_first
+from kerastorch.losses._order import chosen_trial, snake_case, target_first_by_name
+from kerastorch.losses._spec import differ_by_a_column, parameter_names
+from kerastorch.losses._trials import Trial
 
+__all__ = ["UserFunction", "snake_case"]
 _TARGET = re.compile(r"y?(target|label|true|truth|actual|real|gt|groundtruth|observed|obs)s?|yt")
 _PREDICTION = re.compile(r"y?(pred|predicted|prediction|hat|logit|prob|proba)s?|yp|yh")
-
-
-def snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
 def sounds_swapped(first: str, second: str) -> bool:
@@ -38,53 +32,45 @@ def warn_of_names(function: Any) -> None:
         )
 
 
-class _Squares(TorchFunctionMode):
-    """Notices a tensor with two batch axes, which is what `(N,)` against `(N, 1)` gives."""
-
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        self.rows, self.seen = rows, False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if "reduction" in (kwargs or {}):
-            # Torch's own losses broadcast inside, so only their arguments show it.
-            self.seen |= len({arg.shape for arg in args[:2] if isinstance(arg, Tensor)}) > 1
-        elif isinstance(result, Tensor) and self.rows > 1:
-            self.seen |= result.shape.count(self.rows) > 1
-        return result
-
-
 class UserFunction:
-    def __init__(self, function: Callable[..., Any], target_first: bool = False) -> None:
-        self.function = function
-        self._target_first = target_first or takes_target_first(function)
-        self._reshapes: bool | None = None
-        if not self._target_first:
-            warn_of_names(function)
+    """Finds the order on the first batch, if the names do not tell it."""
+
+    # Whether the target comes first, and whether it takes the output's shape.
+    _way: tuple[bool, bool] | None = None
+    _way_for_one_row: tuple[bool, bool] | None = None  # One row cannot show broadcasting.
+
+    def __init__(
+        self, function: Callable[..., Any], target_first: bool | None = None, gradient: bool = False
+    ) -> None:
+        self.function, self._gradient = function, gradient
+        self._named = target_first_by_name(function) if target_first is None else target_first
 
     def __call__(self, y_pred: Any, y_true: Any) -> Any:
-        if differ_by_a_column(y_pred, y_true):
-            reshaped = y_true.reshape(y_pred.shape)
-            reshapes = self._reshapes
-            if reshapes is None:
-                # A function that squeezes for itself would broadcast if we aligned as well.
-                reshapes = self._risk(y_pred, reshaped) <= self._risk(y_pred, y_true)
-                self._reshapes = reshapes if len(y_pred) > 1 else None
-            y_true = reshaped if reshapes else y_true
-        return self._call(y_pred, y_true)
+        is_column = differ_by_a_column(y_pred, y_true)
+        if self._named is not None and not is_column:
+            target_first, reshapes = self._named, False
+        elif self._way is None and is_column and len(y_pred) == 1:
+            self._way_for_one_row = self._way_for_one_row or self._find_way(y_pred, y_true)
+            target_first, reshapes = self._way_for_one_row
+        else:
+            target_first, reshapes = self._way = self._way or self._find_way(y_pred, y_true)
+        if reshapes and is_column:
+            y_true = y_true.reshape(y_pred.shape)
+        return self.function(y_true, y_pred) if target_first else self.function(y_pred, y_true)
 
-    def _call(self, y_pred: Any, y_true: Any) -> Any:
-        if self._target_first:
-            return self.function(y_true, y_pred)
-        return self.function(y_pred, y_true)
+    def _find_way(self, y_pred: Any, y_true: Any) -> tuple[bool, bool]:
+        is_column = differ_by_a_column(y_pred, y_true)
 
-    def _risk(self, y_pred: Tensor, y_true: Tensor) -> int:
-        """Try the function: 2 if it fails, 1 if it broadcasts, else 0."""
-        with torch.no_grad(), warnings.catch_warnings(), _Squares(len(y_pred)) as squares:
-            warnings.simplefilter("ignore")
-            try:
-                self._call(y_pred.detach(), y_true)
-            except (RuntimeError, ValueError, IndexError):
-                return 2
-        return int(squares.seen)
+        def best(target_first: bool) -> Trial:
+            if not is_column:
+                return Trial(self.function, target_first, y_true, y_pred)
+            # A function that squeezes for itself would broadcast if we aligned as well.
+            targets = (y_true.reshape(y_pred.shape), y_true)
+            trials = [Trial(self.function, target_first, y, y_pred, False) for y in targets]
+            return min(trials, key=lambda trial: trial.fault)
+
+        if self._named is None:
+            trial = chosen_trial(self.function, [best(False), best(True)], self._gradient)
+        else:
+            trial = best(self._named)
+        return trial.target_first, not is_column or trial.y_true is not y_true

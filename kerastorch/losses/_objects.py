@@ -236,6 +236,7 @@ class QuantileLoss(Loss):
 
     def __init__(self, module: Quantile) -> None:
         self.module = module
+        self.quantiles = tuple(module.quantiles) if len(module.quantiles) > 1 else ()
 
     def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
         return weighted_mean(self.module._values(y_pred, y_true), weight)

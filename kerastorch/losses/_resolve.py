@@ -64,7 +64,7 @@ class FunctionLoss(Loss):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.module = function
-        self._call = UserFunction(function)
+        self._call = UserFunction(function, gradient=True)
         self.label = f"The loss {getattr(function, '__name__', type(function).__name__)}"
 
     def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
@@ -251,7 +251,10 @@ def spec_for(
             f"{loss.class_axis}. Pass the loss by name."
         )
     ignored = ignored if loss.ignore_index is None else loss.ignore_index
-    return OutputSpec(loss.kind, scale, loss.class_axis or axis, int(ignored), keras=loss.keras)
+    axis = loss.class_axis or axis
+    return OutputSpec(
+        loss.kind, scale, axis, int(ignored), keras=loss.keras, quantiles=loss.quantiles
+    )
 
 
 def output_spec(loss: Any, from_logits: bool | None = None) -> OutputSpec:

@@ -59,7 +59,7 @@ def spread(weight: Tensor, values: Tensor) -> Tensor:
     return weight.expand(values.shape)
 
 
-@dataclass(slots=True)
+@dataclass  # With slots, a field that an older pickle lacks would have no default.
 class OutputSpec:
     """How to read one output. The loss and `compile`'s arguments decide, never the values."""
 
@@ -73,6 +73,7 @@ class OutputSpec:
     # The loss is one of Keras's classes. So are its habits: classes are last where two axes fit,
     # and its metric classes read the output as it is.
     keras: bool = False
+    quantiles: tuple[float, ...] = ()  # Where the last axis has a column for each of several.
 
     def classes(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
         """Return scores as `(N, C, ...)`, and either labels `(N, ...)` or floats `(N, C, ...)`."""

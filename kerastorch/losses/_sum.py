@@ -37,6 +37,7 @@ class SumLoss(Loss):
         self.kind = _agreed(scaled or every, lambda part: part.kind, "kind")
         self.class_axis = _agreed(every, lambda part: part.class_axis, "class axis")
         self.ignore_index = _agreed(every, lambda part: part.ignore_index, "ignored label")
+        self.quantiles = _agreed(every, lambda part: part.quantiles or None, "quantiles") or ()
         self.named = all(part.named for part in scaled or every)
         self.fixed_scale = any(part.fixed_scale for part in every)
         self.keras = all(part.keras for part in every)

@@ -212,7 +212,7 @@ def test_learning_rate_scheduler_refuses_a_bad_rate_and_a_second_schedule():
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_terminate_on_nan_stops_at_the_first_bad_batch(bad):
-    calls, model = [], compiled(Echo(), "sgd", lambda p, y: p + torch.where(y == 3, bad, 0))
+    calls, model = [], compiled(Echo(), "sgd", lambda pred, y: pred + torch.where(y == 3, bad, 0))
     model.fit(X, Y, 1, 5, 0, [TerminateOnNaN(), recorder(calls)], shuffle=False)
     assert calls[-3:] == ["train_batch_end 1", "epoch_end 0", "train_end"]
 

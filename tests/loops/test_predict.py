@@ -119,7 +119,7 @@ def test_plain_tables_get_larger_batches_where_the_result_cannot_depend_on_it():
     assert batch_sizes(model, lambda m: m.evaluate(x, y, verbose=0)) == [100]
     assert batch_sizes(model, lambda m: m.predict(x, verbose=0, steps=2)) == [32, 32]
     assert batch_sizes(model, lambda m: m.predict(x[:, None], verbose=0)) == [32, 32, 32, 4]
-    model.compile("sgd", lambda p, y: p.max())
+    model.compile("sgd", lambda pred, y: pred.max())
     assert batch_sizes(model, lambda m: m.evaluate(x, y, verbose=0)) == [32, 32, 32, 4]
 
 

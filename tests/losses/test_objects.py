@@ -135,38 +135,23 @@ def test_a_map_with_one_channel_against_a_plain_map_is_aligned(loss):
     assert score(y[:, None], y, loss) == 0
 
 
-def test_functions_get_the_prediction_first_unless_the_first_parameter_is_y_true():
-    def keras_order(y_true, y_pred):
-        return (y_true - y_pred).mean()
-
-    def torch_order(a, b):
-        return (a - b).mean()
-
-    assert score([1.0], [5.0], keras_order, [torch_order]) == [4, -4]
-    assert score([1.0], [5.0], torch_order, [keras_order]) == [-4, 4]
-
-
-def test_other_names_that_show_keras_order_are_followed_or_warned_of():
-    assert score([1.0], [5.0], lambda y, y_pred: y - y_pred) == 4
-    with pytest.warns(UserWarning, match="rename target to y_true"):
-        assert score([1.0], [5.0], lambda target, output: target - output) == -4
-
-
 def test_a_scalar_is_averaged_by_batch_size():
-    assert score([0.0] * 3, [1.0, 2.0, 8.0], lambda p, y: (y - p).max(), None, 2) == 4
+    assert score([0.0] * 3, [1.0, 2.0, 8.0], lambda pred, y: (y - pred).max(), None, 2) == 4
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])
 def test_weights_with_a_loss_that_returns_only_a_scalar_are_an_error(batch_size):
     with pytest.raises(ValueError, match="one value a sample"):
-        score([1.0, 2.0], [0.0, 0.0], lambda p, y: (p - y).mean(), None, batch_size, [1.0, 2.0])
+        score(
+            [1.0, 2.0], [0.0, 0.0], lambda pred, y: (pred - y).mean(), None, batch_size, [1.0, 2.0]
+        )
 
 
 def test_a_loss_that_leaves_torch_is_an_error():
-    model = compiled(mlp(1), "sgd", lambda p, y: (p - y).mean().item())
+    model = compiled(mlp(1), "sgd", lambda pred, y: (pred - y).mean().item())
     with pytest.raises(TypeError, match=r"\.item\(\)"):
         model.fit(*table(), verbose=0)
-    model.compile("sgd", lambda p, y: (p - y).mean().detach())
+    model.compile("sgd", lambda pred, y: (pred - y).mean().detach())
     with pytest.raises(ValueError, match="no gradient"):
         model.fit(*table(), verbose=0)
 
@@ -209,16 +194,6 @@ def test_torchs_loss_after_a_softmax_warns_and_does_as_in_a_plain_loop():
 def test_an_option_that_cannot_reach_torchs_loss_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         compiled(mlp(), "sgd", nn.CrossEntropyLoss(), **options)
-
-
-@pytest.mark.parametrize(
-    "loss", [lambda y, y_hat: 0, lambda real, fake: 0, lambda yTrue, yPred: 0, lambda a, preds: 0]
-)
-def test_parameters_that_look_swapped_get_a_warning_and_others_none(loss):
-    with pytest.warns(UserWarning, match="given the prediction first"):
-        compiled(Echo(), "sgd", loss)
-    for plain in (lambda y, t: 0, lambda x, y: 0, lambda recon, output: 0):
-        compiled(Echo(), "sgd", plain)
 
 
 @pytest.mark.parametrize("loss", [Dice(), Dice(reduction=None), Focal(task="binary")])

@@ -129,16 +129,24 @@ def test_a_subclass_of_one_of_our_metrics_still_reads_the_output_as_the_loss_doe
 
 
 def test_a_function_of_each_sample_is_exact_over_uneven_batches():
-    assert score([0.0] * 3, [0, 0, 3], "mse", [lambda p, y: y - p], 2)[1] == 1
+    assert score([0.0] * 3, [0, 0, 3], "mse", [lambda pred, y: y - pred], 2)[1] == 1
 
 
 def test_a_function_may_return_a_python_number():
-    assert score([0.0] * 3, [0, 0, 3], "mse", [lambda p, y: (y - p).mean().item()], 2)[1] == 1
+    assert score([0.0] * 3, [0, 0, 3], "mse", [lambda pred, y: (y - pred).mean().item()], 2)[1] == 1
 
 
 def test_a_function_that_cannot_be_weighted_is_an_error():
     with pytest.raises(ValueError, match="Move it to metrics"):
-        score([0.0] * 2, [0, 3], "mse", None, 2, [1, 2], weighted_metrics=[lambda p, y: p.mean()])
+        score(
+            [0.0] * 2,
+            [0, 3],
+            "mse",
+            None,
+            2,
+            [1, 2],
+            weighted_metrics=[lambda pred, y: pred.mean()],
+        )
 
 
 def test_two_partials_of_one_function_are_told_apart_by_their_names():

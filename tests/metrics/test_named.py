@@ -208,7 +208,7 @@ def test_a_metric_of_classes_refuses_a_regression_target(metric, from_logits):
 
 def test_accuracy_does_not_guess_what_an_unknown_loss_takes():
     with pytest.raises(ValueError, match="from_logits"):
-        score([0.2, 0.7], [0, 1], lambda p, y: p - y, ["accuracy"])
+        score([0.2, 0.7], [0, 1], lambda pred, y: pred - y, ["accuracy"])
 
 
 def test_log_keys_are_the_names_as_typed():
@@ -263,7 +263,7 @@ def test_a_named_loss_among_the_metrics_reads_the_output_as_the_trained_loss_doe
     assert score([0.25], [1], torch.nn.BCELoss(), ["bce"]) == pytest.approx([np.log(4)] * 2)
     assert score([np.log(3)], [6], "poisson", ["huber"])[1] == pytest.approx(2.5)
     with pytest.raises(ValueError, match="from_logits"):
-        score([0.25], [1], lambda p, y: p - y, ["bce"])
+        score([0.25], [1], lambda pred, y: pred - y, ["bce"])
 
 
 def test_dice_and_cosine_similarity_are_scores_as_metrics_and_not_the_losses_of_those_names():

@@ -6,7 +6,7 @@ import torch
 from sklearn import metrics as sk
 
 import kerastorch as kt
-from tests.plain import Echo, compiled, score
+from tests.plain import Echo, compiled
 
 
 class Holds(kt.Model):
@@ -133,8 +133,6 @@ def test_metrics_names_gives_the_place_of_a_steps_extra_value():
 
 
 def test_names_that_sound_like_kerass_order_get_a_warning():
-    with pytest.warns(UserWarning, match="rename yt to y_true"):
-        score(X, Y, lambda yt, yp: (yt - yp).square())
     y_true, y_pred = torch.rand(2, 5)
     with pytest.warns(UserWarning, match="target first, as in Keras"):
         kt.metrics.R2().update_state(y_true, y_pred)

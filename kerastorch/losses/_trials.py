@@ -1,0 +1,166 @@
+"""Trying a user's function on the side, with no effect on it, the device or the random state."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from functools import cached_property, partial
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from kerastorch._base.random import keeping_random_state
+from kerastorch._base.tree import leaves, map_tensors
+from kerastorch._devices.device import CPU
+
+_FAILED = object()
+_BROADCASTS, _FAILS = 1, 2
+_MARKERS = (0.0, -100.0, -1.0, 1.0, 255.0)  # Values that a function may skip in its target.
+
+
+class _Sandbox(TorchFunctionMode):
+    """Runs on the CPU, since a bad index on a GPU ends the process, and notices broadcasting."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self.rows, self.broadcasts = rows, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_tensors(Tensor.cpu, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if "reduction" in kwargs:
+            # Torch's own losses broadcast inside, so only their arguments show it.
+            self.broadcasts |= len({arg.shape for arg in args[:2] if isinstance(arg, Tensor)}) > 1
+        elif isinstance(result, Tensor) and self.rows > 1:
+            self.broadcasts |= result.shape.count(self.rows) > 1
+        return result
+
+
+def _copied(value: Any) -> Any:
+    """Return a copy that a call may change, with the variables that a function closes over."""
+    if isinstance(value, FunctionType) and value.__closure__:
+        cells = tuple(map(_copied_cell, value.__closure__))
+        twin = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
+        twin.__kwdefaults__ = value.__kwdefaults__
+        return twin
+    return _deep_copy(value)
+
+
+def _copied_cell(cell: CellType) -> CellType:
+    try:
+        return CellType(_deep_copy(cell.cell_contents))
+    except ValueError:  # It has no value yet.
+        return cell
+
+
+def _deep_copy(value: Any) -> Any:
+    owner = getattr(value, "__self__", value)
+    parts = list(owner.modules()) if isinstance(owner, nn.Module) else []
+    held = [one for part in parts for one in (*part.parameters(False), *vars(part).values())]
+    # Large tensors are a network's weights or the data, and torch copies none that has a grad_fn.
+    tensors = (one for one in (owner, *held) if isinstance(one, Tensor))
+    shared = {id(one): one for one in tensors if one.numel() > 2**16 or one.grad_fn}
+    try:
+        return copy.deepcopy(value, shared)
+    except Exception:  # It holds a lock or a file, say.
+        return value
+
+
+class Trial:
+    """A function with one order of its arguments, and one batch."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        target_first: bool,
+        y_true: Any,
+        y_pred: Any,
+        may_broadcast: bool = True,
+    ) -> None:
+        self.function, self.target_first = function, target_first
+        self.y_true, self.y_pred, self._may_broadcast = y_true, y_pred, may_broadcast
+
+    @cached_property
+    def fault(self) -> int:
+        """0 if it runs, more if it broadcasts `(N,)` against `(N, 1)`, and most if it fails."""
+        sandbox = _Sandbox(0 if self._may_broadcast else len(self.y_pred))
+        if self._run(self.y_true, self.y_pred, sandbox) is _FAILED:
+            return _FAILS
+        return _BROADCASTS if sandbox.broadcasts and not self._may_broadcast else 0
+
+    @property
+    def fails(self) -> bool:
+        return self.fault == _FAILS
+
+    def outcome(self, vary_true: Any, vary_pred: Any, gradient: bool) -> list[Any] | None:
+        """Return the result on other values, and then its gradients. `None` if it fails."""
+        y_true, y_pred = map_tensors(vary_true, self.y_true), map_tensors(vary_pred, self.y_pred)
+        if (result := self._run(y_true, y_pred, _Sandbox(0))) is _FAILED:
+            return None
+        slopes = self._run(y_true, y_pred, _Sandbox(0), gradient=True) if gradient else _FAILED
+        return [*leaves(result), *([] if slopes is _FAILED else slopes)]
+
+    def _run(self, y_true: Any, y_pred: Any, sandbox: _Sandbox, gradient: bool = False) -> Any:
+        tensors = (leaf for leaf in leaves(self.y_pred) if isinstance(leaf, Tensor))
+        device = next((tensor.device for tensor in tensors), CPU)
+        function = _copied(self.function)
+        with keeping_random_state(device), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Copies, since the function may write to its arguments.
+            y_true, y_pred = map_tensors(lambda t: t.detach().to(CPU, copy=True), (y_true, y_pred))
+            inputs = [t for t in leaves(y_pred) if torch.is_tensor(t) and t.is_floating_point()]
+            try:
+                with torch.set_grad_enabled(gradient), sandbox:
+                    if gradient:
+                        inputs = [tensor.requires_grad_() for tensor in inputs]
+                        y_pred = map_tensors(torch.clone, y_pred)
+                    pair = (y_true, y_pred) if self.target_first else (y_pred, y_true)
+                    result = function(*pair)
+                    if not gradient:
+                        return result
+                    return torch.autograd.grad(result.sum(), inputs, materialize_grads=True)
+            except Exception:  # Whatever a function raises at arguments that it cannot take.
+                return _FAILED
+
+
+def _varied(how: str, seed: int, tensor: Tensor) -> Tensor:
+    """Return other values of the same shape and dtype, which depend only on the size."""
+    generator, size = np.random.default_rng(seed), tensor.numel()
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        values: Any = generator.integers(2, size=size)
+    elif how == "markers":
+        values = np.resize(_MARKERS, size)
+    else:
+        values = generator.uniform(*((0.05, 0.95) if how == "shares" else (-20, 20)), size)
+    return torch.from_numpy(values).to(tensor.dtype).reshape(tensor.shape)
+
+
+def agree_when_swapped(usual: Trial, swapped: Trial, gradient: bool) -> bool:
+    """Say whether two orders give the same. The batch itself may be too plain to show it."""
+    as_it_is, has_run = Tensor.detach, False
+    for vary_true, vary_pred, with_gradient in [
+        (as_it_is, partial(_varied, "shares", 0), gradient),
+        (partial(_varied, "shares", 1), partial(_varied, "shares", 2), gradient),
+        (partial(_varied, "numbers", 3), partial(_varied, "numbers", 4), gradient),
+        (as_it_is, partial(_varied, "markers", 5), False),  # At a tie, gradients may differ.
+    ]:
+        one, other = (t.outcome(vary_true, vary_pred, with_gradient) for t in (usual, swapped))
+        if one is None and other is None:
+            continue
+        if one is None or other is None or len(one) != len(other):
+            return False
+        if not all(map(_are_close, one, other)):
+            return False
+        has_run = True
+    return has_run
+
+
+def _are_close(*pair: Any) -> bool:
+    one, other = (np.ravel(x.detach().cpu().tolist() if torch.is_tensor(x) else x) for x in pair)
+    if one.shape != other.shape or one.dtype.kind not in "fc":
+        return np.array_equal(one, other)
+    scale = np.abs(one[np.isfinite(one)]).max(initial=0)
+    return np.allclose(one, other, rtol=1e-4, atol=1e-7 + 1e-5 * scale, equal_nan=True)
