@@ -566,7 +566,7 @@ class Model:
     def get_weights(self) -> list[NDArray[Any]]:
         """Return copies of the parameters and buffers, in `state_dict` order."""
         _learner(self).strategy.meet("gather the weights")
-        return _learner(self).between_steps(weight_lists.get_weights, self.module)
+        return _learner(self).lock.exclusive(weight_lists.get_weights, self.module)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Take what `get_weights` gave. If any shape is wrong, nothing changes."""
@@ -636,11 +636,11 @@ class Model:
     ) -> None:
         """Write the module's weights as HDF5, safetensors or a torch file, by the extension.
 
-        `trainable_only` leaves out what is frozen. The file loads strictly into the same network.
+        `trainable_only` leaves out what is frozen and that this model has never trained. The file
+        loads strictly into the same network.
         """
-        learner = _learner(self)
-        save = partial(_saving.save_weights, trainable_only=trainable_only, frozen=learner.frozen)
-        learner.write(save, self.module, _saving.one_path(path, filepath))
+        save = partial(_saving.save_weights, trainable_only=trainable_only)
+        _learner(self).write(save, _learner(self), _saving.one_path(path, filepath))
 
     def load_weights(
         self,
@@ -655,7 +655,7 @@ class Model:
         So does Keras's `skip_mismatch=True`.
         """
         path, strict = _saving.one_path(path, filepath), strict and not skip_mismatch
-        return _learner(self).lock.exclusive(_saving.load_weights, self.module, path, strict)
+        return _saving.load_weights(_learner(self), path, strict)
 
     def export(
         self, path: PathLike, example: Data, *, dynamic_axes: _saving.DynamicAxes = None

@@ -45,6 +45,7 @@ def as_plain(learner: Learner) -> dict[str, Any]:
         "version": VERSION,
         "columns": learner.columns,
         "inputs": learner.inputs,
+        "untouched": learner.untouched,
         "shard": learner.shard,
         "class_names": learner.class_names,
         **plain,
@@ -61,7 +62,7 @@ def from_plain(plain: dict[str, Any]) -> Learner:
     vars(learner).update({name: plain[name] for name in _AS_THEY_ARE})
     learner.class_names = plain.get("class_names", [])
     learner.inputs, learner.shard = plain.get("inputs"), plain.get("shard", False)
-    learner.columns = plain.get("columns", {})
+    learner.columns, learner.untouched = plain.get("columns", {}), plain.get("untouched")
     if (compiled := plain.get("compiled")) is None:
         return learner
     settings, optimizers = Settings(**compiled["settings"]), compiled["optimizers"]

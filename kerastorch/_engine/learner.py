@@ -61,6 +61,8 @@ class Learner:
         self.setup: Setup | None = None
         self.missing: str | None = None  # Why a loaded model cannot train, and what to do.
         self.frozen: set[str] = set()  # Submodules that stay in eval mode.
+        # The parameters and buffers that all training has left alone. None before there was any.
+        self.untouched: set[str] | None = None
         self.target_key: str | None = None
         self.class_names: list[str] = []  # Of the training data, where it names them.
         self.inputs: Any = (
@@ -139,21 +141,30 @@ class Learner:
             setup.updater.align()
 
     def set_frozen(self, patterns: Sequence[str], freeze: bool) -> None:
+        if self.run is not None:
+            self.note_training()
         set_frozen(self.module, patterns, self.frozen, freeze)
         if self.steps and self.steps[-1].training:
             keep_training(self.module, self.frozen, wake_all=True)
+
+    def still_untouched(self) -> set[str]:
+        """Name the parameters and buffers that no training has changed, and none would now."""
+        parameters = self.module.named_parameters(remove_duplicate=False)
+        names = {name for name, one in parameters if not one.requires_grad}
+        # BatchNorm's statistics move in training mode, whether or not its parameters do.
+        buffers = self.module.named_buffers(remove_duplicate=False) if self.frozen else ()
+        names |= {name for name, _ in buffers if name.rpartition(".")[0] in self.frozen}
+        return names if self.untouched is None else names & self.untouched
+
+    def note_training(self) -> None:
+        if self.untouched is None or self.untouched:
+            self.untouched = self.still_untouched()
 
     def claim_metrics(self, step: Any) -> bool:
         """Say whether a new step may use the compiled metric objects, or needs copies."""
         with self.scoring:
             thread = self._threads[step] = threading.get_ident()
             return not self.steps and set(self._threads.values()) == {thread}
-
-    def between_steps(self, reading: Callable[..., T], *arguments: Any) -> T:
-        """Call `reading` while no step of another thread's fit changes the weights."""
-        if self.run is None or getattr(self.this_thread, "step", None) is not None:
-            return reading(*arguments)
-        return self.lock.exclusive(reading, *arguments)
 
     def strategy_for_call(self) -> Strategy:
         """A callback may make its call on one worker alone, so it must not wait for others."""
@@ -190,13 +201,20 @@ class Learner:
     def check_trainable(self) -> None:
         self.compiled().updater.check_holds(self.module)
         self.strategy.precision.check_weights(self.module)
+        self.note_training()
 
     def write(self, writing: Callable[..., None], *arguments: Any, state: bool = False) -> None:
         """Write a file on worker 0. Outside a fit the others wait, so that they can read it."""
+        workers = self.strategy_for_call().workers
         with self.gathered(state):
-            if self.strategy.workers.rank == 0:
-                self.between_steps(writing, *arguments)
-        self.strategy_for_call().workers.gather(None)
+            try:
+                if self.strategy.workers.rank == 0:
+                    writing(*arguments)
+            except Exception as error:  # The others would go on as if the file were there.
+                workers.gather(error)
+                raise
+        if failure := workers.gather(None)[0]:
+            raise failure
 
     def gathered(self, state: bool, more: Any = None) -> AbstractContextManager[None]:
         """Let worker 0 write the weights, the training's `state` and `more`, even if sharded."""
@@ -208,6 +226,7 @@ class Learner:
         """Return what training has changed, other than the module's own tensors."""
         state: dict[str, Any] = {
             "frozen": sorted(self.frozen),
+            "untouched": None if self.untouched is None else sorted(self.untouched),
             "target_key": self.target_key,
             "columns": self.columns,
             "class_names": self.class_names,
@@ -225,6 +244,7 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.frozen, self.class_names = set(state["frozen"]), state.get("class_names", [])
         self.target_key, self.training_id = state["target_key"], state["lineage"]
+        self.untouched = None if state.get("untouched") is None else set(state["untouched"])
         self.inputs = state.get("inputs")
         self.columns = dict(state.get("columns", {}))
         if state["history"] is not None:

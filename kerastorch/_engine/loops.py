@@ -88,6 +88,7 @@ def do_what_is_due(run: Run, history: HistoryRecord) -> bool:
 def _close_epoch(run: Run, history: HistoryRecord) -> None:
     step, run.ends_epoch = run.step, True
     step.end_epoch()
+    run.learner.note_training()  # A callback may have thawed a layer.
     step.strategy.synchronize(run.learner.modules().values(), parameters=False)
     is_new, run.steps_settled = run.steps_done > run.steps_settled, run.steps_done
     due = run.clock.due(run.steps_done if is_new else None, run.epoch + 1)

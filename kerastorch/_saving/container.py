@@ -15,19 +15,20 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch import Tensor
 
-from kerastorch._base.files import LoadError, Location, atomic_write, local_copy
+from kerastorch._base.files import LoadError, Location, local_copy
 from kerastorch._devices.transfer import NoFloat64Error
 from kerastorch._saving import tensors as layout
 from kerastorch._saving.draft import Draft
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 2  # The newest. A file has the lowest version that can hold its values.
+FORMAT_VERSION = 3
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # Below this size, handing a checksum to another thread costs more than computing it.
 _WORTH_A_THREAD = 1 << 18
@@ -35,19 +36,18 @@ _WORTH_A_SYNC = 1 << 24
 
 
 def write(
-    path: Location,
+    path: Path,
     document: dict[str, Any],
     tensors: Mapping[str, Tensor],
     links: Mapping[str, str],
-    version: int = 1,
 ) -> None:
-    """Write a file. Tensors are named `group/name`, and `links` gives some a second name."""
+    """Write a local file. Tensors are named `group/name`, and `links` gives some a second name."""
     index = layout.describe(tensors)
     text = json.dumps({**document, "tensors": index}, allow_nan=False).encode()
     # On a thread of its own, where Ctrl-C cannot make one of HDF5's writes fail.
     with ThreadPoolExecutor(1) as pool:
-        draft, offsets = _start(pool, _draft_directory, len(text), index, links, version).result()
-    with atomic_write(path) as temporary, temporary.open("r+b") as file:
+        draft, offsets = _start(pool, _draft_directory, len(text), index, links).result()
+    with path.open("wb") as file:
         draft.copy_to(file)
         checksums = [zlib.crc32(text), *_write_tensors(file, tensors, offsets)]
         file.seek(offsets["manifest"])
@@ -159,7 +159,7 @@ def _start(pool: ThreadPoolExecutor, function: Callable[..., T], *arguments: Any
 
 
 def _draft_directory(
-    text_size: int, index: Mapping[str, Any], links: Mapping[str, str], version: int
+    text_size: int, index: Mapping[str, Any], links: Mapping[str, str]
 ) -> tuple[Draft, dict[str, int]]:
     """Lay out the datasets, still empty, and say where the bytes of each belong."""
     import h5py
@@ -176,7 +176,7 @@ def _draft_directory(
     draft, offsets = Draft(), {}
     # The 1.10 layout checksums HDF5's own metadata, and every HDF5 since 2016 opens it.
     with h5py.File(draft, "w", libver=("v110", "v110")) as root:
-        root.attrs["kerastorch_format"] = version
+        root.attrs["kerastorch_format"] = FORMAT_VERSION
         for group in sorted({name.partition("/")[0] for name in (*index, *links)}):
             root.create_group(group)
         for name, (dtype, shape) in datasets.items():

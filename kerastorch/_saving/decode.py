@@ -4,8 +4,9 @@ import functools
 import types
 from collections import deque
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -42,11 +43,12 @@ class Decoder:
         path: Location,
         custom_objects: names.CustomObjects = None,
         device: torch.device = _CPU,
+        file: BinaryIO | None = None,
     ) -> None:
         self.path = path
         self._resolver = names.Resolver(custom_objects)
         self._device = device
-        with container.opened(path) as file:
+        with nullcontext(file) if file else container.opened(path) as file:
             document, self._tensors = container.read(file, path)
         with container.reading(path):
             self._sections, self._table = dict(document["sections"]), list(document["objects"])

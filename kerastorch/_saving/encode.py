@@ -7,14 +7,13 @@ import math
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerastorch._base.files import Location
 from kerastorch._base.urls import Url
 from kerastorch._devices import shards
 from kerastorch._saving import container, generators, names, objects, rows
@@ -46,7 +45,6 @@ class Encoder:
         self._functions = {id(value): name for name, value in names.function_table().items()}
         self._problems: list[str] = []
         self._data_only = False
-        self._version = 1
 
     def add(self, section: str, value: Any, data_only: bool = False) -> list[str]:
         """Store `value`, and return a description of each part of it that is not data.
@@ -77,13 +75,13 @@ class Encoder:
         modules = {names.package_to_import(name) for name in named if name not in custom}
         return custom, sorted(filter(None, modules))
 
-    def write(self, path: Location) -> None:
+    def write(self, path: Path) -> None:
         document = {
             "versions": names.versions(),
             "sections": self._sections,
             "objects": self._table,
         }
-        container.write(path, document, self._tensors, self._links, self._version)
+        container.write(path, document, self._tensors, self._links)
 
     def _encode(self, value: Any, where: str, depth: int) -> Any:
         cls = type(value)
@@ -148,7 +146,6 @@ class Encoder:
             name = objects.bound_name(value, owner)
             if name not in names.METHODS or not isinstance(owner, nn.Module):
                 return self._give_up("a bound method", where)
-            self._version = 2
             return {"method": name, "of": self._encode(owner, where, depth)}
         if isinstance(value, type) or (inspect.isroutine(value) and hasattr(value, "__qualname__")):
             return self._by_name(value, where)
@@ -177,7 +174,6 @@ class Encoder:
             packer = self._packers.pop(where, None) or rows.Packer()  # Ours alone meanwhile.
             packed, self._packers[where] = packer.pack(value), packer
             if packed:
-                self._version = 2
                 return {"rows": self._each(packed, where, depth)}
         if cls in (list, set):
             return {cls.__name__: self._each(value, where, depth)}

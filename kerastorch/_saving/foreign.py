@@ -2,9 +2,11 @@
 
 import importlib
 import json
+import os
 import pickle
 import re
-from collections.abc import Callable, Collection, Mapping
+import zipfile
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeGuard
 
@@ -15,6 +17,7 @@ from kerastorch._base.files import LoadError, Location
 from kerastorch._base.messages import warn
 from kerastorch._saving import container
 from kerastorch._saving.names import derives_from, imported
+from kerastorch.exceptions import FileWarning
 
 _USUAL_KEYS = (
     "state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights", "module"
@@ -23,6 +26,7 @@ _FOLDER_FILES = (
     "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors",
     "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin",
 )  # fmt: skip
+_MAX_COMPRESSION = 100  # Torch compresses nothing, and weights would hardly shrink.
 # What scripts keep beside their weights: arguments, paths and NumPy scores.
 _BYSTANDERS = (
     "argparse.Namespace", "types.SimpleNamespace", "numpy.dtype", "numpy.ndarray",
@@ -42,10 +46,13 @@ class _Unread:
         pass
 
 
-def read_torch(file: BinaryIO, path: Location) -> Mapping[str, Any]:
+def read_torch(file: BinaryIO, path: Location) -> tuple[Mapping[str, Any], str | None]:
+    """Return the weights in a torch file, and a remark if it holds more."""
     stand_ins: list[Any] = [(_Unread, name) for name in _BYSTANDERS]
-    file.seek(0)
+    remark = None
     with container.reading(path):
+        _check_archive(file)
+        file.seek(0)
         try:
             with torch.serialization.safe_globals(stand_ins):
                 content = torch.load(file, map_location="cpu", weights_only=True)
@@ -62,7 +69,7 @@ def read_torch(file: BinaryIO, path: Location) -> Mapping[str, Any]:
     for key in _USUAL_KEYS:
         if _is_state_dict(content.get(key)):
             if left := [str(other) for other in content if other != key]:
-                warn(f"Loaded the weights under {key!r} in {path}, and left {', '.join(left)}.")
+                remark = f"Loaded the weights under {key!r} in {path}, and left {', '.join(left)}."
             content = content[key]
             break
     if not _is_state_dict(content):
@@ -70,7 +77,26 @@ def read_torch(file: BinaryIO, path: Location) -> Mapping[str, Any]:
             f"{path} has no state_dict at its top or under a usual key; its keys are "
             f"{list(content)[:10]}. Pick one with module.load_state_dict(torch.load(path)[key])."
         )
-    return content
+    return content, remark
+
+
+def _check_archive(file: BinaryIO) -> None:
+    """Check the checksums of a zip file, which torch writes but never reads."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    if file.read(2) != b"PK":  # The format before torch 1.6 has none.
+        return
+    with zipfile.ZipFile(file) as archive:
+        entries = archive.infolist()
+        declared = sum(entry.file_size for entry in entries)
+        if declared > _MAX_COMPRESSION * size:
+            raise ValueError(f"it declares {declared} bytes in {size}")
+        # Torch reads nothing of an entry that has the mark of a folder, and says nothing either.
+        if any(entry.file_size and entry.external_attr & 0x10 for entry in entries):
+            raise ValueError("one of its entries is marked as a folder")
+        # After `set_crc32_options(False)`, all are 0.
+        if any(entry.CRC for entry in entries) and (name := archive.testzip()):
+            raise ValueError(f"the checksum of {name} is wrong")
 
 
 def holds_unread(value: Any) -> bool:
@@ -88,8 +114,8 @@ def _is_state_dict(value: Any) -> TypeGuard[Mapping[str, Any]]:
     )
 
 
-def read_folder(path: Location, read: Callable[[Location], Mapping[str, Any]]) -> Mapping[str, Any]:
-    """Read what `save_pretrained` wrote. `path` is the folder, or the index of its shards."""
+def files_of(path: Location) -> list[Location]:
+    """Return the files that `save_pretrained` wrote. `path` is the folder, or its shards' index."""
     if path.is_dir():
         found = [path / name for name in _FOLDER_FILES if (path / name).is_file()]
         if not found:
@@ -97,13 +123,13 @@ def read_folder(path: Location, read: Callable[[Location], Mapping[str, Any]]) -
                 f"{path} is a folder, with no model.safetensors or other file of save_pretrained. "
                 "Give the path of a saved file."
             )
-        return read(found[0])
+        return found[:1]
     text = path.read_bytes()
     with container.reading(path):
         shards = sorted({Path(name).name for name in json.loads(text)["weight_map"].values()})
         if any(name.endswith(".json") or (path.parent / name).is_dir() for name in shards):
             raise ValueError("one of its shards is no file of weights")
-    return {key: value for name in shards for key, value in read(path.parent / name).items()}
+    return [path.parent / name for name in shards]
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -164,5 +190,6 @@ def without_prefix(
         return weights
     prefix = found[0]
     if left := sorted({key.partition(".")[0] for key in weights if not key.startswith(prefix)}):
-        warn(f"Loaded the weights under {prefix[:-1]!r} in {path}, and left {', '.join(left)}.")
+        others = ", ".join(left)
+        warn(f"Loaded the weights under {prefix[:-1]!r} in {path}, and left {others}.", FileWarning)
     return {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}

@@ -1,6 +1,6 @@
 """Loading a whole model: as a new `Model`, or into one that exists."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,16 +9,23 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from kerastorch._base.files import LoadError, Location, PathLike, as_path
+from kerastorch._base.files import LoadError, PathLike, as_path
 from kerastorch._base.messages import warn
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.settings import Settings
-from kerastorch._saving import container, objects, snapshot, variables
+from kerastorch._saving import container, objects, snapshot, variables, weight_files
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.names import CustomObjects, MissingObjectError, by_name, imported
 from kerastorch._saving.snapshot import SavedModel
-from kerastorch._saving.weights import assign, plain_names, undone_on_error, weights_to_save
+from kerastorch._saving.weights import (
+    assign,
+    plain_key,
+    plain_names,
+    undone_on_error,
+    weights_to_save,
+)
 from kerastorch._saving.writing import OBJECT_ARGUMENTS
+from kerastorch.exceptions import AdviceWarning, FileWarning
 from kerastorch.optimizers._scheduling import note_step
 from kerastorch.schedules import Schedule
 
@@ -73,15 +80,32 @@ def load_model(
             _compile(subject.learner, decoder)
         _set_training_state(subject, decoder)
     if subject.learner.missing:
-        warn(subject.learner.missing)
+        warn(subject.learner.missing, FileWarning)
     return model
 
 
-def read_note(path: Location) -> Any:
-    try:
-        return Decoder(path).get("note")
-    except (LoadError, OSError):
-        return None
+def load_weights(learner: Learner, path: PathLike, strict: bool = True) -> list[str]:
+    """Load a file of any kind we know into the module, and return the names that were skipped."""
+    path, module = as_path(path), learner.module
+    content = weight_files.read(path)
+
+    def change() -> list[str]:
+        with undone_on_error(module):
+            skipped, left_out = assign(module, content.weights, path, strict, content.left_out)
+        if left_out:  # The rest differs from the network that such a file is put into.
+            kept = _real_keys(module, {*left_out, *skipped})
+            learner.untouched = kept if learner.untouched is None else kept & learner.untouched
+        return skipped
+
+    skipped = learner.lock.exclusive(change)
+    if content.remark:
+        warn(content.remark, FileWarning)
+    return skipped
+
+
+def _real_keys(module: nn.Module, plain: Collection[str]) -> set[str]:
+    names = plain_names(module)
+    return {key for key in module.state_dict() if plain_key(key, names) in plain}
 
 
 def load_into(
@@ -125,11 +149,12 @@ def restore(subject: SavedModel, decoder: Decoder, then: Callable[[], None] = la
         with container.reading(path):
             variables.put_back(subject, loose, same_run=learner.run is not None)
     if learner.missing:
-        warn(learner.missing)
+        warn(learner.missing, FileWarning)
     elif misfit and compiled:
         warn(
             f"The model is now compiled as the saved one was ({misfit}). To keep your own "
-            "settings, use load_weights(path)."
+            "settings, use load_weights(path).",
+            AdviceWarning,
         )
 
 
@@ -179,6 +204,8 @@ def _set_training_state(subject: SavedModel, decoder: Decoder) -> None:
         return
     frozen, names = set(training["frozen"]), plain_names(learner.module)
     training |= {"frozen": [real for real in names if names[real] in frozen], "history": None}
+    if training.get("untouched"):
+        training["untouched"] = _real_keys(learner.module, set(training["untouched"]))
     if decoder.get("signature")["loss"] != snapshot.describe_loss(subject):
         training |= {k: v for k, v in learner.state_dict().items() if k in ("outputs", "losses")}
     if learner.run is None:  # A fit that is under way keeps its own history.
@@ -186,7 +213,7 @@ def _set_training_state(subject: SavedModel, decoder: Decoder) -> None:
         try:
             training["history"] = decoder.get("history")
         except MissingObjectError as error:
-            warn(f"{error} The model has no history.")
+            warn(f"{error} The model has no history.", FileWarning)
     learner.load_state_dict(training)
     if learner.setup is not None and learner.setup.updater.counters.updates_done:
         for optimizer in learner.setup.updater.optimizers.values():

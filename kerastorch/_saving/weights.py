@@ -1,9 +1,7 @@
-"""Weights alone: our HDF5, safetensors and torch files, and fitting their keys to a module."""
+"""A module's weights under plain names, and fitting a file's keys to a module."""
 
 import copy
-import importlib
 import itertools
-import json
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,89 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from kerastorch._base.files import (
-    HDF5_SUFFIXES,
-    TORCH_SUFFIXES,
-    LoadError,
-    Location,
-    PathLike,
-    as_path,
-    atomic_write,
-    local_copy,
-    weights_path,
-)
-from kerastorch._devices import shards
-from kerastorch._saving import container, foreign
-from kerastorch._saving.decode import Decoder
-from kerastorch._saving.encode import Encoder
+from kerastorch._base.files import HDF5_SUFFIXES, LoadError, Location
+from kerastorch._saving import foreign
 from kerastorch._saving.objects import unwrap, wrapped_child
 
 _WRAPPER_NAMES = ("module", "_orig_mod")
-_LEFT_OUT = "kerastorch.left_out"  # The keys that a file lacks on purpose.
-
-
-def save_weights(
-    module: nn.Module,
-    path: PathLike,
-    note: Any = None,
-    *,
-    trainable_only: bool = False,
-    frozen: Collection[str] = (),
-) -> None:
-    """Write the `state_dict` in the format that the extension names. Only HDF5 holds a `note`.
-
-    `trainable_only` leaves out what training cannot change, given the `frozen` submodules.
-    """
-    path = weights_path(path)
-    weights = weights_to_save(module)
-    left_out = _unchanging(module, weights, frozen) if trainable_only else []
-    for key in left_out:
-        del weights[key]
-    weights.update({key: shards.whole(value) for key, value in weights.items()})
-    if trainable_only and not weights:
-        raise ValueError(
-            "trainable_only=True would save nothing, since no parameter requires a gradient. "
-            "Unfreeze what was trained, or save all the weights."
-        )
-    if path.suffix.lower() in HDF5_SUFFIXES:
-        encoder = Encoder()
-        encoder.add_weights(weights)
-        if left_out:
-            encoder.add("left_out", left_out)
-        encoder.add("note", note)
-        encoder.write(path)
-    elif path.suffix.lower() in TORCH_SUFFIXES:
-        # On the CPU, so that a bare torch.load works on any machine. Tied weights stay one.
-        moved = {id(v): v.detach().cpu() for v in weights.values() if isinstance(v, Tensor)}
-        weights.update({key: moved.get(id(value), value) for key, value in weights.items()})
-        if left_out:
-            vars(weights)["_metadata"][_LEFT_OUT] = {"keys": left_out}
-        with atomic_write(path) as temporary, temporary.open("wb") as file:
-            torch.save(weights, file)
-    else:
-        _write_safetensors(weights, path, left_out)
-
-
-def _unchanging(
-    module: nn.Module, weights: Mapping[str, Any], frozen: Collection[str]
-) -> list[str]:
-    # BatchNorm's statistics move in training mode, whether or not its parameters do.
-    names = plain_names(module)
-    still = {names.get(name, name) for name in frozen}
-    return [
-        key
-        for key, value in weights.items()
-        if not getattr(value, "requires_grad", False)
-        and (isinstance(value, nn.Parameter) or key.rpartition(".")[0] in still)
-    ]
-
-
-def load_weights(module: nn.Module, path: PathLike, strict: bool = True) -> list[str]:
-    """Load a file of any kind we know into `module`, and return the names that were skipped."""
-    path = as_path(path)
-    weights = _read(path)
-    with undone_on_error(module):
-        return assign(module, weights, path, strict)
 
 
 def plain_names(module: nn.Module) -> dict[str, str]:
@@ -151,13 +71,20 @@ def undone_on_error(module: nn.Module) -> Iterator[None]:
 
 
 def assign(
-    module: nn.Module, weights: Mapping[str, Any], path: Location, strict: bool
-) -> list[str]:
-    """Copy `weights` into `module`, and return the names that were skipped on either side."""
+    module: nn.Module,
+    weights: Mapping[str, Any],
+    path: Location,
+    strict: bool,
+    left_out: Collection[str] = (),
+) -> tuple[list[str], set[str]]:
+    """Copy `weights` into `module`. The file lacks the keys `left_out` on purpose.
+
+    Returns the names that were skipped on either side, and the keys that the file was to leave.
+    """
     module = unwrap(module)
     own, names = module.state_dict(keep_vars=True), plain_names(module)
     real_keys = {plain_key(key, names): key for key in own}
-    renamed, left_out = _in_own_keys(module, weights, own, real_keys, path)
+    renamed, left_out = _in_own_keys(module, weights, own, real_keys, set(left_out), path)
     offered = OrderedDict((real_keys.get(key, key), value) for key, value in renamed.items())
     # Layers convert the keys of their older versions, and some refuse to load with no version.
     versions = getattr(weights, "_metadata", {}) if list(offered) == list(weights) else {}
@@ -209,7 +136,8 @@ def assign(
             )
         raise LoadError(f"The weights in {path} do not fit this model: {'; '.join(shown)}. {fix}")
     order = {key: place for place, key in enumerate(own)}
-    return [plain_key(k, names) for k in sorted(problems, key=lambda k: order.get(k, len(own)))]
+    skipped = sorted(problems, key=lambda key: order.get(key, len(own)))
+    return [plain_key(key, names) for key in skipped], left_out
 
 
 def _in_own_keys(
@@ -217,10 +145,10 @@ def _in_own_keys(
     weights: Mapping[str, Any],
     own: Mapping[str, Any],
     real_keys: Mapping[str, str],
+    left_out: set[str],
     path: Location,
 ) -> tuple[dict[str, Any], set[str]]:
     """Return a file's entries under the model's plain keys, and the keys that it may lack."""
-    left_out = set(getattr(weights, "_metadata", {}).get(_LEFT_OUT, {}).get("keys", ()))
     renamed = _without_wrappers(weights, real_keys)
     strange = renamed.keys() - real_keys.keys()
     if left_out or not strange or path.suffix.lower() in HDF5_SUFFIXES:  # Ours have plain keys.
@@ -276,50 +204,3 @@ def _without_wrappers(weights: Mapping[str, Any], wanted: Mapping[str, str]) -> 
         return key
 
     return {key if key in wanted else fit(key): value for key, value in best.items()}
-
-
-def _read(path: Location) -> Mapping[str, Any]:
-    if path.is_dir() or path.name.endswith(".index.json"):
-        return foreign.read_folder(path, _read)
-    with container.opened(path) as file:
-        kind = container.identify(file)
-        if kind == "torch":
-            return foreign.read_torch(file, path)
-    if kind == "safetensors":
-        library = _safetensors()
-        with (
-            local_copy(path) as local,
-            container.reading(path),
-            library.safe_open(local, "pt") as file,
-        ):
-            weights = OrderedDict(library.load_file(local))
-            left_out = json.loads((file.metadata() or {}).get(_LEFT_OUT, "[]"))
-    else:
-        decoder = Decoder(path)
-        weights = OrderedDict(decoder.get("weights"))
-        left_out = decoder.get("left_out") if "left_out" in decoder else []
-    vars(weights)["_metadata"] = {_LEFT_OUT: {"keys": left_out}}
-    return weights
-
-
-def _write_safetensors(weights: Mapping[str, Any], path: Location, left_out: list[str]) -> None:
-    metadata = {"format": "pt"} | ({_LEFT_OUT: json.dumps(left_out)} if left_out else {})
-    tensors, storages = {}, set()
-    for key, value in weights.items():
-        if not isinstance(value, Tensor) or value.layout != torch.strided:
-            raise ValueError(f"safetensors holds only dense tensors, and {key} is none. Use .h5.")
-        # The format cannot share memory, so a tied weight is written under each of its names.
-        storage = value.untyped_storage().data_ptr()
-        tensors[key] = (value.clone() if storage in storages else value).detach().contiguous()
-        storages.add(storage)
-    with atomic_write(path) as temporary:
-        mode = temporary.stat().st_mode
-        _safetensors().save_file(tensors, temporary, metadata=metadata)
-        temporary.chmod(mode)  # Some releases leave a file that only its owner can read.
-
-
-def _safetensors() -> Any:
-    try:
-        return importlib.import_module("safetensors.torch")
-    except ImportError as error:
-        raise ImportError("This file format needs `pip install safetensors`.") from error

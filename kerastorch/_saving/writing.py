@@ -1,16 +1,22 @@
-"""Saving a whole model. `docs/file-format.md` lists the sections."""
+"""Saving a whole model, or its weights. `docs/file-format.md` lists the sections."""
 
+from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from kerastorch._base.files import PathLike, model_path
+from kerastorch._base.files import PathLike, model_path, weights_path
 from kerastorch._base.messages import warn
-from kerastorch._saving import snapshot, variables
+from kerastorch._devices import shards
+from kerastorch._engine.learner import Learner
+from kerastorch._saving import gate, snapshot, variables, weight_files
 from kerastorch._saving.encode import Encoder
 from kerastorch._saving.objects import without_shadows
 from kerastorch._saving.rows import Packer
 from kerastorch._saving.snapshot import SavedModel
-from kerastorch._saving.weights import plain_names, weights_to_save
+from kerastorch._saving.weight_files import WeightFile
+from kerastorch._saving.weights import plain_key, plain_names, weights_to_save
+from kerastorch.exceptions import FileWarning
 
 OBJECT_ARGUMENTS = (
     "optimizer", "scheduler", "loss", "metrics", "weighted_metrics", "validation_metrics",
@@ -19,16 +25,53 @@ OBJECT_ARGUMENTS = (
 _PACKERS: WeakKeyDictionary[object, dict[str, Packer]] = WeakKeyDictionary()
 
 
+def save_weights(
+    learner: Learner, path: PathLike, note: Any = None, *, trainable_only: bool = False
+) -> None:
+    """Write the `state_dict` and a `note`, in the format that the extension names.
+
+    `trainable_only` leaves out what no training has changed, and none would change now.
+    """
+    path = weights_path(path)
+
+    def fill(local: Path) -> None:
+        weights, left_out = weights_to_save(learner.module), []
+        if trainable_only:
+            names = plain_names(learner.module)
+            untouched = {plain_key(key, names) for key in learner.still_untouched()}
+            left_out = [key for key in weights if key in untouched]
+        for key in left_out:
+            del weights[key]
+        if trainable_only and not weights:
+            raise ValueError(
+                "trainable_only=True would save nothing, since this model has trained nothing and "
+                "no parameter requires a gradient. Unfreeze what was trained, or save all weights."
+            )
+        weights.update({key: shards.whole(value) for key, value in weights.items()})
+        weight_files.write(WeightFile(weights, left_out, note), path.suffix.lower(), local)
+
+    gate.write(learner, path, fill)
+
+
 def save_model(
     subject: SavedModel, path: PathLike, note: Any = None, run: Any = None, at_start: Any = None
 ) -> None:
     """Write `model`. A checkpoint adds a `note` of its own; a backup adds its `run` too,
     and the variables that differ from their digests `at_start`.
     """
-    path, (model, learner) = model_path(path), subject
+    fill = partial(_write_model, subject, note, run, at_start)
+    for message in gate.write(subject.learner, model_path(path), fill):
+        warn(message, FileWarning)
+
+
+def _write_model(subject: SavedModel, note: Any, run: Any, at_start: Any, local: Path) -> list[str]:
+    """Write the file, and return what the user should know before it is loaded."""
+    model, learner = subject
     setup, training = learner.setup, learner.state_dict()
     names = plain_names(learner.module)
     training["frozen"] = sorted({names.get(name, name) for name in training["frozen"]})
+    if training["untouched"]:
+        training["untouched"] = [plain_key(key, names) for key in training["untouched"]]
     history = training.pop("history")
     if setup is not None:
         training["updater"]["schedulers"] = _without_functions(training["updater"]["schedulers"])
@@ -63,25 +106,29 @@ def save_model(
             f"A backup holds plain data and tensors, but {_listed(in_state)}. Keep it out of the "
             "logs and of what state_dict returns."
         )
-    encoder.write(path)
+    encoder.write(local)
 
     if run is not None:  # A backup is put into a model that the script has built.
-        return
+        return []
+    messages = []
     if in_network:
-        warn(
+        messages.append(
             f"The weights and the training state are saved, but {_listed(in_network)}, which a "
             "file cannot hold. Model.load will refuse it: build the network and use "
             "Model(net).load(path)."
         )
     elif in_settings:
-        warn(
+        messages.append(
             f"The model is saved, but {_listed(in_settings)}, which a file cannot hold. It will "
             "load and predict; to train on, compile it as now and call model.load(path)."
         )
     elif any(needs := encoder.needs()):
-        warn(f"The model is saved, and loading it will need help: {_help(*needs)}.")
+        messages.append(f"The model is saved, and loading it will need help: {_help(*needs)}.")
     if in_state:
-        warn(f"The model is saved, but part of its state will not load: {_listed(in_state)}.")
+        messages.append(
+            f"The model is saved, but part of its state will not load: {_listed(in_state)}."
+        )
+    return messages
 
 
 def _help(custom: list[str], modules: list[str]) -> str:

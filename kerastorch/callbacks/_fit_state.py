@@ -247,7 +247,7 @@ class FitState:
             if learner.strategy.workers.rank > 0 and self.is_sharded:
                 return
             if weights_only or only:
-                save_weights(learner.module, path, note, trainable_only=only, frozen=learner.frozen)
+                save_weights(learner, path, note, trainable_only=only)
             else:
                 save_model(self._subject, path, note)
 

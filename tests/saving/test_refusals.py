@@ -84,7 +84,7 @@ def keras_archive(path):
 
 def newer(path):
     with h5py.File(path, "r+") as file:
-        file.attrs["kerastorch_format"] = 3
+        file.attrs["kerastorch_format"] = 4
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def newer(path):
         (lambda path: torch.save(nn.Linear(1, 1), path), "pickle.*load_weights.*weights_only"),
         (lambda path: path.write_bytes(pickle.dumps(nn.Linear(1, 1))), "is a pickle"),
         (lambda path: Model(nn.Linear(1, 1)).save_weights(path), "only weights.*load_weights"),
-        (newer, "format version 3.*Upgrade kerastorch"),
+        (newer, "format version 4.*Upgrade kerastorch"),
     ],
 )
 def test_a_file_of_the_wrong_kind_is_named_with_the_way_forward(path, write, message):

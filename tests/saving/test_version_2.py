@@ -1,4 +1,4 @@
-"""Long histories are stored as arrays, and only files that need version 2 have it."""
+"""Long histories are stored as arrays."""
 
 from pathlib import Path
 
@@ -20,20 +20,24 @@ def saved(path, epochs, extra=lambda epoch: {}):
     model.fit(torch.ones(2, 1), torch.ones(2, 1), epochs=epochs, callbacks=[add], verbose=0)
     model.save(path)
     with h5py.File(path) as file:
-        return model, file.attrs["kerastorch_format"], file["manifest"].dtype.itemsize
+        return model, b'"rows": [{"tuple"' in file["manifest"][()], file["manifest"].dtype.itemsize
 
 
 @pytest.mark.parametrize(
-    ("value", "version"),
-    [(float("nan"), 2), (7, 2), (True, 2), (np.float32(0.1), 2), (2**53 + 1, 1), ("text", 1)],
+    ("value", "packed"),
+    [
+        *((v, True) for v in (float("nan"), 7, True, np.float32(0.1))),
+        (2**53 + 1, False),
+        ("a", False),
+    ],
 )
-def test_a_long_history_comes_back_with_its_gaps_and_types(tmp_path, value, version):
+def test_a_long_history_comes_back_with_its_gaps_and_types(tmp_path, value, packed):
     model, found, _ = saved(
         tmp_path / "m.h5", 33, lambda epoch: {"odd": value} if epoch % 2 else {}
     )
     loaded = Model.load(tmp_path / "m.h5").history
     assert repr((loaded.epoch, loaded.rows)) == repr((model.history.epoch, model.history.rows))
-    assert found == version
+    assert found == packed
 
 
 def test_the_file_that_first_had_version_2_still_opens():
@@ -52,7 +56,7 @@ def test_a_row_that_changes_between_two_saves_is_stored_anew(tmp_path):
 
 def test_the_manifest_gains_little_more_than_a_number_for_each_epoch(tmp_path):
     short, long, longer = (saved(tmp_path / "m.h5", epochs) for epochs in (3, 40, 80))
-    assert (short[1], long[1]) == (1, 2)
+    assert (short[1], long[1]) == (False, True)
     assert longer[2] - long[2] < 40 * 6
 
 

@@ -6,9 +6,17 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from kerastorch._saving import LoadError, load_weights, save_weights
+from kerastorch import LoadError, Model
 
 FORMATS = ["w.h5", "w.safetensors", "w.pt", "w.pth"]
+
+
+def save_weights(module, path):
+    Model(module, "cpu").save_weights(path)
+
+
+def load_weights(module, path, strict=True):
+    return Model(module, "cpu").load_weights(path, strict)
 
 
 def network(classes=2):
@@ -96,6 +104,7 @@ def with_child_wrapped(wrap):
         with_child_wrapped(nn.DataParallel),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Model uses the module inside")
 def test_weights_pass_between_wrapped_and_plain_modules(tmp_path, wrap):
     saved = HasOwnModule()
     wrapped = wrap(copy.deepcopy(saved)).cpu()

@@ -1,0 +1,143 @@
+"""The formats of weights: our HDF5, torch's files and safetensors. All are read as plain data."""
+
+import importlib
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kerastorch._base.files import HDF5_SUFFIXES, TORCH_SUFFIXES, LoadError, Location, local_copy
+from kerastorch._saving import container, foreign
+from kerastorch._saving.decode import Decoder
+from kerastorch._saving.encode import Encoder
+from kerastorch._saving.tensors import to_bytes
+
+# The keys under which other tools' formats hold what is ours.
+_LEFT_OUT, _NOTE, _CHECKSUMS = "kerastorch.left_out", "kerastorch.note", "kerastorch.checksums"
+
+
+class WeightFile(NamedTuple):
+    """What a file of weights holds."""
+
+    weights: Mapping[str, Any]
+    left_out: Sequence[str] = ()  # The keys that it lacks on purpose.
+    note: Any = None  # Such as a checkpoint's score: whatever JSON holds.
+    remark: str | None = None  # What else another tool's checkpoint has.
+
+
+def write(content: WeightFile, suffix: str, local: Path) -> None:
+    """Write a local file in the format that `suffix` names."""
+    if suffix in HDF5_SUFFIXES:
+        encoder = Encoder()
+        encoder.add_weights(content.weights)
+        if content.left_out:
+            encoder.add("left_out", list(content.left_out))
+        encoder.add("note", content.note)
+        encoder.write(local)
+    elif suffix in TORCH_SUFFIXES:
+        _write_torch(content, local)
+    else:
+        _write_safetensors(content, local)
+
+
+def read(path: Location) -> WeightFile:
+    """Read a file of any kind that we know, going by its content."""
+    if path.is_dir() or path.name.endswith(".index.json"):
+        parts = [read(one) for one in foreign.files_of(path)]
+        return WeightFile({key: value for part in parts for key, value in part.weights.items()})
+    with local_copy(path) as local, container.opened(local) as file:
+        kind = container.identify(file)
+        if kind == "safetensors":
+            return _read_safetensors(local, path)
+        if kind == "torch":
+            weights, remark = foreign.read_torch(file, path)
+            with container.reading(path):
+                ours = getattr(weights, "_metadata", {})
+                left_out = _keys(ours.get(_LEFT_OUT, {}).get("keys", []))
+                note = json.loads(ours.get(_NOTE, {}).get("json", "null"))
+            return WeightFile(weights, left_out, note, remark)
+        decoder = Decoder(path, file=file)
+    with container.reading(path):
+        weights = decoder.get("weights")
+        _keys(list(dict.keys(weights)))
+        left_out = _keys(decoder.get("left_out")) if "left_out" in decoder else []
+        return WeightFile(weights, left_out, decoder.get("note"))
+
+
+def read_note(path: Location) -> Any:
+    """Return a file's note, or None if it is missing or damaged, or has none.
+
+    All of the file is checked, since a damaged one must not keep its place with its score.
+    """
+    try:
+        return read(path).note
+    except (LoadError, FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
+def _keys(value: Any) -> list[str]:
+    if type(value) is not list or not all(type(key) is str for key in value):
+        raise ValueError("the names of its weights are not text")
+    return value
+
+
+def _write_torch(content: WeightFile, local: Path) -> None:
+    weights: Any = content.weights
+    # On the CPU, so that a bare torch.load works on any machine. Tied weights stay one.
+    moved = {id(v): v.detach().cpu() for v in weights.values() if isinstance(v, Tensor)}
+    weights.update({key: moved.get(id(value), value) for key, value in weights.items()})
+    if content.left_out:
+        weights._metadata[_LEFT_OUT] = {"keys": list(content.left_out)}
+    if content.note is not None:
+        weights._metadata[_NOTE] = {"json": json.dumps(content.note, default=float)}
+    with local.open("wb") as file:
+        torch.save(weights, file)
+
+
+def _write_safetensors(content: WeightFile, local: Path) -> None:
+    tensors, storages = {}, set()
+    for key, value in content.weights.items():
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            raise ValueError(f"safetensors holds only dense tensors, and {key} is none. Use .h5.")
+        # The format cannot share memory, so a tied weight is written under each of its names.
+        storage = value.untyped_storage().data_ptr()
+        tensors[key] = (value.clone() if storage in storages else value).detach().contiguous()
+        storages.add(storage)
+    checksums = {_label(key, one): zlib.crc32(to_bytes(one)) for key, one in tensors.items()}
+    ours = {_LEFT_OUT: list(content.left_out) or None, _NOTE: content.note, _CHECKSUMS: checksums}
+    metadata = {
+        k: json.dumps(value, default=float) for k, value in ours.items() if value is not None
+    }
+    mode = local.stat().st_mode
+    _safetensors().save_file(tensors, local, metadata={"format": "pt", **metadata})
+    local.chmod(mode)  # Some releases leave a file that only its owner can read.
+
+
+def _read_safetensors(local: Path, path: Location) -> WeightFile:
+    library = _safetensors()
+    with container.reading(path), library.safe_open(local, "pt") as file:
+        weights = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        metadata = file.metadata() or {}
+        checksums = json.loads(metadata.get(_CHECKSUMS, "{}"))
+        for key, tensor in weights.items():
+            expected = checksums.get(_label(key, tensor))
+            if expected is not None and expected != zlib.crc32(to_bytes(tensor)):
+                raise ValueError(f"the checksum of {key}, in its metadata, is wrong")
+        left_out = _keys(json.loads(metadata.get(_LEFT_OUT, "[]")))
+        return WeightFile(weights, left_out, json.loads(metadata.get(_NOTE, "null")))
+
+
+def _label(key: str, tensor: Tensor) -> str:
+    """A tool that converts tensors may pass the metadata on, so a checksum names their type."""
+    return f"{key} {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def _safetensors() -> Any:
+    try:
+        return importlib.import_module("safetensors.torch")
+    except ImportError as error:
+        raise ImportError("This file format needs `pip install safetensors`.") from error
