@@ -3,26 +3,32 @@
 import copy
 import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import random
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from statistics import fmean
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader, Sampler
 
 from kerastorch._base.messages import check_count, check_number, warn
 from kerastorch._base.random import keeping_random_state
-from kerastorch._base.undo import keeping_layers
+from kerastorch._base.undo import keeping_layers, refill
 from kerastorch._engine.learner import Learner
 from kerastorch.callbacks import Callback
 from kerastorch.callbacks._base import ModelLike
 from kerastorch.callbacks._plots import plot_rate_sweep
+from kerastorch.exceptions import AdviceWarning
 
 _FIT_OPTIONS = ("check_finite", "class_weight", "loader_options", "sample_weight", "shuffle")
 _WINDOW = 7  # Batches averaged, to see through their noise.
+_LONGEST_SEARCHED = 256  # A longer list holds samples, rather than datasets or transforms.
 
 
 @dataclass(frozen=True)
@@ -91,44 +97,86 @@ def find_learning_rate(
             "find_learning_rate() cannot undo its steps in the middle of a fit() or of "
             "accumulating gradients. Call it before you train."
         )
-    with keeping_random_state(model.device):
-        if any(map(is_lazy, model.module.parameters())):
-            # They need first weights to go back to.
-            next(model.iter_predict(data[0], loader_options=fit_options.get("loader_options")))
-        with _undone_afterwards(model, learner):
-            model.fit(
-                *data,
-                epochs=steps,
-                steps_per_epoch=updater.accumulation_steps,
-                verbose=0,
-                callbacks=[sweep],
-                **fit_options,
-            )
+    learner.check_trainable()  # It may widen weights, which must come before they are set aside.
+    with keeping_random_state(model.device), ExitStack() as undo:
+        _restore_generators(undo, [*data, *fit_options.values(), *_attributes(model, learner)])
+        _restore_model(undo, model, learner)
+        model.fit(
+            *data,
+            epochs=steps,
+            steps_per_epoch=updater.accumulation_steps,
+            verbose=0,
+            callbacks=[sweep],
+            **fit_options,
+        )
     return _read(sweep)
 
 
-@contextmanager
-def _undone_afterwards(model: ModelLike, learner: Learner) -> Iterator[None]:
-    """Work in place, since a copy would double the device's memory and break closures."""
+def _attributes(model: ModelLike, learner: Learner) -> list[object]:
+    """Return the modules, and what a subclass keeps beside them, such as a teacher network."""
+    return [*learner.modules().values(), *(v for v in vars(model).values() if v is not learner)]
+
+
+def _restore_generators(undo: ExitStack, roots: Iterable[object]) -> None:
+    """Have `undo` put back the generators and samplers that `roots` hold, at any depth."""
+    waiting, seen = list(roots), set()
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or isinstance(value, torch.Tensor | type | ModuleType | Learner):
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Generator | np.random.RandomState):
+            undo.callback(value.set_state, value.get_state())
+        elif isinstance(value, np.random.Generator):
+            undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            undo.callback(value.setstate, value.getstate())
+        elif isinstance(value, dict | list | tuple):
+            if len(value) <= _LONGEST_SEARCHED:
+                waiting += value.values() if isinstance(value, dict) else value
+        elif isinstance(attributes := getattr(value, "__dict__", None), dict):
+            waiting += attributes.values()
+            if isinstance(value, DataLoader | Sampler):  # Counts of passes, and lasting workers.
+                undo.callback(refill, attributes, dict(attributes))
+
+
+def _restore_model(undo: ExitStack, model: ModelLike, learner: Learner) -> None:
+    """Have `undo` put the model back. A copy would double its memory and break closures."""
     updater = learner.compiled().updater
-    with ExitStack() as undo:
-        for parameter in updater.known:
-            undo.callback(setattr, parameter, "grad", parameter.grad)
+    undo.callback(refill, vars(model), dict(vars(model)))
+    helpers = {id(one): one for one in _attributes(model, learner)}
+    modules = [one for one in helpers.values() if isinstance(one, nn.Module)]
+    for parameter in dict.fromkeys(p for module in modules for p in module.parameters()):
+        undo.callback(setattr, parameter, "grad", parameter.grad)
+        if is_lazy(parameter):
+            undo.callback(_make_lazy, parameter, type(parameter), parameter.data)
+        else:
             undo.callback(_assign, parameter, parameter.detach().to("cpu", copy=True))
-        for module in learner.modules().values():
-            undo.enter_context(keeping_layers(module))
-        undo.callback(setattr, model, "stop_training", model.stop_training)
-        undo.callback(setattr, learner, "history", learner.history)
-        learner.history = None
-        undo.callback(learner.load_state_dict, copy.deepcopy(learner.state_dict()))
-        undo.callback(setattr, updater, "drivers", updater.drivers)
-        undo.callback(setattr, learner, "devices", learner.devices)
-        updater.drivers, learner.devices = {}, [learner.device]
-        yield
+    for helper in helpers.values():
+        if isinstance(helper, nn.Module):
+            undo.enter_context(keeping_layers(helper))
+        elif type(helper) in (list, dict, set):
+            undo.callback(refill, helper, copy.copy(helper))
+        elif isinstance(helper, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+            undo.callback(helper.load_state_dict, copy.deepcopy(helper.state_dict()))
+    undo.callback(setattr, learner, "history", learner.history)
+    learner.history = None
+    undo.callback(setattr, updater, "rate_asked", updater.rate_asked)
+    undo.callback(learner.load_state_dict, copy.deepcopy(learner.state_dict()))
+    undo.callback(updater.set_drivers, updater.drivers)
+    undo.callback(setattr, learner, "devices", learner.devices)
+    updater.set_drivers({})
+    learner.devices = [learner.device]
 
 
 def _assign(parameter: torch.Tensor, value: torch.Tensor) -> None:
     parameter.detach().copy_(value)
+
+
+def _make_lazy(parameter: torch.Tensor, kind: type[torch.Tensor], empty: torch.Tensor) -> None:
+    """Undo `materialize`, so that the next fit draws the first weights where it would have."""
+    parameter.data = empty
+    parameter.__class__ = kind
 
 
 def _read(sweep: _Sweep) -> RateSweep:
@@ -145,8 +193,12 @@ def _read(sweep: _Sweep) -> RateSweep:
     if fmean(raw[:_WINDOW]) - losses[lowest] <= noise:
         warn(
             "The loss fell by no more than its noise at any rate, so the suggestion means little. "
-            "Try a larger batch_size, more steps, or a wider range from start to end."
+            "Try a larger batch_size, more steps, or a wider range from start to end.",
+            AdviceWarning,
         )
     elif lowest == len(sweep.rates) - 1:
-        warn(f"The loss was still falling at end={sweep.rates[-1]:.2g}. Pass a higher end.")
+        warn(
+            f"The loss was still falling at end={sweep.rates[-1]:.2g}. Pass a higher end.",
+            AdviceWarning,
+        )
     return RateSweep(float(f"{sweep.rates[lowest] / 10:.2g}"), sweep.rates[: len(raw)], losses)

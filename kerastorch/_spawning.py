@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import torch
+from torch import nn
 
 from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments, fit
@@ -27,6 +28,12 @@ from kerastorch._saving import SavedModel, variables
 from kerastorch.callbacks import BackupAndRestore, Callback, History
 from kerastorch.callbacks._history import without_model
 from kerastorch.callbacks._list import as_callbacks
+from kerastorch.exceptions import AdviceWarning
+
+_SLICES_MISSING = (
+    "The sharded workers did not all hand back their slices of one update, so the model is as it "
+    "was before this fit. BackupAndRestore keeps such a run."
+)
 
 
 def fit_on_workers(
@@ -49,10 +56,13 @@ def fit_on_workers(
             raise TypeError(f"{error}. {launch.PICKLE_FIX}") from error
         try:
             launch.run_workers(folder, learner.devices)
-        finally:
-            # Also after Ctrl-C or an error: the epochs that were trained are not lost.
-            if (folder / "results.0").exists():
-                job.take_back(folder / "results.0")
+        except BaseException as error:  # The epochs that were trained are not lost.
+            if not job.take_back(folder / "results.0"):
+                error.args = (f"{error}\n{_SLICES_MISSING}",)  # It keeps its class.
+            raise
+        if not job.take_back(folder / "results.0"):
+            raise RuntimeError(_SLICES_MISSING)
+        job.report_left_behind()
     if own := next((one for one in callbacks if isinstance(one, History)), None):
         learner.history = without_model(own)
     history: History = model.history
@@ -89,9 +99,9 @@ class _Job:
         self._callbacks: list[Callback] = as_callbacks(arguments.callbacks)
         self._random = random
         self._before: Any = None
-        self._shards: dict[
-            str, torch.Tensor
-        ] = {}  # Those in attributes, in the order in which they are met.
+        # Those in attributes, in the order in which they are met.
+        self._shards: dict[str, torch.Tensor] = {}
+        self._left_behind: dict[str, bool] = {}  # By attribute: whether it is a container.
 
     def run(self, device: torch.device, workers: Workers) -> None:
         assembly = self._assemble(self._model)
@@ -109,14 +119,18 @@ class _Job:
         learner = self._assemble(self._model).learner
         if self._before is None or learner.history is self._before[0]:  # Training never began.
             return None
-        attributes, self._shards = [], {}
-        for before, now in zip(self._before[2], self._attributes(), strict=True):
-            changes = {}
+        attributes: dict[str, dict[str, Any]] = {}
+        self._shards = {}
+        for key, now in self._attributes().items():
+            before, attributes[key] = self._before[2].get(key, {}), {}
             for name, (value, pickled) in now.items():
                 in_place = name in before and before[name][0] is value
                 if not in_place or before[name][1] != pickled:
-                    changes[name] = (pickled, in_place)
-            attributes.append(changes)
+                    attributes[key][name] = (
+                        pickled,
+                        in_place,
+                        isinstance(value, list | dict | set),
+                    )
         weights, state = learner.module.state_dict(), learner.state_dict()
         leaves = named_leaves([weights, state]) if learner.shard else ()
         self._shards |= {name: one for name, one in leaves if shards.is_shard(one)}
@@ -135,12 +149,16 @@ class _Job:
             "attributes": attributes,
         }
 
-    def take_back(self, path: Path) -> None:
+    def take_back(self, path: Path) -> bool:
+        """Put the results, if any, into the caller's model. Return False if slices are missing."""
+        if not path.exists():
+            return True
         results = None
         try:
             results = transport.unpack(path)
-            if not results["shards"] or self._join(results, path):
-                self._take(results)
+            if results["shards"] and not self._join(results, path):
+                return False
+            self._take(results)
         except Exception as error:
             if results and results["shards"]:  # The file has only worker 0's slices.
                 transport.pack(results, path)
@@ -150,6 +168,17 @@ class _Job:
                 "parameter groups or changes layers. Do that between two fits, or use torchrun. "
                 f"The trained weights are torch.load({str(kept)!r}, weights_only=False)['weights']."
             ) from error
+        return True
+
+    def report_left_behind(self) -> None:
+        """A file or a lock is of no use outside its process, but a container may hold results."""
+        for name, is_container in self._left_behind.items():
+            if is_container:
+                raise TypeError(
+                    f"The model is trained, but {name} holds something that cannot be pickled, so "
+                    "what the workers put there is lost. Keep only plain data and tensors in it."
+                )
+            warn(f"{name} cannot be pickled, so it stays in worker 0.", AdviceWarning)
 
     def _join(self, results: dict[str, Any], path: Path) -> bool:
         """Fill the sharded tensors in worker 0's results, if all their slices are there."""
@@ -157,10 +186,6 @@ class _Job:
         paths = [path.with_suffix(f".{rank}") for rank in ranks]
         everyones = [results, *(transport.unpack(one) for one in paths if one.exists())]
         if [one["updates"] for one in everyones] != [results["updates"]] * (len(paths) + 1):
-            warn(
-                "The sharded workers did not all hand back their slices of one update, so the "
-                "model is as it was before this fit. BackupAndRestore keeps such a run."
-            )
             return False
         for name, blank in results["shards"].items():
             slices = [one["slices"].pop(name).cpu() for one in everyones]
@@ -174,17 +199,16 @@ class _Job:
             def persistent_load(self, name: str) -> Any:
                 return shared[name]
 
+        learner.widen_like(results["weights"], learner.module.state_dict(keep_vars=True))
         learner.module.load_state_dict(results["weights"])
         variables.put_back(SavedModel(self._model, learner), results["variables"], same_run=True)
         learner.history = None  # The last fit's record stays as it is.
         learner.load_state_dict(results["state"])
         set_random_state(results["random"], learner.device)
-        holders = (self._model, *self._callbacks)
-        for holder, attributes in zip(holders, results["attributes"], strict=True):
-            kind = type(holder).__name__
-            for name, (pickled, in_place) in attributes.items():
+        for key, holder in self._holders().items():
+            for name, (pickled, in_place, is_container) in results["attributes"][key].items():
                 if pickled is None:
-                    warn(f"{kind}.{name} cannot be pickled, so it stays in worker 0.")
+                    self._left_behind[f"{type(holder).__name__}.{name}"] = is_container
                     continue
                 old, new = vars(holder).get(name), Unpickler(io.BytesIO(pickled)).load()
                 if in_place and isinstance(old, list | dict | set):
@@ -203,7 +227,13 @@ class _Job:
             shared |= {f"{key}:{name}": value for name, value in named}
         return shared
 
-    def _attributes(self) -> list[dict[str, tuple[Any, bytes | None]]]:
+    def _holders(self) -> dict[str, Any]:
+        """Name the objects whose attributes training may change."""
+        layers = self._assemble(self._model).learner.module.named_modules()
+        callbacks = {f"callback {index}": one for index, one in enumerate(self._callbacks)}
+        return {"model": self._model, **callbacks, **{f":{name}": one for name, one in layers}}
+
+    def _attributes(self) -> dict[str, dict[str, tuple[Any, bytes | None]]]:
         """Pickle the attributes one at a time, so that one failure loses no other."""
         names = {id(value): name for name, value in self._shared().items()}
         found = self._shards
@@ -221,11 +251,20 @@ class _Job:
                 return file.getvalue()
             return None
 
-        return [
-            {
+        return {
+            key: {
                 name: (value, pickled(value))
                 for name, value in vars(holder).items()
-                if not (callable(value) and hasattr(value, "__name__"))
+                if _is_handed_back(holder, name, value)
             }
-            for holder in (self._model, *self._callbacks)
-        ]
+            for key, holder in self._holders().items()
+        }
+
+
+def _is_handed_back(holder: object, name: str, value: object) -> bool:
+    if callable(value) and hasattr(value, "__name__"):
+        return False
+    # A layer's numbers and tensors come back as a backup's do. Its private names are torch's
+    # tables, and what sharding has added.
+    is_covered = name.startswith("_") or isinstance(value, int | float | torch.Tensor)
+    return not (isinstance(holder, nn.Module) and is_covered)

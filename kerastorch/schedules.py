@@ -6,11 +6,15 @@ int) or a share of the run (a float below 1). The run's length comes from `fit`,
 `total_steps` is given.
 """
 
+import functools
+import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from kerastorch._base.messages import check_count, check_number
+from kerastorch._base.missing_names import explain_missing as _explain_missing
 
 __all__ = [
     "ExponentialDecay",
@@ -21,6 +25,45 @@ __all__ = [
     "WarmupCosine",
     "WarmupLinear",
 ]
+
+_KERAS = (
+    "Keras's schedules, which begin with the rate, are in kerastorch.optimizers.schedules. Those "
+    "in kerastorch.schedules are factors of compile's learning_rate, and never raise it."
+)
+_KERAS_NAMES = (
+    "CosineDecay CosineDecayRestarts InverseTimeDecay LearningRateSchedule PiecewiseConstantDecay "
+    "PolynomialDecay"
+)
+_Class = TypeVar("_Class", bound=type[Any])
+
+if not TYPE_CHECKING:  # Or a type checker would accept every name.
+    __getattr__ = _explain_missing(__name__, {_KERAS_NAMES: _KERAS})
+
+
+def _on_wrong_arguments(advice: str) -> Callable[[_Class], _Class]:
+    """Have a class add `advice` to the error for arguments that its constructor does not take."""
+
+    def decorate(cls: _Class) -> _Class:
+        construct = cls.__init__
+
+        @functools.wraps(construct)
+        def checked(self: object, *args: object, **kwargs: object) -> None:
+            try:
+                inspect.signature(construct).bind(self, *args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{type(self).__name__}(): {error}. {advice}") from None
+            construct(self, *args, **kwargs)
+
+        cls.__init__ = checked
+        return cls
+
+    return decorate
+
+
+def _check_factor(name: str, factor: float, *, positive: bool = False) -> None:
+    check_number(name, factor, positive=positive)
+    if factor > 1:  # Keras's (rate, steps) would otherwise pass for (share of the run, factor).
+        raise ValueError(f"{name} must be at most 1, but got {factor!r}. {_KERAS}")
 
 
 def _check_length(name: str, length: float, least: int = 0) -> None:
@@ -71,8 +114,8 @@ class _WarmupThenDecay(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _check_factor("final_factor", self.final_factor)
         _check_length("warmup", self.warmup)
-        check_number("final_factor", self.final_factor)
 
     def factor(self, step: int, total: int | None) -> float:
         total = self._known(total)
@@ -85,6 +128,7 @@ class _WarmupThenDecay(Schedule):
         return 1 + (self.final_factor - 1) * done
 
 
+@_on_wrong_arguments(_KERAS)
 @dataclass
 class WarmupCosine(_WarmupThenDecay):
     """Rise linearly over `warmup`, then fall along half a cosine to `final_factor`.
@@ -97,6 +141,7 @@ class WarmupCosine(_WarmupThenDecay):
     _curved = True
 
 
+@_on_wrong_arguments(_KERAS)
 @dataclass
 class WarmupLinear(_WarmupThenDecay):
     """Rise linearly over `warmup`, then fall linearly to `final_factor`."""
@@ -104,6 +149,7 @@ class WarmupLinear(_WarmupThenDecay):
     _curved = False
 
 
+@_on_wrong_arguments(_KERAS)
 @dataclass
 class OneCycle(Schedule):
     """Rise from `start_factor` to the full rate over `warmup`, then fall to `final_factor`.
@@ -117,9 +163,9 @@ class OneCycle(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _check_factor("start_factor", self.start_factor)
+        _check_factor("final_factor", self.final_factor)
         _check_length("warmup", self.warmup)
-        check_number("start_factor", self.start_factor)
-        check_number("final_factor", self.final_factor)
 
     def factor(self, step: int, total: int | None) -> float:
         total = self._known(total)
@@ -129,6 +175,7 @@ class OneCycle(Schedule):
         return _cosine(1, self.final_factor, (step - peak) / max(total - 1 - peak, 1e-9))
 
 
+@_on_wrong_arguments(_KERAS)
 @dataclass
 class StepDecay(Schedule):
     """Multiply the rate by `decay_rate` after every `decay_steps`."""
@@ -138,13 +185,14 @@ class StepDecay(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _check_factor("decay_rate", self.decay_rate, positive=True)
         _check_length("decay_steps", self.decay_steps, 1)
-        check_number("decay_rate", self.decay_rate, positive=True)
 
     def factor(self, step: int, total: int | None) -> float:
         return self.decay_rate ** (step // max(1, self._steps(self.decay_steps, total)))
 
 
+@_on_wrong_arguments(_KERAS)
 @dataclass
 class ExponentialDecay(Schedule):
     """Shrink the rate smoothly, by `decay_rate` over each `decay_steps` or else over the run."""
@@ -154,15 +202,16 @@ class ExponentialDecay(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _check_factor("decay_rate", self.decay_rate, positive=True)
         if self.decay_steps is not None:
             _check_length("decay_steps", self.decay_steps, 1)
-        check_number("decay_rate", self.decay_rate, positive=True)
 
     def factor(self, step: int, total: int | None) -> float:
         length = self._known(total) if self.decay_steps is None else self.decay_steps
         return float(self.decay_rate ** (step / max(1, self._steps(length, total))))
 
 
+@_on_wrong_arguments(_KERAS)
 @dataclass
 class Noam(Schedule):
     """Rise linearly to the full rate over `warmup`, then fall as the step's inverse square root."""

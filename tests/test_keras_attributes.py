@@ -91,17 +91,6 @@ def test_a_subclass_and_its_file_keep_their_own_attributes_of_these_names(tmp_pa
         assert all(parameter.requires_grad for parameter in one.module.parameters())
 
 
-def test_a_layers_trainable_gets_a_warning_with_the_fix():
-    model = compiled(mlp(), "adam", "cross_entropy")
-    model.layers[0].trainable = False
-    with pytest.warns(UserWarning, match=r"model.freeze\('0'\)") as caught:
-        model.fit(*table(), epochs=2, verbose=0)
-    assert len(caught) == 1
-    model.compile("adam", "cross_entropy")
-    model.freeze("0")
-    model.fit(*table(), verbose=0)
-
-
 @pytest.mark.parametrize("through", ["model", "torch's object", "Keras's object"])
 def test_setting_the_optimizers_learning_rate_takes_effect(through):
     module, (x, y), given = mlp(), table(), kt.optimizers.Adam(0.1)
@@ -220,12 +209,12 @@ def test_a_count_of_steps_may_be_a_whole_float():
 
 
 @pytest.mark.parametrize("name", ["momentum", "beta_1", "lr", "clipnorm"])
-def test_setting_what_torchs_optimizer_ignores_gets_one_warning(name):
+def test_setting_what_torchs_optimizer_ignores_is_refused(name):
     model = compiled(mlp(), kt.optimizers.SGD(), "cross_entropy")
-    callback = LambdaCallback(on_epoch_end=lambda *_: setattr(model.optimizer, name, 0.5))
-    with pytest.warns(UserWarning, match=f"optimizer.{name} has been set") as caught:
-        model.fit(*table(), epochs=3, verbose=0, callbacks=[callback])
-    assert len(caught) == 1
+    setattr(model.optimizer, name, 0.5)
+    with pytest.raises(ValueError, match=f"optimizer.{name} has been set"):
+        model.fit(*table(), verbose=0)
+    model.fit(*table(), verbose=0)
 
 
 def test_a_call_method_gets_a_warning_unless_a_step_uses_it():

@@ -263,11 +263,3 @@ def test_unfreezing_what_the_users_optimizer_lacks_is_an_error_until_it_is_added
     before = module.body[0].weight.clone()
     model.fit(*table(), verbose=0)
     assert not torch.equal(module.body[0].weight, before)
-
-
-def test_an_optimizer_from_before_a_layer_was_replaced_gets_a_warning():
-    module = Shifted()
-    optimizer = torch.optim.SGD(module.parameters(), 0.1)
-    module.head = nn.Linear(4, 2)
-    with pytest.warns(UserWarning, match="No optimizer holds the parameter 'head.weight'"):
-        compiled(module, optimizer, "cross_entropy")

@@ -158,9 +158,21 @@ def test_the_loss_scale_survives_a_file(tmp_path):
     )
 
 
-def test_float16_weights_are_refused_with_the_fix():
-    with pytest.raises(ValueError, match=r"module\.float\(\)"):
-        kt.Model(mlp().half()).compile("sgd", "mse", precision="mixed_float16")
+@pytest.mark.parametrize("mode", MODES)
+def test_a_custom_step_that_changes_the_weights_between_two_passes_sees_the_new_ones(mode):
+    class Perturbing(kt.Model):
+        def train_step(self, batch):
+            first = self.module(batch).mean()
+            with torch.no_grad():
+                self.module.weight += 1
+            second = self.module(batch).mean()
+            self.update(second)
+            return {"first": first, "second": second}
+
+    model = Perturbing(one_weight())
+    model.compile("sgd", learning_rate=0.25, precision=mode)
+    logs = model.train_on_batch(np.ones((4, 1)), return_dict=True)
+    assert (logs["first"], logs["second"]) == (0, 1)
 
 
 def test_an_unknown_precision_lists_the_known():

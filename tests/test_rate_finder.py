@@ -7,6 +7,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.optim.lr_scheduler import StepLR
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sampler, Subset, TensorDataset
 
 import kerastorch as kt
 
@@ -89,11 +90,11 @@ def test_training_goes_on_exactly_as_if_there_had_been_no_sweep(interrupted):
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
 
 
-def test_a_lazy_module_is_left_with_untrained_weights():
+def test_a_lazy_module_is_left_lazy():
     model = kt.Model(nn.LazyLinear(10))
     model.compile("adam", "cross_entropy")
     model.find_learning_rate(*digits())
-    assert model.module.weight.abs().max() <= 1 / 8  # The bound of its initialisation.
+    assert model.module.has_uninitialized_params()
     assert (model.history, model.optimizer.state, model.learning_rate) == (None, {}, 1e-3)
 
 
@@ -134,3 +135,65 @@ def test_half_accumulated_gradients_are_not_thrown_away():
     model.train_on_batch(x[:8], y[:8])
     with pytest.raises(RuntimeError, match="accumulating"):
         model.find_learning_rate(x, y)
+
+
+class Jittered(TensorDataset):
+    def __init__(self, *tensors):
+        super().__init__(*tensors)
+        self.noise = {"source": np.random.default_rng(0)}
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + self.noise["source"].normal() / 10, y
+
+
+class Rotating(Sampler):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(np.roll(np.arange(40), 3 * self.passes).tolist())
+
+
+def seeded():
+    return torch.Generator().manual_seed(1)
+
+
+DATA = {
+    "a loader's generator": lambda rows: {"x": DataLoader(rows, 8, True, generator=seeded())},
+    "a sampler's generator": lambda rows: {
+        "x": DataLoader(
+            rows, batch_sampler=BatchSampler(RandomSampler(rows, generator=seeded()), 8, False)
+        )
+    },
+    "a sampler that counts": lambda rows: {"x": DataLoader(rows, 8, sampler=Rotating())},
+    "loader_options": lambda rows: {
+        "x": rows,
+        "loader_options": {"sampler": RandomSampler(rows, generator=seeded())},
+    },
+    "a dataset's generator": lambda rows: {"x": Subset(Jittered(*rows.tensors), range(40))},
+}
+
+
+@pytest.mark.filterwarnings("ignore::kerastorch.exceptions.AdviceWarning")
+@pytest.mark.parametrize("case", DATA)
+def test_the_fit_after_a_sweep_is_the_fit_without_one(case):
+    class Annealed(kt.Model):
+        batches = 0
+
+        def compute_loss(self, x, y, y_pred, sample_weight=None):
+            self.batches += 1
+            return super().compute_loss(x, y, y_pred / self.batches, sample_weight)
+
+    def weights(sweeps):
+        torch.manual_seed(0)
+        data = DATA[case](TensorDataset(torch.randn(40, 4), torch.randint(2, (40,))))
+        layers = nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Dropout(), nn.LazyLinear(2)
+        model = Annealed(nn.Sequential(*layers))
+        model.compile("adam", "cross_entropy")
+        if sweeps:
+            model.find_learning_rate(**data, steps=14, end=0.1)
+        model.fit(**data, epochs=2, verbose=0)
+        return model.module.state_dict()
+
+    torch.testing.assert_close(weights(True), weights(False), rtol=0, atol=0)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler as theirs
 
+import kerastorch as kt  # noqa: F401 (The calls that are evaluated use it.)
 from kerastorch import schedules as ours
 
 
@@ -75,3 +76,31 @@ def test_every_update_of_a_run_trains_and_none_after_it_rises_again(schedule, to
 def test_a_bad_value_is_an_error_that_names_it(cls, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         cls(**options)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "ExponentialDecay(0.01, 1000)",
+        "ExponentialDecay(1.0, 1000)",
+        "ExponentialDecay(0.01, 1000, 0.9)",
+        "ExponentialDecay(initial_learning_rate=0.01, decay_steps=1000, decay_rate=0.9)",
+        "ExponentialDecay(0.01, decay_steps=1000, decay_rate=0.9)",
+        "StepDecay(0.01, 1000)",
+        "WarmupCosine(0.01, 1000)",
+        "OneCycle(0.01, 1000)",
+        "CosineDecay(0.01, 1000)",
+    ],
+)
+def test_a_call_in_keras_style_is_sent_to_keras_schedules(call):
+    with pytest.raises((AttributeError, TypeError, ValueError), match=r"optimizers\.schedules"):
+        eval(f"kt.schedules.{call}")
+
+
+@pytest.mark.parametrize(
+    "call", ["ExponentialDecay(1000, 0.5)", "ExponentialDecay(decay_rate=0.5)", "WarmupCosine()"]
+)
+def test_a_call_with_no_rate_is_sent_to_the_schedules_that_are_factors(call):
+    assert eval(f"kt.schedules.{call}").factor(0, 10) == 1
+    with pytest.raises((AttributeError, TypeError), match=r"are in kerastorch\.schedules"):
+        eval(f"kt.optimizers.schedules.{call}")

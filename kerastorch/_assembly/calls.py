@@ -65,8 +65,10 @@ class Assembly:
         self.check_trainable(strategy)
         source = open_source(*self.format(asked, strategy, "train_step"))
         step = self.step(source, strategy, True, class_weight)
-        for driver in step.updater.drivers.values() if learner.run is None else ():
-            driver.begin(None, None)
+        if learner.run is None:  # Inside a fit, the schedules go by its epochs.
+            _checks.check_schedulers_without_epochs(step.updater)
+            for driver in step.updater.drivers.values():
+                driver.begin(None, None)
         if not step.updater.counters.batches_done:
             strategy.synchronize(learner.modules().values())
         with self.calling(CallbackList(None), Display(0, 0), 1, 1), step.active():

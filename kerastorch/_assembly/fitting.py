@@ -121,6 +121,7 @@ def fit(assembly: Assembly, arguments: FitArguments) -> History:
         run.arguments = _recorded(arguments, source)
         step.updater.is_watched = hooks.has_users_code()
         _checks.check_epochs(run, freq)
+        _checks.check_schedulers(run, not assembly.overrides("train_step", "update"))
         if getattr(learner.history, "paused", False):
             run.before_next_batch.append(partial(_checks.check_resumed, run))
         with _checks.watching_outside_layers(assembly.model, learner):

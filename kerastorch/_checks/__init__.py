@@ -8,6 +8,7 @@ from kerastorch._checks.before_training import (
 )
 from kerastorch._checks.first_batch import add_checks, watching_activations
 from kerastorch._checks.names import check_columns, check_objective
+from kerastorch._checks.schedulers import check_schedulers, check_schedulers_without_epochs
 from kerastorch._checks.split import warn_of_one_sided_classes
 from kerastorch._checks.subclasses import check_unused_code, watching_outside_layers
 
@@ -18,6 +19,8 @@ __all__ = [
     "check_modes",
     "check_objective",
     "check_resumed",
+    "check_schedulers",
+    "check_schedulers_without_epochs",
     "check_unused_code",
     "check_validation",
     "warn_of_one_sided_classes",

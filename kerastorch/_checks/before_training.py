@@ -55,14 +55,6 @@ def check_epochs(run: Run, validation_freq: object) -> None:
             f"validation_freq={validation_freq} counts epochs, and {why}, so only the last step is "
             f"validated. Pass validation_freq=kerastorch.Every(steps={validation_freq}).{fix}"
         )
-    if epochs > 1 or run.learner.compiled().settings.scheduler_interval:
-        return
-    for one in run.step.updater.drivers.values():
-        if not (one.per_update or one.needs_validation):
-            warn(
-                f"This {type(one.scheduler).__name__} steps once an epoch, and {why}, so the rate "
-                f"stays as it is. Pass scheduler_interval='update' to compile().{fix}"
-            )
 
 
 def check_resumed(run: Run) -> None:

@@ -15,7 +15,6 @@ from kerastorch._devices.strategy import Strategy
 
 class DataParallel(Strategy):
     def check(self, module: nn.Module) -> None:
-        super().check(module)
         for name, part in module.named_modules():
             if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse:
                 raise ValueError(

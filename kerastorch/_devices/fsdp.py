@@ -23,9 +23,9 @@ def strategy_for(
     if shards.is_sharded(module):
         check_layout(module, device, workers)
         units = Units.of(module, device, workers)
-        return Sharded(device, PrecisionPolicy(precision, device), workers, units)
+        return Sharded(device, PrecisionPolicy(precision, device, module), workers, units)
     kind = Strategy if workers.count == 1 else DataParallel
-    return kind(device, PrecisionPolicy(precision, device), workers)
+    return kind(device, PrecisionPolicy(precision, device, module), workers)
 
 
 def check_layout(module: nn.Module, device: torch.device, workers: Workers) -> None:

@@ -41,7 +41,6 @@ class Strategy:
 
     def check(self, module: nn.Module) -> None:
         """Refuse a module that cannot be trained this way."""
-        self.precision.check_weights(module)
 
     def synchronize(self, modules: Iterable[nn.Module], parameters: bool = True) -> None:
         """Give every worker the buffers of worker 0, and its parameters."""

@@ -37,6 +37,7 @@ class Gradients:
         self.window, self.scaler, self._others = window, scaler, others
         self.workers, self._averager = strategy.workers, strategy.new_averager()
         self._strategy, self.batches = strategy, 0
+        self.is_checked = False  # The first batch has shown that the optimizers suit the loss.
         self._units: list[Any] = []
         self._counts: list[Any] = []
         self._summed: list[bool] = []

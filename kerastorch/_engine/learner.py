@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -17,6 +17,7 @@ from kerastorch._base.tree import leaves, with_leaves
 from kerastorch._data.batch import BatchFormat
 from kerastorch._devices.device import CPU
 from kerastorch._devices.fsdp import check_layout, strategy_for
+from kerastorch._devices.precision import HALF
 from kerastorch._devices.strategy import Strategy
 from kerastorch._devices.transfer import device_of, move
 from kerastorch._devices.workers import Workers
@@ -99,7 +100,6 @@ class Learner:
         objective, module = Objective(settings, self.forward), self.module
         check(objective)
         strategy = strategy_for(self.device, settings.precision, self.strategy.workers, module)
-        strategy.precision.check_weights(module)
         for one in (module, *objective.modules().values()):
             move([one], device_of(one) or (self.device if one is module else CPU), self.device)
         penalty = penalty_for(settings.regularizers, module)
@@ -199,9 +199,16 @@ class Learner:
         self.inputs = with_leaves(x, empty) if is_plain and type(x) in _PLAIN else None
 
     def check_trainable(self) -> None:
-        self.compiled().updater.check_holds(self.module)
-        self.strategy.precision.check_weights(self.module)
+        self.compiled().updater.check_holds(self.module, in_pass=bool(self.steps))
         self.note_training()
+
+    def widen_like(self, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        """Before `saved` is loaded into `own`, widen the weights that its training had widened."""
+        wide = {key for key, one in saved.items() if getattr(one, "dtype", None) is torch.float32}
+        found = [p for key, p in own.items() if key in wide and isinstance(p, nn.Parameter)]
+        if narrow := [parameter for parameter in found if parameter.dtype in HALF]:
+            owner = self.setup.updater if self.setup else self.strategy.precision
+            owner.widen(self.module, narrow, bool(self.steps))
 
     def write(self, writing: Callable[..., None], *arguments: Any, state: bool = False) -> None:
         """Write a file on worker 0. Outside a fit the others wait, so that they can read it."""

@@ -1,5 +1,6 @@
 """From a loss to new weights: backward, accumulation, clipping, the step and the schedule."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,19 +10,22 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from kerastorch._base.layers import parts_of
-from kerastorch._base.messages import warn
 from kerastorch._devices.precision import PrecisionPolicy
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.gradients import Gradients
+from kerastorch._engine.modes import ModuleLock
 from kerastorch._engine.settings import Settings
 from kerastorch.losses._base import Term
 from kerastorch.optimizers._clipping import clip, keeps_gradients, norm_of
+from kerastorch.optimizers._coverage import check_forgotten, check_sparsity
 from kerastorch.optimizers._groups import (
+    check_settable,
     get_rate,
+    guard_rate,
     parameters_of,
     set_rate,
+    settings_of,
     sync_rate,
-    warn_of_trainable,
 )
 from kerastorch.optimizers._recipe import built_from
 from kerastorch.optimizers._scheduling import SchedulerDriver, first_options
@@ -62,7 +66,8 @@ class Updater:
         known: list[nn.Parameter],
     ) -> None:
         """`known` is every parameter of the module and the losses."""
-        self.optimizers, self.drivers, self.known = optimizers, drivers, known
+        self.optimizers, self.known = optimizers, known
+        self.set_drivers(drivers)
         self.names: Names = tuple(optimizers)
         for optimizer in optimizers.values():
             repair_copy(optimizer)
@@ -81,25 +86,31 @@ class Updater:
         self.shortcuts: dict[str, Callable[[], bool]] = {}
         self.counters = Counters()
         self._first_batch = 0  # Of the run, whose schedules count the updates a batch from there.
-        self._warned: set[str] = set()
+        self._module: Callable[[], nn.Module | None] = lambda: None  # Known once it trains.
         self._skipped: Any = 0  # Updates that overflowed, counted on the device until someone asks.
         self.rate_used: float | None = None
         self.rate_asked: float | None = None  # Set by hand since the last fit ended.
         self.needs_closure = any(isinstance(one, LBFGS) for one in optimizers.values())
         self.scalers: dict[str, torch.amp.GradScaler | None] = {}
         self.set_precision(precision)
-        scaled = any(self.scalers.values())
-        clipped = any(self._limits)
-        self._keeps_gradients = self.accumulation_steps == 1 and not clipped
+        self._keeps_gradients = self.accumulation_steps == 1 and not any(self._limits)
         self._keeps_gradients &= all(map(keeps_gradients, optimizers.values()))
-        if self.needs_closure and (self.accumulation_steps > 1 or scaled or clipped):
+        self.sync_rates()
+
+    def set_drivers(self, drivers: dict[str, SchedulerDriver]) -> None:
+        self.drivers = drivers
+        for name, optimizer in self.optimizers.items():
+            driver = drivers.get(name)
+            guard_rate(optimizer, None if driver is None or driver.keeps_changes else driver.name)
+
+    def set_precision(self, precision: PrecisionPolicy) -> None:
+        is_scaled = precision.dtype is torch.float16
+        if self.needs_closure and (self.accumulation_steps > 1 or is_scaled or any(self._limits)):
             raise ValueError(
                 "LBFGS evaluates one batch many times a step, so it cannot be combined with "
                 "gradient accumulation, clipping or float16 loss scaling. Remove those."
             )
-        self.sync_rates()
-
-    def set_precision(self, precision: PrecisionPolicy) -> None:
+        self._precision = precision
         states = {name: scaler.state_dict() for name, scaler in self.scalers.items() if scaler}
         # One each, since a scale must not change while another optimizer is accumulating.
         self.scalers = {name: precision.new_scaler() for name in self.optimizers}
@@ -131,27 +142,27 @@ class Updater:
 
     def set_rate(self, rate: float) -> None:
         self.sync_rates()
-        set_rate(list(self.optimizers.values()), rate)
+        optimizers = list(self.optimizers.values())
+        if optimizers and rate != get_rate(optimizers[0]):
+            for optimizer in optimizers:
+                check_settable(optimizer)
+        set_rate(optimizers, rate)
         self.sync_rates()
-        self._note_rate_set(rate, self.names)
+        self.rate_asked = float(rate)
 
     def sync_rates(self) -> None:
         """Take up what has been assigned to `optimizer.learning_rate`, and keep that true."""
-        for name, optimizer in self.optimizers.items():
+        for optimizer in self.optimizers.values():
             if sync_rate(optimizer):
-                self._note_rate_set(get_rate(optimizer), (name,))
+                self.rate_asked = get_rate(optimizer)
 
-    def _note_rate_set(self, rate: float, names: Names) -> None:
-        self.rate_asked = float(rate)
-        for name, driver in self.drivers.items():
-            if name in names and not driver.keeps_changes:
-                warn(
-                    f"The scheduler {type(driver.scheduler).__name__} will undo this rate at "
-                    "its next step. Pass the rate to compile(), or use kerastorch.schedules."
-                )
+    def optimizer_settings(self) -> dict[str, dict[str, Any]]:
+        """Return each optimizer's class, rate and options as they are now, for a log."""
+        self.sync_rates()
+        return {name: settings_of(optimizer) for name, optimizer in self.optimizers.items()}
 
-    def check_holds(self, module: nn.Module) -> None:
-        """Refuse to train a module that has parameters which no optimizer would move."""
+    def check_holds(self, module: nn.Module, in_pass: bool = True) -> None:
+        """See to it that the optimizers can move each trainable parameter, or refuse to train."""
         if not self.optimizers:
             raise RuntimeError(
                 "There is nothing to train: compile() had optimizer=None, or the module has no "
@@ -160,11 +171,11 @@ class Updater:
             )
         held = set(map(id, self.parameters(self.names)))
         self.sync_rates()
-        parts = parts_of(module)
-        if any("trainable" in part.__dict__ for part in parts):
-            warn_of_trainable(module, self._warned)
-        present = (p for part in parts for p in part._parameters.values())
-        if all(id(p) in held or p is None or not p.requires_grad for p in present):
+        self._module = weakref.ref(module)
+        narrow = self._precision.too_narrow
+        present = (p for part in parts_of(module) for p in part._parameters.values())
+        trainable = (p for p in present if p is not None and p.requires_grad)
+        if all(id(p) in held and p.dtype not in narrow for p in trainable):
             return
         known, frozen_out = set(map(id, self.known)), set(map(id, self.frozen_out))
         for name, parameter in module.named_parameters():
@@ -180,6 +191,19 @@ class Updater:
                     f"The parameter {name!r} has been unfrozen, but no optimizer holds it, so it "
                     "would not be trained. Call compile() again, with an optimizer that does."
                 )
+        trained = (p for p in module.parameters() if p.requires_grad and id(p) in held)
+        self.widen(module, [p for p in trained if p.dtype in narrow], in_pass)
+
+    def widen(self, module: nn.Module, parameters: list[nn.Parameter], in_pass: bool) -> None:
+        """Make half-precision parameters float32, with all that training keeps for them."""
+        if parameters:
+            ModuleLock.of(module).exclusive(self._precision.widen, module, parameters, in_pass)
+            self._follow_precision()
+            self.align()
+
+    def _follow_precision(self) -> None:
+        if any(self.scalers.values()) != (self._precision.dtype is torch.float16):
+            self.set_precision(self._precision)
 
     def is_between_updates(self) -> bool:
         return not any(gradients.batches for gradients in self._open.values())
@@ -207,11 +231,25 @@ class Updater:
     ) -> None:
         """Take in one batch's loss, and step the optimizers `names` if that fills the window."""
         gradients, parameters = self._gradients(names, strategy), self.parameters(names)
+        module = None if gradients.is_checked else self._module()
+        if module is not None:
+            check_forgotten(loss, self.optimizers, module, self.known)
         gradients.add(loss, parts, parameters, is_filler, retain_graph)
+        if module is not None:
+            self._check_first_gradients(gradients, names, module)
         if self.drivers:
             self._count_call(names)
         if gradients.batches == self.accumulation_steps:
             self._apply(names, gradients, parameters)
+
+    def _check_first_gradients(self, gradients: Gradients, names: Names, module: nn.Module) -> None:
+        try:
+            for name in names:
+                check_sparsity(self.optimizers[name], module)
+        except ValueError:
+            self.discard()
+            raise
+        gradients.is_checked = True
 
     def search(
         self,
@@ -328,7 +366,7 @@ class Updater:
 
     def _after_update(self, names: Names, norm: Tensor | None) -> None:
         self._norm = names if norm is None and self._keeps_gradients else norm
-        # A step with two updates would otherwise go on using casts of the old weights.
+        # Inside the user's own autocast, the next step would go on using casts of the old weights.
         torch.clear_autocast_cache()
         if names[0] == self.names[0]:
             self.counters.updates_done += 1
@@ -361,6 +399,9 @@ class Updater:
             driver.end()
         self._first_batch = self.counters.batches_done
         self.rate_asked, self.is_watched = None, False
+        if self._precision.dtype is not None and (module := self._module()) is not None:
+            self._precision.follow(module)  # A callback may have thawed the last half weights.
+            self._follow_precision()
         self.discard()
 
     def align(self) -> None:

@@ -5,7 +5,6 @@ then takes a path that needs nothing private.
 """
 
 import contextlib
-import ctypes
 import functools
 import types
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from torch.optim import Optimizer
 _OPTIMIZER_GLOBALS = Optimizer.__init__.__globals__
 _ENGINE = getattr(torch.autograd.Variable, "_execution_engine", None)
 _RUN_BACKWARD = getattr(_ENGINE, "run_backward", None)
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -93,12 +93,9 @@ def fused_kernel(name: str) -> Callable[..., None] | None:
 
 
 def count_steps(steps: list[Tensor]) -> None:
-    """Add 1 to each. They must be single float32 numbers on the CPU.
-
-    Through torch's dispatcher, that would take longer than a small network's whole update.
-    """
-    for step in steps:
-        ctypes.c_float.from_address(step.data_ptr()).value += 1
+    """Add 1 to each, on the CPU."""
+    # A Python number would be made a tensor anew for each, which takes four times as long.
+    torch._foreach_add_(steps, _ONE, alpha=1.0)
 
 
 def backward(loss: Tensor, retain_graph: bool) -> bool:

@@ -10,19 +10,27 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 from kerastorch._base.messages import check_choice, check_count, check_number, warn
 from kerastorch._devices import shards
 from kerastorch._devices.precision import at_least_float32
+from kerastorch._migrations.averaging import upgrade_averaging
 from kerastorch.callbacks._base import Callback
+from kerastorch.exceptions import AdviceWarning
+
+_MOST_OVERFLOWS = 32  # In a row, under float16. By then the loss scale is far below 1.
 
 
 class WeightAveraging(Callback):
     """Keep an average of the weights, and use it wherever the model is judged or saved.
 
-    `"ema"` is an exponential moving average, taken after each optimizer update. `"swa"` is the
-    plain mean of the weights at the end of each epoch. Both begin at `start_epoch`, counted from
-    0, and average BatchNorm's statistics too.
-
     The module holds the average from the end of an epoch's batches until the next epoch begins.
     It does so too from a validation in the middle of an epoch until the next batch.
     So validation, checkpoints and `EarlyStopping` all see it, and `fit` ends with it in place.
+
+    Args:
+        mode: `"ema"` is an exponential moving average, taken after each optimizer update. Its
+            bias is corrected as Adam's is, so the first weights count least even in a short run.
+            `"swa"` is the plain mean of the weights at the end of each epoch. Both average
+            BatchNorm's statistics too.
+        decay: For `"ema"`, how much an update's weights count compared with the next one's.
+        start_epoch: The first epoch to average, counted from 0.
 
     Example:
         >>> last_five_of_twenty = WeightAveraging("swa", start_epoch=15)
@@ -43,6 +51,7 @@ class WeightAveraging(Callback):
         self._trained: dict[str, Tensor] = {}  # Set aside while the module holds the average.
         self._live: dict[str, Tensor] = {}  # The module's own tensors.
         self._count = self._updates_seen = 0
+        self._mass = 0.0  # The sum of the exponential weights so far, which tends to 1.
         self._active = False
 
     def idle_hooks(self) -> list[Any]:
@@ -50,6 +59,11 @@ class WeightAveraging(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._reset()
+        if 0 < (epochs := self.params["epochs"]) <= self.start_epoch:
+            raise ValueError(
+                f"WeightAveraging has start_epoch={self.start_epoch}, counted from 0, but this run "
+                f"ends after {epochs} epochs, so nothing would be averaged. Lower start_epoch."
+            )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._active, self._updates_seen = epoch >= self.start_epoch, self.fit_state.total_updates
@@ -80,14 +94,9 @@ class WeightAveraging(Callback):
         self._average, self._trained = {}, {}
         if not self._count:
             warn(
-                "WeightAveraging averaged nothing, as there was no update from "
-                f"start_epoch={self.start_epoch} on. Lower it, and in a train_step of your own "
-                "call self.update(loss)."
-            )
-        elif self.mode == "ema" and (share := self.decay ** (self._count - 1)) > 0.1:
-            warn(
-                f"After {self._count} updates at decay={self.decay}, the first weights still make "
-                f"up {share:.0%} of the average. Lower decay, or train for longer."
+                "WeightAveraging averaged nothing, as the run ended with no update from "
+                f"start_epoch={self.start_epoch} on. The model has its trained weights.",
+                AdviceWarning,
             )
 
     def release_resources(self) -> None:
@@ -96,6 +105,11 @@ class WeightAveraging(Callback):
     def _end_batches(self) -> None:
         if not self._active:
             return
+        if not self.fit_state.total_updates and self.fit_state.step > _MOST_OVERFLOWS:
+            raise RuntimeError(
+                "WeightAveraging averages after updates, but this run has made none. Call "
+                "self.update(loss) in train_step."
+            )
         self._take_average_out()
         self._add_if_updated()  # With accumulation, the last update comes after the last batch.
         self._active = False
@@ -111,8 +125,10 @@ class WeightAveraging(Callback):
         if not self._active or self.fit_state.total_updates == self._updates_seen:
             return
         self._updates_seen = self.fit_state.total_updates
+        self._mass += (1 - self.decay) * (1 - self._mass)
         if self._count:
-            add = get_ema_multi_avg_fn(self.decay) if self.mode == "ema" else get_swa_multi_avg_fn()
+            decay = max(0.0, 1 - (1 - self.decay) / self._mass)
+            add = get_ema_multi_avg_fn(decay) if self.mode == "ema" else get_swa_multi_avg_fn()
             current = [at_least_float32(shards.local(self._live[name])) for name in self._average]
             add(list(map(shards.local, self._average.values())), current, self._count)
         else:
@@ -152,6 +168,7 @@ class WeightAveraging(Callback):
             "average": dict(self._average),
             "trained": dict(self._trained),
             "count": self._count,
+            "mass": self._mass,
             "updates_seen": self._updates_seen,
         }
 
@@ -162,5 +179,6 @@ class WeightAveraging(Callback):
             for part in ("average", "trained")
         )
         self._count, self._updates_seen = state["count"], state["updates_seen"]
+        self._mass = upgrade_averaging(state)["mass"]
         if self._trained and self._active:  # The backup is from just after a validation.
             self.fit_state.call_before_next_batch(self._take_average_out)

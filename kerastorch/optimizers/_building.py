@@ -9,16 +9,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from kerastorch._base.layers import matches
-from kerastorch._base.messages import check_number, look_up, suggest, warn
+from kerastorch._base.messages import check_number, look_up, plain_name, suggest, warn
 from kerastorch._base.tree import describe
+from kerastorch.exceptions import AdviceWarning
 from kerastorch.optimizers._groups import (
     SCHEDULED,
     Grouping,
     parameters_of,
     set_group_rate,
     split,
-    warn_of_default_rate,
 )
 from kerastorch.optimizers._muon import MuonWithAdamW, check_sized, outer_matrices
 from kerastorch.optimizers._recipe import Optimizer as Recipe
@@ -29,6 +28,14 @@ NAMES = {
     name.lower(): value
     for name, value in vars(torch.optim).items()
     if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
+}
+
+# Keras's default and torch's, where they are ten times apart or more.
+_DEFAULT_RATES = {
+    "SGD": (0.01, 0.001),
+    "RMSprop": (0.001, 0.01),
+    "Adagrad": (0.001, 0.01),
+    "Adadelta": (0.001, 1.0),
 }
 
 SINGLE = "optimizer"  # The name of the optimizer, where there is only one.
@@ -77,7 +84,7 @@ def build_optimizers(
             one = _follow(one, list(floats.values()), module, of_losses, construct)
         else:
             if "lr" not in options:
-                warn_of_default_rate(one)
+                _warn_of_default_rate(one)
             one = _build(one, list(floats.values()), grouping, module, construct)
         if {id(p) for p in parameters_of(one)}.isdisjoint(map(id, floats.values())):
             raise ValueError(
@@ -85,18 +92,18 @@ def build_optimizers(
                 "would change nothing. Build it from model.module.parameters(), or pass its name."
             )
         optimizers[name] = one
-    held = {id(p) for optimizer in optimizers.values() for p in parameters_of(optimizer)}
-    # An optimizer that the user built may hold any part of the module, as in their own loop.
-    unassigned = {k: p for k, p in own.items() if not any(matches(k, part) for part in parts)}
-    expected = {**(unassigned if isinstance(asked, Mapping) else {}), **of_losses}
-    if held.difference(map(id, [*own.values(), *of_losses.values()])):
-        expected |= own  # It may be from before a layer was replaced.
-    if left := [name for name, p in expected.items() if p.requires_grad and id(p) not in held]:
-        warn(
-            f"No optimizer holds the parameter {left[0]!r}, so it will not be trained. "
-            "Give it to one, or set its requires_grad to False."
-        )
     return optimizers
+
+
+def _warn_of_default_rate(asked: object) -> None:
+    for name, (of_keras, of_torch) in _DEFAULT_RATES.items():
+        if isinstance(asked, str) and plain_name(asked) == name.lower():
+            warn(
+                f"No learning_rate is given, so {asked!r} has torch's default of {of_torch}, where "
+                f"Keras has {of_keras}. Pass learning_rate=, or kerastorch.optimizers.{name}() for "
+                "Keras's defaults.",
+                AdviceWarning,
+            )
 
 
 def _with_rate(options: Mapping[str, Any], rate: Any) -> dict[str, Any]:

@@ -7,13 +7,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from kerastorch._base.messages import check_number, plain_name, warn
+from kerastorch._base.messages import check_number
 from kerastorch._base.parameter_patterns import pick
 
 _ARGUMENTS = {"lr": "learning_rate", "weight_decay": "weight_decay"}
 SCHEDULED = "scheduled_lr"  # In a group: the rate that one of our schedules last set, and its peak.
+# In a group: Keras's weight decay, for a class whose `weight_decay` is added to the gradient.
+DECAY = "decoupled_decay"
+_DEVICE_OPTIONS = ("fused", "foreach", "capturable", "differentiable")
 _SHOWN = "_learning_rate_shown"
-_TOLD = "_attributes_warned_of"
+_UNDONE_BY = "_learning_rate_undone_by"
 # What a Keras script may set on its optimizer, and where torch's has it.
 _SETTINGS = {
     "lr": "Set learning_rate.",
@@ -22,13 +25,6 @@ _SETTINGS = {
     "epsilon": "Set 'eps' in each of its param_groups.",
     **dict.fromkeys(["beta_1", "beta_2"], "Set 'betas' in each of its param_groups."),
     **dict.fromkeys(["clipnorm", "clipvalue", "global_clipnorm"], "Pass it to compile()."),
-}
-# Keras's default and torch's, where they are ten times apart or more.
-_DEFAULT_RATES = {
-    "SGD": (0.01, 0.001),
-    "RMSprop": (0.001, 0.01),
-    "Adagrad": (0.001, 0.01),
-    "Adadelta": (0.001, 1.0),
 }
 
 
@@ -114,50 +110,75 @@ def set_rate(optimizers: list[Optimizer], rate: float) -> None:
         set_group_rate(group, rate * (own / first) if first else rate)
 
 
+def guard_rate(optimizer: Optimizer, scheduler: str | None) -> None:
+    """Name the scheduler that would undo a rate set by hand, or say that there is none."""
+    vars(optimizer)[_UNDONE_BY] = scheduler
+
+
+def check_settable(optimizer: Optimizer) -> None:
+    if scheduler := vars(optimizer).get(_UNDONE_BY):
+        raise ValueError(
+            f"The learning rate cannot be set, as the scheduler {scheduler} would undo that at its "
+            "next step. Call compile() again with the new rate, or use one of "
+            "kerastorch.schedules, which scale their curve to a rate that you set."
+        )
+
+
 def sync_rate(optimizer: Optimizer) -> bool:
     """Keep `optimizer.learning_rate` true, and say whether someone had set it.
 
-    It is a plain attribute, since a property would need another class than torch's own.
+    It is a plain attribute, since a property would need another class than torch's.
     """
-    own = vars(optimizer)
-    if _SHOWN not in own and hasattr(optimizer, "learning_rate"):
-        return False  # It is the optimizer's own.
-    if not own.keys().isdisjoint(_SETTINGS) and type(optimizer).__module__.startswith("torch."):
-        for name in sorted((own.keys() & _SETTINGS) - own.setdefault(_TOLD, set())):
-            own[_TOLD].add(name)
-            warn(f"optimizer.{name} has been set, but torch ignores that. {_SETTINGS[name]}")
-    was_set = _SHOWN in own and own.get("learning_rate", own[_SHOWN]) != own[_SHOWN]
+    attributes = vars(optimizer)
+    if _SHOWN not in attributes and hasattr(optimizer, "learning_rate"):
+        return False  # The optimizer's class has an attribute of that name.
+    if not attributes.keys().isdisjoint(_SETTINGS):
+        _refuse_ignored_settings(optimizer)
+    shown = attributes.get(_SHOWN)
+    was_set = shown is not None and attributes.get("learning_rate", shown) != shown
     if was_set:
-        rate, own["learning_rate"] = own["learning_rate"], own[_SHOWN]
+        rate, attributes["learning_rate"] = attributes["learning_rate"], shown
         rate = rate.item() if hasattr(rate, "item") else rate
         check_number("optimizer.learning_rate", rate)
+        check_settable(optimizer)
         set_rate([optimizer], rate)
-    own["learning_rate"] = own[_SHOWN] = get_rate(optimizer)
+    attributes["learning_rate"] = attributes[_SHOWN] = get_rate(optimizer)
     return bool(was_set)
 
 
-def warn_of_default_rate(asked: Any) -> None:
-    for name, (of_keras, of_torch) in _DEFAULT_RATES.items():
-        if isinstance(asked, str) and plain_name(asked) == name.lower():
-            warn(
-                f"No learning_rate is given, so {asked!r} has torch's default of {of_torch}, where "
-                f"Keras has {of_keras}. Pass learning_rate=, or kerastorch.optimizers.{name}() for "
-                "Keras's defaults."
+def _refuse_ignored_settings(optimizer: Optimizer) -> None:
+    if not type(optimizer).__module__.startswith("torch."):
+        return  # Another library's class may read them.
+    for name in sorted(vars(optimizer).keys() & _SETTINGS):
+        value = vars(optimizer).pop(name)  # So that the model can still be saved and trained.
+        if any(group.get(name) != value for group in optimizer.param_groups):
+            raise ValueError(
+                f"optimizer.{name} has been set to {value!r}, but torch's optimizers ignore such "
+                f"an attribute. {_SETTINGS[name]}"
             )
 
 
-def warn_of_trainable(module: nn.Module, warned: set[str]) -> None:
-    """Warn of a `layer.trainable` that is not so. It is no error: the layer may own that name."""
-    for name, part in module.named_modules():
-        asked = vars(part).get("trainable")
-        if not isinstance(asked, bool) or name in warned:
-            continue
-        trains = [parameter.requires_grad for parameter in part.parameters()]
-        if trains and any(trains) != asked:
-            warned.add(name)
-            call = f"model.{'unfreeze' if asked else 'freeze'}({repr(name) if name else ''})"
-            warn(
-                f"{f'The layer {name!r}' if name else 'The module'} has trainable={asked}, but "
-                f"torch ignores that, and its parameters {'stay frozen' if asked else 'will train'}"
-                f". Call {call} instead."
-            )
+def settings_of(optimizer: Optimizer) -> dict[str, Any]:
+    """Return the optimizer's class and options as plain values, in a list where groups differ.
+
+    Under a scheduler that works from a peak or a first rate, `learning_rate` is that rate.
+    """
+    columns: dict[str, list[Any]] = {}
+    for group in optimizer.param_groups:
+        peak = group.get("max_lr", group.get("initial_lr", group.get("lr")))
+        if isinstance(group.get(SCHEDULED), tuple):
+            peak = group[SCHEDULED][1]
+        options = {key: group[key] for key in optimizer.defaults if key in group and key != "lr"}
+        if decay := group.get(DECAY, group.get("weight_decay")):
+            options["weight_decay"] = decay
+        for key, value in {"learning_rate": peak, **options}.items():
+            if value is not None and key not in _DEVICE_OPTIONS:
+                columns.setdefault(key, []).append(_plain(value))
+    merged = {k: one[0] if one.count(one[0]) == len(one) else one for k, one in columns.items()}
+    return {"optimizer": type(optimizer).__name__, **merged}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value

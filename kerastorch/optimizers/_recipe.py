@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from kerastorch._base.messages import check_count, check_number, suggest, warn
+from kerastorch._base.messages import check_count, check_number, suggest
 from kerastorch._base.missing_names import LeftOut
-from kerastorch.optimizers._groups import as_groups, split, sync_rate
-from kerastorch.optimizers._stepping import DECAY
+from kerastorch.optimizers._groups import DECAY, as_groups, split, sync_rate
 from kerastorch.optimizers.schedules import LearningRateSchedule
 from kerastorch.schedules import Schedule
 
@@ -32,8 +31,10 @@ _LEFT_OUT = {
 _BUILT: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[torch.optim.Optimizer]]" = (
     weakref.WeakKeyDictionary()
 )
-# The arguments of compile that each of those has had from its recipe.
-_BESIDE: "weakref.WeakKeyDictionary[torch.optim.Optimizer, list[str]]" = weakref.WeakKeyDictionary()
+# The arguments of compile that each of those has had from its recipe, and cannot hold itself.
+_BESIDE: "weakref.WeakKeyDictionary[torch.optim.Optimizer, dict[str, Any]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Optimizer:
@@ -147,8 +148,9 @@ def built_from(recipe: Any) -> torch.optim.Optimizer | None:
 
 def note_built(recipe: Optimizer, optimizer: torch.optim.Optimizer) -> None:
     _BUILT[recipe] = weakref.ref(optimizer)
-    _BESIDE[optimizer] = [key for key in _FOR_COMPILE if vars(recipe)[key]]
-    _BESIDE[optimizer] += ["scheduler"] * isinstance(recipe._rate, LearningRateSchedule)
+    _BESIDE[optimizer] = {key: value for key in _FOR_COMPILE if (value := vars(recipe)[key])}
+    if isinstance(recipe._rate, LearningRateSchedule):
+        _BESIDE[optimizer]["scheduler"] = recipe._rate
 
 
 def options_of(recipe: Optimizer) -> dict[str, Any]:
@@ -187,14 +189,19 @@ def arrange(
     return groups
 
 
-def _warn_of_lost(optimizer: torch.optim.Optimizer, given: Mapping[str, Any]) -> None:
+def _kept_settings(optimizer: torch.optim.Optimizer, given: Mapping[str, Any]) -> dict[str, Any]:
     """In Keras, `compile(model.optimizer)` keeps settings that torch's optimizer does not hold."""
     unset = {"gradient_accumulation_steps": 1}
-    if lost := [key for key in _BESIDE.get(optimizer, ()) if given[key] == unset.get(key)]:
-        warn(
-            f"model.optimizer is torch's, so it lacks the {' and '.join(lost)} of the optimizer "
-            "that it was built from. Pass compile() that one again, or these settings."
+    kept = {k: value for k, value in _BESIDE.get(optimizer, {}).items() if given[k] == unset.get(k)}
+    if "scheduler" in kept:
+        raise ValueError(
+            "model.optimizer is torch's, so it does not hold the schedule "
+            f"{kept['scheduler']!r} of the optimizer that it was built from. Pass compile() a new "
+            "one of kerastorch.optimizers, or add scheduler= with a schedule for what is left."
         )
+    if given["clipnorm"] or given["global_clipnorm"]:  # Either takes the place of the other.
+        return {key: value for key, value in kept.items() if not key.endswith("clipnorm")}
+    return kept
 
 
 def moved_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -202,10 +209,10 @@ def moved_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     asked, rate, scheduler = given["optimizer"], given["learning_rate"], given["scheduler"]
     by_name = asked if isinstance(asked, Mapping) else {"": asked}
     recipes = {name: one for name, one in by_name.items() if isinstance(one, Optimizer)}
+    moved: dict[str, Any] = {}
     for one in by_name.values():
         if isinstance(one, torch.optim.Optimizer):
-            _warn_of_lost(one, given)
-    moved: dict[str, Any] = {}
+            moved |= _kept_settings(one, given)
     for key in _FOR_COMPILE if recipes else ():
         values = {vars(one)[key] if name in recipes else None for name, one in by_name.items()}
         unset = 1 if key == "gradient_accumulation_steps" else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from kerastorch._base.messages import check_choice, warn
+from kerastorch._base.messages import check_choice
 from kerastorch._base.tree import describe
 from kerastorch.optimizers._groups import SCHEDULED, get_rate, remember_rates, set_group_rate
 from kerastorch.optimizers.schedules import LearningRateSchedule
@@ -47,6 +47,18 @@ class SchedulerDriver:
     steps_done = 0
     needs_validation = False
     keeps_changes = False  # A rate that something else sets lasts.
+    is_guessed = False  # Nobody has said whether it counts epochs or updates.
+
+    @property
+    def name(self) -> str:
+        return type(self.scheduler).__name__
+
+    def starts_at_zero(self) -> bool:
+        """Say whether this is the start of a warm-up, at a rate too low to train anything."""
+        return False
+
+    def how_to_step_by_update(self) -> str:
+        return "pass scheduler_interval='update' to compile()"
 
     def begin(self, step: int | None, total: int | None) -> None:
         """Start a run of `total` steps at `step`, or go on where that is `None`."""
@@ -74,17 +86,20 @@ class TorchDriver(SchedulerDriver):
     def __init__(self, scheduler: Any, per_update: bool) -> None:
         self.scheduler, self.per_update = scheduler, per_update
         self.needs_validation = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
-        self.keeps_changes = type(scheduler) in _RELATIVE
+        parts = [scheduler]
+        if isinstance(scheduler, lr_scheduler.ChainedScheduler):
+            parts = vars(scheduler).get("_schedulers", parts)
+        self.keeps_changes = all(type(part) in _RELATIVE for part in parts)
+
+    def starts_at_zero(self) -> bool:
+        # LinearLR refuses to start at 0, so people give it a factor such as 1e-6.
+        groups = self.scheduler.optimizer.param_groups
+        shares = [group["lr"] / group["initial_lr"] for group in groups if group.get("initial_lr")]
+        first = getattr(self.scheduler, "_schedulers", [self.scheduler])[0]  # Of several in one.
+        return bool(shares and getattr(first, "last_epoch", None) == 0 and max(shares) < 1.001e-4)
 
     def begin(self, step: int | None, total: int | None) -> None:
         """A torch scheduler goes on from where it is."""
-        scheduler, steps = self.scheduler, (total or 0) - (step or 0)
-        if isinstance(scheduler, lr_scheduler.OneCycleLR) and steps > scheduler.total_steps:
-            warn(
-                f"This run has {steps} steps, but its OneCycleLR has {scheduler.total_steps} and "
-                f"will raise an error after them. Give it total_steps={steps}, which counts a "
-                "short last batch too, or use kerastorch.schedules.OneCycle()."
-            )
         if not self.needs_validation:
             StepTracker(self.scheduler.optimizer)  # A copied optimizer has lost the patch.
 
@@ -101,6 +116,13 @@ class TimmDriver(SchedulerDriver):
     def __init__(self, scheduler: Any) -> None:
         self.scheduler, self.per_update = scheduler, not getattr(scheduler, "t_in_epochs", True)
         self.needs_validation = _plateau_of(scheduler) is not None
+
+    def starts_at_zero(self) -> bool:
+        warms_up = not self.steps_done and getattr(self.scheduler, "warmup_t", 0)
+        return bool(warms_up) and not get_rate(self.scheduler.optimizer)
+
+    def how_to_step_by_update(self) -> str:
+        return "build it with t_in_epochs=False"
 
     def step(self, logs: Mapping[str, Any] | None = None) -> None:
         self.steps_done += 1
@@ -313,12 +335,7 @@ def _build(asked: Any, optimizer: Optimizer, interval: str | None) -> SchedulerD
             f"{type(scheduler).__name__} has mode='max', but as a scheduler it watches val_loss. "
             "To watch a metric, pass kerastorch.callbacks.ReduceLROnPlateau(monitor=...) to fit()."
         )
-    if interval is None and not (per_update or is_timms) and not get_rate(optimizer):
-        warn(
-            f"This {type(scheduler).__name__} starts at a rate of 0 and steps once an epoch, so "
-            "the first epoch would train nothing. If it counts updates, pass "
-            "scheduler_interval='update'."
-        )
+    driver.is_guessed = interval is None
     return driver
 
 

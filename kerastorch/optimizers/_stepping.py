@@ -16,9 +16,8 @@ from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer
 from kerastorch._base.strides import is_dense
 from kerastorch._devices import shards
 from kerastorch._devices.device import capabilities
+from kerastorch.optimizers._groups import DECAY
 
-# In a group: Keras's weight decay, for a class whose own would be added to the gradient.
-DECAY = "decoupled_decay"
 # In half precision the fused kernels round differently enough to notice.
 _DTYPES = (torch.float32, torch.float64)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kerastorch._base.messages import check_number
 from kerastorch._base.missing_names import explain_missing as _explain_missing
-from kerastorch.schedules import Schedule
+from kerastorch.schedules import Schedule, _on_wrong_arguments
 
 __all__ = [
     "CosineDecay",
@@ -23,7 +23,13 @@ __all__ = [
     "PolynomialDecay",
 ]
 
-_ADVICE = {"serialize deserialize": "Pass the object to compile(). Model.save stores it."}
+_FACTORS = (
+    "The schedules that fit themselves to the run, and take no rate, are in kerastorch.schedules."
+)
+_ADVICE = {
+    "serialize deserialize": "Pass the object to compile(). Model.save stores it.",
+    "Noam OneCycle StepDecay WarmupCosine WarmupLinear": _FACTORS,
+}
 
 if not TYPE_CHECKING:  # Or a type checker would accept every name.
     __getattr__ = _explain_missing(__name__, _ADVICE)
@@ -63,6 +69,7 @@ def _half_cosine(done: float) -> float:
     return (1 + math.cos(math.pi * done)) / 2
 
 
+@_on_wrong_arguments(_FACTORS)
 class _ByPeriods(LearningRateSchedule):
     initial_learning_rate: float
     decay_steps: float
@@ -126,6 +133,7 @@ class PiecewiseConstantDecay(LearningRateSchedule):
         return self.values[bisect_left(self.boundaries, step)]
 
 
+@_on_wrong_arguments(_FACTORS)
 class PolynomialDecay(LearningRateSchedule):
     """Fall to `end_learning_rate` over `decay_steps`. With `cycle`, rise and fall again."""
 
@@ -160,6 +168,7 @@ class PolynomialDecay(LearningRateSchedule):
         return float(self.end_learning_rate + span * left**self.power)
 
 
+@_on_wrong_arguments(_FACTORS)
 class CosineDecay(LearningRateSchedule):
     """Fall along half a cosine over `decay_steps`, to `alpha` times the highest rate.
 

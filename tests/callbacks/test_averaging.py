@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 
 import kerastorch as kt
 from kerastorch.callbacks import (
@@ -40,8 +40,12 @@ def test_weights_and_validation_match_torchs_averaged_model(data, mode, validate
     model = build()
     net = copy.deepcopy(model.module).cpu()
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
-    rule = get_ema_multi_avg_fn(0.6) if mode == "ema" else None
-    average, val_losses = AveragedModel(net, multi_avg_fn=rule, use_buffers=True).eval(), []
+
+    def corrected(average, new, count):  # As Adam does it: the sum starts at 0, and is divided.
+        return (0.6 * average * (1 - 0.6**count) + 0.4 * new) / (1 - 0.6 ** (count + 1))
+
+    rule = corrected if mode == "ema" else None
+    average, val_losses = AveragedModel(net, avg_fn=rule, use_buffers=True).eval(), []
     # torch's rules cannot average this integer, which plays no part here.
     net[1].num_batches_tracked = average.module[1].num_batches_tracked = None
     for epoch in range(4):
@@ -144,19 +148,45 @@ def test_bfloat16_weights_are_averaged_without_rounding_small_steps_away():
     net = nn.Linear(1, 1, bias=False).bfloat16()
     nn.init.ones_(net.weight)
     model = kt.Model(net)
-    model.compile("sgd", "mse", learning_rate=0.5)  # Each update lands on the batch's target.
+    model.compile("sgd", "mse", learning_rate=0.5, precision="bfloat16")
+    # Each update lands on the batch's target.
     y = torch.tensor([1.0] + [1.25] * 299)
     model.fit(torch.ones(300, 1), y, 1, 1, 0, [WeightAveraging(decay=0.99)], shuffle=False)
-    assert net.weight.item() == pytest.approx(1.25 - 0.25 * 0.99**299, abs=0.005)
+    assert net.weight.item() == 1.25
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"start_epoch": 5}, "averaged nothing"), ({"decay": 0.9}, "still make up 59%")],
-)
-def test_an_average_that_means_little_gets_a_warning(data, options, message):
-    with pytest.warns(UserWarning, match=message):
-        build().fit(*data, 4, 2, 0, [WeightAveraging(**options)])
+class Uncorrected(WeightAveraging):
+    """Has the state that earlier releases kept."""
+
+    def state_dict(self):
+        return {key: value for key, value in super().state_dict().items() if key != "mass"}
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_the_first_weights_count_least_unless_an_older_backup_is_resumed(is_older, tmp_path):
+    def fit(epochs):
+        model = kt.Model(nn.Linear(1, 1, bias=False))
+        model.compile("sgd", "mse", learning_rate=0.5)  # Each update lands on the batch's target.
+        averaging = Uncorrected() if is_older else WeightAveraging()
+        callbacks = [averaging, BackupAndRestore(tmp_path, delete_checkpoint=False)]
+        model.fit(x, y, 1, epochs, 0, callbacks, shuffle=False, steps_per_epoch=1)
+        return model.module.weight.item()
+
+    x, y = torch.ones(20, 1), torch.arange(1.0, 21)
+    assert fit(1) == pytest.approx(1)
+    shares = 0.01 * 0.99 ** (20 - y)
+    if is_older:
+        shares[0] = 0.99**19
+    assert fit(20) == pytest.approx(float(shares @ y / shares.sum()), rel=1e-5)
+
+
+def test_a_start_after_the_last_epoch_is_refused_and_an_early_stop_before_it_is_told(data):
+    with pytest.raises(ValueError, match="start_epoch=2.*nothing would be averaged"):
+        build().fit(*data, 4, 2, 0, [WeightAveraging(start_epoch=2)])
+    model = build()
+    stop = LambdaCallback(on_epoch_end=lambda *_: setattr(model, "stop_training", True))
+    with pytest.warns(kt.exceptions.AdviceWarning, match="averaged nothing"):
+        model.fit(*data, 4, 2, 0, [WeightAveraging(start_epoch=1), stop])
 
 
 def test_one_callback_serves_two_models_and_does_nothing_in_evaluate(data):

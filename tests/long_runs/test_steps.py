@@ -278,8 +278,8 @@ def test_what_would_wait_for_an_epoch_that_never_comes_gets_a_warning(data):
 
     with pytest.warns(UserWarning, match=r"Every\(steps=2\)"):
         assert len(fit(build(), validation_data=(X, Y), validation_freq=2).validations) == 1
-    with pytest.warns(UserWarning, match="scheduler_interval='update'"):
-        assert fit(build(scheduler=halving)).history["learning_rate"] == [0.1]
+    with pytest.raises(ValueError, match="scheduler_interval='update'"):
+        fit(build(scheduler=halving))
     history = fit(
         build(scheduler=halving), steps_per_epoch=2, validation_data=(X, Y), validation_freq=2
     )

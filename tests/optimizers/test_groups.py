@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import kerastorch as kt
+from kerastorch._model import _learner
+from kerastorch.optimizers.schedules import CosineDecay
 from tests.plain import assert_same_weights, compiled, mlp, plain_loop, table
 
 
@@ -90,3 +92,21 @@ def test_a_copy_of_an_lbfgs_model_trains_as_the_original_does(duplicate):
     for one in (model, twin):
         one.fit(x, y, verbose=0, shuffle=False)
     assert_same_weights(twin.module, model.module)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (
+            {"optimizer": kt.optimizers.RMSprop(CosineDecay(0.05, 9), weight_decay=0.1)},
+            {"optimizer": "RMSprop", "learning_rate": 0.05, "weight_decay": 0.1, "alpha": 0.9},
+        ),
+        ({"learning_rate": 0.3, "scheduler": kt.schedules.Noam(9)}, {"learning_rate": 0.3}),
+        ({"learning_rate": {"bias": 0.1, "*": 0.2}}, {"learning_rate": [0.1, 0.2], "eps": 1e-8}),
+    ],
+)
+def test_the_settings_for_a_log_are_those_that_the_user_gave(arguments, expected):
+    model = kt.Model(nn.Linear(2, 1))
+    model.compile(loss="mse", **arguments)
+    settings = _learner(model).compiled().updater.optimizer_settings()["optimizer"]
+    assert {key: settings[key] for key in expected} == expected

@@ -183,9 +183,13 @@ def test_what_would_be_ignored_is_refused(line, message):
         compiled(mlp(), **eval(line, names))
 
 
-def test_compiling_with_the_built_optimizer_says_what_it_lacks():
+def test_compiling_with_the_built_optimizer_keeps_its_clipping_and_refuses_to_drop_its_schedule():
     model = full_model(mlp())
-    with pytest.warns(UserWarning, match="lacks the clipnorm and scheduler"):
+    with pytest.raises(ValueError, match="does not hold the schedule"):
         model.compile(model.optimizer, "cross_entropy")
-    model.compile(kt.optimizers.Adam(clipvalue=1.0), "cross_entropy")
-    model.compile(model.optimizer, "cross_entropy", clipvalue=1.0)
+    model = kt.Model(nn.Linear(1, 1, bias=False))
+    model.compile(kt.optimizers.SGD(1.0, clipvalue=0.5), "mse")
+    model.compile(model.optimizer, "mae")
+    before = model.module.weight.item()
+    model.train_on_batch(torch.full((1, 1), 8.0), torch.full((1, 1), 100.0))
+    assert model.module.weight.item() == pytest.approx(before + 0.5)

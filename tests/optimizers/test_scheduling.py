@@ -78,13 +78,58 @@ def test_torchs_plateau_scheduler_watches_val_loss():
     assert moves(model, 1, epochs=4, validation_data=[-1.0]) == [1, 1, 1, 0.1]
 
 
-def test_a_warm_up_from_0_that_would_step_by_the_epoch_gets_a_warning():
-    def build(optimizer):
-        return lr_scheduler.LambdaLR(optimizer, lambda step: step / 2)
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: step / 2),
+        lambda optimizer: lr_scheduler.LinearLR(optimizer, 1e-12, total_iters=2),
+        lambda optimizer: lr_scheduler.SequentialLR(
+            optimizer,
+            [lr_scheduler.LinearLR(optimizer, 1e-12, total_iters=2), step_lr(optimizer)],
+            [5],
+        ),
+    ],
+)
+def test_a_warm_up_from_0_has_to_say_whether_it_counts_epochs(build):
+    model = sloped(build)
+    with pytest.raises(ValueError, match="train nothing.*scheduler_interval='update'"):
+        moves(model, 3)
+    assert model.module.inner.weight == 1
+    for interval, batches, epochs in [("update", 3, 1), ("epoch", 1, 3)]:
+        model = sloped(build, scheduler_interval=interval)
+        model.fit([1.0] * batches, batch_size=1, epochs=epochs, verbose=0)
+        assert model.module.inner.weight.item() == pytest.approx(1 - 0 - 0.5 - 1)
 
-    with pytest.warns(UserWarning, match="scheduler_interval='update'"):
-        sloped(build)
-    assert moves(sloped(build, scheduler_interval="update"), 3) == [0.5, 1]
+
+def step_lr(optimizer):
+    return lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+
+def test_a_warm_up_by_epochs_from_a_real_rate_and_a_curve_that_has_ended_at_0_still_train():
+    model = sloped(lambda optimizer: lr_scheduler.LinearLR(optimizer, 0.01, total_iters=1))
+    assert moves(model, 1, epochs=2) == [0.01, 1]
+    model = sloped(lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 1))
+    assert moves(model, 1) == [1]
+    assert moves(model, 1, epochs=2) == [1]
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "interval"), [(step_lr, None), (step_lr, "epoch"), (StepDecay(1, 0.5), "epoch")]
+)
+def test_train_on_batch_refuses_a_scheduler_that_waits_for_epochs(scheduler, interval):
+    with pytest.raises(ValueError, match="no epochs.*scheduler_interval='update'"):
+        sloped(scheduler, scheduler_interval=interval).train_on_batch(torch.ones(1))
+    model = sloped(scheduler, scheduler_interval="update")
+    for _ in range(2):
+        model.train_on_batch(torch.ones(1))
+    assert model.module.inner.weight.item() == 1 - 1 - 0.5
+
+
+def test_a_run_by_steps_within_one_epoch_has_to_say_what_its_scheduler_counts():
+    with pytest.raises(ValueError, match="never move.*scheduler_interval='update'"):
+        moves(sloped(step_lr), 3, max_steps=3)
+    assert moves(sloped(step_lr, scheduler_interval="epoch"), 3, max_steps=3) == [1, 1, 1]
+    assert moves(sloped(step_lr), 2, max_steps=3) == [1, 1, 0.5]
 
 
 def test_our_schedules_learn_the_runs_length_and_start_again_with_each_fit():
@@ -190,18 +235,30 @@ def test_an_optimizer_that_a_schedule_left_at_zero_is_compiled_at_its_peak(sched
     assert rates(model, epochs=2) == expected
 
 
-def test_a_rate_that_a_torch_scheduler_would_undo_gets_a_warning():
-    model = sloped(lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.9**epoch))
-    with pytest.warns(UserWarning, match="LambdaLR will undo this rate"):
+def test_a_rate_that_a_torch_scheduler_would_undo_is_refused():
+    model = sloped(lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch))
+    with pytest.raises(ValueError, match="LambdaLR would undo"):
         model.learning_rate = 0.05
+    model.optimizer.learning_rate = 0.05
+    with pytest.raises(ValueError, match="LambdaLR would undo"):
+        moves(model, 1)
+    assert moves(model, 1, epochs=2) == [1, 0.5]
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_one_cycle_that_forgets_the_short_last_batch_is_noticed_before_training():
-    model = sloped(lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1, total_steps=3 * 4))
-    with pytest.raises(UserWarning, match="total_steps=15"):
-        model.fit([1.0] * 9, batch_size=2, epochs=3, verbose=0)
-    assert model.module.inner.weight == 1
+def test_a_rate_lasts_under_a_chain_of_schedulers_that_work_from_the_current_rate():
+    model = sloped(lambda one: lr_scheduler.ChainedScheduler([step_lr(one), step_lr(one)]))
+    model.learning_rate = 4
+    assert moves(model, 1, epochs=2) == [4, 1]
+
+
+def test_a_one_cycle_that_forgets_the_short_last_batch_is_refused_before_training():
+    def fit(steps):
+        model = sloped(lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1, total_steps=steps))
+        return model.fit([1.0] * 9, batch_size=2, epochs=3, verbose=0)
+
+    with pytest.raises(ValueError, match="total_steps=15"):
+        fit(3 * 4)
+    assert len(fit(15).epoch) == 3
 
 
 def test_a_schedule_counts_real_updates_through_fits_whose_epochs_differ_in_length():

@@ -178,10 +178,8 @@ def test_a_step_that_returns_no_dict_is_an_error():
         compiled(mlp(), "sgd", "cross_entropy", cls=Bare).fit(*table(), verbose=0)
 
 
-def test_a_part_that_no_optimizer_holds_gets_a_warning():
+def test_the_keys_of_several_optimizers_must_name_submodules():
     module = nn.ModuleDict({"a": Echo(), "b": Echo()})
-    with pytest.warns(UserWarning, match="'b.weight'"):
-        compiled(module, {"a": "sgd"})
     with pytest.raises(ValueError, match=r"submodules.*\['a', 'b'\]"):
         compiled(module, {"c": "sgd"})
 

@@ -47,11 +47,6 @@ _QUICK_CPU = {
     "cpp_cache_precompile_headers": False,
     "size_asserts": False,
 }
-_ONLY_PACKS = {
-    *("set", "len", "enumerate", "zip", "isinstance", "append", "clear", "torch", "Tensor"),
-    *("tensor", "_C", "_aoti", "unsafe_alloc_void_ptrs_from_tensors"),
-    "alloc_tensors_by_stealing_from_void_ptrs",
-}
 
 
 class Refusal(Exception):
@@ -259,22 +254,32 @@ def _lower(graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]
         outer: Any = compile_fx(graph, list(inputs), compile_inner, config_patches=options)
     if not differentiable and len(inner) == 1 and inner[0][:2] == shape:
         # The wrappers have no input or output to add or take away, only time.
-        return _unwrapped(inner[0][2].current_callable)
+        return _unwrapped(inner[0][2].current_callable, *shape)
     return lambda tensors: outer(*tensors)
 
 
-def _unwrapped(call: Any) -> Runner:
+def _unwrapped(call: Any, input_count: int, output_count: int) -> Runner:
     """Skip the loop over the inputs that Inductor puts round its C++, a fifth of a tiny step.
 
-    Only if the names in that Python show that it does no more: it adds no constant, for example.
+    Only if that loop passes tensors through both ways as they are: it may add constants, for
+    example. To find out, it is run once with a stand-in for the C++.
     """
-    code = getattr(call, "__code__", None)
-    if code is None or code.co_freevars != ("f",) or not set(code.co_names) <= _ONLY_PACKS:
-        return call  # type: ignore[no-any-return]
-    entry, handles = call.__closure__[0].cell_contents, torch._C._aoti
-    pack = handles.unsafe_alloc_void_ptrs_from_tensors
-    unpack = handles.alloc_tensors_by_stealing_from_void_ptrs
-    return lambda tensors: unpack(entry(pack(tensors)))
+    tensors = [torch.zeros((), device="cpu") for _ in range(input_count + output_count)]
+    passed: list[Tensor] = []
+
+    def stand_in(handles: list[object]) -> object:
+        passed.extend(unpack(handles))
+        return pack(tensors[input_count:])
+
+    with contextlib.suppress(AttributeError, KeyError, TypeError):  # Another wrapper, or torch.
+        pack = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
+        unpack = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
+        generated = call.__globals__
+        entry, trial = generated["inductor_entry"], generated["_wrap_func"](stand_in)
+        passed.extend(trial(tensors[:input_count]))
+        if generated["call"] is call and list(map(id, passed)) == list(map(id, tensors)):
+            return lambda inputs: unpack(entry(pack(inputs)))
+    return call  # type: ignore[no-any-return]
 
 
 def _patched(config: Any, settings: dict[str, Any]) -> Any:

@@ -36,6 +36,7 @@ from kerastorch._fast.compiled.notes import (
 )
 from kerastorch._fast.compiled.program import Cache, WholeStep
 from kerastorch._fast.compiled.rules import Decisions
+from kerastorch.exceptions import PerformanceWarning
 from kerastorch.losses._base import Term
 from kerastorch.optimizers._scheduling import note_step
 
@@ -65,12 +66,12 @@ class CompiledStep:
         self._decisions.resumed = True
 
     def run(self, batches: Iterator[Batch], count: int) -> int:
-        alone, counters = self._step.learner.lock.exclusive, self._step.updater.counters
+        exclusive, counters = self._step.learner.lock.exclusive, self._step.updater.counters
         repeat, done = None, 0
         for done, batch in enumerate(islice(batches, count), 1):
             # The last batch goes the long way, and leaves its gradients for callbacks to see.
-            if repeat is None or done == count or not alone(repeat, batch):
-                repeat = alone(self._take, batch, done + 1 < count)
+            if repeat is None or done == count or not exclusive(repeat, batch):
+                repeat = exclusive(self._take, batch, done + 1 < count)
             counters.batches_done += 1
         return done
 
@@ -86,7 +87,7 @@ class CompiledStep:
         if complaint is not None and complaint not in self._cache.warned:
             self._cache.warned.add(complaint)
             if step.learner.strategy.workers.rank == 0:
-                warn(f"jit_compile=True, but {complaint}")
+                warn(f"jit_compile=True, but {complaint}", PerformanceWarning)
         return repeat
 
     def _choose(
@@ -231,7 +232,7 @@ class CompiledStep:
 
 def _compute(step: Any, default: Any, x: Any, y: Any, weight: Any) -> tuple[Any, Any, Any]:
     """The eager step without its update: the loss, its parts, and the tracker's notes."""
-    with step.strategy.precision.autocast():
+    with step.strategy.precision.autocast(caches=step.is_default):
         result = default(step.model, (x, y, weight))
     parts = step.parts_of(result["loss"])
     step.record(result, step.batch.size)
