@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -20,12 +20,12 @@ from kerastorch._base.messages import check_count
 from kerastorch._data.arrays import few_rows
 from kerastorch._data.batch import Batch, BatchFormat, Source
 from kerastorch._data.class_names import for_training, renumbered
+from kerastorch._data.frames import forgetting_if_untrained
 from kerastorch._data.joining import Joiner, as_numpy
 from kerastorch._data.readers import is_numbers
 from kerastorch._data.sources import (
     DEFAULT_BATCH_SIZE,
     DataArguments,
-    is_in_memory,
     open_source,
 )
 from kerastorch._devices.fsdp import Sharded
@@ -60,7 +60,16 @@ class Assembly:
         """Say whether code of the model's own may give a mapping of losses."""
         return self.overrides("compute_loss", "train_step")
 
+    def training(self) -> AbstractContextManager[None]:
+        """Go round a call that trains, so that one which fails at once leaves no mark."""
+        counters = self.learner.compiled().updater.counters
+        return forgetting_if_untrained(self.learner.columns, lambda: counters.batches_done)
+
     def train_on_batch(self, asked: DataArguments, class_weight: Any, return_dict: bool) -> Any:
+        with self.training():
+            return self._train_on_batch(asked, class_weight, return_dict)
+
+    def _train_on_batch(self, asked: DataArguments, class_weight: Any, return_dict: bool) -> Any:
         learner, strategy = self.learner, self.learner.strategy_for_call()
         self.check_trainable(strategy)
         source = open_source(*self.format(asked, strategy, "train_step"))
@@ -234,8 +243,10 @@ class Assembly:
             is_ours = not self.overrides(method, "compute_loss")
             form.reads_labels = is_ours and loss is not None and not loss.takes_trees
         form.activations = partial(activation_size, self.learner.module)
-        _checks.check_columns(self.learner.columns, x, asked.y, asked.training)
-        several = isinstance(x, list | tuple) and is_in_memory(x) and not is_numbers(x)
+        form.checks_weights = method != "predict_step" and not self.overrides(method)
+        second = islice(forward.signature.parameters.values(), 1, 2)
+        form.second_input = next((one.name for one in second if one.default is None), None)
+        several = isinstance(x, list | tuple) and asked.is_arrays() and not is_numbers(x)
         several = several and not (forward.takes_samples or isinstance(x, PackedSequence))
         if several and not self.overrides(method) and not forward.names_labels:
             forward.bind(x)  # Now, since a list of rows would be read as that many columns.

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from kerastorch import _checks
 from kerastorch._assembly.calls import Assembly
+from kerastorch._assembly.splitting import open_split
 from kerastorch._base.every import Every, check_frequency
 from kerastorch._base.messages import as_count, check_choice, check_count
 from kerastorch._base.tree import describe
@@ -20,7 +21,6 @@ from kerastorch._data.sources import (
     DEFAULT_BATCH_SIZE,
     DataArguments,
     open_source,
-    open_split,
     validation_arguments,
 )
 from kerastorch._engine import loops
@@ -91,6 +91,11 @@ class FitArguments:
 
 
 def fit(assembly: Assembly, arguments: FitArguments) -> History:
+    with assembly.training():
+        return _fit(assembly, arguments)
+
+
+def _fit(assembly: Assembly, arguments: FitArguments) -> History:
     learner, strategy = assembly.learner, assembly.learner.strategy
     if learner.run is not None:
         raise RuntimeError("fit() was called while this model is in fit(). Use train_on_batch.")
@@ -98,7 +103,7 @@ def fit(assembly: Assembly, arguments: FitArguments) -> History:
     hooks = CallbackList(arguments.callbacks, with_history=True)
     assembly.check_trainable(strategy)
     _checks.check_unused_code(assembly.model, assembly.base, learner)
-    source, held_out = _open(assembly, arguments, not hooks.may_change_data())
+    source, held_out = _open(assembly, arguments, hooks)
     validations = [_validation(assembly, arguments, source, *one) for one in held_out.items()]
     _check_keys(learner.compiled().updater, validations)
     step = assembly.step(
@@ -169,12 +174,12 @@ def _check_keys(updater: Updater, validations: list[Validation]) -> None:
 
 
 def _open(
-    assembly: Assembly, fit: FitArguments, unchanging: bool
+    assembly: Assembly, fit: FitArguments, hooks: CallbackList
 ) -> tuple[Source, dict[str, Source]]:
     """Return the training data, and each validation set under the prefix of its log keys."""
     strategy = assembly.learner.strategy
     asked, form = assembly.format(fit.data, strategy, "train_step")
-    form.unchanging = unchanging and not assembly.overrides("train_step")
+    form.unchanging = not (hooks.may_change_data() or assembly.overrides("train_step"))
 
     def held_out(data: Any) -> tuple[DataArguments, BatchFormat]:
         arguments = validation_arguments(
@@ -185,17 +190,22 @@ def _open(
         )
         arguments, testing = assembly.format(arguments, strategy, "test_step")
         testing.unchanging = form.unchanging
+        testing.frames.read_by_position = form.frames.read_by_position
         if not testing.key_required:
             testing.target_key = form.target_key
         return arguments, testing
 
+    def resumes_plain_tail() -> bool:
+        saved = hooks.saved_run() if strategy.workers.rank == 0 else None
+        is_older = saved is not None and saved["workers"][0]["feed"].get("plain_tail", True)
+        return strategy.workers.from_rank_zero(bool(is_older))
+
     sources = {}
     if fit.validation_split:
-        source, tail = open_split(asked, form, fit.validation_split, held_out((asked.x,))[0])
-        sources["val_"] = tail
-        if not assembly.overrides("train_step"):
-            objective = assembly.learner.compiled().objective
-            _checks.warn_of_one_sided_classes(objective, asked.x, source, tail)
+        objective = assembly.learner.compiled().objective
+        source, sources["val_"] = open_split(
+            (asked, form), held_out((asked.x,)), fit.validation_split, objective, resumes_plain_tail
+        )
     else:
         source = open_source(asked, form)
     sets = {} if fit.validation_data is None else {"val_": fit.validation_data}

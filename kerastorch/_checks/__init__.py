@@ -7,14 +7,12 @@ from kerastorch._checks.before_training import (
     check_validation,
 )
 from kerastorch._checks.first_batch import add_checks, watching_activations
-from kerastorch._checks.names import check_columns, check_objective
+from kerastorch._checks.names import check_objective
 from kerastorch._checks.schedulers import check_schedulers, check_schedulers_without_epochs
-from kerastorch._checks.split import warn_of_one_sided_classes
 from kerastorch._checks.subclasses import check_unused_code, watching_outside_layers
 
 __all__ = [
     "add_checks",
-    "check_columns",
     "check_epochs",
     "check_modes",
     "check_objective",
@@ -23,7 +21,6 @@ __all__ = [
     "check_schedulers_without_epochs",
     "check_unused_code",
     "check_validation",
-    "warn_of_one_sided_classes",
     "watching_activations",
     "watching_outside_layers",
 ]

@@ -1,9 +1,5 @@
-"""Names that would be mixed up: log keys, loss weights, and the columns of frames."""
+"""Names that would be mixed up: log keys and loss weights."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from kerastorch._base.messages import warn
 from kerastorch._engine.objective import Objective
 
 
@@ -25,24 +21,3 @@ def check_objective(objective: Objective, adds_terms: bool) -> None:
                 f"Two values would be logged as {key!r}. Rename the output or the metric: the logs "
                 "have 'epoch' and 'learning_rate', and put 'val_' before the keys of validation."
             )
-
-
-def check_columns(known: dict[str, list[str]], x: Any, y: Any, training: bool) -> None:
-    """Warn of a frame that has training's columns in another order. Training fills `known`."""
-    for name, part in (("x", x), ("y", y)):
-        frames: Any = [(name, part)]
-        if isinstance(part, Mapping):
-            frames = [(f"{name}[{key!r}]", item) for key, item in part.items()]
-        elif isinstance(part, tuple | list) and len(part) <= 64:
-            frames = [(f"{name}[{index}]", item) for index, item in enumerate(part)]
-        for place, frame in frames:
-            if not (hasattr(type(frame), "columns") and hasattr(frame, "to_numpy")):
-                continue
-            columns, before = list(map(str, frame.columns)), known.get(place, [])
-            if columns != before and sorted(columns) == sorted(before):
-                warn(
-                    f"{place} has the columns {columns}, but the model was trained on {before}, "
-                    "and columns go by position. Put them in that order: frame[columns]."
-                )
-            if training:
-                known[place] = columns

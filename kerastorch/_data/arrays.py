@@ -19,9 +19,11 @@ from kerastorch._data.readers import (
     StoredReader,
     TensorReader,
     as_readers,
+    as_rows,
     blocks_of,
 )
 from kerastorch._devices.device import capabilities
+from kerastorch.exceptions import PerformanceWarning
 
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -29,9 +31,10 @@ _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 class AlignedArrays:
     """Inputs, targets and weights, with a reader for each array and one length for all."""
 
-    def __init__(self, x: Any, y: Any, weight: Any) -> None:
-        self.x, self.y = as_readers("x", x), as_readers("y", y)
-        self.weight = as_readers("sample_weight", weight)
+    def __init__(self, x: Any, y: Any, weight: Any, form: BatchFormat) -> None:
+        x, y = form.take_target(x, y)
+        self.x, self.y = as_readers("x", x, form.frames), as_readers("y", y, form.frames)
+        self.weight = as_readers("sample_weight", weight, form.frames)
         self.flat = isinstance(self.x, ArrayReader) and all(
             part is None or isinstance(part, ArrayReader) for part in (self.y, self.weight)
         )
@@ -51,22 +54,34 @@ class AlignedArrays:
                     "A list of arrays means several inputs or targets: if it holds one array a "
                     "sample, join them with numpy.stack."
                 )
+        if form.check_finite:
+            self._check_finite(form.dtype)
 
-    def check_finite(self, rows: range, dtype: torch.dtype) -> None:
+    def __len__(self) -> int:
+        return self.rows
+
+    def _check_finite(self, dtype: torch.dtype) -> None:
         """Check what is in RAM. The rest is checked as it is read, to save a pass over the disk."""
+        # What is finite as a float64 may not be as a float32.
+        dtype = torch.promote_types(dtype, torch.float32)
         for reader in self.readers:
-            for start, block in reader.blocks_to_check(rows):
-                if not block.is_floating_point():
+            for start, block in reader.blocks_to_check():
+                if not (block.is_floating_point() or block.is_complex()):
                     break
-                # What is finite as a float64 may not be as a float32.
-                check_finite(
-                    reader.name, block.to(torch.promote_types(dtype, torch.float32)), start
-                )
+                narrow = block.to(dtype.to_complex() if block.is_complex() else dtype)
+                check_finite(reader.name, narrow, start)
 
     def sample_shapes(self) -> Any:
         """Return the inputs' and the targets' nesting, with the shape of one row for each array."""
         named = named_leaves({"x": self.x, "y": self.y})
         return {name: reader.shape[1:] for name, reader in named}
+
+
+def read_in_blocks(nested: Any, rows: range | torch.Tensor) -> Iterator[Any]:
+    """Yield `rows` of nested readers, in the same nesting."""
+    if readers := leaves(nested):
+        for block in blocks_of(rows, sum(reader.row_bytes for reader in readers)):
+            yield with_leaves(nested, [reader.take(block) for reader in readers])
 
 
 class Arrays(Source):
@@ -88,10 +103,9 @@ class Arrays(Source):
                     f"{reader.name} is compressed in chunks of many rows, and a shuffled batch "
                     "unpacks a whole chunk for each row, which is many times slower. Read it into "
                     "memory (dataset[:]), store it uncompressed or with one row a chunk, or pass "
-                    "shuffle=False."
+                    "shuffle=False.",
+                    PerformanceWarning,
                 )
-        if self.form.check_finite:
-            arrays.check_finite(order.rows, self.form.dtype)
         counts = self.form.workers.gather(arrays.rows)
         if len(set(counts)) > 1:
             raise ValueError(
@@ -107,8 +121,7 @@ class Arrays(Source):
     def _moved(self, index: int) -> ArrayReader:
         """Move an array block by block, or the host would need a pinned copy of all of it."""
         reader, is_input = self.arrays.readers[index], index < self.arrays.inputs
-        blocks = reader.blocks(range(self.arrays.rows))
-        placed = [self.form.place(block, is_input) for _, block in blocks]
+        placed = [self.form.place(block, is_input) for block in reader.blocks()]
         return TensorReader(reader.name, torch.cat(placed))
 
     def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
@@ -119,21 +132,17 @@ class Arrays(Source):
         return self._slice(rows, order.sizes(len(rows)), skip)
 
     def targets(self) -> Iterator[Any]:
-        readers, rows = leaves(self.arrays.y), self.order.rows
-        if not readers:
-            return
-        for block in blocks_of(rows, sum(reader.row_bytes for reader in readers)):
-            yield with_leaves(self.arrays.y, [reader.take(block) for reader in readers])
+        return read_in_blocks(self.arrays.y, self.order.rows)
 
     def first_rows(self, count: int) -> Batch:
         """Return them as a batch, without drawing an order."""
         rows = self.order.rows[:count]
-        return self._assemble(self._take(slice(rows.start, rows.stop)), len(rows))
+        return self._assemble(self._take(as_rows(rows)), len(rows))
 
     def fingerprint(self) -> torch.Tensor:
         # Not a checksum, since another CPU may round the same preprocessing otherwise.
         rows = self.order.rows
-        chosen = torch.tensor(rows[:: max(1, len(rows) // 16)])
+        chosen = torch.as_tensor(rows[:: max(1, len(rows) // 16)])
         sums = [torch.tensor([len(rows)], dtype=torch.float64)]
         for reader in self.arrays.readers:
             values = reader.take(chosen).cpu().reshape(len(chosen), -1).real.double()
@@ -149,7 +158,7 @@ class Arrays(Source):
         for first in range(skip - skip % per_block, len(sizes), per_block):
             block = sizes[first : first + per_block]
             part = rows[starts[first] : starts[first + len(block)]]
-            taken = self._take(slice(part.start, part.stop) if isinstance(part, range) else part)
+            taken = self._take(as_rows(part))
             if len(block) == 1:
                 pieces = [taken]
             else:

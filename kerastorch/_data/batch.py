@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from kerastorch._base.tree import describe
+from kerastorch._data.frames import FrameReader
 from kerastorch._data.graphs import is_batch_object, target_of
 from kerastorch._devices.device import CPU
 from kerastorch._devices.transfer import send
@@ -59,13 +62,17 @@ def unpack(batch: Any) -> tuple[Any, Any, Any]:
 class BatchFormat:
     """How a model wants its batches."""
 
+    module: nn.Module
+    frames: FrameReader
     device: torch.device = CPU
-    dtype: torch.dtype = torch.float32  # Of the module's parameters.
+    dtype: torch.dtype = torch.float32  # Of the module's parameters, or of their real parts.
     target_key: str | None = None
     key_required: bool = False  # False when the key is only remembered from an earlier fit.
     reads_labels: bool = False  # For lack of targets, the input "labels" is the target too.
     inputs_only: bool = False
     check_finite: bool = False
+    checks_weights: bool = False  # A step of the user's may want any third entry.
+    second_input: str | None = None  # The second parameter of `forward`, if it defaults to None.
     least_rows: int = 1  # 2 for BatchNorm, which cannot train on a single row.
     workers: Workers = ALONE
     unchanging: bool = False  # No callback writes to the data, so a copy of it stays right.
@@ -95,14 +102,22 @@ class BatchFormat:
             dtype = self.dtype if is_input or self.dtype is torch.float64 else torch.float32
             if tensor.dtype is not dtype:
                 tensor = tensor.to(dtype)
+        elif tensor.is_complex():
+            tensor = tensor.to(self._complex_dtype())
         elif not is_input and tensor.dtype in (torch.int32, torch.int16):
             tensor = tensor.long()  # Torch's losses refuse these as labels, also in a user's own.
         return tensor if tensor.device == self.device else send(tensor, self.device)
 
+    def _complex_dtype(self) -> torch.dtype:
+        tensors = chain(self.module.parameters(), self.module.buffers())
+        like_floats = torch.complex128 if self.dtype is torch.float64 else torch.complex64
+        return next((one.dtype for one in tensors if one.is_complex()), like_floats)
+
 
 def check_finite(name: str, tensor: torch.Tensor, first_row: int | None = None) -> None:
     # A sum is much cheaper than a mask, and is finite only if every value is.
-    if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.sum().isfinite():
+    may_hold_nan = tensor.is_floating_point() or tensor.is_complex()
+    if not may_hold_nan or tensor.layout != torch.strided or tensor.sum().isfinite():
         return
     bad = (~torch.atleast_1d(tensor).isfinite()).nonzero()
     if len(bad):
@@ -121,6 +136,7 @@ class Source(ABC):
     rows: int | None = None
     in_memory = False  # Every row has the same shapes, and reading one runs no user code.
     generators: tuple[torch.Generator, ...] = ()  # Those that the order draws from.
+    plain_tail = False  # `validation_split` was cut as release 0.1 did, for its backup's sake.
     taken = 0  # Items read from data that does not start again with each pass.
 
     @abstractmethod

@@ -1,9 +1,10 @@
 """Numbering a dataset's classes as training numbered them, where datasets know their names."""
 
-import copy
 from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+from kerastorch._data.wrappers import map_datasets
 
 
 def class_names(data: Any) -> list[str]:
@@ -19,21 +20,9 @@ def class_names(data: Any) -> list[str]:
 
 def renumbered(data: Any, names: list[str]) -> Any:
     """Return `data` with its labels as indices into `names`. The original stays as it is."""
-    changes: dict[str, Any]
-    if isinstance(data, DataLoader | Subset):
-        if (inner := renumbered(data.dataset, names)) is data.dataset:
-            return data
-        changes = {"dataset": inner, "_iterator": None}  # Persistent workers hold the old one.
-    elif isinstance(data, ConcatDataset):
-        parts = [renumbered(part, names) for part in data.datasets]
-        if all(new is old for new, old in zip(parts, data.datasets, strict=True)):
-            return data
-        changes = {"datasets": parts}
-    else:
-        return data if class_names(data) in ([], names) else data._renumbered(names)
-    data = copy.copy(data)
-    vars(data).update(changes)  # A loader refuses a new dataset through setattr.
-    return data
+    return map_datasets(
+        lambda one: one if class_names(one) in ([], names) else one._renumbered(names), data
+    )
 
 
 def for_training(data: Any, known: list[str], has_trained: bool) -> list[str]:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from kerastorch._base.messages import warn
 from kerastorch._base.random import get_random_state, keeping_random_state, set_random_state
 from kerastorch._data.batch import Batch, Source
 
@@ -45,8 +44,12 @@ class Cursor:
                     "set steps_per_epoch. With drop_last, there must be at least one full batch."
                 )
             if was_empty:
-                warn(f"The data ran out after {done} of steps_per_epoch={self._limit} batches.")
-            if was_empty or self._limit is None:
+                raise ValueError(
+                    f"The training data ran out after {done} of this epoch's steps_per_epoch="
+                    f"{self._limit} batches. A generator can be read only once: make it endless, "
+                    "pass a Dataset, a DataLoader or a list, or lower steps_per_epoch or epochs."
+                )
+            if self._limit is None:
                 return
 
     def _start(self) -> Iterator[Batch]:
@@ -76,6 +79,7 @@ class Cursor:
         return {
             "passes_done": self._passes_done,
             "position": self._position,
+            "plain_tail": self.source.plain_tail,
             "mark": self._fingerprint,
             "random": self._at_start or self._random_states(),
         }

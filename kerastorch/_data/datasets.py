@@ -1,7 +1,7 @@
 """Map-style datasets, and loaders whose batches we have to arrange ourselves."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -10,14 +10,11 @@ from typing import Any
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    DistributedSampler,
     IterableDataset,
-    RandomSampler,
-    SequentialSampler,
 )
 
-from kerastorch._base.messages import warn
 from kerastorch._data.batch import Batch, BatchFormat, Source
+from kerastorch._data.loaders import for_prediction, is_sharded, with_last_batch
 from kerastorch._data.order import RowOrder, own_generators, set_epoch, share_rows
 from kerastorch._data.streams import Stream
 
@@ -98,20 +95,6 @@ class Indexed(Stream):
         return super().targets()
 
 
-def _warn_of_order(loader: DataLoader[Any], picker: Any) -> None:
-    sampler = getattr(picker, "sampler", picker)
-    if not isinstance(sampler, SequentialSampler) or getattr(picker, "drop_last", False):
-        cause = f"picks its rows with {type(sampler).__name__}"
-    elif loader.num_workers > 1 and not loader.in_order:
-        cause = "has in_order=False"
-    else:
-        return
-    warn(
-        f"This loader {cause}, so the predictions follow its order, not the dataset's, and may "
-        "leave rows out. Pass loader.dataset to get every row in order."
-    )
-
-
 def _is_plain(loader: DataLoader[Any]) -> bool:
     """Say whether a `DataLoader` with the same options would give the same batches."""
     kind = type(loader)
@@ -121,31 +104,29 @@ def _is_plain(loader: DataLoader[Any]) -> bool:
 
 def from_loader(loader: DataLoader[Any], form: BatchFormat, training: bool) -> Source:
     """Use the user's loader as it is, unless rows would be lost, repeated or out of order."""
+    if not training:
+        loader = with_last_batch(loader)
+    if not form.inputs_only:
+        return _open_loader(loader, form, training)
+    source = _open_loader(loader := for_prediction(loader), form, training)
+    if isinstance(loader.sampler, Sized) and type(loader.batch_sampler) is BatchSampler:
+        source.rows = len(loader.sampler)  # So that the result need not grow.
+    return source
+
+
+def _open_loader(loader: DataLoader[Any], form: BatchFormat, training: bool) -> Source:
     batch_sampler = loader.batch_sampler
     if isinstance(loader.dataset, IterableDataset) or batch_sampler is None:
-        if form.inputs_only and loader.drop_last:
-            warn("This loader has drop_last=True, so its last rows get no prediction.")
-        if form.inputs_only and not isinstance(loader.dataset, IterableDataset):
-            _warn_of_order(loader, loader.sampler)
         return Stream(loader, form)
-    sampler = getattr(batch_sampler, "sampler", None)
-    options = {name: getattr(loader, name) for name in _CARRIED_OVER}
-    several = form.workers.count > 1
-    sharded = isinstance(sampler, DistributedSampler) or hasattr(batch_sampler, "num_replicas")
-    if training and sharded:
+    sharded = is_sharded(batch_sampler)
+    if form.workers.count == 1 or not _is_plain(loader) or (training and sharded):
         return Stream(loader, form, sharded)
-    rearrange = type(batch_sampler) is BatchSampler and _is_plain(loader)
-    if rearrange and (form.inputs_only or (sharded and several)):
-        assert isinstance(batch_sampler, BatchSampler)
-        in_order = isinstance(sampler, SequentialSampler | list | tuple | range)
-        if in_order or type(sampler) is RandomSampler or sharded:
-            # A DistributedSampler pads with repeats, so it cannot count each row once.
-            size = batch_sampler.batch_size * (form.workers.count if sharded else 1)
-            rows = range(len(loader.dataset))  # type: ignore[arg-type]
-            order = RowOrder(rows, size, form, sampler=sampler if in_order else None)
-            return Indexed(loader.dataset, order, form, options)
-    if form.inputs_only:
-        _warn_of_order(loader, batch_sampler)
-    if several and _is_plain(loader) and not sharded:
+    options = {name: getattr(loader, name) for name in _CARRIED_OVER}
+    if not sharded:
         return Indexed(loader.dataset, batch_sampler, form, options)
-    return Stream(loader, form, sharded)
+    if type(batch_sampler) is not BatchSampler:
+        return Stream(loader, form, sharded)
+    # A DistributedSampler pads with repeats, so it cannot count each row once.
+    rows = range(len(loader.dataset))  # type: ignore[arg-type]
+    order = RowOrder(rows, batch_sampler.batch_size * form.workers.count, form)
+    return Indexed(loader.dataset, order, form, options)

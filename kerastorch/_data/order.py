@@ -28,7 +28,7 @@ def share_rows(rows: Any, form: BatchFormat) -> tuple[Any, bool]:
 
 @dataclass(frozen=True, slots=True)
 class RowOrder:
-    rows: range
+    rows: range | torch.Tensor
     batch_size: int
     form: BatchFormat
     shuffle: bool = False
@@ -62,10 +62,12 @@ class RowOrder:
             set_epoch(self.sampler, number)
             drawn = workers.from_rank_zero([int(row) for row in self.sampler])
             return torch.tensor(drawn, dtype=torch.int64)
+        rows = self.rows
+        rows = torch.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
         if not self.shuffle:
-            return torch.arange(self.rows.start, self.rows.stop)
+            return rows
         generator = torch.Generator().manual_seed(workers.from_rank_zero(draw_seed()))
-        return torch.randperm(len(self.rows), generator=generator).add_(self.rows.start)
+        return rows[torch.randperm(len(rows), generator=generator)]
 
     def draw_batches(self, number: int) -> Sequence[torch.Tensor]:
         rows = self.draw(number)

@@ -3,7 +3,7 @@
 import math
 import numbers
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from kerastorch._base.tree import describe
 from kerastorch._devices.transfer import send
 
 Rows = slice | torch.Tensor
+ReadFrame = Callable[[str, Any], NDArray[Any]]
 BLOCK_BYTES = 2**20  # How much is read at a time, unless one batch is more.
 
 
@@ -25,6 +26,10 @@ def _is_from(value: Any, package: str, *classes: str) -> bool:
 
 def _is_sparse(value: Any) -> bool:
     return _is_from(value, "scipy.sparse", "spmatrix", "sparray")
+
+
+def is_frame(value: Any) -> bool:
+    return _is_from(value, "pandas", "DataFrame") or _is_from(value, "polars", "DataFrame")
 
 
 def is_array(value: Any) -> bool:
@@ -53,14 +58,20 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
         dtype = np.dtype(np.int64)  # Torch can do little with uint16 and wider.
     elif dtype.kind == "f" and dtype.itemsize > 8:
         dtype = np.dtype(np.float64)
+    elif dtype.kind == "c" and dtype.itemsize > 16:
+        dtype = np.dtype(np.complex128)
     array = np.require(array, dtype, ["C", "A", "W", "E"])
     # An axis of length 1 counts as contiguous whatever its stride, and torch refuses negative ones.
     return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
 
 
-def blocks_of(rows: range, row_bytes: int) -> Iterator[slice]:
+def as_rows(rows: range | torch.Tensor) -> Rows:
+    return slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+
+def blocks_of(rows: range | torch.Tensor, row_bytes: int) -> Iterator[Rows]:
     step = max(1, BLOCK_BYTES // row_bytes)
-    return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
+    return (as_rows(rows[start : start + step]) for start in range(0, len(rows), step))
 
 
 class ArrayReader:
@@ -78,12 +89,15 @@ class ArrayReader:
             return from_numpy(np.array(self.values[rows], order="C"))
         return from_numpy(self.values[rows.numpy()])
 
-    def blocks_to_check(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
+    def blocks_to_check(self) -> Iterator[tuple[int, torch.Tensor]]:
         """Yield the rows that may hold NaN and are cheap to read, each block with its start."""
-        return self.blocks(rows) if self.in_ram else iter(())
+        start = 0
+        for block in self.blocks() if self.in_ram else ():
+            yield start, block
+            start += len(block)
 
-    def blocks(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
-        return ((block.start, self.take(block)) for block in blocks_of(rows, self.row_bytes))
+    def blocks(self) -> Iterator[torch.Tensor]:
+        return map(self.take, blocks_of(range(self.shape[0]), self.row_bytes))
 
 
 class StoredReader(ArrayReader):
@@ -110,11 +124,10 @@ class SparseReader(ArrayReader):
     def take(self, rows: Rows) -> torch.Tensor:
         return from_numpy(self.values[rows if isinstance(rows, slice) else rows.numpy()].toarray())
 
-    def blocks_to_check(self, rows: range) -> Iterator[tuple[int, torch.Tensor]]:
+    def blocks_to_check(self) -> Iterator[tuple[int, torch.Tensor]]:
         bad = np.flatnonzero(~np.isfinite(self.values.data))
         for row in np.searchsorted(self.values.indptr, bad, "right").tolist():
-            if row - 1 in rows:
-                yield row - 1, self.take(slice(row - 1, row))
+            yield row - 1, self.take(slice(row - 1, row))
 
 
 class TensorReader(ArrayReader):
@@ -150,31 +163,21 @@ def _numeric(name: str, array: NDArray[Any]) -> NDArray[Any]:
     return array
 
 
-def _from_series(name: str, series: Any) -> NDArray[Any]:
+def from_series(name: str, series: Any) -> NDArray[Any]:
     if _is_from(series, "pandas", "Series") and series.dtype.kind in "biuf" and series.hasnans:
         return np.asarray(series.to_numpy(dtype=np.float64, na_value=np.nan))
     return _numeric(name, np.asarray(series.to_numpy()))
 
 
-def _from_frame(name: str, frame: Any) -> NDArray[Any]:
-    if hasattr(frame, "get_columns"):
-        named = [(series.name, series) for series in frame.get_columns()]
-    else:
-        named = list(frame.items())
-    if not named:
-        raise ValueError(f"{name} is a frame with no columns. Pass at least one.")
-    return np.column_stack([_from_series(f"Column {key!r} of {name}", s) for key, s in named])
-
-
-def as_reader(name: str, value: Any) -> ArrayReader:
+def as_reader(name: str, value: Any, read_frame: ReadFrame) -> ArrayReader:
     if isinstance(value, torch.Tensor):
         value = value.detach() if value.layout == torch.strided else value.detach().to_sparse_coo()
     elif _is_sparse(value):
         return SparseReader(name, value.tocsr())
-    elif _is_from(value, "pandas", "DataFrame") or _is_from(value, "polars", "DataFrame"):
-        value = _from_frame(name, value)
+    elif is_frame(value):
+        value = read_frame(name, value)
     elif _is_from(value, "pandas", "Series") or _is_from(value, "polars", "Series"):
-        value = _from_series(name, value)
+        value = from_series(name, value)
     elif isinstance(value, np.memmap) or _is_from(value, "h5py", "Dataset"):
         if value.dtype.kind not in "biufc":
             raise _not_numbers(name, value.dtype)
@@ -200,15 +203,17 @@ def as_reader(name: str, value: Any) -> ArrayReader:
     )
 
 
-def as_readers(name: str, value: Any) -> Any:
+def as_readers(name: str, value: Any, read_frame: ReadFrame) -> Any:
     """Return `value` with the same nesting, and an `ArrayReader` for each array in it."""
     if value is None:
         return None
     if isinstance(value, Mapping):
-        return {key: as_readers(f"{name}[{key!r}]", item) for key, item in value.items()}
+        return {
+            key: as_readers(f"{name}[{key!r}]", item, read_frame) for key, item in value.items()
+        }
     # A tuple is several arrays, also when they are written as lists.
     several = isinstance(value, tuple) and value and not isinstance(value[0], numbers.Number)
     if several or (isinstance(value, list) and not is_numbers(value)):
-        items = [as_readers(f"{name}[{index}]", item) for index, item in enumerate(value)]
+        items = [as_readers(f"{name}[{i}]", item, read_frame) for i, item in enumerate(value)]
         return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
-    return as_reader(name, value)
+    return as_reader(name, value, read_frame)

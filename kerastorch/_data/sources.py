@@ -1,23 +1,26 @@
 """Recognising what the user passed as data."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from kerastorch._base.messages import check_count, check_number, warn
+from kerastorch._base.messages import check_count
 from kerastorch._base.tree import describe
 from kerastorch._data import graphs, samples
 from kerastorch._data.arrays import AlignedArrays, Arrays
 from kerastorch._data.batch import BatchFormat, Source, unpack
 from kerastorch._data.datasets import Indexed, from_loader
+from kerastorch._data.loaders import rows_to_predict
 from kerastorch._data.order import RowOrder
 from kerastorch._data.readers import ArrayReader, is_array, is_numbers
 from kerastorch._data.streams import KerasSequence, Stream, is_keras_sequence
+from kerastorch._data.weights import check_not_indices, check_not_labels
 
 DEFAULT_BATCH_SIZE = 32
 _ALL_ROWS = 2**40
@@ -39,6 +42,10 @@ class DataArguments:
     # Says whether the result is the same at any batch size, and a large one fits in memory.
     allows_large_batches: Callable[[], bool] = bool
 
+    def is_arrays(self) -> bool:
+        """Say whether `x` is arrays, nested or not, rather than samples or batches."""
+        return is_in_memory(self.x) and not _is_sample_list(self.x, self.loader_options)
+
 
 def is_in_memory(x: Any) -> bool:
     if isinstance(x, list) and x and graphs.is_batch_object(x[0]):
@@ -57,10 +64,22 @@ def one_batch(x: Any, y: Any = None, weight: Any = None, **flags: bool) -> DataA
     return DataArguments(x, y, weight, _ALL_ROWS, **flags)  # type: ignore[arg-type]
 
 
+def _is_sample_list(x: Any, options: Any) -> bool:
+    has_collator = isinstance(options, Mapping) and options.get("collate_fn") is not None
+    return isinstance(x, list) and bool(x) and (has_collator or graphs.is_graph(x[0]))
+
+
+def _holds_single_values(item: Any) -> bool:
+    """Say whether this is a sample, with a text or a label that no batch would have bare."""
+    parts = (
+        item if isinstance(item, tuple | list) else item.values() if type(item) is dict else [item]
+    )
+    return any(isinstance(part, str | Number) or getattr(part, "ndim", 1) == 0 for part in parts)
+
+
 def _is_dataset(x: Any, options: Mapping[str, Any]) -> bool:
-    if isinstance(x, list) and x:
-        is_collated = isinstance(x[0], Mapping | tuple) and "collate_fn" in options
-        return is_collated or graphs.is_graph(x[0])
+    if _is_sample_list(x, options):
+        return True
     if isinstance(x, IterableDataset | DataLoader | list | str | bytes) or is_keras_sequence(x):
         return False
     if isinstance(x, Dataset) or hasattr(x, "__getitems__"):
@@ -76,11 +95,16 @@ def validation_arguments(
 ) -> DataArguments:
     """Read `validation_data`. It is loaded like the training data, but whole and in order."""
     x, y, weight = data, None, None
-    if isinstance(data, tuple) or (isinstance(data, list) and any(map(is_array, data))):
+    given = training.loader_options if loader_options is None else loader_options
+    is_parts = isinstance(data, list) and any(map(is_array, data))
+    if is_parts and _is_sample_list(training.x, given):
+        is_parts = not is_array(training.x[0])
+    if is_parts or isinstance(data, tuple):
         x, y, weight = unpack(data)
-    # A list holds samples if training's list does, or if it has a collator of its own.
-    inherited = training.loader_options if isinstance(training.x, list) else None
-    given = inherited if loader_options is None else loader_options
+    if isinstance(x, list) and x and loader_options is None:
+        # Beside a Dataset in training, a list holds batches, unless its items cannot be batches.
+        is_samples = isinstance(training.x, list) or _holds_single_values(x[0])
+        given = given if is_samples and y is None else None
     is_dataset = _is_dataset(x, given or {}) or isinstance(x, IterableDataset)
     options = dict(training.loader_options or {}) if is_dataset else {}
     for name in (*_ORDER_OPTIONS, "batch_sampler"):
@@ -105,10 +129,10 @@ def open_source(asked: DataArguments, form: BatchFormat) -> Source:
     if is_whole or isinstance(asked.x, PackedSequence):
         batch = (asked.x, asked.y, asked.sample_weight)
         return Stream([batch], form)
-    rows = _indexable(asked, form)
-    if rows is None:
-        return _told(_open_stream(asked, form), asked)
-    return _told(_open_rows(rows, range(_length(rows)), asked, form), asked)
+    data = indexable(asked, form)
+    if data is not None:
+        return open_rows(data, range(len(data)), asked, form)
+    return _told(_open_stream(asked, form), asked)
 
 
 def _told(source: Source, asked: DataArguments) -> Source:
@@ -117,42 +141,7 @@ def _told(source: Source, asked: DataArguments) -> Source:
     return source
 
 
-def open_split(
-    asked: DataArguments, form: BatchFormat, fraction: float, held_out: DataArguments
-) -> tuple[Source, Source]:
-    """Return sources for the head and the tail of the data, copying neither."""
-    check_count("batch_size", asked.batch_size, optional=True)
-    check_number("validation_split", fraction, below=1)
-    if graphs.is_batch_object(asked.x):
-        raise ValueError(
-            f"x is {describe(asked.x)}, which is one batch, so validation_split cannot cut it. "
-            "To hold out nodes, pass validation_data=(graph, graph.y.where(graph.val_mask, -100))."
-        )
-    rows = _indexable(asked, form)
-    if rows is None or {"sampler", "batch_sampler"} & set(asked.loader_options or ()):
-        raise ValueError(
-            "validation_split needs arrays or a map-style Dataset, with no sampler, but got "
-            f"{describe(asked.x)}. Split the data yourself and pass validation_data."
-        )
-    count = _length(rows)
-    # The nudge keeps 150 * (1 - 1/3) and its like from rounding down a row too far.
-    cut = int(count * (1 - fraction) + 1e-9)
-    if not 0 < cut < count:
-        raise ValueError(
-            f"validation_split={fraction} of {count} rows leaves {cut} for training and "
-            f"{count - cut} for validation. Each needs at least one: change it, or add data."
-        )
-    return (
-        _told(_open_rows(rows, range(cut), asked, form), asked),
-        _open_rows(rows, range(cut, count), held_out, replace(form, least_rows=1)),
-    )
-
-
-def _length(rows: Any) -> int:
-    return rows.rows if isinstance(rows, AlignedArrays) else len(rows)
-
-
-def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
+def indexable(asked: DataArguments, form: BatchFormat) -> Any:
     """Return `AlignedArrays` or a map-style dataset, or `None` for a stream."""
     x, options = asked.x, asked.loader_options or {}
     if not isinstance(options, Mapping) or {"batch_size", "shuffle"} & set(options):
@@ -165,13 +154,13 @@ def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
             return samples.DetectionDataset(x, asked.y)
         if isinstance(x, list) and x and samples.is_annotated_image(x[0]):
             return samples.DetectionDataset(*zip(*x, strict=True))
-    if is_in_memory(x):
+    if asked.is_arrays():
         if unused := set(options).difference(_ORDER_OPTIONS):
             raise ValueError(
                 f"loader_options {sorted(unused)} do nothing for arrays, which are sliced without "
                 "a DataLoader. Remove them, or pass a Dataset."
             )
-        return AlignedArrays(*form.take_target(x, asked.y), asked.sample_weight)
+        return AlignedArrays(x, asked.y, asked.sample_weight, form)
     is_stream = isinstance(x, Iterable) or is_keras_sequence(x)
     if not (_is_dataset(x, options) or is_stream) or isinstance(x, str | bytes):
         raise TypeError(
@@ -188,7 +177,10 @@ def _indexable(asked: DataArguments, form: BatchFormat) -> Any:
         return None
     if type(x) is TensorDataset and set(options) <= set(_ORDER_OPTIONS):
         inputs, y, weight = unpack(x.tensors)
-        return AlignedArrays(*form.take_target(inputs, y), None if form.inputs_only else weight)
+        if form.checks_weights and weight is not None:
+            check_not_labels(inputs, y, weight, form.second_input)
+            check_not_indices([weight])
+        return AlignedArrays(inputs, y, None if form.inputs_only else weight, form)
     if len(x) == 0:
         raise ValueError("The dataset has no rows. Pass at least one sample.")
     return x
@@ -225,24 +217,28 @@ def _with_collator(data: Any, asked: DataArguments, form: BatchFormat) -> dict[s
     return options
 
 
-def _open_rows(data: Any, rows: range, asked: DataArguments, form: BatchFormat) -> Source:
+def open_rows(
+    data: Any, rows: range | torch.Tensor, asked: DataArguments, form: BatchFormat
+) -> Source:
+    """Return a source for some `rows` of what `indexable` gave."""
     options = _with_collator(data, asked, form)
     if "batch_sampler" in options:
         if asked.batch_size is not None:
             raise ValueError("A batch_sampler makes the batches, so leave batch_size out.")
-        return from_loader(DataLoader(data, **options), form, asked.training)
+        return _told(from_loader(DataLoader(data, **options), form, asked.training), asked)
     sampler, drop_last = options.pop("sampler", None), options.pop("drop_last", False)
     if isinstance(sampler, torch.utils.data.DistributedSampler):
         raise ValueError(
             "loader_options has a DistributedSampler, but arrays and datasets are divided "
             "between the workers already. Remove it, or pass your own DataLoader."
         )
-    if form.inputs_only and (sampler is not None or drop_last):
-        warn("With a sampler or drop_last, the predictions are not every row in order.")
+    if form.inputs_only and sampler is not None:
+        sampler = rows_to_predict(sampler, len(data))
+    drop_last = drop_last and asked.training
     order = RowOrder(rows, _batch_size(data, asked, form), form, asked.shuffle, sampler, drop_last)
     if isinstance(data, AlignedArrays):
         return Arrays(data, order)
-    return Indexed(data, order, form, options)
+    return _told(Indexed(data, order, form, options), asked)
 
 
 def _open_stream(asked: DataArguments, form: BatchFormat) -> Source:

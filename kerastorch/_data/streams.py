@@ -13,34 +13,36 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
 from kerastorch._base.random import keeping_random_state
-from kerastorch._base.tree import describe, leaves, map_leaves, named_leaves
+from kerastorch._base.tree import describe, leaves, map_leaves, named_leaves, with_leaves
 from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite, unpack
 from kerastorch._data.graphs import placed
 from kerastorch._data.order import own_generators, set_epoch
-from kerastorch._data.readers import as_reader, is_array
+from kerastorch._data.readers import ReadFrame, as_reader, is_array
 from kerastorch._data.samples import is_images, is_records
 from kerastorch._data.sharding import drawing_alike, share_stream
+from kerastorch._data.weights import StreamWeights
+from kerastorch._data.wrappers import datasets_in
 from kerastorch._devices.device import CPU
 
 
-def _as_tensors(name: str, part: Any) -> Any:
+def as_tensors(name: str, part: Any, read_frame: ReadFrame) -> Any:
     """Make tensors of a batch's arrays. Text and other objects pass through."""
     if part is None or isinstance(part, torch.Tensor):
         return part
     if isinstance(part, Mapping):
-        return {key: _as_tensors(f"{name}[{key!r}]", item) for key, item in part.items()}
+        return {key: as_tensors(f"{name}[{key!r}]", one, read_frame) for key, one in part.items()}
 
-    def convert(leaf: Any) -> Any:
+    def convert(place: str, leaf: Any) -> Any:
         is_text = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SU"
         if torch.is_tensor(leaf) or is_text or not is_array(leaf) or not getattr(leaf, "ndim", 1):
             return leaf
-        reader = as_reader(name, leaf)
+        reader = as_reader(place, leaf, read_frame)
         return reader.take(slice(0, reader.shape[0]))
 
-    found = leaves(part)
-    if isinstance(part, list) and found and all(isinstance(v, numbers.Number) for v in found):
-        return convert(np.asarray(part))
-    return map_leaves(convert, part)
+    found = list(named_leaves(part, name))
+    if isinstance(part, list) and found and all(isinstance(v, numbers.Number) for _, v in found):
+        return convert(name, np.asarray(part))
+    return with_leaves(part, [convert(*leaf) for leaf in found])
 
 
 def _count_rows(x: Any, y: Any) -> int:
@@ -97,16 +99,6 @@ class KerasSequence:
         yield from ()
 
 
-def _datasets_in(data: Any) -> Iterator[Any]:
-    """Yield `data`, and the datasets inside loaders, subsets and concatenations."""
-    yield data
-    own = getattr(data, "__dict__", {})
-    inner = own.get("datasets") if isinstance(own.get("datasets"), list) else [own.get("dataset")]
-    for one in inner or ():
-        if one is not None and one is not data:
-            yield from _datasets_in(one)
-
-
 class Stream(Source):
     is_training = False  # Only then are datasets told the epoch: validation may share them.
 
@@ -123,6 +115,8 @@ class Stream(Source):
             getattr(batch_sampler, "sampler", None),
         ]
         self.generators = own_generators(data, *self._samplers)
+        self._weights = StreamWeights(data, form.second_input) if form.checks_weights else None
+        self._passes = 0
 
     def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
         for sampler in self._samplers:
@@ -137,12 +131,13 @@ class Stream(Source):
             batches = start()
         else:
             batches = start() if self._sharded else drawing_alike(start, self.form)
-            batches = share_stream(batches, self.form, self._sharded)
+            batches = share_stream(batches, self.form, self._sharded, is_first=not self._passes)
+        self._passes += 1
         deque(islice(batches, skip), maxlen=0)
         return map(self.deliver, batches)
 
     def _tell_datasets(self, number: int) -> None:
-        for dataset in _datasets_in(self.data) if self.is_training else ():
+        for dataset in datasets_in(self.data) if self.is_training else ():
             set_epoch(dataset, number)
 
     def catch_up(self, taken: int) -> None:
@@ -189,8 +184,11 @@ class Stream(Source):
                 f"A batch's target is the single value {y!r}, so the data seems to yield samples "
                 "rather than batches. Wrap it: DataLoader(data, batch_size=32)."
             )
-        x, y = _as_tensors("x", x), _as_tensors("y", y)
-        weight = None if self.form.inputs_only else _as_tensors("sample_weight", weight)
+        frames = self.form.frames
+        x, y = as_tensors("x", x, frames), as_tensors("y", y, frames)
+        weight = None if self.form.inputs_only else as_tensors("sample_weight", weight, frames)
+        if self._weights and not self._weights.go_on_after(x, y, weight):
+            self._weights = None
         if by_sample and (is_images(x) or is_records(y)):
             x = list(x) if isinstance(x, tuple) else x
             return Batch(x, list(y) if isinstance(y, tuple) else y, weight, len(x))

@@ -15,6 +15,7 @@ from torch import nn
 from kerastorch._base.layers import BATCH_NORMS, first_parameter, set_frozen
 from kerastorch._base.tree import leaves, with_leaves
 from kerastorch._data.batch import BatchFormat
+from kerastorch._data.frames import FrameReader
 from kerastorch._devices.device import CPU
 from kerastorch._devices.fsdp import check_layout, strategy_for
 from kerastorch._devices.precision import HALF
@@ -176,7 +177,7 @@ class Learner:
         dtype = None if first is None else first.dtype
         if dtype is None or not dtype.is_floating_point:
             tensors = chain(self.module.parameters(), self.module.buffers())
-            dtypes = (one.dtype for one in tensors if one.is_floating_point())
+            dtypes = (t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex())
             first, dtype = next(self.module.buffers(), first), next(dtypes, None)
         if first is not None and first.device != strategy.device:
             self.lock.exclusive(self.move, self.devices, self.strategy.workers)
@@ -184,7 +185,9 @@ class Learner:
             isinstance(part, BATCH_NORMS) and name not in self.frozen
             for name, part in self.module.named_modules()
         )
-        form = BatchFormat(strategy.device, dtype or torch.get_default_dtype(), self.target_key)
+        dtype = dtype or torch.get_default_dtype()
+        frames = FrameReader(self.columns, self.module, dtype, training)
+        form = BatchFormat(self.module, frames, strategy.device, dtype, self.target_key)
         form.least_rows, form.workers = 2 if norms else 1, strategy.workers
         if isinstance(y, str):
             form.target_key, form.key_required = y, True
@@ -235,7 +238,7 @@ class Learner:
             "frozen": sorted(self.frozen),
             "untouched": None if self.untouched is None else sorted(self.untouched),
             "target_key": self.target_key,
-            "columns": self.columns,
+            "columns": dict(self.columns),
             "class_names": self.class_names,
             "inputs": self.inputs,
             "lineage": self.training_id,

@@ -7,13 +7,12 @@ import math
 import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from kerastorch._base.messages import warn
 from kerastorch.vision._folders import is_image
 
 _DELIMITERS = ",;\t|"
@@ -173,8 +172,8 @@ def class_indices(
     """Return each row's class index, and the names of the classes."""
     indices, names = _indices(rows, class_names)
     if class_names is None:
-        _warn_of_tags(rows, names)
-        _warn_of_a_stray_word(rows)
+        _check_not_tags(rows, names)
+        _check_no_stray_word(rows)
     return indices, names
 
 
@@ -219,31 +218,31 @@ def _flag(cell: str) -> float | None:
     return _FLAGS.get(cell.casefold(), _number(cell))
 
 
-def _warn_of_tags(rows: Sequence[Row], names: Sequence[str]) -> None:
-    """Labels look like lists if two differ only in order, or one is made of others."""
+def _check_not_tags(rows: Sequence[Row], names: Sequence[str]) -> None:
+    """Labels are lists if two differ only in order, or are made of others."""
     seen: set[frozenset[str]] = set()
+    lists, classes = [], set(names)
     for name in names:
-        tags = frozenset(
-            filter(None, re.split(r"\s*[,;|]\s*" if re.search("[,;|]", name) else r"\s+", name))
-        )
-        if len(tags) > 1 and (tags in seen or tags <= set(names)):
-            place = next(r.place for r in rows if unicodedata.normalize("NFC", r.label) == name)
-            warn(
-                f"{place} has the label {name!r}, which looks like several tags but becomes one "
-                "class. For tags, pass label_mode='multi_label'. If it is a class, list all the "
-                "classes in class_names."
-            )
-            return
+        between = r"\s*[,;|]\s*" if re.search("[,;|]", name) else r"\s+"
+        tags = frozenset(filter(None, re.split(between, name)))
+        if len(tags) > 1 and (tags in seen or tags <= classes):
+            lists.append(name)
         seen.add(tags)
+    # Among many classes, one may be "baseball bat" beside "baseball" and "bat".
+    if len(lists) > len(names) / 20 or any(re.search("[,;|]", name) for name in lists):
+        place = next(r.place for r in rows if unicodedata.normalize("NFC", r.label) == lists[0])
+        raise ValueError(
+            f"{place} has the label {lists[0]!r}, which looks like several tags. For tags, pass "
+            "label_mode='multi_label'. If it is one class, list all the classes in class_names."
+        )
 
 
-def _warn_of_a_stray_word(rows: Sequence[Row]) -> None:
-    counts = Counter(row.label for row in rows)
+def _check_no_stray_word(rows: Sequence[Row]) -> None:
     words = [row for row in rows if _number(row.label) is None]
-    if len(words) == 1 and len(counts) > 2:
-        warn(
-            f"{words[0].place} has the label {words[0].label!r}, which becomes a class, though "
-            "all the others are numbers. Correct the line, or list the classes in class_names."
+    if len(words) == 1 and len({row.label for row in rows}) > 2:
+        raise ValueError(
+            f"{words[0].place} has the label {words[0].label!r}, though all the others are "
+            "numbers. Correct the line. If it is a class, list all the classes in class_names."
         )
 
 

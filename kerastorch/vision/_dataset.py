@@ -1,6 +1,5 @@
 """The dataset that both entry points return, and its split into training and validation."""
 
-import copy
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,8 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
-from kerastorch._base.messages import check_count, warn
+from kerastorch._base.messages import check_count
+from kerastorch._base.random import keeping_random_state, seed_host
 from kerastorch._base.stratifying import held_out_first
+from kerastorch._base.tree import leaves
 
 Transform = Callable[[torch.Tensor], Any]
 
@@ -71,10 +72,32 @@ class ImageDataset(Dataset[Any]):
                 f"These images have the classes {unknown}, but the model was trained on {names}. "
                 "Spell each class as in training, or leave those images out."
             )
-        dataset = copy.copy(self)
-        dataset.class_names = list(names)
-        dataset.targets = [tuple(new[i] for i in one) if several else new[one] for one in targets]
-        return dataset
+        targets = [tuple(new[i] for i in one) if several else new[one] for one in targets]
+        return replace(self, class_names=list(names), targets=targets)
+
+    def _for_validation(self) -> "ImageDataset":
+        """Return this dataset without its augmentation."""
+        # Without labels, random views may be the task itself, as in contrastive learning.
+        if self.transform is not None and self.targets is not None and self._transform_varies():
+            raise ValueError(
+                "transform changes an image at random, and the validation images get it too, so "
+                "their scores would be those of distorted images. Pass its random steps as "
+                "augmentation=, which only the training images get."
+            )
+        return self if self.augmentation is None else replace(self, augmentation=None)
+
+    def _transform_varies(self) -> bool:
+        # Noise, since a flip leaves a plain picture as it is.
+        shape = self.read(self.file_paths[0]).shape
+        with keeping_random_state(torch.device("cpu")):
+            seed_host(0)
+            image = torch.rand(shape)
+            tries = (leaves(_apply("transform", self.transform, image.clone())) for _ in range(16))
+            results = (
+                [one.nan_to_num() for one in parts if torch.is_tensor(one)] for parts in tries
+            )
+            first = next(results)
+            return not all(all(map(torch.equal, first, other)) for other in results)
 
     def __repr__(self) -> str:
         classes = f" in {len(self.class_names)} classes" if self.class_names else ""
@@ -111,8 +134,7 @@ def select_subset(
     training = _part(dataset, ~held_out)
     if subset == "training":
         return training
-    validation = replace(_part(dataset, held_out), augmentation=None)
-    _warn_if_random(validation)
+    validation = _part(dataset, held_out)._for_validation()
     return validation if subset == "validation" else (training, validation)
 
 
@@ -162,17 +184,3 @@ def _part(dataset: ImageDataset, chosen: NDArray[np.bool_]) -> ImageDataset:
         file_paths=[dataset.file_paths[row] for row in rows],
         targets=None if targets is None else [targets[row] for row in rows],
     )
-
-
-def _warn_if_random(validation: ImageDataset) -> None:
-    if validation.transform is None:
-        return
-    with torch.random.fork_rng(devices=[]):
-        before = torch.get_rng_state()
-        validation[0]
-        drew_numbers = not torch.equal(before, torch.get_rng_state())
-    if drew_numbers:
-        warn(
-            "transform draws random numbers, and it is applied to the validation images too. "
-            "Pass its random steps as augmentation=, which only the training images get."
-        )

@@ -4,8 +4,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from kerastorch._base.messages import warn
-
 # HEIC needs a Pillow plug-in. It is listed so that such photos are an error, not left out unseen.
 _EXTENSIONS = (
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
@@ -48,16 +46,14 @@ def images_by_class(
         for name in names
     }
     if class_names is None:
-        _check_inferred_classes(directory, images)
-    if loose := [name for name in entries if is_image(name) and name not in folders]:
-        warn(
-            f"{len(loose)} images, such as '{directory / loose[0]}', are in no class folder and "
-            "are left out. Move them into one, or out of this folder."
-        )
+        loose = [name for name in entries if is_image(name) and name not in folders]
+        _check_inferred_classes(directory, images, loose)
     return images
 
 
-def _check_inferred_classes(directory: Path, images: dict[str, list[str]]) -> None:
+def _check_inferred_classes(
+    directory: Path, images: dict[str, list[str]], loose: list[str]
+) -> None:
     if empty := [name for name, files in images.items() if not files]:
         raise ValueError(
             f"The folders {empty} of '{directory}' hold no images ({', '.join(_EXTENSIONS)}). "
@@ -68,6 +64,12 @@ def _check_inferred_classes(directory: Path, images: dict[str, list[str]]) -> No
             f"The folders of '{directory}' are {list(images)}, which are parts of a dataset "
             f"rather than classes. Pass one of them, such as '{directory / next(iter(images))}'. "
             "If they are classes, list them in class_names."
+        )
+    if loose:
+        raise ValueError(
+            f"{len(loose)} images, such as '{directory / loose[0]}', are in no class folder, so "
+            "they have no label. Move them into one. To leave them out, list the classes in "
+            "class_names."
         )
 
 

@@ -111,6 +111,25 @@ def test_a_double_module_stays_double_and_sees_every_digit():
     assert model.predict(x.astype("float32"), verbose=0).dtype == np.float64
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("as_batches", [False, True])
+@pytest.mark.parametrize("given", [np.complex64, np.complex128, np.clongdouble])
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_complex_data_takes_the_modules_precision(dtype, given, as_batches):
+    module = nn.Linear(2, 1, dtype=dtype)
+    x, y = ((np.random.randn(6, n) + 1j * np.random.randn(6, n)).astype(given) for n in (2, 1))
+    inputs, targets = (torch.tensor(one.astype(complex), dtype=dtype) for one in (x, y))
+    reference = copy.deepcopy(module)
+    (reference(inputs) - targets).abs().square().mean().backward()
+    torch.optim.SGD(reference.parameters(), lr=0.1).step()
+
+    model = compiled(module, "sgd", "mse", learning_rate=0.1)
+    model.fit(*([[(x, y)]] if as_batches else [x, y]), verbose=0)
+    tolerance = {"rtol": 1e-12, "atol": 1e-12} if dtype is torch.complex128 else {}
+    assert_same_weights(module, reference, **tolerance)
+    torch.testing.assert_close(model.predict(x, verbose=0), reference(inputs).detach().numpy())
+
+
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_a_frame_of_mixed_columns_is_its_values_by_position(library):
     values = {"f": [0.5, 1.5], "i": [3, 4], "b": [True, False], "n": [7, 8], "m": [False, True]}
@@ -150,7 +169,7 @@ def with_value(value, wrap=np.asarray):
         ({"sample_weight": np.ones(3)}, ValueError, "sample_weight has 3"),
         ({"x": np.zeros((0, 4)), "y": []}, ValueError, "no rows.*at least one"),
         ({"y": [0] * 19 + [3]}, ValueError, "label 3.*LabelEncoder"),
-        ({"y": [0] * 19 + [3], "validation_split": 0.05}, ValueError, "label 3"),
+        ({"y": [0] * 19 + [3], "validation_split": 0.05}, ValueError, r"classes \[3\]"),
         ({"validation_data": (np.ones((1, 4)), [3])}, ValueError, "label 3"),
         ({"validation_data": (np.ones((1, 5)), [0])}, ValueError, r"\(5,\).*\(4,\).*alike"),
         (
@@ -167,6 +186,7 @@ def with_value(value, wrap=np.asarray):
         ({"x": with_value(np.inf, torch.tensor)}, ValueError, "infinity in row 17"),
         ({"x": with_value(np.nan, scipy.sparse.csr_array)}, ValueError, "row 17"),
         ({"x": with_value(np.nan, pd.DataFrame).astype("Int64")}, ValueError, "row 17"),
+        ({"x": with_value(np.nan).astype(complex)}, ValueError, "row 17"),
         ({"x": with_value(1e39)}, ValueError, "row 17"),  # Infinite in float32.
         ({"x": np.ma.masked_equal(with_value(5), 5)}, ValueError, "row 17"),
         ({"x": [[1.0] * 4] * 19 + [[1.0]]}, ValueError, "differ in length"),
@@ -186,7 +206,6 @@ def with_value(value, wrap=np.asarray):
         ({"callbacks": [print]}, TypeError, "LambdaCallback"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:validation_split holds out")
 def test_bad_input_names_the_cause_and_leaves_the_model_as_it_was(arguments, error, message):
     module, (x, y) = mlp(3, nn.BatchNorm1d(8)).eval(), table()
     model, untried = (compiled(m, "adam", "cross_entropy") for m in (module, copy.deepcopy(module)))

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_iris
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
@@ -160,17 +159,126 @@ def test_predict_gives_every_row_in_order_whatever_the_loader_does(options):
     assert kt.Model(Echo()).predict(loader, verbose=0).tolist() == x.tolist()
 
 
+class Picks:
+    """A sampler, or a batch sampler, of the user's."""
+
+    def __init__(self, picks):
+        self.picks = picks
+
+    def __iter__(self):
+        return iter(self.picks)
+
+
+class Doubling(DataLoader):
+    def __iter__(self):
+        return (2 * batch for batch in super().__iter__())
+
+
 @pytest.mark.parametrize(
-    "options",
+    ("options", "rows"),
     [
-        {"sampler": torch.utils.data.SubsetRandomSampler([1, 2, 3])},
-        {"sampler": torch.utils.data.WeightedRandomSampler([1.0] * 10, 10)},
-        {"batch_sampler": [[3, 1], [0]]},
+        ({"sampler": torch.utils.data.SubsetRandomSampler([4, 1, 3, 0])}, [4, 1, 3, 0]),
+        ({"sampler": torch.utils.data.WeightedRandomSampler([1.0] * 5, 9)}, range(5)),
+        ({"sampler": [3, 1, 3], "drop_last": True}, [3, 1, 3]),
+        ({"sampler": Picks([4, 2, 0, 1, 3])}, range(5)),
+        ({"sampler": Picks([1, 3, 4])}, [1, 3, 4]),
+        ({"batch_sampler": [[3, 1], [0]]}, [3, 1, 0]),
+        ({"batch_sampler": Picks([[3, 1], [0], [4, 2]])}, range(5)),
     ],
 )
-def test_predict_warns_where_it_cannot_put_a_loaders_rows_in_order(options):
-    with pytest.warns(UserWarning, match="order"):
-        kt.Model(Echo()).predict(DataLoader(torch.arange(10.0), **options), verbose=0)
+def test_predict_gives_a_samplers_rows_in_an_order_that_the_user_knows(options, rows):
+    model, x = kt.Model(Echo()), torch.arange(5.0)
+    size = {} if "batch_sampler" in options else {"batch_size": 2}
+    assert model.predict(DataLoader(x, **size, **options), verbose=0).tolist() == [*rows]
+    assert (model.predict(Doubling(x, **size, **options), verbose=0) / 2).tolist() == [*rows]
+    assert model.predict(Samples(x), verbose=0, loader_options=options).tolist() == [*rows]
+
+
+@pytest.mark.parametrize("picks", [[3, 1], itertools.cycle([0, 1])])
+def test_predict_refuses_some_rows_in_an_order_that_only_the_sampler_knows(picks):
+    with pytest.raises(ValueError, match="Picks picks 2 of 5 rows.*Subset"):
+        kt.Model(Echo()).predict(DataLoader(torch.arange(5.0), sampler=Picks(picks)))
+
+
+def dropping(kind, x):
+    data = TensorDataset(x, torch.zeros_like(x))
+    batches = torch.utils.data.BatchSampler(range(len(x)), 64, drop_last=True)
+    return {
+        "plain": lambda: DataLoader(data, 64, drop_last=True),
+        "shuffled": lambda: DataLoader(data, 64, shuffle=True, drop_last=True),
+        "too small for a batch": lambda: DataLoader(data, 128, drop_last=True),
+        "iterable": lambda: DataLoader(Flow(data), 64, drop_last=True),
+        "batch sampler": lambda: DataLoader(data, batch_sampler=batches),
+        "sampler of batches": lambda: DataLoader(data, None, sampler=batches),
+    }[kind]()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "plain",
+        "shuffled",
+        "too small for a batch",
+        "iterable",
+        "batch sampler",
+        "sampler of batches",
+    ],
+)
+def test_drop_last_holds_only_for_training(kind):
+    model, x = compiled(Echo(), "sgd", "mae", learning_rate=0), torch.arange(96.0)
+    loader = dropping(kind, x)
+    assert model.evaluate(loader, verbose=0) == pytest.approx(47.5)
+    history = model.fit(x, x, validation_data=loader, verbose=0).history
+    assert history["val_loss"] == [pytest.approx(47.5)]
+    assert model.predict(loader, verbose=0).tolist() == x.tolist()
+    assert sum(len(batch[0]) for batch in loader) < 96
+
+
+def test_drop_last_among_the_loader_options_holds_only_for_training():
+    model, x = compiled(Echo(), "sgd", "mae"), torch.arange(5.0)
+    options = {"batch_size": 2, "verbose": 0, "loader_options": {"drop_last": True}}
+    assert model.evaluate(x, 0 * x, **options) == 2
+    assert model.predict(x, **options).tolist() == x.tolist()
+
+
+def test_a_generator_that_runs_out_before_steps_per_epoch_is_an_error():
+    with pytest.raises(ValueError, match="ran out after 2 of .*steps_per_epoch=3.*endless"):
+        compiled(Echo(), "sgd", "mse").fit(numbered(2), steps_per_epoch=3, verbose=0)
+
+
+def lengths(samples):
+    if isinstance(samples[0], str | torch.Tensor):
+        samples = [(one, 0) for one in samples]
+    return tuple(torch.tensor([(len(one), float(label)) for one, label in samples]).T)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda n: ("a" * n, 0),
+        lambda n: ["a" * n, 0],
+        lambda n: ([7] * n, 0),
+        lambda n: (np.ones(n), 0),
+        lambda n: "a" * n,
+        torch.ones,
+    ],
+)
+def test_any_list_with_a_collate_fn_is_a_dataset(sample):
+    model, rows = compiled(Echo(), "sgd", "mae", learning_rate=0), [*map(sample, (1, 2, 6))]
+    options = {"verbose": 0, "batch_size": 2, "loader_options": {"collate_fn": lengths}}
+    history = model.fit(rows, validation_data=rows[:2], **options).history
+    assert history["loss"] + history["val_loss"] == pytest.approx([3, 1.5])
+    assert model.fit(rows, validation_split=0.3, **options).history["val_loss"] == [6]
+    assert model.evaluate(rows, **options) == pytest.approx(3)
+    assert model.predict(rows, **options).tolist() == [1, 2, 6]
+
+
+def test_beside_a_dataset_a_validation_list_is_samples_only_if_it_cannot_be_batches():
+    model, rows = compiled(Echo(), "sgd", "mae", learning_rate=0), [("a", 0), ("abc", 0)]
+    options = {"verbose": 0, "loader_options": {"collate_fn": lengths}}
+    for held_out in (rows, [lengths(rows)], ([1.0, 3.0], [0.0, 0.0])):
+        history = model.fit(Samples(rows), validation_data=held_out, **options).history
+        assert history["val_loss"] == [2]
 
 
 def test_a_collate_fn_serves_training_and_validation_and_a_sampler_only_training():
@@ -250,39 +358,6 @@ def test_arguments_that_do_not_suit_a_stream_are_an_error(arguments, message):
         model.fit(**{"x": DataLoader(TensorDataset(*table()), 4), "verbose": 0, **arguments})
 
 
-@pytest.mark.parametrize("as_dataset", [False, True])
-def test_validation_split_takes_the_tail_before_shuffling(as_dataset):
-    model, x = compiled(Recorder(), "sgd", "mse"), torch.arange(10.0)
-    data = [Samples(pairs(x, x))] if as_dataset else [x, x]
-    model.fit(*data, epochs=2, validation_split=0.3, verbose=0)
-    assert sorted(model.module.seen[True]) == sorted([*range(7)] * 2)
-    assert model.module.seen[False] == [7, 8, 9] * 2
-
-
-def test_validation_split_takes_its_weights_along():
-    model = compiled(Echo(), "sgd", "mae", learning_rate=0)
-    logs = model.fit([0.0] * 2, [1, 1], validation_split=0.5, sample_weight=[2, 5], verbose=0)
-    assert (logs.history["loss"], logs.history["val_loss"]) == ([2], [5])
-
-
-@pytest.mark.parametrize("form", ["labels", "one-hot", "column", "targets", "function"])
-def test_iris_as_shipped_warns_that_a_class_is_never_trained_on(form):
-    x, y = load_iris(return_X_y=True)
-    data = Samples(pairs(x, y))
-    data.targets = y.tolist()
-    arguments = {"one-hot": (x, np.eye(3)[y]), "column": (x, y[:, None]), "targets": (data,)}
-    loss = (lambda p, y: F.cross_entropy(p, y)) if form == "function" else "cross_entropy"
-    model = compiled(mlp(), "sgd", loss, ["accuracy"])
-    with pytest.warns(UserWarning, match=r"\[2\].*never trained on.*Shuffle"):
-        model.fit(*arguments.get(form, (x, y)), validation_split=1 / 3, verbose=0)
-
-
-def test_a_split_that_validates_on_one_class_warns():
-    model = compiled(mlp(), "sgd", "cross_entropy")
-    with pytest.warns(UserWarning, match=r"\[0, 1\].*never validated"):
-        model.fit(*load_iris(return_X_y=True), validation_split=0.2, verbose=0)
-
-
 class Batches:
     """A Keras Sequence."""
 
@@ -307,15 +382,3 @@ def test_a_keras_sequence_gives_whole_batches_and_is_told_when_an_epoch_ends():
     assert [(sorted(epoch[:3]), epoch[3]) for epoch in epochs] == [([0, 1, 2], "end")] * 4
     assert len(set(epochs)) > 1
     assert model.predict(batches, verbose=0).tolist() == [0, 1, 2, 3, 4, 5]
-
-
-def test_labels_in_the_place_of_the_weights_get_a_warning():
-    class Masked(Echo):
-        def forward(self, ids, mask=None):
-            return super().forward(ids if mask is None else ids * mask)
-
-    ids, mask, labels = torch.ones(4, 2), torch.ones(4, 2), torch.arange(4)
-    model = compiled(Masked(), "sgd", "mse")
-    with pytest.warns(UserWarning, match=r"nest the inputs: \(\(ids, mask\), labels\)"):
-        model.fit(TensorDataset(ids, mask, labels), verbose=0)
-    model.fit(TensorDataset(ids, mask, labels.float()), verbose=0)

@@ -1,10 +1,7 @@
 """Datasets, loaders and frames as other libraries make them."""
 
-import copy
-
 import h5py
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -105,21 +102,10 @@ def test_small_integer_codes_reach_an_embedding(dtype):
     torch.testing.assert_close(model.predict(codes, 2, 0), expected)
 
 
-def test_a_frame_with_its_columns_in_another_order_gets_a_warning(tmp_path):
-    frame = pd.DataFrame({"a": [1.0, 2.0], "b": [3.0, 4.0]})
-    model = compiled(nn.Linear(2, 1), "sgd", "mse")
-    model.fit(frame, [0.0, 1.0], verbose=0)
-    model.predict(frame.rename(columns={"a": "c"}), verbose=0)
-    model.save(tmp_path / "model.h5")
-    for one in (model, copy.deepcopy(model), kt.Model.load(tmp_path / "model.h5")):
-        with pytest.warns(UserWarning, match=r"\['b', 'a'\].*\['a', 'b'\]"):
-            one.predict(frame[["b", "a"]], verbose=0)
-
-
 def test_shuffling_compressed_chunks_that_outgrow_the_cache_gets_a_warning(tmp_path):
     model = compiled(nn.Linear(64, 1), "sgd", "mse")
     with h5py.File(tmp_path / "data.h5", "w", rdcc_nbytes=1024) as file:
         x = file.create_dataset("x", data=np.zeros((40, 64)), chunks=(20, 64), compression="gzip")
-        with pytest.warns(UserWarning, match="one row a chunk"):
+        with pytest.warns(kt.exceptions.PerformanceWarning, match="one row a chunk"):
             model.fit(x, np.zeros(40), verbose=0)
         model.fit(x, np.zeros(40), shuffle=False, verbose=0)

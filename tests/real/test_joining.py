@@ -71,24 +71,34 @@ def test_one_sample_without_its_first_axis_gets_the_advice(width):
         kt.Model(nn.Linear(width, 3)).predict(np.ones(width), verbose=0)
 
 
-def test_a_loader_that_may_reorder_rows_warns_or_is_put_in_order():
-    data = TensorDataset(torch.arange(6.0))
-    sampler = BatchSampler(RandomSampler(data), 2, False)
-    with pytest.warns(UserWarning, match="RandomSampler"):
-        predict(torch.clone, DataLoader(data, None, sampler=sampler))
-    in_order = BatchSampler(torch.utils.data.SequentialSampler(data), 2, False)
-    assert predict(torch.clone, DataLoader(data, None, sampler=in_order)).tolist() == [*range(6)]
+def test_a_loader_whose_sampler_makes_the_batches_is_put_in_order():
+    data = TensorDataset(torch.arange(7.0))
+    sampler = BatchSampler(RandomSampler(data), 2, True)
+    assert predict(torch.clone, DataLoader(data, None, sampler=sampler)).tolist() == [*range(7)]
+
+
+class Overtaken(torch.utils.data.Dataset):
+    """Its first sample is not ready until the other worker has gone on to the last."""
+
+    def __init__(self):
+        self.has_gone_on = torch.multiprocessing.get_context("fork").Event()
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if index == 0:
+            self.has_gone_on.wait(60)
+        elif index == 3:
+            self.has_gone_on.set()
+        return float(index)
 
 
 @pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore:.*(worker processes|fork)")
-def test_loader_processes_that_may_overtake_each_other_warn():
-    data = TensorDataset(torch.arange(6.0))
-    in_order = BatchSampler(torch.utils.data.SequentialSampler(data), 2, False)
-    with pytest.warns(UserWarning, match="in_order=False"):
-        predict(
-            torch.clone, DataLoader(data, None, sampler=in_order, num_workers=2, in_order=False)
-        )
+def test_loader_processes_do_not_overtake_each_other():
+    loader = DataLoader(Overtaken(), num_workers=2, in_order=False, multiprocessing_context="fork")
+    assert predict(torch.clone, loader).tolist() == [0, 1, 2, 3]
 
 
 def test_the_default_batch_is_small_where_each_feature_has_a_network():

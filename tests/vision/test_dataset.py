@@ -3,10 +3,12 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch import nn
+from torch.utils.data import DataLoader, Subset
 from torchvision import transforms
 from torchvision.transforms import v2
 
+import kerastorch as kt
 from kerastorch.vision import image_dataset_from_directory
 
 
@@ -49,12 +51,30 @@ def test_validation_gets_the_transform_but_no_augmentation(load):
     torch.testing.assert_close(validation[0][0], (plain - 0.5) / 0.25)
 
 
-def test_a_random_transform_on_validation_warns_and_spares_the_random_state(load):
-    before = torch.get_rng_state()
-    with pytest.warns(UserWarning, match="augmentation=") as caught:
-        load(validation_split=0.2, subset="both", transform=v2.RandomHorizontalFlip())
-    assert caught[0].filename == __file__
+def test_a_random_transform_on_validation_is_an_error_and_the_random_state_is_spared(load):
+    before, split = torch.get_rng_state(), {"validation_split": 0.2, "subset": "both"}
+    with pytest.raises(ValueError, match="augmentation="):
+        load(transform=v2.RandomHorizontalFlip(), **split)
+    load(transform=v2.RandomHorizontalFlip(p=0), **split)
+    load(transform=v2.RandomHorizontalFlip(), labels=None, **split)
     assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Subset(data, range(36))])
+def test_the_split_of_fit_takes_from_each_class_and_augments_only_training(load, wrap):
+    class Watched(kt.Model):
+        def compute_loss(self, x, y, y_pred, sample_weight, training):
+            seen[training].update(zip(y.tolist(), (x.amin((1, 2, 3)) > 5).tolist(), strict=True))
+            return super().compute_loss(x, y, y_pred, sample_weight)
+
+    seen, model = (
+        {True: Counter(), False: Counter()},
+        Watched(nn.Sequential(nn.Flatten(), nn.Linear(72, 4))),
+    )
+    model.compile("sgd", "cross_entropy")
+    model.fit(wrap(load(augmentation=lambda image: image + 9)), validation_split=7 / 36, verbose=0)
+    assert seen[True] == {(0, True): 16, (1, True): 8, (2, True): 4, (3, True): 1}
+    assert seen[False] == {(0, False): 4, (1, False): 2, (2, False): 1}
 
 
 @pytest.mark.parametrize("transform", [transforms.ToTensor(), [v2.Identity()]])

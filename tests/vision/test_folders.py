@@ -20,9 +20,11 @@ def test_stray_files_and_folders_are_skipped(write):
     assert (dataset.class_names, dataset.file_paths) == (["cat"], [str(folder / "cat/1.png")])
 
 
-def test_images_outside_the_class_folders_get_a_warning(write):
-    with pytest.warns(UserWarning, match="1 images, such as .*lost.png"):
-        assert len(image_dataset_from_directory(write("cat/1.png", "lost.png"))) == 1
+def test_images_outside_the_class_folders_are_left_out_only_on_request(write):
+    folder = write("cat/1.png", "lost.png")
+    with pytest.raises(ValueError, match="1 images, such as .*lost.png.*class_names"):
+        image_dataset_from_directory(folder)
+    assert len(image_dataset_from_directory(folder, class_names=["cat"])) == 1
 
 
 def test_class_names_set_the_order_and_may_be_fewer_or_more_than_the_folders(write):

@@ -138,10 +138,13 @@ def test_a_split_leaves_a_rare_tag_in_training(tmp_path, seed):
         (["1", "2", "tbd", "1"], "Line 4 .*others are numbers"),
     ],
 )
-def test_labels_that_are_probably_no_classes_get_a_warning(tmp_path, cells, message):
-    with pytest.warns(UserWarning, match=message):
+def test_labels_that_are_probably_no_classes_are_an_error(tmp_path, cells, message):
+    with pytest.raises(ValueError, match=message):
         table(tmp_path, "label", cells)
     assert len(table(tmp_path, "label", ["red fox", "red deer", "fox"]).class_names) == 3
+    assert table(tmp_path, "label", cells, class_names=sorted(set(cells))).targets
+    many = ["baseball bat", "baseball", "bat", *(f"class{index}" for index in range(20))]
+    assert len(table(tmp_path, "label", many).class_names) == 23
 
 
 @pytest.mark.parametrize(
