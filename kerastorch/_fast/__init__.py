@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from kerastorch._base.crew import current_task
 from kerastorch._base.isolation import open_blocks
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.protocols import Trainer
@@ -15,6 +14,7 @@ from kerastorch._fast.channels_last import with_channels_last
 from kerastorch._fast.compiled.step import CompiledStep
 from kerastorch._fast.fused import FusedUpdate
 from kerastorch._fast.stacked.member import Member
+from kerastorch._fast.stacked.pool import current_task
 from kerastorch._fast.threads import OneThreadIfTiny
 from kerastorch._fast.torch_private import new_optimizer
 

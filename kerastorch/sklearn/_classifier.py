@@ -1,4 +1,4 @@
-"""`TorchClassifier`."""
+"""`TorchClassifier`, and its `class_weight` as a weight for each sample."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,9 +13,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from kerastorch import Model
-from kerastorch._base.messages import warn
-from kerastorch.sklearn._class_weights import weigh_classes
-from kerastorch.sklearn._compiling import build_loss, check_output, meaning_of
+from kerastorch._base.messages import check_number, warn
+from kerastorch.sklearn._building import build_loss, check_output, meaning_of
 from kerastorch.sklearn._estimator import NO_DATA, TorchEstimator
 from kerastorch.sklearn._rows import Rows
 
@@ -237,7 +236,7 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
     def _prepare(self, rows: Rows, fresh: bool) -> Rows:
         if (asked := self._settings()["class_weight"]) is None:
             return rows
-        return replace(rows, weight=weigh_classes(asked, self.classes_, rows))
+        return replace(rows, weight=_weigh_classes(asked, self.classes_, rows))
 
     def _split(self, rows: Rows, groups: Any, params: dict[str, Any]) -> tuple[Rows, Rows | None]:
         rows, validation = super()._split(rows, groups, params)
@@ -270,3 +269,40 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         if self._one_against_rest():
             return np.asarray(y[:, None] == np.arange(len(self.classes_)), dtype=np.float32)
         return y if self._picks_one_column() else y.astype(np.float32).reshape(len(y), -1)
+
+
+def _weigh_classes(asked: Any, classes: NDArray[Any], rows: Rows) -> NDArray[Any]:
+    """Return the rows' weights times their classes'. Multi-label rows get one for each label."""
+    weight = np.ones(len(rows.y)) if rows.weight is None else rows.weight
+    if rows.y.ndim == 1:
+        return _weigh(asked, classes.tolist(), rows.y, weight)
+    each = asked if isinstance(asked, list | tuple) else [asked] * len(classes)
+    if len(each) != len(classes):
+        raise ValueError(
+            f"class_weight has {len(each)} entries, but y has {len(classes)} labels. Pass one "
+            "such as {0: 1, 1: 5} for each."
+        )
+    columns = zip(each, rows.y.T, strict=True)
+    return np.column_stack([_weigh(one, [0, 1], column, weight) for one, column in columns])
+
+
+def _weigh(asked: Any, labels: list[Any], y: NDArray[Any], weight: NDArray[Any]) -> NDArray[Any]:
+    if isinstance(asked, str) and asked == "balanced":
+        totals = np.bincount(y, weight, len(labels))
+        table = totals.sum() / np.where(totals > 0, np.count_nonzero(totals) * totals, np.inf)
+        return np.asarray(weight * table[y])
+    if not isinstance(asked, Mapping):
+        raise ValueError(
+            "class_weight must be None, 'balanced' or a dict from label to weight, "
+            f"but got {asked!r}."
+        )
+    unknown = [label for label in asked if label not in labels]
+    # As in scikit-learn: a fold may lack a rare class, if every class that it has is weighted.
+    if unknown and any(label not in asked for label in labels):
+        raise ValueError(
+            f"class_weight has the keys {unknown}, but the classes are {labels}. "
+            "Use the labels as they are in y."
+        )
+    for label, value in asked.items():
+        check_number(f"class_weight[{label!r}]", value)
+    return np.asarray(weight * np.array([asked.get(label, 1) for label in labels], float)[y])

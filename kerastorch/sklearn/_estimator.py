@@ -3,7 +3,7 @@
 from abc import ABCMeta, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,20 +19,21 @@ from kerastorch._base.isolation import seeded
 from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch._base.tree import map_leaves
 from kerastorch._base.undo import refill
-from kerastorch.sklearn import _compiling as compiling
+from kerastorch._migrations.estimators import upgrade_estimator
+from kerastorch.losses import OutputSpec
+from kerastorch.sklearn import _building as building
 from kerastorch.sklearn._callbacks import callbacks_for_fit, new_fit_name
 from kerastorch.sklearn._copying import Memo, copied
-from kerastorch.sklearn._datasets import Samples, as_samples
-from kerastorch.sklearn._fitted import Fitted  # Pickles of release 0.1.0 look for it here.
 from kerastorch.sklearn._inputs import (
+    DatasetRows,
     as_plain,
     check_x,
     columns_of,
     count_rows,
     shape_of,
     take_rows,
+    wrap_dataset,
 )
-from kerastorch.sklearn._network import as_scores, build_model, build_module
 from kerastorch.sklearn._options import options_for
 from kerastorch.sklearn._parameters import Parameters
 from kerastorch.sklearn._pickling import for_pickle, from_pickle
@@ -54,11 +55,77 @@ NO_DATA = (None, None, None)
 _BUILT_ONCE = ("module", "model_class", "scale_target")
 
 
+@dataclass
+class Fitted:
+    """What a later call needs to go on from."""
+
+    params: dict[str, Any]  # As they were at the latest call that trained.
+    seed: int
+    input_shape: Any  # Of a sample. For several inputs, a dict or list of shapes.
+    default_network: bool
+    width: int = 0  # Of the module's output.
+    meaning: OutputSpec = field(default_factory=OutputSpec)
+    device: Any = None  # The value of `device` that the model was last moved for.
+    parked: bool = False  # On the CPU only because it was pickled or loaded.
+    calls: int = 0
+    weight_sum: float = 0.0
+    weight_count: int = 0
+    name: str = ""  # What `{fit}` stands for.
+    columns: dict[str, list[str]] = field(default_factory=dict)  # Of the frames among `Inputs`.
+
+    def in_order(self, x: Any, columns: dict[str, list[str]], estimator: str) -> Any:
+        """Check that `x` has the fitted inputs and `columns`, and return them in that order."""
+        names, expected = (
+            set(shape) if isinstance(shape, dict) else None
+            for shape in (shape_of(x), self.input_shape)
+        )
+        if names != expected:
+            got, wanted = (
+                f"the inputs {sorted(n)}" if n else "no named inputs" for n in (names, expected)
+            )
+            raise ValueError(f"X has {got}, but {estimator} was fitted on {wanted}.")
+        for name, found in columns.items():
+            if found != self.columns.get(name, found):
+                raise ValueError(
+                    f"X[{name!r}] has the columns {found}, but was fitted with "
+                    f"{self.columns[name]}. Pass the same ones, in that order."
+                )
+        return {name: x[name] for name in self.input_shape} if isinstance(x, dict) else x
+
+    def check_for_default_network(self, shape: Any, gets_nan: bool, estimator: str) -> None:
+        if not isinstance(shape, tuple):
+            raise ValueError(
+                "X has several inputs, but the default network takes one. Pass a module whose "
+                "forward takes them all."
+            )
+        if gets_nan:
+            raise ValueError(
+                "allow_nan=True is for a module that handles NaN, which the default network does "
+                "not. Pass such a module, or use TabularClassifier or TabularRegressor."
+            )
+        if shape != self.input_shape:  # A module of the user's may take any image size.
+            raise ValueError(
+                f"X has samples of shape {shape}, but {estimator} was fitted on samples of shape "
+                f"{self.input_shape}."
+            )
+
+    def relative_weights(self, rows: Rows, partial: bool) -> NDArray[Any] | None:
+        """Return the rows' weights, scaled to a mean of 1."""
+        # Over all calls of partial_fit, so that a heavy chunk counts for more than a light one.
+        if not partial:
+            self.weight_sum, self.weight_count = 0.0, 0
+        self.weight_sum += len(rows.y) * (1.0 if rows.weight is None else rows.weight.mean())
+        self.weight_count += len(rows.y)
+        mean = self.weight_sum / self.weight_count
+        weight = np.ones(len(rows.y)) if rows.weight is None and mean != 1 else rows.weight
+        return None if weight is None else weight / mean
+
+
 class TorchEstimator(Parameters, metaclass=ABCMeta):
     model_: Model
     history_: dict[str, list[Any]]
     _fitted: Fitted
-    # For pickles from before these parameters.
+    # For a subclass that does not take these parameters.
     model_class: Any = None
     allow_nan: bool = False
 
@@ -109,7 +176,10 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         return for_pickle(super().__getstate__(), self.get_params(deep=False))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(from_pickle(state))
+        state = from_pickle(upgrade_estimator(state))
+        if "_fitted" in state:
+            state["_fitted"] = Fitted(**state["_fitted"])
+        super().__setstate__(state)
 
     def __deepcopy__(self: AnyEstimator, memo: Memo) -> AnyEstimator:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -155,7 +225,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         return asked
 
     def _as_scores(self, output: Any) -> NDArray[Any]:
-        return as_scores(output)
+        return building.as_scores(output)
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
@@ -230,7 +300,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         if not (isinstance(batch_size, str) and batch_size == "auto"):
             check_count("batch_size, unless it is 'auto',", batch_size)
         if partial:
-            compiling.check_open_ended(compiling.build_scheduler(params))
+            building.check_open_ended(building.build_scheduler(params))
         if held_out[0] is None and any(part is not None for part in held_out):
             raise ValueError("Validation data needs both X_val and y_val. Pass both, or neither.")
         if held_out[0] is not None and split:
@@ -242,8 +312,8 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             )
 
     def _changes(self, params: dict[str, Any]) -> list[str]:
-        before = {"model_class": None, "allow_nan": False, **self._fitted.params}
-        changed = compiling.changed_names(before, params)
+        before = self._fitted.params
+        changed = building.changed_names(before, params)
         fixed = [name for name in changed if name.partition("__")[0] in _BUILT_ONCE]
         if fixed := [name for name in fixed if not isinstance(before.get(name), LoadError)]:
             raise ValueError(
@@ -262,8 +332,8 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             ) from None
 
     def _read(self, given: Given, suffix: str, reset: bool) -> tuple[Any, NDArray[Any], Any]:
-        X, y, weight = as_samples(given[0]), *given[1:]
-        if isinstance(X, Samples):
+        X, y, weight = wrap_dataset(given[0]), *given[1:]
+        if isinstance(X, DatasetRows):
             y, weight = X.targets(y, weight)
         if y is None:
             raise ValueError(
@@ -298,7 +368,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         if fitted.default_network:
             gets_nan = self.allow_nan and self.model_class is None
             fitted.check_for_default_network(shape_of(x), gets_nan, type(self).__name__)
-        if isinstance(x, Samples):
+        if isinstance(x, DatasetRows):
             return x
         if fitted.default_network and x.dtype.kind != "f":
             return x.astype(np.float64)
@@ -314,37 +384,37 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         return hold_out(rows, asked, groups, params["shuffle"], self._fitted.seed)
 
     def _network(self, x: Any, n_outputs: int, params: dict[str, Any]) -> nn.Module:
-        return build_module(params["module"], options_for("module", params), shape_of(x), n_outputs)
+        return building.build_module(
+            params["module"], options_for("module", params), shape_of(x), n_outputs
+        )
 
     def _build(self, x: Any, n_outputs: int, params: dict[str, Any]) -> None:
         fitted = self._fitted
         module = self._network(x, n_outputs, params)
         options = options_for("model_class", params)
-        model = build_model(params["model_class"], options, module, self.device)
+        model = building.build_model(params["model_class"], options, module, self.device)
         first = take_rows(x, np.arange(min(2, count_rows(x))))
         # Autocast would pass float64 by.
         wide = device_capabilities(model.device).float64 and params["precision"] == "float32"
         if fitted.default_network and wide and getattr(x, "dtype", None) == np.float64:
             module.double()
         # Before compile, since a lazy layer makes its parameters now.
-        first = first.stacked(2) if isinstance(first, Samples) else first
+        first = first.stacked(2) if isinstance(first, DatasetRows) else first
         output = model.predict(first, verbose=0)
         fitted.width = self._as_scores(output).shape[1]
         loss = self._inspect(model, first, output, params)
-        fitted.meaning = compiling.meaning_of(loss, params["from_logits"])
-        compiling.compile_model(
-            model, {**params, "metrics": self._metrics(params["metrics"])}, loss
-        )
+        fitted.meaning = building.meaning_of(loss, params["from_logits"])
+        building.compile_model(model, {**params, "metrics": self._metrics(params["metrics"])}, loss)
         self.history_, self.model_ = {}, model
 
     def _update(self, params: dict[str, Any], changed: list[str]) -> None:
         fitted = self._fitted
         self._move()
-        if any(name.partition("__")[0] in compiling.COMPILED for name in changed):
-            loss = self._choose_loss(fitted.width, compiling.build_loss(params))
-            meaning = compiling.meaning_of(loss, params["from_logits"])
+        if any(name.partition("__")[0] in building.COMPILED for name in changed):
+            loss = self._choose_loss(fitted.width, building.build_loss(params))
+            meaning = building.meaning_of(loss, params["from_logits"])
             params = {**params, "metrics": self._metrics(params["metrics"])}
-            compiling.recompile(self.model_, params, loss, changed)
+            building.recompile(self.model_, params, loss, changed)
             fitted.meaning = meaning
 
     def _move(self) -> None:
@@ -370,8 +440,8 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         x, y, weight = self._for_model(rows, fitted.relative_weights(rows, partial))
         arguments = self._fit_arguments(rows, fitted.params)
         if validation is not None:
-            own = validation.weight
-            held_out = self._for_model(validation, None if own is None else own / own.mean())
+            given = validation.weight
+            held_out = self._for_model(validation, None if given is None else given / given.mean())
             held_out_parts = tuple(part for part in held_out if part is not None)
             arguments["validation_data"] = held_out_parts if held_out_parts[1:] else held_out[0]
         if partial:
@@ -393,14 +463,14 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
 
     def _for_model(self, rows: Rows, weight: NDArray[Any] | None) -> tuple[Any, Any, Any]:
         y = self._targets(rows.y)
-        if isinstance(rows.x, Samples):
+        if isinstance(rows.x, DatasetRows):
             return rows.x.joined(y, weight), None, None
         return rows.x, y, weight
 
     def _to_predict(self, X: Any) -> tuple[Any, int | None]:
         """Return `X` as the model takes it, and a batch size. The model is then on its device."""
         check_is_fitted(self)
-        x = self._inputs(self._check_x(as_samples(X), reset=False))
+        x = self._inputs(self._check_x(wrap_dataset(X), reset=False))
         # A pickle from a GPU machine must predict where there is none.
         with suppress(ValueError) if self._fitted.device == self.device else nullcontext():
             self._move()

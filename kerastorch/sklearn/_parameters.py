@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from kerastorch import LoadError
 from kerastorch._base.messages import suggest
+from kerastorch.sklearn._building import FROM_DATA, default_network
 from kerastorch.sklearn._callbacks import named_callbacks
 from kerastorch.sklearn._copying import copied
-from kerastorch.sklearn._network import FROM_DATA, default_network
 from kerastorch.sklearn._options import REQUIRED, Part, arguments_of
 from kerastorch.sklearn._storing import Storable
 

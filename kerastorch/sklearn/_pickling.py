@@ -11,7 +11,6 @@ from torch.nn.utils import parametrize
 
 from kerastorch._base.messages import warn
 from kerastorch.sklearn._copying import Memo, copied, reports_to_this_process
-from kerastorch.sklearn._fitted import Fitted
 
 
 def for_pickle(state: dict[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,8 +43,6 @@ def from_pickle(state: Mapping[str, Any]) -> dict[str, Any]:
         )
     for module in state.pop("_parametrized", ()):
         _parametrize_again(module)
-    if "_fitted" in state:  # Release 0.1.0 pickled the record itself, with fewer fields.
-        state["_fitted"] = Fitted(**getattr(state["_fitted"], "__dict__", state["_fitted"]))
     return state
 
 

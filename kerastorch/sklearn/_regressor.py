@@ -16,9 +16,14 @@ from kerastorch import Model
 from kerastorch._base.messages import check_choice, warn
 from kerastorch.losses import Quantile
 from kerastorch.metrics import Rescaled
-from kerastorch.sklearn._compiling import build_loss, meaning_of, moves_with_targets
+from kerastorch.sklearn._building import (
+    as_scores,
+    build_loss,
+    meaning_of,
+    moves_with_targets,
+    overrides_loss,
+)
 from kerastorch.sklearn._estimator import NO_DATA, TorchEstimator
-from kerastorch.sklearn._network import as_scores, has_own_loss
 from kerastorch.sklearn._rows import Rows, check_some_weight
 
 _HAS_A_ZERO = "depends on where zero is"
@@ -220,9 +225,9 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
 
     def _warn_of_scaling(self, loss: Any, model_class: Any) -> None:
         """Say where "auto" may have changed what the user's loss means."""
-        is_own = meaning_of(loss, None).kind is None and self._fitted.width == self.n_outputs_
+        is_custom = meaning_of(loss, None).kind is None and self._fitted.width == self.n_outputs_
         options = loss.keywords if isinstance(loss, partial) else getattr(loss, "__dict__", {})
-        if is_own or has_own_loss(model_class):
+        if is_custom or overrides_loss(model_class):
             harm = "ruins one that depends on where zero is, such as MAPE or Tweedie"
         elif name := next((key for key in ("delta", "beta") if options.get(key, 1) != 1), None):
             harm = f"makes its {name}={options[name]} a number of standard deviations of y"
@@ -252,8 +257,8 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
 
     def _choose_loss(self, width: int, asked: Any) -> Any:
         loss = "mse" if asked is None else asked
-        own_step = has_own_loss(self._settings()["model_class"])
-        if width != self.n_outputs_ and not own_step and not self._takes_more(loss, width):
+        custom_step = overrides_loss(self._settings()["model_class"])
+        if width != self.n_outputs_ and not custom_step and not self._takes_more(loss, width):
             raise ValueError(
                 f"module gives {width} outputs a sample, but y has {self.n_outputs_}. Give it one "
                 "for each, or pass a class or function that takes n_outputs, or a loss that takes "

@@ -1,10 +1,11 @@
-"""`TabularClassifier` and `TabularRegressor`."""
+"""`TabularClassifier` and `TabularRegressor`, and the folds of their members."""
 
 import math
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
@@ -16,14 +17,14 @@ from kerastorch.sklearn._classifier import TorchClassifier
 from kerastorch.sklearn._estimator import Given, TorchEstimator
 from kerastorch.sklearn._regressor import TorchRegressor
 from kerastorch.sklearn._rows import Rows, check_some_weight, hold_out
-from kerastorch.sklearn._tabular_columns import Table, read_table
+from kerastorch.sklearn._tabular_columns import RawTable, read_table
 from kerastorch.sklearn._tabular_encoding import encode, follow_tails, learn_encoding
-from kerastorch.sklearn._tabular_folds import deal_folds, rows_that_count
-from kerastorch.sklearn._tabular_linear import Task, fit_linear
+from kerastorch.sklearn._tabular_linear import LinearProblem, fit_linear
 
 _LOGITS_OF: dict[str, Any] = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
 _NEARLY_LINEAR = 0.1  # The share of the target's variance that the linear model may leave.
 _VALUES_A_BATCH = 2**21  # In prediction, where a wide table's bins would else fill the memory.
+_MOST_COPIES = 5  # On average. With more, holding out all of a row's would leave a gap.
 
 
 class _Averaging(WeightAveraging):
@@ -72,7 +73,7 @@ class TabularEstimator(TorchEstimator):
         groups = None if has_folds else groups
         super()._check_values({**params, "epochs": 0}, held_out, groups, partial)
 
-    def _check_x(self, X: Any, reset: bool) -> Table:
+    def _check_x(self, X: Any, reset: bool) -> RawTable:
         table = read_table(X)
         validate_data(self, X, reset=reset, skip_check_array=True)
         return table
@@ -89,14 +90,16 @@ class TabularEstimator(TorchEstimator):
                 f"{total} samples."
             )
         check_some_weight("training", rows.weight)
-        rows, places = rows_that_count(rows)
+        rows, places = _rows_that_count(rows)
         groups = None if groups is None else np.asarray(groups)[places]
-        return replace(rows, x=replace(rows.x, folds=deal_folds(rows.y, groups, count, seed))), None
+        return replace(
+            rows, x=replace(rows.x, folds=_deal_folds(rows.y, groups, count, seed))
+        ), None
 
     def _learn_inputs(self, rows: Rows) -> None:
         self._encoding = learn_encoding(rows.x.columns, rows.y)
 
-    def _inputs(self, x: Table) -> dict[str, Any]:
+    def _inputs(self, x: RawTable) -> dict[str, Any]:
         return encode(self._encoding, x.columns) | ({} if x.folds is None else {"folds": x.folds})
 
     def _build(self, x: Any, n_outputs: int, params: dict[str, Any]) -> None:
@@ -142,14 +145,14 @@ class TabularEstimator(TorchEstimator):
         network: Any = self.model_.module
         width, count = self._fitted.width, len(rows.y)
         weight = np.ones(count) if rows.weight is None else rows.weight / rows.weight.mean()
-        task = Task(
+        problem = LinearProblem(
             *(rows.x["numbers"], rows.x["levels"], self._encoding["n_levels"]),
             *(self._targets(rows.y), width, self._choose_loss(width, None)),
             *(weight.reshape(count, -1), trains),
         )
-        numbers, levels, bias, loss = fit_linear(task)
-        network.set_linear(numbers, levels, bias, math.sqrt(loss) if task.loss == "mse" else 1.0)
-        if task.loss == "mse" and loss < _NEARLY_LINEAR:
+        numbers, levels, bias, loss = fit_linear(problem)
+        network.set_linear(numbers, levels, bias, math.sqrt(loss) if problem.loss == "mse" else 1.0)
+        if problem.loss == "mse" and loss < _NEARLY_LINEAR:
             follow_tails(self._encoding)
         # As in the lasso, a column has to show more than chance would in so many rows.
         network.sparsity = float(self._fitted.params["sparsity"] * loss / math.sqrt(count))
@@ -297,3 +300,41 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         **part__option: Any,
     ) -> None:
         self._store(locals())
+
+
+def _rows_that_count(rows: Rows) -> tuple[Rows, NDArray[Any]]:
+    """Return the rows that have weight, with copies merged, and their places.
+
+    Copies come from resampling, and one that is held out while another is trained on would reward
+    memorising. But where equal inputs have different targets, or most rows repeat, the columns
+    just have few values, and each row is a sample of its own.
+    """
+    weight = np.ones(len(rows.y)) if rows.weight is None else rows.weight
+    places = np.flatnonzero(weight)
+    inputs = np.zeros(len(places), np.int64)
+    for column in rows.x.columns:
+        values, ranks = np.unique(column.values[places], return_inverse=True)
+        inputs = np.unique(inputs * len(values) + ranks, return_inverse=True)[1]
+        if inputs.max() + 1 == len(places):
+            break
+    first = places[np.unique(inputs, return_index=True)[1]]
+    if len(places) <= _MOST_COPIES * len(first) and (rows.y[first][inputs] == rows.y[places]).all():
+        places, weight = first, np.bincount(inputs, weight[places])
+    else:
+        weight = weight[places]
+    kept = Rows(rows.x.take(places), rows.y[places], weight)
+    return replace(kept, weight=None) if (weight == 1).all() else kept, places
+
+
+def _deal_folds(y: NDArray[Any], groups: Any, count: int, seed: int) -> NDArray[Any]:
+    """Return each row's fold. Groups stay whole, and without them classes are shared out evenly."""
+    generator = np.random.default_rng(seed)
+    if groups is not None:
+        names, group = np.unique(groups, return_inverse=True)
+        if len(names) < 2:
+            raise ValueError("groups has only one group, but one must be held out from training.")
+        return np.asarray(generator.permutation(len(names))[group] % count)
+    order = generator.permutation(len(y))
+    if y.ndim == 1:
+        order = order[np.argsort(y[order], kind="stable")]
+    return np.asarray(np.argsort(order) % count)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 
-from kerastorch.sklearn._tabular_columns import Column
+from kerastorch.sklearn._tabular_columns import RawColumn
 
 Encoding = dict[str, Any]
 # These three are in units of a column's range, from its least ordinary value to its greatest.
@@ -24,7 +24,7 @@ _JUMPS = 1.5  # Chance gives a median squared jump of 0.45 to 1 times the noise.
 _ROUGH = 0.2  # Values in no order give 0.9 times the variance of their means, and a curve about 0.
 
 
-def learn_encoding(columns: list[Column], y: NDArray[Any]) -> Encoding:
+def learn_encoding(columns: list[RawColumn], y: NDArray[Any]) -> Encoding:
     """Learn each column's scale or levels. Level 0 stands for all that were seen once or never."""
     columns = [one.as_written() for one in columns]
     kinds = [None if np.isnan(one.values).all() else one.kind for one in columns]
@@ -67,7 +67,7 @@ def follow_tails(encoding: Encoding) -> None:
             scaling["ceiling"] = scaling["high"] + _TAIL * (scaling["high"] - scaling["low"])
 
 
-def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]:
+def encode(encoding: Encoding, columns: list[RawColumn]) -> dict[str, NDArray[Any]]:
     parts, rows = list(_parts(columns, encoding["kinds"])), len(columns[0].values)
     numbers = np.empty((rows, len(encoding["numbers"])), np.float32)
     for index, one in enumerate(encoding["numbers"]):
@@ -84,10 +84,10 @@ def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]
     return {"numbers": numbers, "levels": levels}
 
 
-def _as_kind(column: Column, kind: Any) -> Column:
+def _as_kind(column: RawColumn, kind: Any) -> RawColumn:
     column = column.as_written() if kind == "number" else column
     if kind is None or np.isnan(column.values).all():  # An empty column's type means nothing.
-        return Column(column.name, kind or "number", np.full(len(column.values), np.nan))
+        return RawColumn(column.name, kind or "number", np.full(len(column.values), np.nan))
     if (column.kind, kind) == ("number", "text"):
         return column.as_text()
     if column.kind != kind:
@@ -99,15 +99,15 @@ def _as_kind(column: Column, kind: Any) -> Column:
     return column
 
 
-def _parts(columns: list[Column], kinds: list[Any]) -> Iterator[Column]:
+def _parts(columns: list[RawColumn], kinds: list[Any]) -> Iterator[RawColumn]:
     """Yield the columns, with each date as a trend, a season, a time of day and a weekday."""
     for column in map(_as_kind, columns, kinds):
         days = column.values
         if column.kind == "date":
             season = 2 * np.pi * np.floor(days) / 365.2425
             for values in (days, np.sin(season), np.cos(season), (days % 1).round(8)):
-                yield Column(column.name, "number", values)
-            yield Column(column.name, "text", np.floor(days) % 7, list("4560123"))
+                yield RawColumn(column.name, "number", values)
+            yield RawColumn(column.name, "text", np.floor(days) % 7, list("4560123"))
         else:
             yield column
 
@@ -173,9 +173,9 @@ def _acts_as_code(values: NDArray[Any], targets: NDArray[Any]) -> bool:
     return bool(beyond_chance and np.median(jumps) > _ROUGH * means.var(0).sum())
 
 
-def _as_category(column: Column, source: dict[str, Any]) -> Column:
+def _as_category(column: RawColumn, source: dict[str, Any]) -> RawColumn:
     """Return texts and codes as they are, and for other numbers whether they are missing."""
     if "scaling" not in source:
         return column.as_text()
     values = np.where(_is_ordinary(column.values, source["scaling"]), 0.0, np.nan)
-    return Column(column.name, "text", values, ["present"])
+    return RawColumn(column.name, "text", values, ["present"])

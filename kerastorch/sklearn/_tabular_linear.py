@@ -21,7 +21,7 @@ _CELLS = 2**18  # How many outputs are computed at a time.
 
 
 @dataclass
-class Task:
+class LinearProblem:
     """Encoded rows, and for each the weight that each member trains or validates on it with."""
 
     numbers: Array
@@ -34,43 +34,45 @@ class Task:
     trains: Array  # Booleans, a column for each member. The other rows are its validation data.
 
 
-def fit_linear(task: Task) -> tuple[Array, Array, Array, float]:
+def fit_linear(problem: LinearProblem) -> tuple[Array, Array, Array, float]:
     """Return the effects of the numbers and the levels, the bias, and the mean validation loss."""
-    solver, width = _Solver(task), task.numbers.shape[1]
-    groups = [np.unique(column[column > 0]) for column in task.levels.T]
-    rare = [g for g in groups if len(g) > max(_SPARSE_LEVELS, len(task.y) / _SPARSE_ROWS)]
-    penalty = np.ones(width + 1 + task.n_levels)  # For the numbers, the bias and the levels.
+    solver, width = _Solver(problem), problem.numbers.shape[1]
+    groups = [np.unique(column[column > 0]) for column in problem.levels.T]
+    rare = [g for g in groups if len(g) > max(_SPARSE_LEVELS, len(problem.y) / _SPARSE_ROWS)]
+    penalty = np.ones(width + 1 + problem.n_levels)  # For the numbers, the bias and the levels.
     shared = np.arange(len(penalty)) != width
     penalty[width] = 1e-3  # Enough to keep the bias of an absent class finite.
     for group in rare:
         penalty[width + group], shared[width + group] = 1e6, False
-    found = np.zeros((len(penalty), task.trains.shape[1] * task.n_outputs))
+    found = np.zeros((len(penalty), problem.trains.shape[1] * problem.n_outputs))
     found, loss = solver.descend(found, np.inf, penalty, shared, _PENALTIES, patience=2)
     for group in rare:
         found, loss = solver.descend(found, loss, penalty, width + group, _PENALTIES[2:-1], 1)
     found, loss = solver.select(found, loss, penalty, shared)
-    found = found.reshape(len(found), task.n_outputs, -1).swapaxes(1, 2)
-    each = {"cross_entropy": 1, "mse": task.n_outputs / 2}.get(task.loss, task.n_outputs)
-    loss /= each * (task.weight.mean(1) @ ~task.trains).sum()
+    found = found.reshape(len(found), problem.n_outputs, -1).swapaxes(1, 2)
+    each = {"cross_entropy": 1, "mse": problem.n_outputs / 2}.get(problem.loss, problem.n_outputs)
+    loss /= each * (problem.weight.mean(1) @ ~problem.trains).sum()
     return found[:width], found[width + 1 :], found[width], loss
 
 
 class _Solver:
-    def __init__(self, task: Task) -> None:
-        self.task, self.width = task, task.numbers.shape[1]
+    def __init__(self, problem: LinearProblem) -> None:
+        self.problem, self.width = problem, problem.numbers.shape[1]
         # Level 0 has no effect, so its place is free for the bias.
-        rows, columns = np.nonzero(task.levels)
-        every = np.arange(len(task.y))
-        places = np.r_[every, rows], np.r_[0 * every, task.levels[rows, columns]]
-        hot = sparse.csr_array((np.ones(len(places[0])), places), (len(every), 1 + task.n_levels))
-        size = max(_CELLS // (task.trains.shape[1] * task.n_outputs), 256)
+        rows, columns = np.nonzero(problem.levels)
+        every = np.arange(len(problem.y))
+        places = np.r_[every, rows], np.r_[0 * every, problem.levels[rows, columns]]
+        hot = sparse.csr_array(
+            (np.ones(len(places[0])), places), (len(every), 1 + problem.n_levels)
+        )
+        size = max(_CELLS // (problem.trains.shape[1] * problem.n_outputs), 256)
         cuts = [slice(start, start + size) for start in range(0, len(every), size)]
         self.chunks = [(cut, hot[cut], hot[cut].T) for cut in cuts]
-        weight = task.weight.mean(1) * task.trains.mean(1)
-        weight = weight * (1 if task.loss == "mse" else 0.15)  # The loss's usual curvature.
+        weight = problem.weight.mean(1) * problem.trains.mean(1)
+        weight = weight * (1 if problem.loss == "mse" else 0.15)  # The loss's usual curvature.
         self.diagonal = np.r_[np.full(self.width, weight.sum()), hot.T @ weight]
         few = every[:: 1 + len(every) // 5000]
-        head = task.numbers[few, :_WHITENED]
+        head = problem.numbers[few, :_WHITENED]
         head = np.hstack([head, hot[few][:, : _WHITENED - head.shape[1]].toarray()])
         self.gram = (head.T * weight[few]) @ head * (len(every) / len(few))
 
@@ -103,7 +105,7 @@ class _Solver:
 
         Each member goes by its own effects. The others' have seen its validation rows.
         """
-        outputs, trial = self.task.n_outputs, penalty[:, None].repeat(best.shape[1], 1)
+        outputs, trial = self.problem.n_outputs, penalty[:, None].repeat(best.shape[1], 1)
         for _ in range(_SELECTIONS if which.any() else 0):
             sizes = (best[which] ** 2).reshape(which.sum(), outputs, -1).sum(1) + 1e-30
             trial[which] = penalty[which, None] / np.tile(sizes / sizes.mean(0) + 1e-3, outputs)
@@ -133,7 +135,7 @@ class _Solver:
             return loss + np.vdot(pull, at) / 2, slope.ravel()
 
         # Beside one giant target, all that the other rows have to tell is in the last digits.
-        options = {"maxiter": 40, "maxcor": 5, "ftol": 1e-8 if self.task.loss == "mse" else 1e-5}
+        options = {"maxiter": 40, "maxcor": 5, "ftol": 1e-8 if self.problem.loss == "mse" else 1e-5}
         zero = np.zeros(start.size)
         return moved(
             optimize.minimize(objective, zero, jac=True, method="L-BFGS-B", options=options).x
@@ -141,25 +143,25 @@ class _Solver:
 
     def _loss(self, at: Array, training: bool) -> tuple[float, Array]:
         """Return the members' summed loss on their own rows or on the others, and its gradient."""
-        task, total, slope = self.task, 0.0, np.zeros_like(at)
+        problem, total, slope = self.problem, 0.0, np.zeros_like(at)
         for cut, hot, hot_transposed in self.chunks:
-            numbers, y = task.numbers[cut].astype(np.float64), task.y[cut]
+            numbers, y = problem.numbers[cut].astype(np.float64), problem.y[cut]
             outputs = numbers @ at[: self.width] + hot @ at[self.width :]
-            outputs = outputs.reshape(len(y), task.n_outputs, -1)
-            if task.loss == "cross_entropy":
+            outputs = outputs.reshape(len(y), problem.n_outputs, -1)
+            if problem.loss == "cross_entropy":
                 outputs -= outputs.max(1, keepdims=True)
                 errors, right = np.exp(outputs), (np.arange(len(y)), y)
                 sums = errors.sum(1, keepdims=True)
                 losses = np.log(sums) - outputs[right][:, None]
                 errors /= sums
                 errors[right] -= 1
-            elif task.loss == "mse":
+            elif problem.loss == "mse":
                 errors = outputs - y[:, :, None]
                 losses = errors**2 / 2
             else:
                 errors = special.expit(outputs) - y[:, :, None]
                 losses = np.log1p(np.exp(-abs(outputs))) + outputs.clip(0) - outputs * y[:, :, None]
-            weight = task.weight[cut, :, None] * (task.trains[cut, None] == training)
+            weight = problem.weight[cut, :, None] * (problem.trains[cut, None] == training)
             total += (losses * weight).sum()
             errors = (errors * weight).reshape(len(y), -1)
             slope[: self.width] += numbers.T @ errors

@@ -1,7 +1,6 @@
 """`train_together`: a joblib backend, under which the fits of one search wait for each other."""
 
 import contextvars
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,10 +8,11 @@ from typing import Any
 
 import torch
 from joblib import parallel_config
-from joblib.parallel import ParallelBackendBase, ThreadingBackend
+from joblib.parallel import ParallelBackendBase
 
-from kerastorch._base.crew import MOST_WAITING, Crew, Task, current_task
 from kerastorch._base.messages import check_count, warn
+from kerastorch._fast.stacked.pool import MAX_WAITING_TASKS, PooledTask, TaskPool, current_task
+from kerastorch.exceptions import PerformanceWarning
 
 
 def _with_settings_of_this_thread() -> Callable[[Callable[[], Any]], Any]:
@@ -36,51 +36,59 @@ def _with_settings_of_this_thread() -> Callable[[Callable[[], Any]], Any]:
 class _Backend(ParallelBackendBase):  # type: ignore[misc]
     uses_threads = supports_sharedmem = supports_return_generator = True
 
-    def __init__(self, crew: Crew, nesting_level: int = 0) -> None:
+    def __init__(self, pool: TaskPool, nesting_level: int = 0) -> None:
         super().__init__(nesting_level=nesting_level)
-        self._crew = crew
-        self._tasks: list[Task] = []
+        self._pool = pool
+        self._tasks: list[PooledTask] = []
+        self._open_calls = 0  # Of `Parallel`, between `configure` and `terminate`.
         self._as_caller = _with_settings_of_this_thread()
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
-        # joblib itself and the ensembles divide their fits by this. Others would start that many
-        # threads, or take a path with other random draws, so they hear what they would outside.
-        through, asker = sys._getframe(1).f_code.co_name, sys._getframe(2).f_code.co_name
-        if through == "effective_n_jobs" and asker != "_partition_estimators":
-            return int(ThreadingBackend().effective_n_jobs(n_jobs))
-        return MOST_WAITING
+        # A search asks from inside its `with Parallel()`. Other libraries cut their work into this
+        # many parts, which may change their random draws, so they hear the number that they gave.
+        if n_jobs is None:
+            return 1
+        return MAX_WAITING_TASKS if self._open_calls or n_jobs < 0 else n_jobs
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **options: Any) -> int:
         self._as_caller = _with_settings_of_this_thread()  # Any thread may submit its later tasks.
-        # A result that is wanted as soon as it is there has nobody to wait for it. 1 is in turn.
-        return MOST_WAITING if getattr(parallel, "return_ordered", True) else 1
+        if not getattr(parallel, "return_ordered", True):
+            return 1  # A result that is wanted as soon as it is there has nobody to wait for.
+        self._open_calls += 1
+        return MAX_WAITING_TASKS
 
-    def submit(self, func: Callable[[], Any], callback: Any = None) -> Task:
-        self._tasks.append(self._crew.add(partial(self._as_caller, func), callback))
+    def terminate(self) -> None:
+        self._open_calls = max(self._open_calls - 1, 0)
+
+    def submit(self, func: Callable[[], Any], callback: Any = None) -> PooledTask:
+        self._tasks.append(self._pool.add(partial(self._as_caller, func), callback))
         return self._tasks[-1]
 
     apply_async = submit  # Its name before joblib 1.5.
 
-    def retrieve_result(self, out: Task, timeout: float | None = None) -> Any:
-        result = self._crew.wait_for(out)
+    def retrieve_result(self, out: PooledTask, timeout: float | None = None) -> Any:
+        result = self._pool.wait_for(out)
         self._tasks.remove(out)
         return result
 
     def get_nested_backend(self) -> tuple["_Backend", None]:
-        return _Backend(self._crew, self.nesting_level + 1), None
+        return _Backend(self._pool, self.nesting_level + 1), None
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         tasks, self._tasks = self._tasks, []
-        self._crew.cancel(tasks)
+        self._pool.cancel(tasks)
 
 
 @contextmanager
 def train_together(*, max_memory: int = 2**30) -> Iterator[None]:
     """Train the fits that scikit-learn's tools start inside this block as one batched network.
 
-    Each comes out as it would alone, to rounding. Those that cannot be stacked train alone, and a
-    warning at the end of the block says why. Further fits wait while those under way hold about
-    `max_memory` bytes of data, weights and activations.
+    Each comes out as it would outside the block, to rounding. Those that cannot be stacked train
+    one by one, and a `PerformanceWarning` at the end of the block says why.
+
+    Args:
+        max_memory: Further fits wait while those under way hold about this many bytes of data,
+            weights and activations.
 
     Example:
         >>> from sklearn.datasets import load_iris
@@ -95,11 +103,11 @@ def train_together(*, max_memory: int = 2**30) -> Iterator[None]:
     if current_task() is not None:  # An outer block is gathering these fits already.
         yield
         return
-    backend = _Backend(crew := Crew(max_memory))
+    backend = _Backend(pool := TaskPool(max_memory))
     try:
         with parallel_config(backend=backend):
             yield
     finally:
         backend.abort_everything()  # Of a generator of results that was left half read.
-    for complaint in crew.complaints:
-        warn(f"Inside train_together(), some fits trained alone: {complaint}")
+    for reason in pool.refusals:
+        warn(f"Inside train_together(), some fits trained alone: {reason}", PerformanceWarning)

@@ -1,8 +1,12 @@
-"""`TorchTransformer`."""
+"""`TorchTransformer`: which layer's values are the features, and how they are read."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import (
@@ -15,19 +19,19 @@ from sklearn.base import (
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
+from torch import nn
 
 from kerastorch import Model
-from kerastorch._base.messages import check_choice
+from kerastorch._base.messages import check_choice, suggest
 from kerastorch._base.tree import describe
-from kerastorch.sklearn._datasets import Samples, as_samples
 from kerastorch.sklearn._estimator import TorchEstimator
-from kerastorch.sklearn._features import find_tap, read_features
-from kerastorch.sklearn._inputs import Inputs, count_rows, take_rows
+from kerastorch.sklearn._inputs import DatasetRows, Inputs, count_rows, take_rows, wrap_dataset
 from kerastorch.sklearn._rows import with_groups_request
 from kerastorch.sklearn._storing import Storable
 from kerastorch.sklearn._tabular import TabularEstimator
 
 _WRONG_Y = ("outputs a sample, but y has", "a regressor needs numbers")
+Tap = tuple[str, bool]  # A layer's name, and whether its input is wanted rather than its output.
 
 
 class TorchTransformer(
@@ -107,8 +111,8 @@ class TorchTransformer(
                 raise
         x, _ = estimator._to_predict(X)
         first = take_rows(x, np.arange(min(2, count_rows(x))))
-        tap = find_tap(estimator.model_, self.layer, first)
-        self._n_features_out = read_features(estimator.model_, tap, first, None).shape[1]
+        tap = _find_tap(estimator.model_, self.layer, first)
+        self._n_features_out = _read_features(estimator.model_, tap, first, None).shape[1]
         self.estimator_, self._tap = estimator, tap
         return self
 
@@ -116,7 +120,7 @@ class TorchTransformer(
         """Return the layer's output in eval mode, flattened to one row a sample."""
         check_is_fitted(self)
         x, batch_size = self.estimator_._to_predict(X)
-        features = read_features(self.estimator_.model_, self._tap, x, batch_size)
+        features = _read_features(self.estimator_.model_, self._tap, x, batch_size)
         is_wide = getattr(x, "dtype", None) == np.float64
         return features.astype(np.float64, copy=False) if is_wide else features
 
@@ -161,8 +165,87 @@ class TorchTransformer(
 
 
 def _as_targets(estimator: TorchEstimator, X: Any) -> Any:
-    X = as_samples(X)
-    X = X.stacked(len(X)) if isinstance(X, Samples) else X
+    X = wrap_dataset(X)
+    X = X.stacked(len(X)) if isinstance(X, DatasetRows) else X
     if isinstance(X, Inputs | dict) and not sparse.issparse(X):
         raise ValueError("X has several inputs, so pass the one to reconstruct as y.")
     return clone(estimator)._check_x(X, reset=True)  # So that a fault is called X's, and not y's.
+
+
+def _find_tap(model: Model, name: str | None, first: Any) -> Tap:
+    """Return where the features are read. The `first` rows show in which order the layers run."""
+    layers = dict(model.module.named_modules(remove_duplicate=False))
+    if name is None and "encoder" not in layers:
+        return _last_to_run(model, first), True
+    if (name := "encoder" if name is None else name) not in layers:
+        raise ValueError(
+            f"layer={name!r} is not in the module.{suggest(str(name), layers)} Its layers are "
+            f"{list(layers)[1:30]}."
+        )
+    return name, False
+
+
+def _last_to_run(model: Model, first: Any) -> str:
+    # A parametrized layer keeps its weights in a child, which runs when they are read.
+    owners = {
+        name.rpartition(".")[0].partition(".parametrizations.")[0]
+        for name, parameter in model.module.named_parameters(remove_duplicate=False)
+        if parameter.ndim > 1
+    }
+    layers = {layer: name for name, layer in model.module.named_modules() if name in owners}
+    ran: list[str] = []
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(
+                layer.register_forward_hook(lambda one, *_: ran.append(layers[one]))
+            )
+        model.predict(first, verbose=0)
+    if not (inner := [name for name in ran if name]):
+        raise ValueError(
+            f"The module, a {type(model.module).__name__}, runs no layer with weights, whose input "
+            "could be the features. Name the one that you want with layer=, or add a hidden layer."
+        )
+    return inner[-1]
+
+
+def _read_features(model: Model, tap: Tap, x: Any, batch_size: int | None) -> NDArray[Any]:
+    if type(model).predict_step is not Model.predict_step:  # It expects the module's own output.
+        model = Model(model.module, model.device)
+    with _tapped(model.module, tap):
+        features: Any = model.predict(x, batch_size, verbose=0)
+    if len(features) != count_rows(x):
+        raise ValueError(
+            f"layer={tap[0]!r} gives {len(features)} rows for {count_rows(x)} samples. Name a "
+            "layer whose first axis is the batch."
+        )
+    return np.asarray(features).reshape(len(features), -1)
+
+
+@contextmanager
+def _tapped(module: nn.Module, tap: Tap) -> Iterator[None]:
+    """Make the module return that layer's output, in this thread only."""
+    name, wants_input = tap
+    layer = module.get_submodule(name)
+    thread, seen = threading.get_ident(), []
+
+    def keep(_: nn.Module, inputs: Any, output: Any) -> None:
+        if threading.get_ident() == thread:
+            value = inputs if wants_input else output
+            # A recurrent or attention layer gives its output first, and a model has a name for it.
+            value = next(iter(value.values())) if isinstance(value, dict) else value
+            value = value[0] if isinstance(value, tuple | list) and value else value
+            # A copy, since the next layer may work in place.
+            seen.append(value.clone() if isinstance(value, torch.Tensor) else value)
+
+    def replace(*_: Any) -> Any:
+        if threading.get_ident() != thread:
+            return None
+        if len(seen) != 1 or not isinstance(seen[0], torch.Tensor):
+            raise ValueError(
+                f"layer={name!r} must run once in forward and give a tensor, but it gave "
+                f"{[describe(value) for value in seen] or 'nothing'}. Name another layer."
+            )
+        return seen.pop()
+
+    with layer.register_forward_hook(keep), module.register_forward_hook(replace):
+        yield

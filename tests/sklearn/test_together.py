@@ -1,5 +1,6 @@
 """`train_together`, held to the same calls outside it."""
 
+import contextlib
 import os
 import random
 import signal
@@ -216,8 +217,9 @@ def test_a_bagging_inside_cross_validation_is_one_stack(stacks):
     def mean_doubt(fitted, x, y):
         return (1 - fitted.predict_proba(x)[np.arange(len(y)), y]).mean()
 
-    bagging = BaggingClassifier(small(batch_size=64), 3, random_state=0)
-    alone = cross_val_score(bagging, X[:60], Y[:60], cv=2, scoring=mean_doubt)
+    bagging = BaggingClassifier(small(batch_size=64), 3, n_jobs=-1, random_state=0)
+    in_turn = clone(bagging).set_params(n_jobs=None)
+    alone = cross_val_score(in_turn, X[:60], Y[:60], cv=2, scoring=mean_doubt)
     with train_together():
         together = cross_val_score(bagging, X[:60], Y[:60], cv=2, scoring=mean_doubt)
     np.testing.assert_allclose(together, alone, **CLOSE)
@@ -295,6 +297,31 @@ class PenalisedByRate(kt.Model):
         return super().compute_loss(x, y, y_pred, sample_weight) + penalty
 
 
+class ReadsByName(kt.Model):
+    """Its code names no attribute, and swallows any error."""
+
+    def __init__(self, module, device, attribute):
+        super().__init__(module, device)
+        self.attribute = attribute
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        factor = 1
+        with contextlib.suppress(Exception):
+            found = getattr(self, self.attribute)
+            factor += len(found.epoch if self.attribute == "history" else found.param_groups)
+        return factor * super().compute_loss(x, y, y_pred, sample_weight)
+
+
+class ReportsRate(kt.Model):
+    def report(self):
+        return self.learning_rate, self.history
+
+
+def test_a_subclass_that_reads_its_rate_only_outside_the_step_stacks(stacks):
+    assert_as_alone([small(model_class=ReportsRate, learning_rate=r) for r in (0.1, 0.01)])
+    assert set(stacks) == {2}
+
+
 @pytest.mark.parametrize(
     ("estimator", "reason"),
     [
@@ -307,12 +334,14 @@ class PenalisedByRate(kt.Model):
         (small(Restless, module__habit="reverse"), "reads a tensor's requires_grad"),
         (small(loss=Annealed(), from_logits=True), "the loss changes an attribute"),
         (small(model_class=PenalisedByRate), "reads learning_rate"),
+        (small(model_class=ReadsByName, model_class__attribute="history"), "ReadsByName reads"),
+        (small(model_class=ReadsByName, model_class__attribute="optimizer"), "ReadsByName reads"),
         (small(optimizer="nadam"), "not NAdam"),
         (small(gradient_accumulation_steps=2), "accumulate"),
     ],
 )
 def test_what_cannot_stack_trains_alone_with_one_warning(estimator, reason, stacks):
-    with pytest.warns(UserWarning, match=reason) as caught:
+    with pytest.warns(kt.exceptions.PerformanceWarning, match=reason) as caught:
         assert_as_alone([estimator] * 3)
     assert (len(caught), stacks) == (1, [])
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from kerastorch._engine.step import Step
 from kerastorch._fast.compiled.compiler import Refusal
 
 # Under vmap, every tensor answers as if it had no gradient.
@@ -54,3 +55,36 @@ class Guard(TorchFunctionMode):
         """`gather` checks each fit's ids, and makes no host wait for a device."""
         self._has_mended = True
         torch.zeros(1, device=ids.device).expand(count).gather(0, ids.flatten().long())
+
+
+class _Tripwire:
+    """Calls a function at any use of it, even by `isinstance`."""
+
+    def __init__(self, trip: Callable[[], NoReturn]) -> None:
+        self.trip = trip
+
+    def __getattribute__(self, name: str) -> Any:
+        object.__getattribute__(self, "trip")()
+
+
+@contextmanager
+def hiding_progress(step: Step) -> Iterator[None]:
+    """Refuse code that reads this fit's optimizer or history while it computes for every fit."""
+    learner, setup, was_read = step.learner, step.learner.compiled(), False
+
+    def refuse() -> NoReturn:
+        nonlocal was_read
+        was_read = True
+        raise Refusal(
+            f"{type(step.model).__name__} reads learning_rate, optimizer or history, which differ "
+            "between the fits."
+        )
+
+    real = setup.updater, learner.history
+    setup.updater = learner.history = cast(Any, _Tripwire(refuse))
+    try:
+        yield
+    finally:
+        setup.updater, learner.history = real
+    if was_read:  # The code has caught the refusal.
+        refuse()

@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import functools
-import inspect
 import types
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -24,7 +23,6 @@ _HOOKS = [name for name in _BLANK if name.endswith("_hooks") and "state_dict" no
 _BY_VALUE = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _BY_IDENTITY = (type, enum.Enum, types.BuiltinFunctionType, types.ModuleType, np.generic)
 HELD_ELSEWHERE = "a parameter is used through a list or another object, and not through its layer."
-_OF_ONE_FIT = {"history", "learning_rate", "optimizer", "optimizers"}
 _RUNNING_TOTALS = ("_sums", "_parts")
 
 
@@ -36,17 +34,22 @@ def survey(step: Step) -> tuple[Hashable, list[Slot]]:
     firsts: dict[int, int] = {}
     slots: list[Slot] = []
     for part in parts:
-        own = vars(part)
-        if any(own[name] for name in _HOOKS):
+        attributes = vars(part)
+        if any(attributes[name] for name in _HOOKS):
             raise Refusal(f"a {type(part).__name__} has a hook, which would see only one of them.")
         if isinstance(part, nn.RNNBase):
             raise Refusal(f"torch.vmap cannot run a recurrent layer such as {type(part).__name__}.")
         # Each layer under weight_norm and the like has a class of its own.
-        is_wrapped = "parametrizations" in own["_modules"]
+        is_wrapped = "parametrizations" in attributes["_modules"]
         facts += type_before_parametrizations(part) if is_wrapped else type(part), part.training
-        for table in (own["_parameters"], own["_buffers"], own["_modules"], own):
+        for table in (
+            attributes["_parameters"],
+            attributes["_buffers"],
+            attributes["_modules"],
+            attributes,
+        ):
             for name, value in table.items():
-                if table is own and name in _BLANK:
+                if table is attributes and name in _BLANK:
                     continue
                 if isinstance(value, Tensor) and not value.numel():  # Any fit's will do.
                     facts += name, value.shape, value.dtype
@@ -57,21 +60,10 @@ def survey(step: Step) -> tuple[Hashable, list[Slot]]:
                     slots.append((table, name))
                 else:
                     facts += name, describe(value, known)
-    own = {k: v for k, v in vars(step.model).items() if not isinstance(v, Learner)}
+    attributes = {k: v for k, v in vars(step.model).items() if not isinstance(v, Learner)}
     weights = [head.weight for head in step.objective.losses]
     loss = step.learner.compiled().settings.loss
-    return (*facts, type(step.model), describe([own, weights, loss], known)), slots
-
-
-def check_subclass(model: object) -> None:
-    """Refuse a subclass of `Model` whose code reads what is another for each fit."""
-    theirs = [one for one in type(model).__mro__ if not one.__module__.startswith("kerastorch.")]
-    methods = [getattr(value, "fget", value) for one in theirs for value in vars(one).values()]
-    codes = [inspect.unwrap(one).__code__ for one in methods if inspect.isfunction(one)]
-    for code in codes:
-        codes += filter(inspect.iscode, code.co_consts)
-        if read := _OF_ONE_FIT.intersection(code.co_names):
-            raise Refusal(f"{type(model).__name__} reads {min(read)}, and each fit has its own.")
+    return (*facts, type(step.model), describe([attributes, weights, loss], known)), slots
 
 
 def describe(value: Any, known: Mapping[int, Hashable], depth: int = 0) -> Hashable:

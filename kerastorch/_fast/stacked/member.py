@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerastorch._base.crew import Task
 from kerastorch._base.isolation import open_blocks
 from kerastorch._base.tree import named_leaves
 from kerastorch._data.batch import Batch
@@ -23,7 +22,8 @@ from kerastorch._fast.compiled.compiler import Refusal
 from kerastorch._fast.compiled.notes import RecordingTracker, batch_tensors, replay
 from kerastorch._fast.compiled.updates import plan_for
 from kerastorch._fast.stacked.guard import Guard
-from kerastorch._fast.stacked.likeness import Slot, check_subclass, describe, survey
+from kerastorch._fast.stacked.likeness import Slot, describe, survey
+from kerastorch._fast.stacked.pool import PooledTask
 from kerastorch._fast.stacked.stack import Share, Stack
 from kerastorch.optimizers._scheduling import note_step
 
@@ -37,9 +37,9 @@ _UPDATE_SETTINGS = ("optimizer", "scheduler", "scheduler_interval", "global_clip
 
 class Member:
     def __init__(
-        self, step: Step, default: Callable[..., Any] | None, alone: Trainer, task: Task
+        self, step: Step, default: Callable[..., Any] | None, unstacked: Trainer, task: PooledTask
     ) -> None:
-        self._step, self._default, self._alone, self._task = step, default, alone, task
+        self._step, self._default, self._unstacked, self._task = step, default, unstacked, task
         self._blocks = list(open_blocks())
         self._facts: Hashable = None  # What `survey` gave for the latest trial batch.
         self._fixed: Hashable = None  # What else is alike for as long as those hold.
@@ -50,10 +50,10 @@ class Member:
         self._share: Share | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return self._alone.state_dict()
+        return self._unstacked.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._alone.load_state_dict(state)
+        self._unstacked.load_state_dict(state)
 
     def run(self, batches: Iterator[Batch], count: int) -> int:
         done = 0
@@ -64,9 +64,9 @@ class Member:
     def _run_some(self, batches: Iterator[Batch], count: int) -> int:
         self._task.check()
         if self._refusal is not None:
-            done = self._alone.run(batches, min(count, _ROUND_BATCHES))
+            done = self._unstacked.run(batches, min(count, _ROUND_BATCHES))
             # Afterwards: a fault in the module stops the stack too, and should show as itself.
-            self._task.crew.complaints[self._refusal] = None
+            self._task.pool.refusals[self._refusal] = None
             return done
         try:
             facts, slots = survey(self._step)
@@ -76,7 +76,7 @@ class Member:
             return self._run_trial(batches)
         most = min(count, _ROUND_BATCHES, 1 + _ROUND_BYTES // self._batch_bytes)
         taken = list(islice(batches, most))
-        done = self._hand_in(taken, slots) if taken else 0
+        done = self._run_stacked(taken, slots) if taken else 0
         return done + self._step.run(iter(taken[done:]), len(taken))
 
     def _run_trial(self, batches: Iterator[Batch]) -> int:
@@ -87,7 +87,7 @@ class Member:
             before = self._python_state()
         except Refusal as refusal:
             self._refusal = str(refusal)
-            return self._alone.run(batches, 1)
+            return self._unstacked.run(batches, 1)
         batch = next(batches, None)
         if batch is None:
             return 0
@@ -117,7 +117,6 @@ class Member:
         }
         if reason := next((reason for reason, holds in reasons.items() if holds), None):
             raise Refusal(reason)
-        check_subclass(step.model)
 
     def _python_state(self) -> Any:
         facts, slots = survey(self._step)
@@ -156,17 +155,17 @@ class Member:
         shapes = [(name, one.shape[1:], one.dtype) for name, one in named_leaves(data)]
         return describe([settings, metrics, specs, shapes, batch.size], known)
 
-    def _hand_in(self, batches: list[Batch], slots: list[Slot]) -> int:
+    def _run_stacked(self, batches: list[Batch], slots: list[Slot]) -> int:
         """Have the batches trained on in a stack, and return how many were."""
         step, updater = self._step, self._step.updater
-        own = [table[name] for table, name in slots]
-        if reason := rules.why_not_whole(step, list({id(one): one for one in own}.values())):
+        held = [table[name] for table, name in slots]
+        if reason := rules.why_not_whole(step, list({id(one): one for one in held}.values())):
             self._refusal = reason
             return 0
-        plan, state = plan_for(updater, own), updater.optimizers[updater.names[0]].state
+        plan, state = plan_for(updater, held), updater.optimizers[updater.names[0]].state
         pairs = zip(plan.places, plan.rules, strict=True)
         if not all(
-            key in state.get(own[i], ()) for at, rule in pairs for i in at for key in rule.keys
+            key in state.get(held[i], ()) for at, rule in pairs for i in at for key in rule.keys
         ):
             return 0  # A layer has been thawed, and an eager step has yet to make its state.
         assert self._default is not None
@@ -174,7 +173,7 @@ class Member:
         self._share = share = Share(step, self._default, slots, plan, batches, tensors)
         self._likeness = (self._fixed, self._facts, plan)
         try:
-            self._task.hand_in(self)
+            self._task.request(self)
         finally:
             self._share = None
         replay(step.tracker, share.notes, ())
@@ -183,13 +182,13 @@ class Member:
         note_step(share.optimizer)
         return share.done
 
-    def serve(self, orders: Sequence["Member"]) -> None:
+    def serve(self, requests: Sequence["Member"]) -> None:
         alike: dict[Hashable, list[Member]] = {}
-        for member in orders:
+        for member in requests:
             alike.setdefault(member._likeness, []).append(member)
         for members in alike.values():
             lead = members[0]
-            room = _STACK_BYTES.get(lead._step.strategy.device.type, self._task.crew.memory)
+            room = _STACK_BYTES.get(lead._step.strategy.device.type, self._task.pool.memory)
             stacks = -(-len(members) * lead._step_bytes // room)
             for first in range(stacks):
                 if len(chosen := members[first::stacks]) > 1:

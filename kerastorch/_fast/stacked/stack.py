@@ -21,7 +21,7 @@ from kerastorch._engine.step import Step
 from kerastorch._fast.compiled.compiler import Output, Refusal
 from kerastorch._fast.compiled.notes import Note, RecordingTracker
 from kerastorch._fast.compiled.updates import UpdatePlan, clip, hyperparameters, update
-from kerastorch._fast.stacked.guard import Guard
+from kerastorch._fast.stacked.guard import Guard, hiding_progress
 from kerastorch._fast.stacked.likeness import HELD_ELSEWHERE, Slot
 from kerastorch._fast.stacked.totals import notes_of_each
 from kerastorch.losses._named import NamedLoss
@@ -48,7 +48,7 @@ class Share:
         self.updater = updater = self.step.updater
         self.optimizer = updater.optimizers[updater.names[0]]
         self.is_scheduled = any(one.per_update for one in updater.drivers.values())
-        self.own = [table[name] for table, name in self.slots]
+        self.live = [table[name] for table, name in self.slots]  # What the module really holds.
 
 
 @dataclass
@@ -71,12 +71,12 @@ class Stack:
         lead, places = self._lead, self._lead.plan.places
         self._recorder = RecordingTracker(lead.step.tracker)
         self._losses = [_for_vmap(head.loss) for head in lead.step.objective.losses]
-        trained = {id(lead.own[place]) for group in places for place in group}
-        firsts = {id(tensor): place for place, tensor in reversed(list(enumerate(lead.own)))}
+        trained = {id(lead.live[place]) for group in places for place in group}
+        firsts = {id(tensor): place for place, tensor in reversed(list(enumerate(lead.live)))}
         self._others = [place for key, place in firsts.items() if key not in trained]
         self._order = [*(place for group in places for place in group), *self._others]
         # For each slot, which of the tensors that the forward pass is given goes there.
-        self._sources = [self._order.index(firsts[id(tensor)]) for tensor in lead.own]
+        self._sources = [self._order.index(firsts[id(tensor)]) for tensor in lead.live]
         self._originals = self._gather()
         with torch.no_grad():
             self._rows = {key: _join(tensors) for key, tensors in self._originals.items()}
@@ -86,7 +86,7 @@ class Stack:
             elif key[1] == "step":
                 if not (rows == rows[:, :1]).all():
                     raise Refusal("the optimizer has taken more steps with some parameters.")
-                self._rows[key] = rows[:, :1].to(lead.own[places[key[0]][0]].device, copy=True)
+                self._rows[key] = rows[:, :1].to(lead.live[places[key[0]][0]].device, copy=True)
         self._scratch = [torch.empty_like(self._rows[i, "weights"]) for i in range(len(places))]
         has_float64 = capabilities(self._scratch[0].device).float64
         self._wide = torch.float64 if has_float64 else torch.float32
@@ -100,13 +100,13 @@ class Stack:
         found: dict[tuple[int, str], list[list[Tensor]]] = {}
         plan = self._lead.plan
         for index, (places, rule) in enumerate(zip(plan.places, plan.rules, strict=True)):
-            weights = [[share.own[place] for place in places] for share in self._shares]
+            weights = [[share.live[place] for place in places] for share in self._shares]
             found[index, "weights"] = weights
             for key in rule.keys:
                 pairs = zip(self._shares, weights, strict=True)
-                found[index, key] = [[s.optimizer.state[p][key] for p in own] for s, own in pairs]
+                found[index, key] = [[s.optimizer.state[p][key] for p in live] for s, live in pairs]
         for place in self._others:
-            found[place, "other"] = [[share.own[place]] for share in self._shares]
+            found[place, "other"] = [[share.live[place]] for share in self._shares]
         return found
 
     def run(self) -> None:
@@ -159,11 +159,11 @@ class Stack:
     ) -> tuple[list[Note], Sequence[Tensor], Sequence[Tensor]]:
         lead = self._lead
         trained = [
-            _shaped(part, lead.own[place]).requires_grad_()
+            _shaped(part, lead.live[place]).requires_grad_()
             for index, places in enumerate(lead.plan.places)
             for place, part in zip(places, self._split(held[index, "weights"], places), strict=True)
         ]
-        others = [_shaped(held[place, "other"], lead.own[place]) for place in self._others]
+        others = [_shaped(held[place, "other"], lead.live[place]) for place in self._others]
         notes: list[Note] = []
 
         def one_fit(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -173,7 +173,7 @@ class Stack:
                 (example.x, example.y, example.weight), tensors[-len(data) :]
             )
             step.hold(Batch(x, y, weight, example.size))
-            with self._guard.watching():
+            with hiding_progress(step), self._guard.watching():
                 result = lead.default(step.model, (x, y, weight))
             step.record(result, example.size)
             outputs = [result["loss"]]
@@ -195,11 +195,11 @@ class Stack:
         try:
             with torch.enable_grad():
                 outputs = torch.vmap(one_fit, randomness="different")(*trained, *others, *data)
-                own = [tensor for tensor in lead.own if tensor.requires_grad and not self._spells]
+                live = [tensor for tensor in lead.live if tensor.requires_grad and not self._spells]
                 total = outputs[0].sum()
-                if own and any(
+                if live and any(
                     one is not None
-                    for one in torch.autograd.grad(total, own, None, True, allow_unused=True)
+                    for one in torch.autograd.grad(total, live, None, True, allow_unused=True)
                 ):
                     raise Refusal(HELD_ELSEWHERE)  # Every fit would have used the first one's.
                 return notes, outputs, torch.autograd.grad(total, trained)
@@ -210,11 +210,11 @@ class Stack:
             thread.step = None
             step.hold(None)
             self._recorder.notes.clear()
-            for (table, name), tensor in zip(lead.slots, lead.own, strict=True):
+            for (table, name), tensor in zip(lead.slots, lead.live, strict=True):
                 table[name] = tensor
 
     def _split(self, rows: Tensor, places: Sequence[int]) -> Sequence[Tensor]:
-        return rows.split_with_sizes([self._lead.own[place].numel() for place in places], 1)
+        return rows.split_with_sizes([self._lead.live[place].numel() for place in places], 1)
 
     def _update(
         self, held: dict[tuple[int, str], Tensor], numbers: Tensor, gradients: Sequence[Tensor]
@@ -249,7 +249,7 @@ class Stack:
             share.done += count
             share.updater.counters.batches_done += count
             for slot, gradient in zip(self._order, spell.gradients, strict=False):
-                share.own[slot].grad = gradient[place]  # Callbacks may look at them.
+                share.live[slot].grad = gradient[place]  # Callbacks may look at them.
             if not share.is_scheduled:
                 share.updater.counters.updates_done += count - 1
                 norm = None if spell.norms is None else spell.norms[place, 0]

@@ -1,8 +1,8 @@
 """Tasks that take turns, each on a thread of its own, so that their work can be done in bulk.
 
 Only one thread runs at a time, in an order that depends on nothing but the tasks. So results
-repeat, and code that is not safe for threads is safe here. The thread that made the `Crew` drives
-it: it runs each task until that ends or hands in an `Order`, and then has the orders served.
+repeat, and code that is not safe for threads is safe here. The thread that made the `TaskPool`
+drives it: it runs each task until that ends or makes a `BulkRequest`, and then has those served.
 """
 
 import threading
@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from kerastorch._base.isolation import open_blocks
 
-MOST_WAITING = 128  # Each holds a thread.
+MAX_WAITING_TASKS = 128  # Each holds a thread.
 _THREAD = threading.local()
 
 
@@ -21,20 +21,20 @@ class Cancelled(BaseException):
     """Unwinds a task whose result is no longer wanted."""
 
 
-class Order(Protocol):
+class BulkRequest(Protocol):
     memory: int  # Bytes that its task holds while it waits.
 
-    def serve(self, orders: Sequence[Any]) -> None:
-        """Do the work of all waiting orders, of which this is the first."""
+    def serve(self, requests: Sequence[Any]) -> None:
+        """Do the work of all waiting requests, of which this is the first."""
 
 
-class Task:
-    def __init__(self, crew: "Crew", work: Callable[[], Any], then: Callable[[], None]) -> None:
-        self.crew, self.then = crew, then
+class PooledTask:
+    def __init__(self, pool: "TaskPool", work: Callable[[], Any], then: Callable[[], None]) -> None:
+        self.pool, self.then = pool, then
         self.result: Any = None
         self.error: BaseException | None = None
         self.is_done = self.is_cancelled = False
-        self.watcher: Task | None = None  # A task that waits for this one's result.
+        self.watcher: PooledTask | None = None  # A task that waits for this one's result.
         self.thread = threading.Thread(target=self._run, args=(work,), daemon=True)
         self._resumed, self._paused = threading.Semaphore(0), threading.Semaphore(0)
 
@@ -79,35 +79,35 @@ class Task:
             self.thread.join()
         self.is_done = True
 
-    def hand_in(self, order: Order) -> None:
-        """Return when `order` has been served."""
-        self.crew.orders[self] = order
+    def request(self, request: BulkRequest) -> None:
+        """Return when `request` has been served."""
+        self.pool.requests[self] = request
         self.pause()
 
 
-def current_task() -> Task | None:
-    task: Task | None = getattr(_THREAD, "task", None)
+def current_task() -> PooledTask | None:
+    task: PooledTask | None = getattr(_THREAD, "task", None)
     return task
 
 
-class Crew:
+class TaskPool:
     def __init__(self, memory: int) -> None:
         """No further task is started while those that wait hold `memory` bytes."""
         self.memory = memory
-        self.orders: dict[Task, Order] = {}
-        self.complaints: dict[str, None] = {}  # Why some work could not be done in bulk.
-        self._new: deque[Task] = deque()
-        self._ready: deque[Task] = deque()
-        self._running: Task | None = None
+        self.requests: dict[PooledTask, BulkRequest] = {}
+        self.refusals: dict[str, None] = {}  # Why some work could not be done in bulk.
+        self._new: deque[PooledTask] = deque()
+        self._ready: deque[PooledTask] = deque()
+        self._running: PooledTask | None = None
 
-    def add(self, work: Callable[[], Any], then: Callable[[], None]) -> Task:
+    def add(self, work: Callable[[], Any], then: Callable[[], None]) -> PooledTask:
         """`then` is called when `work` has returned."""
-        self._new.append(task := Task(self, work, then))
+        self._new.append(task := PooledTask(self, work, then))
         return task
 
-    def wait_for(self, task: Task) -> Any:
+    def wait_for(self, task: PooledTask) -> Any:
         caller = current_task()
-        if caller is not None and caller.crew is self and not task.is_done:
+        if caller is not None and caller.pool is self and not task.is_done:
             task.watcher = caller
             caller.pause()
         while not task.is_done:
@@ -117,7 +117,7 @@ class Crew:
             raise error
         return task.result
 
-    def cancel(self, tasks: list[Task]) -> None:
+    def cancel(self, tasks: list[PooledTask]) -> None:
         """After Ctrl-C one may still be running, which has to end before another is woken."""
         running = self._running if self._running is not current_task() else None
         for task in tasks:
@@ -125,22 +125,22 @@ class Crew:
         with warnings.catch_warnings():
             for task in [*filter(None, [running]), *tasks]:
                 task.cancel()
-                self.orders.pop(task, None)
+                self.requests.pop(task, None)
 
     def _advance(self) -> None:
         if self._ready or (self._new and self._has_room()):
             self._resume((self._ready or self._new).popleft())
             return
-        orders, self.orders = self.orders, {}
-        self._ready.extend(orders)
-        served = list(orders.values())
+        requests, self.requests = self.requests, {}
+        self._ready.extend(requests)
+        served = list(requests.values())
         served[0].serve(served)
 
     def _has_room(self) -> bool:
-        held = sum(order.memory for order in self.orders.values())
-        return not self.orders or (len(self.orders) < MOST_WAITING and held < self.memory)
+        held = sum(request.memory for request in self.requests.values())
+        return not self.requests or (len(self.requests) < MAX_WAITING_TASKS and held < self.memory)
 
-    def _resume(self, task: Task) -> None:
+    def _resume(self, task: PooledTask) -> None:
         if task.is_done:  # It was cancelled.
             return
         self._running = task
