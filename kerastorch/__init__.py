@@ -18,11 +18,11 @@ from kerastorch import (
 from kerastorch._base.every import Every
 from kerastorch._base.missing_names import explain_missing
 from kerastorch._base.random import set_random_seed
+from kerastorch._checks import keras_names
 from kerastorch._devices.device import capabilities as device_capabilities
 from kerastorch._model import Model
 from kerastorch._rate_finder import RateSweep
 from kerastorch._saving import LoadError
-from kerastorch._tools import keras_names
 
 load_model = Model.load
 _migrations.install()

@@ -3,21 +3,25 @@
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from kerastorch import _checks, _fast, _legacy, _pickling, _saving
-from kerastorch._assembly import fitting
+from kerastorch._assembly import fitting, single_call
 from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments
 from kerastorch._assembly.loss_weights import LossWeights
 from kerastorch._base.every import Every
+from kerastorch._base.layers import find_layer
 from kerastorch._base.messages import as_count, check_number, warn
 from kerastorch._base.tree import describe
+from kerastorch._checks import keras_names
 from kerastorch._data.batch import unpack
 from kerastorch._data.sources import DataArguments, one_batch
 from kerastorch._devices.blocks import Shard, distribute
@@ -27,15 +31,16 @@ from kerastorch._devices.workers import join, local_rank
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.settings import Settings
 from kerastorch._engine.step import Step
+from kerastorch._families.keras_layers import is_keras_layer
 from kerastorch._migrations import Retired
+from kerastorch._migrations.attributes import rename_hidden
 from kerastorch._rate_finder import RateSweep, find_learning_rate
 from kerastorch._saving import SavedModel, weight_lists
 from kerastorch._spawning import fit_on_workers
 from kerastorch._summary import summary_of
-from kerastorch._tools import attributes, keras_names
-from kerastorch._tools.attributes import Offered
 from kerastorch.callbacks import Callback, History
 from kerastorch.callbacks._history import with_model
+from kerastorch.exceptions import PerformanceWarning
 from kerastorch.losses._probabilities import Probabilities
 from kerastorch.optimizers._groups import get_rate
 from kerastorch.optimizers.schedules import LearningRateSchedule
@@ -74,6 +79,7 @@ def _learner(model: "Model") -> Learner:
             )
         if isinstance(own[_LEARNER], dict):
             own[_LEARNER] = _pickling.from_plain(own[_LEARNER])
+            rename_hidden(own, type(model), Model)
         return own[_LEARNER]  # type: ignore[no-any-return]
 
 
@@ -86,17 +92,6 @@ def _step(model: "Model") -> Step:
     learner = _learner(model)
     step: Step | None = getattr(learner.this_thread, "step", None)
     return step or _assembly(model).step(None, learner.strategy.without_workers(), training=True)
-
-
-class _MetricsNames:
-    """The log keys of `evaluate`'s list, in its order. A custom step's show once it has run."""
-
-    def __get__(self, model: "Model | None", cls: type) -> Any:  # So a subclass may set its own.
-        if model is None or (setup := _learner(model).setup) is None:
-            return self if model is None else []
-        objective = setup.objective
-        known = ["loss", *objective.loss_keys(), *(one.key for one in objective.metrics)]
-        return list(dict.fromkeys(objective.listed or known))
 
 
 class _Loader(Protocol[Loaded_co]):
@@ -161,21 +156,17 @@ class Model:
     stop_training = False  # A callback sets it to end the fit.
     stop_evaluating = stop_predicting = False  # And these, to end an evaluation or a prediction.
 
-    layers = Offered(attributes.layers)
-    trainable = attributes.Trainable()
-    trainable_weights = Offered(attributes.trainable_weights)
-    get_layer = attributes.method(attributes.get_layer)
-    count_params = attributes.method(attributes.count_params)
-    parameters = attributes.method(attributes.parameters)
-
     def __init__(
         self,
-        module: nn.Module,
+        module: nn.Module = None,  # type: ignore[assignment]  # So that the error can say more.
         device: Device = "auto",
         *,
         sync_batch_norm: bool = False,
         shard: Shard = False,
+        **unknown: NoReturn,
     ) -> None:
+        _checks.refuse_call(type(self))
+        _checks.refuse_arguments(module, unknown)
         if not isinstance(module, nn.Module):
             is_class = isinstance(module, type)
             raise TypeError(
@@ -187,7 +178,8 @@ class Model:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             warn(
                 f"Model uses the module inside this {type(module).__name__}, since it divides the "
-                "work itself: pass device=[0, 1], or start the script with torchrun."
+                "work itself: pass device=[0, 1], or start the script with torchrun.",
+                PerformanceWarning,
             )
             module = module.module
         devices = resolve_devices(device, local_rank())
@@ -203,15 +195,84 @@ class Model:
     if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
         def __getattr__(self, name: str) -> Any:
+            is_pickled = isinstance(
+                vars(self).get(_LEARNER, vars(self).get("_state")), dict | Retired
+            )
+            if is_pickled and name.endswith("_") and not name.endswith("__") and _learner(self):
+                return getattr(self, name)  # Opening the pickle may have renamed an attribute.
             return keras_names.missing_attribute(self, name, super())
 
     def __call__(self, x: Any, training: bool | None = None) -> Any:
-        """Return the module's tensors for one batch, with gradients. `None` keeps its mode."""
-        return attributes.call(_learner(self), x, training)
+        """Return the module's tensors for one batch, with gradients.
+
+        Args:
+            x: The inputs, as tensors or arrays.
+            training: Whether to run in training mode. If it is left out, the mode is that of the
+                step that makes the call, and eval mode anywhere else.
+        """
+        return single_call.call(_learner(self), x, training)
 
     @property
     def module(self) -> nn.Module:
         return _learner(self).module
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        """The module's children, or the module itself if it has none."""
+        module: Any = self.module
+        # children() lists a layer once, and a place here must be its place in a Sequential.
+        parts = (
+            getattr(module, "layers", ()) if is_keras_layer(module) else module._modules.values()
+        )
+        return [part for part in parts if part is not None] or [module]
+
+    @layers.setter
+    def layers(self, value: NoReturn) -> None:
+        keras_names.refuse_assignment("layers")
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> nn.Module:
+        """Return one submodule.
+
+        Args:
+            name: Its dotted name in the module, or the name of a Keras layer.
+            index: Its place in `layers`. Give this or `name`.
+        """
+        named = {one.name: one for one in self.layers if is_keras_layer(one)}
+        return find_layer(self.module, self.layers, name, index, named)
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Yield the module's parameters."""
+        return self.module.parameters()
+
+    def count_params(self) -> int:
+        """Return how many numbers the parameters hold, frozen or not. Buffers do not count."""
+        if any(map(is_lazy, self.module.parameters())):
+            raise ValueError(
+                "The module has lazy layers with no size yet. Call it on a sample first."
+            )
+        return sum(parameter.numel() for parameter in self.module.parameters())
+
+    @property
+    def trainable_weights(self) -> list[nn.Parameter]:
+        """The module's parameters that are not frozen."""
+        if not torch.compiler.is_compiling():  # A compute_loss may ask, and a lock stops a capture.
+            _learner(self).lock.exclusive(_learner(self).sync_frozen)
+        return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+
+    @trainable_weights.setter
+    def trainable_weights(self, value: NoReturn) -> None:
+        keras_names.refuse_assignment("trainable_weights")
+
+    @property
+    def trainable(self) -> bool:
+        """Whether any parameter trains. Setting it freezes or unfreezes the whole module."""
+        return bool(self.trainable_weights)
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        if not isinstance(value, bool | np.bool_):
+            keras_names.refuse_assignment("trainable", "It takes True or False.")
+        self.unfreeze() if value else self.freeze()
 
     @property
     def device(self) -> torch.device:
@@ -260,22 +321,28 @@ class Model:
     @property
     def loss_weights(self) -> Any:
         """The weights of the outputs' losses and of loss terms. Change an item at any time."""
-        if "loss_weights" in vars(self):
-            return vars(self)["loss_weights"]
         if (setup := _learner(self).setup) is None:
             raise AttributeError("The model has no loss_weights yet. Call compile() first.")
         return LossWeights(setup.objective, _assembly(self).adds_terms())
 
     @loss_weights.setter
-    def loss_weights(self, weights: Any) -> None:
-        setup = _learner(self).setup if _LEARNER in vars(self) else None
-        is_ours = setup and (setup.settings.loss_weights is not None or type(self) is Model)
-        if is_ours and "loss_weights" not in vars(self) and isinstance(weights, Mapping):
-            self.loss_weights.update(weights)
-        else:  # A subclass's own attribute.
-            vars(self)["loss_weights"] = weights
+    def loss_weights(self, weights: Mapping[str, float]) -> None:
+        if _learner(self).setup is None or not isinstance(weights, Mapping):
+            keras_names.refuse_assignment("loss_weights", "It takes a dict, after compile().")
+        self.loss_weights.update(weights)
 
-    metrics_names = _MetricsNames()
+    @property
+    def metrics_names(self) -> list[str]:
+        """The log keys of `evaluate`'s list, in its order. A custom step's show once it has run."""
+        if (setup := _learner(self).setup) is None:
+            return []
+        objective = setup.objective
+        known = ["loss", *objective.loss_keys(), *(one.key for one in objective.metrics)]
+        return list(dict.fromkeys(objective.listed or known))
+
+    @metrics_names.setter
+    def metrics_names(self, value: NoReturn) -> None:
+        keras_names.refuse_assignment("metrics_names")
 
     def to(self: AnyModel, device: Device) -> AnyModel:
         """Move the module, the loss, the optimizer's state and a subclass's own tensors."""
@@ -365,12 +432,31 @@ class Model:
         after so many steps, and repeats the data if `epochs` is left at 1.
         """
         data = DataArguments(
-            x, y, sample_weight, batch_size, shuffle, loader_options, True, check_finite
+            x=x,
+            y=y,
+            sample_weight=sample_weight,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            loader_options=loader_options,
+            training=True,
+            check_finite=check_finite,
         )
         arguments = FitArguments(
-            *(data, epochs, verbose, callbacks, validation_split, validation_data, class_weight),
-            *(initial_epoch, steps_per_epoch, validation_steps, validation_batch_size),
-            *(validation_freq, max_steps, validation_sets, validation_loader_options),
+            data=data,
+            epochs=epochs,
+            verbose=verbose,
+            callbacks=callbacks,
+            validation_split=validation_split,
+            validation_data=validation_data,
+            class_weight=class_weight,
+            initial_epoch=initial_epoch,
+            steps_per_epoch=steps_per_epoch,
+            validation_steps=validation_steps,
+            validation_batch_size=validation_batch_size,
+            validation_freq=validation_freq,
+            max_steps=max_steps,
+            validation_sets=validation_sets,
+            validation_loader_options=validation_loader_options,
         )
         if len(_learner(self).devices) > 1:
             return fit_on_workers(_assembly, self, arguments)
@@ -435,11 +521,12 @@ class Model:
         *,
         activation: str | Callable[[Tensor], Tensor] | None = None,
         loader_options: Options = None,
+        pad_value: float | None = None,
     ) -> Outputs:
         """Return probabilities. A single logit gives two columns, for no and yes.
 
         Where the loss does not tell what the output means, `activation` does: "softmax",
-        "sigmoid", "exp", "linear" or a function.
+        "sigmoid", "exp", "linear" or a function. The other arguments are those of `predict`.
         """
         steps = as_count(steps)
         data, setup = (
@@ -447,7 +534,7 @@ class Model:
             _learner(self).setup,
         )
         probabilities = Probabilities(setup.objective.losses if setup else None, activation)
-        return _assembly(self).predict(data, verbose, steps, callbacks, probabilities)
+        return _assembly(self).predict(data, verbose, steps, callbacks, probabilities, pad_value)
 
     def iter_predict(
         self,
@@ -500,7 +587,7 @@ class Model:
         """
         step = _step(self)
         x, y, y_pred, sample_weight = step.forward(batch)
-        options = step.loss_options
+        options = step.options.loss_options
         loss = step.total(self.compute_loss(x, y, y_pred, sample_weight, **options))
         # Before the update, which would change an output that is a view of a parameter.
         extra = self.compute_metrics(x, y, y_pred, sample_weight)
@@ -516,7 +603,7 @@ class Model:
         """Evaluate a batch, and return a dict of its means."""
         step = _step(self)
         arguments = step.forward(batch)
-        loss = step.total(self.compute_loss(*arguments, **step.loss_options))
+        loss = step.total(self.compute_loss(*arguments, **step.options.loss_options))
         return {"loss": loss, **self.compute_metrics(*arguments)}
 
     def predict_step(self, batch: Any) -> Any:
@@ -537,7 +624,9 @@ class Model:
         """
         step = _step(self)
         loss, penalty = step.loss(x, y, y_pred, sample_weight), step.learner.compiled().penalty
-        return loss if penalty is None or loss is None else penalty.added_to(loss)
+        if loss is None:
+            return None
+        return step.learner.family.with_losses(loss if penalty is None else penalty.added_to(loss))
 
     def compute_metrics(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
@@ -592,6 +681,8 @@ class Model:
         After a fit no example is needed, and the shapes are those for one sample.
         """
         learner = _learner(self)
+        keras_names.refuse_shape(example)
+        learner.lock.exclusive(learner.sync_frozen)
 
         def run(x: Data) -> None:
             next(_assembly(self).iterate(one_batch(x), None, alone=True))
@@ -669,13 +760,7 @@ class Model:
         _, source = _assembly(self).predictor(
             one_batch(example), None, learner.strategy.without_workers()
         )
-        inputs, keywords = learner.forward.bind(next(source.batches()).x)
-        learner.write(
-            learner.lock.exclusive,
-            _saving.export_module,
-            self.module,
-            path,
-            inputs,
-            keywords,
-            dynamic_axes,
-        )
+        x = next(source.batches()).x
+        inputs, keywords = learner.family_for(x).bind(x)
+        export = partial(_saving.export_module, self.module, path, inputs, keywords, dynamic_axes)
+        learner.write(learner.lock.exclusive, learner.family.in_mode, False, export)

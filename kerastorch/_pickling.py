@@ -47,6 +47,7 @@ def as_plain(learner: Learner) -> dict[str, Any]:
         "inputs": learner.inputs,
         "untouched": learner.untouched,
         "shard": learner.shard,
+        "weights": learner.family.weights_apart(),
         "class_names": learner.class_names,
         **plain,
     }
@@ -59,6 +60,7 @@ def from_plain(plain: dict[str, Any]) -> Learner:
             f"version {VERSION}. Upgrade kerastorch to open it."
         )
     learner = Learner(plain["module"], plain["devices"], ALONE, History)
+    learner.family.take_weights(plain.get("weights", []))
     vars(learner).update({name: plain[name] for name in _AS_THEY_ARE})
     learner.class_names = plain.get("class_names", [])
     learner.inputs, learner.shard = plain.get("inputs"), plain.get("shard", False)
@@ -69,7 +71,7 @@ def from_plain(plain: dict[str, Any]) -> Learner:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They were given when the original was compiled.
         learner.strategy = strategy_for(learner.device, settings.precision, ALONE, learner.module)
-        objective = Objective(settings, learner.forward)
+        objective = Objective(settings, learner.family)
         drivers = build_drivers(settings.scheduler, optimizers, settings.scheduler_interval)
     for key, loss in objective.modules().items():  # Some are made anew, from a name or a function.
         if loss is not compiled["losses"][key]:

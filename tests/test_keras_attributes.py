@@ -9,8 +9,6 @@ import kerastorch as kt
 from kerastorch.callbacks import LambdaCallback
 from tests.plain import assert_same_weights, assert_untouched, compiled, mlp, table, weights
 
-NAMES = ["layers", "trainable", "trainable_weights", "get_layer", "count_params", "parameters"]
-
 
 def test_layers_and_parameters_are_the_modules():
     model = kt.Model(module := mlp())
@@ -31,9 +29,9 @@ def test_a_call_gives_tensors_with_gradients_in_the_mode_that_is_asked_for(devic
     assert resting.requires_grad
     assert model.module.training
     np.testing.assert_allclose(resting.detach().cpu(), model.predict(x, verbose=0), atol=1e-6)
-    assert (model(x) == 0).any()
-    model.module.eval()
     assert (model(x) != 0).all()
+    assert model.module.training
+    model.module.eval()
     assert (model(x, training=True) == 0).any()
     assert not model.module.training
     given = torch.ones(2, 4, requires_grad=True)
@@ -74,21 +72,43 @@ def test_setting_trainable_freezes_and_unfreezes():
     assert (model.trainable, len(model.trainable_weights)) == (True, 4)
 
 
-class Owner(kt.Model):
-    def __init__(self, module):
-        super().__init__(module)
-        for name in NAMES:
-            setattr(self, name, False)
+def test_trainable_in_a_constructor_freezes_too():
+    class Frozen(kt.Model):
+        def __init__(self, module):
+            super().__init__(module)
+            self.trainable = False
+
+    assert not any(parameter.requires_grad for parameter in Frozen(mlp()).parameters())
 
 
-def test_a_subclass_and_its_file_keep_their_own_attributes_of_these_names(tmp_path):
-    model = compiled(mlp(), "adam", "cross_entropy", cls=Owner)
-    model.fit(*table(), verbose=0)
+@pytest.mark.parametrize(
+    "name", ["layers", "trainable", "trainable_weights", "loss_weights", "metrics_names"]
+)
+def test_a_property_cannot_hold_a_value_of_the_users(name):
+    with pytest.raises(AttributeError, match=f"another name, such as {name}_"):
+        setattr(kt.Model(mlp()), name, [4, 3])
+
+
+def test_a_call_on_a_loaded_model_or_from_a_callback_moves_no_statistics(tmp_path):
+    model, (x, y) = compiled(mlp(3, nn.BatchNorm1d(8)), "adam", "cross_entropy"), table()
+    model.fit(x, y, 10, 1, 0, [LambdaCallback(on_train_batch_end=lambda *_: model(x))])
+    assert model.module[1].num_batches_tracked == 2
     model.save(tmp_path / "model.h5")
-    for one in (model, Owner.load(tmp_path / "model.h5"), copy.deepcopy(model)):
-        assert [getattr(one, name) for name in NAMES] == [False] * 6
-        one.trainable = False
-        assert all(parameter.requires_grad for parameter in one.module.parameters())
+    loaded = kt.load_model(tmp_path / "model.h5")
+    before = weights(loaded.module)
+    loaded(x)
+    assert_untouched(loaded.module, before)
+
+
+def test_a_call_in_a_step_has_the_steps_mode():
+    class Calls(kt.Model):
+        def train_step(self, batch):
+            self.update(loss := self.compute_loss(*batch, self(batch[0])))
+            return {"loss": loss}
+
+    model = compiled(mlp(3, nn.BatchNorm1d(8)), "adam", "cross_entropy", cls=Calls)
+    model.fit(*table(), 10, 1, 0)
+    assert model.module[1].num_batches_tracked == 2
 
 
 @pytest.mark.parametrize("through", ["model", "torch's object", "Keras's object"])
@@ -145,16 +165,6 @@ def test_a_name_that_we_leave_out_says_what_to_use(module, name, advice):
     assert not hasattr(module, name)
     with pytest.raises(AttributeError, match=advice):
         getattr(module, name)
-    with pytest.raises(ImportError, match=advice):
-        exec(f"from {module.__name__} import {name}")
-
-
-@pytest.mark.parametrize(
-    "line", ["from kerastorch.layers import Dense", "import kerastorch.layers"]
-)
-def test_an_import_from_a_module_that_we_leave_out_says_what_to_use(line):
-    with pytest.raises(ModuleNotFoundError, match="Dense is nn.Linear"):
-        exec(line)
 
 
 @pytest.mark.parametrize(
@@ -217,41 +227,38 @@ def test_setting_what_torchs_optimizer_ignores_is_refused(name):
     model.fit(*table(), verbose=0)
 
 
-def test_a_call_method_gets_a_warning_unless_a_step_uses_it():
-    class Ignored(kt.Model):
-        def call(self, x):
-            return 2 * self(x)
-
-    class Used(Ignored):
-        def train_step(self, batch):
-            self.update(loss := self.call(batch[0]).square().mean())
-            return {"loss": loss}
-
-    with pytest.warns(UserWarning, match="Ignored.call never runs"):
-        compiled(mlp(), "adam", "cross_entropy", cls=Ignored).fit(*table(), verbose=0)
-    compiled(mlp(), "adam", "cross_entropy", cls=Used).fit(*table(), verbose=0)
+@pytest.mark.parametrize("name", ["call", "forward"])
+def test_a_call_method_on_a_model_is_an_error(name):
+    with pytest.raises(TypeError, match=f"Ported.{name} would never run"):
+        type("Ported", (kt.Model,), {name: lambda self, x: 2 * x})(mlp())
 
 
-def test_a_training_argument_of_forward_gets_a_warning():
-    class Noisy(nn.Sequential):
-        def forward(self, x, training=False):
-            return super().forward(x + training)
+def test_keras_ways_to_make_and_summarize_a_model_get_the_fix():
+    with pytest.raises(TypeError, match=r"no inputs= or outputs=.*Model\(net\)"):
+        kt.Model(inputs=1, outputs=2)
+    with pytest.raises(TypeError, match="unknown argument 'name'"):
+        kt.Model(mlp(), name="net")
+    for shape in [(1, 4), (None, 4), torch.Size([1, 4])]:
+        with pytest.raises(TypeError, match=r"torch.zeros\(1, 4\)"):
+            kt.Model(mlp()).summary(shape)
 
-    with pytest.warns(UserWarning, match="Read self.training"):
-        compiled(Noisy(*mlp()), "adam", "cross_entropy").fit(*table(), verbose=0)
+
+class Coder(kt.Model):
+    def train_step(self, x):
+        self.update(loss := (self.parts["decoder"](self.encoder(x)) - x).square().mean())
+        return {"loss": loss}
 
 
-def test_a_layer_outside_the_module_gets_a_warning_if_a_gradient_reaches_it():
-    class Coder(kt.Model):
-        def train_step(self, x):
-            self.update(loss := (self.decoder(self.encoder(x)) - x).square().mean())
-            return {"loss": loss}
-
-    model, x = compiled(nn.Linear(4, 2), "adam", "mse", cls=Coder), torch.randn(8, 4)
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("call", ["fit", "train_on_batch"])
+def test_a_trained_layer_outside_the_module_is_refused_before_any_update(call, accumulation):
+    options = {"cls": Coder, "gradient_accumulation_steps": accumulation}
+    model, x = compiled(nn.Linear(4, 2), "adam", "mse", **options), torch.randn(8, 4)
     model.encoder, model.unused = model.module, nn.Linear(1, 1)
-    model.decoder = nn.Linear(2, 4).to(model.device)
-    with pytest.warns(UserWarning, match="self.decoder, which is outside") as caught:
-        model.fit(x, batch_size=2, verbose=0)
-    assert len(caught) == 1
-    model.decoder.requires_grad_(False)
+    model.parts, before = {"decoder": nn.Linear(2, 4).to(model.device)}, weights(model.module)
+    with pytest.raises(ValueError, match=r"self.parts\['decoder'\], which is outside"):
+        getattr(model, call)(x)
+    assert_untouched(model.module, before)
+    model.parts["decoder"].requires_grad_(False)
     model.fit(x, verbose=0)
+    assert not model.module.weight.cpu().equal(before["weight"])

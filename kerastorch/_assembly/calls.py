@@ -14,7 +14,6 @@ from torch.nn.utils.rnn import PackedSequence
 from kerastorch import _checks, _fast
 from kerastorch._assembly.schedule_free import ScheduleFree
 from kerastorch._assembly.sharded import ShardedStep, check_settings
-from kerastorch._base.hints import add_hint
 from kerastorch._base.layers import activation_size, has_large_activations
 from kerastorch._base.messages import check_count
 from kerastorch._data.arrays import few_rows
@@ -35,8 +34,8 @@ from kerastorch._engine.attribute_metrics import AttributeMetrics
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.predictor import Predictor
 from kerastorch._engine.run import Validation
-from kerastorch._engine.step import Step
-from kerastorch._tools.keras_names import explain_attribute
+from kerastorch._engine.step import Step, StepOptions
+from kerastorch._families import Pass
 from kerastorch.callbacks._display import Display
 from kerastorch.callbacks._list import CallbackList
 from kerastorch.losses._class_weights import ClassWeights
@@ -71,7 +70,7 @@ class Assembly:
 
     def _train_on_batch(self, asked: DataArguments, class_weight: Any, return_dict: bool) -> Any:
         learner, strategy = self.learner, self.learner.strategy_for_call()
-        self.check_trainable(strategy)
+        self.check_trainable(strategy, asked)
         source = open_source(*self.format(asked, strategy, "train_step"))
         step = self.step(source, strategy, True, class_weight)
         if learner.run is None:  # Inside a fit, the schedules go by its epochs.
@@ -104,7 +103,7 @@ class Assembly:
         display.begin("Evaluate", count := _shortest(steps, source.steps))
         with self.calling(hooks, display, 1, count):
             logs = loops.evaluate(step, source, steps, hooks, display)
-        if not (logs or step.has_loss):
+        if not (logs or step.options.has_loss):
             raise ValueError(
                 "A detector has no loss in eval mode, and this one has no metrics either. Pass "
                 "compile(validation_metrics=[torchmetrics.detection.MeanAveragePrecision()])."
@@ -126,7 +125,7 @@ class Assembly:
             asked.allows_large_batches = self._may_predict_in_bulk
         predictor, source = self.predictor(asked, steps, learner.strategy_for_call(), probabilities)
         rows = source.rows if steps is None else None
-        joiner = Joiner(rows, learner.module, learner.forward.takes_samples, pad_value)
+        joiner = Joiner(rows, learner.module, learner.family.takes_samples, pad_value)
         batches = islice(source.batches(), steps)
         display.begin("Predict", count := _shortest(steps, source.steps))
         with self.calling(hooks, display, 1, count):
@@ -141,11 +140,13 @@ class Assembly:
         batch = few_rows(x, DEFAULT_BATCH_SIZE, learner.batch_format(strategy, None))
         if batch is None or strategy.workers.count > 1:
             return None
-        with Predictor(learner, strategy, self.model.predict_step) as predictor:
+        with Predictor(
+            learner, strategy, self.model.predict_step, None, _checks.explain_failure
+        ) as predictor:
             output = as_numpy(predictor.output(batch), batch.size, True)
         if not joins or (type(output) is np.ndarray and output.shape[:1] == (batch.size,)):
             return output
-        joiner = Joiner(batch.size, learner.module, learner.forward.takes_samples)
+        joiner = Joiner(batch.size, learner.module, learner.family.takes_samples)
         joiner.add(output, batch.size)
         return joiner.result()
 
@@ -175,7 +176,8 @@ class Assembly:
         if probabilities is not None:
             function = _checks.watching_activations(function, module, probabilities.guessed)
         strategy.synchronize(self.learner.modules().values())
-        return Predictor(self.learner, strategy, function, probabilities), source
+        explain = _checks.explain_failure
+        return Predictor(self.learner, strategy, function, probabilities, explain), source
 
     def step(
         self,
@@ -185,31 +187,43 @@ class Assembly:
         class_weight: Any = None,
         validation: Validation | None = None,
     ) -> Step:
-        kind = ShardedStep if isinstance(strategy, Sharded) else Step
-        step = kind(self.learner, self.model, strategy, training)
-        own_step = self.overrides("train_step" if training else "test_step")
-        step.is_default = not (own_step or self.overrides("compute_loss", "compute_metrics"))
-        step.is_default &= self.learner.compiled().penalty is None
-        step.same_shapes = source is not None and source.in_memory
-        if self.overrides("compute_loss"):  # It may want the labels itself, and forward not at all.
-            step.passes_labels &= self.learner.forward.names_labels
-            if "training" in inspect.signature(self.model.compute_loss).parameters:
-                step.loss_options = {"training": training}
-        step.adds_terms = self.adds_terms()
-        is_detector = step.detects and not (training or step.same_shapes)
-        step.has_loss = not is_detector or self.overrides("test_step", "compute_loss")
-        if not step.is_default:
-            compiled = [tracked.metric for tracked in step.objective.metrics]
-            step.tracker.attributes = AttributeMetrics.of(
-                self.model, self.learner.attribute_metrics_lock, compiled, strategy.workers.count
-            )
+        learner, setup = self.learner, self.learner.compiled()
+        custom_step = self.overrides("train_step" if training else "test_step")
+        custom_loss = self.overrides("compute_loss")
+        is_default = not (custom_step or custom_loss or self.overrides("compute_metrics"))
+        is_default &= setup.penalty is None and not learner.family.adds_losses
+        purpose = Pass(
+            training, setup.objective.module_loss, custom_loss, setup.objective.ignored()
+        )
+        in_memory = source is not None and source.in_memory
+        has_loss = custom_step or custom_loss or in_memory or learner.family.has_loss(purpose)
+        is_told = (
+            custom_loss and "training" in inspect.signature(self.model.compute_loss).parameters
+        )
+        weights = None
         if class_weight is not None and source is not None:
-            weights = ClassWeights(class_weight, source.targets(), step.objective.losses[0].spec)
-            if own_step:
-                step.prepare = partial(_weigh_batch, weights)
-            else:
-                step.class_weights = weights
-        _checks.add_checks(step, source, own_step, validation.step if validation else None)
+            weights = ClassWeights(class_weight, source.targets(), setup.objective.losses[0].spec)
+        other = validation.step.checks if validation else None
+        checks, unpadded = _checks.checks_for(
+            self.model, learner, source, purpose, custom_step, is_default, other
+        )
+        options = StepOptions(
+            is_default=is_default,
+            adds_terms=self.adds_terms(),
+            loss_options={"training": training} if is_told else {},
+            has_loss=has_loss,
+            same_shapes=in_memory,
+            unpadded=unpadded,
+            class_weights=None if custom_step else weights,
+            prepare=partial(_weigh_batch, weights) if weights and custom_step else None,
+        )
+        kind = ShardedStep if isinstance(strategy, Sharded) else Step
+        step = kind(learner, self.model, strategy, purpose, options, checks)
+        if not is_default:
+            compiled = [one.metric for one in setup.objective.metrics]
+            step.tracker.attributes = AttributeMetrics.of(
+                self.model, learner.attribute_metrics_lock, compiled, strategy.workers.count
+            )
         if isinstance(step, ShardedStep):
             step.set_up_updates()
         else:
@@ -221,12 +235,25 @@ class Assembly:
         trainer = _fast.faster_trainer(step, default, say) or step
         return ScheduleFree(trainer, step) if step.updater.with_modes else trainer
 
-    def check_trainable(self, strategy: Strategy) -> None:
+    def check_trainable(self, strategy: Strategy, data: DataArguments | None = None) -> None:
+        """`data` is for layers that make their weights when they are first called."""
+        self.learner.compiled()
+        if not self.learner.family.is_built and data is not None:
+            self._build(data)
+        self.learner.lock.exclusive(self.learner.note_resting_layers)
         self.learner.check_trainable()
         strategy.check(self.learner.module)
         check_settings(self.learner)
         self.learner.compiled().updater.align()
-        self.learner.lock.exclusive(_checks.check_modes, self.learner)
+
+    def _build(self, data: DataArguments) -> None:
+        if isinstance(data.x, Iterator):
+            raise ValueError(
+                "The module's Keras layers have no weights yet, and data that can be read only "
+                "once has no batch to spare. Begin with keras.Input, or call the network once."
+            )
+        inputs = replace(data, shuffle=False, training=False)
+        next(self.iterate(inputs, 1, alone=True), None)
 
     def format(
         self, asked: DataArguments, strategy: Strategy, method: str
@@ -234,22 +261,22 @@ class Assembly:
         """Return the arguments and the format for a source whose batches go to `method`."""
         if method != "predict_step":
             asked = self._by_class_name(asked, method == "train_step")
-        x, forward = asked.x, self.learner.forward
+        x, family = asked.x, self.learner.family_for(asked.x)
         form = self.learner.batch_format(strategy, asked.y, asked.training)
-        form.check_finite, form.takes_samples = asked.check_finite, forward.takes_samples
-        form.parameters = tuple(forward.signature.parameters)
-        if forward.takes_labels and method != "predict_step":
+        form.check_finite, form.takes_samples = asked.check_finite, family.takes_samples
+        form.parameters = tuple(family.signature.parameters)
+        if family.takes_labels and method != "predict_step":
             loss = self.learner.compiled().objective.losses[0].loss
             is_ours = not self.overrides(method, "compute_loss")
             form.reads_labels = is_ours and loss is not None and not loss.takes_trees
         form.activations = partial(activation_size, self.learner.module)
         form.checks_weights = method != "predict_step" and not self.overrides(method)
-        second = islice(forward.signature.parameters.values(), 1, 2)
+        second = islice(family.signature.parameters.values(), 1, 2)
         form.second_input = next((one.name for one in second if one.default is None), None)
         several = isinstance(x, list | tuple) and asked.is_arrays() and not is_numbers(x)
-        several = several and not (forward.takes_samples or isinstance(x, PackedSequence))
-        if several and not self.overrides(method) and not forward.names_labels:
-            forward.bind(x)  # Now, since a list of rows would be read as that many columns.
+        several = several and not (family.takes_samples or isinstance(x, PackedSequence))
+        if several and not self.overrides(method) and not family.names_labels:
+            family.bind(x)  # Now, since a list of rows would be read as that many columns.
         return replace(asked, y=None) if form.key_required else asked, form
 
     def _by_class_name(self, asked: DataArguments, training: bool) -> DataArguments:
@@ -276,8 +303,8 @@ class Assembly:
             hooks.attach(self.model, self.learner, epochs, steps, display.verbose)
             yield
         except Exception as error:
-            add_hint(error)
-            explain_attribute(error)
+            _checks.add_hint(error)
+            _checks.explain_attribute(error)
             raise
         finally:
             display.close()

@@ -101,8 +101,7 @@ def _fit(assembly: Assembly, arguments: FitArguments) -> History:
         raise RuntimeError("fit() was called while this model is in fit(). Use train_on_batch.")
     display = Display(arguments.verbose, strategy.workers.rank)
     hooks = CallbackList(arguments.callbacks, with_history=True)
-    assembly.check_trainable(strategy)
-    _checks.check_unused_code(assembly.model, assembly.base, learner)
+    assembly.check_trainable(strategy, arguments.data)
     source, held_out = _open(assembly, arguments, hooks)
     validations = [_validation(assembly, arguments, source, *one) for one in held_out.items()]
     _check_keys(learner.compiled().updater, validations)
@@ -129,8 +128,7 @@ def _fit(assembly: Assembly, arguments: FitArguments) -> History:
         _checks.check_schedulers(run, not assembly.overrides("train_step", "update"))
         if getattr(learner.history, "paused", False):
             run.before_next_batch.append(partial(_checks.check_resumed, run))
-        with _checks.watching_outside_layers(assembly.model, learner):
-            loops.fit(run, without_model(hooks.history))
+        loops.fit(run, without_model(hooks.history))
     return hooks.history
 
 
@@ -149,7 +147,7 @@ def _validation(
 ) -> Validation:
     tester = assembly.step(source, assembly.learner.strategy, training=False)
     half = assembly.overrides("train_step") and not assembly.overrides("test_step")
-    _checks.check_validation(tester, training, source, half, assembly.overrides("compute_loss"))
+    _checks.check_validation(tester, training, source, half)
     if isinstance(fit.validation_freq, Every) and not fit.validation_freq.epochs:
         # In the middle of an epoch, the metric objects hold the totals of training.
         tracker = tester.tracker

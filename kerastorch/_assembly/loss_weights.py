@@ -12,7 +12,7 @@ class LossWeights(MutableMapping[str, float]):
     """A view of the compiled weights. A change holds from the next batch on."""
 
     def __init__(self, objective: Objective, adds_terms: bool) -> None:
-        self._objective, self._is_open = objective, adds_terms or objective.own_loss
+        self._objective, self._is_open = objective, adds_terms or objective.module_loss
 
     def __getitem__(self, name: str) -> float:
         if not torch.compiler.is_compiling():

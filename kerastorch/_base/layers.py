@@ -1,6 +1,6 @@
 """Picking a module's parts, by kind and by name pattern."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -44,6 +44,30 @@ def first_parameter(module: nn.Module) -> nn.Parameter | None:
             return parameter if parameter is not None else next(module.parameters(), None)
         part = next(iter(part._modules.values()), None) if part is not None else None
     return next(module.parameters(), None)
+
+
+def find_layer(
+    module: nn.Module,
+    layers: Sequence[nn.Module],
+    name: str | None,
+    index: int | None,
+    aliases: Mapping[Any, nn.Module],
+) -> nn.Module:
+    """Return the submodule with a dotted name or one of `aliases`, or the one at `index`."""
+    if (name is None) == (index is None) or not isinstance(name, str | None):
+        raise ValueError(f"get_layer takes a name or index=, but got {name=} and {index=}.")
+    if index is not None:
+        if not -len(layers) <= index < len(layers):
+            raise ValueError(f"get_layer got {index=}, but the model has {len(layers)} layers.")
+        return layers[index]
+    named = {**dict(module.named_modules(remove_duplicate=False)), **aliases}
+    if name not in named:
+        children = list(aliases) or [child for child, _ in module.named_children()]
+        raise ValueError(
+            f"There is no layer named {name!r}.{suggest(str(name), named)} A layer's name is its "
+            f"attribute's, and the module has {children}."
+        )
+    return named[name]
 
 
 def has_large_activations(module: nn.Module) -> bool:

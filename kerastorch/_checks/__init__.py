@@ -1,26 +1,29 @@
-"""Diagnostics: they refuse or warn of what would train without a word, and change no result."""
+"""Diagnostics: they refuse what would train without a word, and change no result."""
 
 from kerastorch._checks.before_training import (
     check_epochs,
-    check_modes,
     check_resumed,
     check_validation,
 )
-from kerastorch._checks.first_batch import add_checks, watching_activations
+from kerastorch._checks.first_batch import checks_for, watching_activations
+from kerastorch._checks.hints import add_hint, explain_failure
+from kerastorch._checks.keras_names import explain_attribute, refuse_arguments
 from kerastorch._checks.names import check_objective
 from kerastorch._checks.schedulers import check_schedulers, check_schedulers_without_epochs
-from kerastorch._checks.subclasses import check_unused_code, watching_outside_layers
+from kerastorch._checks.subclasses import refuse_call
 
 __all__ = [
-    "add_checks",
+    "add_hint",
     "check_epochs",
-    "check_modes",
     "check_objective",
     "check_resumed",
     "check_schedulers",
     "check_schedulers_without_epochs",
-    "check_unused_code",
     "check_validation",
+    "checks_for",
+    "explain_attribute",
+    "explain_failure",
+    "refuse_arguments",
+    "refuse_call",
     "watching_activations",
-    "watching_outside_layers",
 ]

@@ -7,39 +7,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kerastorch._base.layers import BATCH_NORMS
 from kerastorch._base.messages import warn
 from kerastorch._base.undo import dry_run
 from kerastorch._data.arrays import Arrays
 from kerastorch._data.batch import Source
-from kerastorch._engine.learner import Learner
-from kerastorch._engine.modes import switch
 from kerastorch._engine.run import Run
 from kerastorch._engine.step import Step
+from kerastorch.exceptions import AdviceWarning
 from kerastorch.losses._own import total_of
 
 _NEEDS_TEST_STEP = "train_step is overridden, but validation runs test_step. Override that too."
-
-
-def check_modes(learner: Learner) -> None:
-    """Warn when training is about to undo a `.eval()` that was meant to hold BatchNorm still."""
-    module = learner.module
-    resting = {
-        name: part
-        for name, part in module.named_modules()
-        if isinstance(part, BATCH_NORMS) and not part.training and name not in learner.frozen
-    }
-    if not (module.training and resting):
-        return
-    put_back = switch(module, True)
-    woken = [name for name, part in resting.items() if part.training]
-    put_back()
-    if woken:
-        warn(
-            f"The BatchNorm layer {woken[0]!r} is in eval mode, but training calls module.train(), "
-            f"so its statistics will change. To hold them, call model.freeze({woken[0]!r}) or "
-            "freeze the whole part; to train them without this warning, call module.train()."
-        )
 
 
 def check_epochs(run: Run, validation_freq: object) -> None:
@@ -53,7 +30,8 @@ def check_epochs(run: Run, validation_freq: object) -> None:
     if run.validations and isinstance(validation_freq, int) and validation_freq > last:
         warn(
             f"validation_freq={validation_freq} counts epochs, and {why}, so only the last step is "
-            f"validated. Pass validation_freq=kerastorch.Every(steps={validation_freq}).{fix}"
+            f"validated. Pass validation_freq=kerastorch.Every(steps={validation_freq}).{fix}",
+            AdviceWarning,
         )
 
 
@@ -67,14 +45,14 @@ def check_resumed(run: Run) -> None:
         )
 
 
-def check_validation(
-    tester: Step, training: Source, held_out: Source, half: bool, own_loss: bool
-) -> None:
+def check_validation(tester: Step, training: Source, held_out: Source, half: bool) -> None:
     """`half` says that `train_step` is the user's own, and `test_step` is not."""
-    module, forward = tester.learner.module, tester.learner.forward
+    module, family = tester.learner.module, tester.learner.family
     if half and inspect.getattr_static(module, "forward") is nn.Module.forward:
         raise TypeError(f"The module has no forward. {_NEEDS_TEST_STEP}")
-    if not tester.has_loss and any(s.needs_validation for s in tester.updater.drivers.values()):
+    if not tester.options.has_loss and any(
+        s.needs_validation for s in tester.updater.drivers.values()
+    ):
         raise ValueError(
             "The scheduler ReduceLROnPlateau watches val_loss, but a detector has no loss in eval "
             "mode. Use the callback: ReduceLROnPlateau(monitor='val_map', mode='max')."
@@ -84,17 +62,18 @@ def check_validation(
     if held_out.arrays.y is None and training.arrays.y is not None:
         raise ValueError("validation_data has no targets. Pass validation_data=(x_val, y_val).")
     ours, theirs = training.arrays.sample_shapes(), held_out.arrays.sample_shapes()
-    if tester.is_default and not half and _differ(ours, theirs, module):
+    if tester.options.is_default and not half and _differ(ours, theirs, module):
         raise ValueError(
             f"Validation would fail after the first epoch. Its samples have the shapes {theirs}, "
             f"and the training samples {ours}. Prepare both alike, and nest several inputs: "
             "validation_data=((x1, x2), y)."
         )
     # Nothing else has run the module as `test_step` will, and only its output shows a loss.
-    if half and tester.objective.own_loss and not own_loss:
+    if half and tester.objective.module_loss and not tester.purpose.custom_loss:
         batch = held_out.first_rows(2)
         with suppress(RuntimeError, TypeError, AttributeError), dry_run(module):
-            output = forward(batch.x, batch.y if tester.passes_labels else None)
+            with tester.strategy.precision.autocast():
+                output = family(batch.x, family.labels_for(batch.x, batch.y, tester.purpose))
             loss = total_of(output, tester.objective.term_weights)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise ValueError(

@@ -1,7 +1,7 @@
 """The checks that a pass makes on its first batch, before any weight changes."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,24 +10,43 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from kerastorch._base.layers import BATCH_NORMS
-from kerastorch._base.messages import warn
 from kerastorch._base.tree import leaves
 from kerastorch._checks import inspection
+from kerastorch._checks.hints import explain_failure
 from kerastorch._checks.inspection import Activations, TargetRange
+from kerastorch._checks.subclasses import OutsideLayers
 from kerastorch._data.batch import Batch, Source
-from kerastorch._data.graphs import held_out_labels, is_batch_object
+from kerastorch._engine.casts import IntegerCasts
+from kerastorch._engine.learner import Learner
 from kerastorch._engine.protocols import Checks
-from kerastorch._engine.step import Step
+from kerastorch._families import Pass
 from kerastorch.losses._heads import Head
-from kerastorch.losses._own import predicts_next_token
+from kerastorch.losses._own import is_tokens
+from kerastorch.losses._spec import OutputSpec
 
 
-def add_checks(step: Step, source: Source | None, own_step: bool, other: Step | None) -> None:
-    """`other` is the step of validation, whose targets are checked before training too."""
-    step.checks = checks = FirstBatch(step, source, own_step, other and other.checks)
-    if checks.spans is not None and step.is_default:
-        pairs = zip(checks.heads, checks.spans, strict=True)
-        step.unpadded = tuple(h.spec for h, span in pairs if not (span.has_ignored or h.next_token))
+def checks_for(
+    model: object,
+    learner: Learner,
+    source: Source | None,
+    purpose: Pass,
+    custom_step: bool,
+    is_default: bool,
+    validation: Checks | None,
+) -> tuple[Checks, tuple[OutputSpec, ...]]:
+    """Return the checks of one pass, and the outputs whose targets they found to have no padding.
+
+    The targets of `validation` are checked before training too.
+    """
+    checks = FirstBatch(model, learner, source, purpose, custom_step, is_default, validation)
+    if checks.spans is None or not is_default:
+        return checks, ()
+    # A shift of tokens adds padding, and the first batch may yet call for one.
+    pairs = zip(checks.heads, checks.spans, strict=True)
+    may_shift = learner.family.predicts_next_token() if checks.heads else False
+    return checks, tuple(
+        head.spec for head, span in pairs if not (span.has_ignored or head.next_token or may_shift)
+    )
 
 
 def watching_activations(
@@ -66,43 +85,58 @@ def _state_of(targets: Any) -> list[tuple[int, int]]:
 class FirstBatch(Checks):
     """It sees the arguments of `compute_loss`, so a model that overrides anything keeps it."""
 
-    def __init__(self, step: Step, source: Source | None, own_step: bool, other: Any) -> None:
-        self._learner, self._training, self._own_step = step.learner, step.training, own_step
-        self._objective, self._workers = step.objective, step.strategy.workers
-        self._validation: FirstBatch | None = other
-        self.heads = [head for head in step.objective.losses if inspection.classifies(head)]
+    def __init__(
+        self,
+        model: object,
+        learner: Learner,
+        source: Source | None,
+        purpose: Pass,
+        custom_step: bool,
+        is_default: bool,
+        validation: Any,
+    ) -> None:
+        self._learner, self._purpose, self._custom_step = learner, purpose, custom_step
+        self._training, self._objective = purpose.training, learner.compiled().objective
+        self._validation: FirstBatch | None = validation
+        self._outside = OutsideLayers(model, learner) if self._training and not is_default else None
+        self._watching = ExitStack()  # Has the hooks that wait for a step of an optimizer.
+        self.heads = [head for head in self._objective.losses if inspection.classifies(head)]
         self.spans: list[TargetRange] | None = None
         # Whether the loss gets the data's own targets. A step of the user's has yet to show it.
-        self._sees_targets = step.is_default
+        self._sees_targets = is_default
         if source is not None and source.in_memory:
             try:
                 self.spans = inspection.survey(self.heads, source.targets())
             except ValueError:  # They are not arranged by output, which such a step may see to.
-                if step.is_default:
+                if is_default:
                     raise
         self._bounded = self.heads  # With the bounds of this pass's own kind of target.
         self._x: Any = None
         self._given: list[tuple[int, int]] = []
         self._activations: Activations | None = None
-        self._inspected = self._warned = False
+        self._inspected = self._is_first = False
 
     @contextmanager
     def first_batch(self, batch: Batch) -> Iterator[None]:
         module = self._learner.module
-        if not self._own_step:
-            self._check_weights(batch)
-        if self._training and self._sees_targets:
-            self._check_mask(batch)
         with ExitStack() as stack:
             if self._training:
                 stack.enter_context(_statistics_kept_on_error(module))
+                stack.enter_context(self._watching)
+                if self._custom_step and self._settings_of_update():
+                    for one in self._learner.compiled().updater.optimizers.values():
+                        self._watching.enter_context(one.register_step_pre_hook(self._refuse_step))
             elif not all(head.checked for head in self.heads) and _can_watch_activations(module):
                 self._activations = stack.enter_context(Activations())
                 stack.callback(setattr, self, "_activations", None)
             self._x = batch.x
             stack.callback(setattr, self, "_x", None)
             self._given = [] if self._sees_targets else _state_of(batch.y)
+            self._is_first = True
+            stack.callback(setattr, self, "_is_first", False)
             yield
+        if self._outside is not None:
+            self._outside.refuse_gradients()
 
     def each_batch(self, batch: Batch, is_compiled: bool = False) -> None:
         """Check the labels against the bounds that an earlier batch has shown."""
@@ -135,73 +169,68 @@ class FirstBatch(Checks):
             surveyed = self.spans if self._sees_targets else None
             span = surveyed[index] if surveyed else TargetRange().include(target, head.spec)
             inspection.check_span(head, span)
-            if other and other.spans and not other._own_step and self._sees_targets:
+            if other and other.spans and not other._custom_step and self._sees_targets:
                 inspection.check_span(head, other.spans[index])
         self._bounded, self._inspected = list(map(copy.copy, self.heads)), True
-        if settings.shift_labels is None and "shift_labels" not in self._learner.warned:
-            self._check_shift(y_pred, y)
-        adds_batches = self._learner.compiled().updater.accumulation_steps * self._workers.count > 1
-        if self._training and self._objective.own_loss and adds_batches:
-            inspection.check_count_is_known(self._x, y_pred, y)
+        updater, workers = self._learner.compiled().updater, self._learner.strategy.workers
+        adds_batches = self._training and updater.accumulation_steps * workers.count > 1
+        if adds_batches and self._purpose.module_loss:
+            _refuse_several_means(y_pred, y)
 
-    def _check_shift(self, y_pred: Any, y: Any) -> None:
-        """Warn where the labels are the inputs, and nothing says whether to shift them."""
-        objective = self._objective
-        if objective.own_loss:
-            heads = [head for head in objective.losses if head.next_token is None]
-            effect = "the metrics and the count of tokens take each output for its own position's"
-        else:
-            heads = [head for head in self.heads if head.spec.kind == "categorical"]
-            effect = "the module learns to copy its input"
-        copies = any(inspection.is_copying(self._x, h.output(y_pred), h.target(y)) for h in heads)
-        if copies and predicts_next_token(self._learner.module) is not False:
-            self._learner.warned.add("shift_labels")
-            warn(
-                f"The labels are the input's own tokens, so {effect}. If each position predicts "
-                "the next token, pass shift_labels=True to compile(). If not, pass False."
-            )
+    def before_update(self, loss: Any) -> None:
+        if self._is_first:
+            self._watching.close()
+            for one in filter(torch.is_tensor, leaves(loss)) if self._outside else ():
+                self._outside.refuse_in(one)  # type: ignore[union-attr]
+
+    def explain(self, error: Exception, batch: Batch) -> None:
+        learner = self._learner
+
+        def repeat() -> None:
+            labels = learner.family_for(batch.x).labels_for(batch.x, batch.y, self._purpose)
+            casts = IntegerCasts(learner.module, batch.x, learner.warned)
+            with casts.applied(), torch.set_grad_enabled(self._training):
+                learner.forward(batch.x, labels)
+
+        explain_failure(learner, error, repeat)
 
     def end_epoch(self, has_updated: bool) -> None:
-        """Warn if the settings of `update` have had no effect."""
-        if has_updated or not self._own_step or self._warned:
-            return
+        if self._outside is not None:
+            self._outside.refuse_gradients()
+        # The step has moved the weights by hand, or with an optimizer that is not the model's.
+        if self._custom_step and not has_updated and self._learner.strategy.workers.count > 1:
+            self._refuse_step()
+
+    def _settings_of_update(self) -> list[str]:
         updater = self._learner.compiled().updater
         settings = {
             "the schedule": any(one.per_update for one in updater.drivers.values()),
             "clipping": updater.clipnorm or updater.clipvalue,
             "accumulation": updater.accumulation_steps > 1,
             "loss scaling": any(updater.scalers.values()),
-            "averaging over workers": self._workers.count > 1,
+            "averaging over workers": self._learner.strategy.workers.count > 1,
         }
-        if unused := [name for name, on in settings.items() if on]:
-            self._warned = True
-            warn(
-                f"train_step never calls self.update(loss), so it goes without "
-                f"{', '.join(unused)}. Call that in place of zero_grad(), backward() and step()."
-            )
+        return [name for name, on in settings.items() if on]
 
-    def _check_mask(self, batch: Batch) -> None:
-        """Warn of training on the nodes that a graph holds out."""
-        if is_batch_object(batch.x) and isinstance(batch.y, Tensor) and batch.weight is None:
-            ignored = self._objective.losses[0].spec.ignore_index
-            if (held_out_labels(batch.x, batch.y) != ignored).any():
-                warn(
-                    "The graph has a train_mask, but the nodes outside it have targets too, so "
-                    "they are trained on. Pass y=graph.y.where(graph.train_mask, -100), or for "
-                    "regression sample_weight=graph.train_mask."
-                )
+    def _refuse_step(self, *call: object) -> None:
+        raise ValueError(
+            "train_step updates the weights without self.update(loss), so it would go without "
+            f"{', '.join(self._settings_of_update())}. Call that in place of zero_grad(), "
+            "backward() and step()."
+        )
 
-    def _check_weights(self, batch: Batch) -> None:
-        """Warn of a batch that looks like `(input, second input, labels)`."""
-        is_labels = isinstance(batch.weight, Tensor) and batch.weight.dtype is torch.int64
-        parameters = self._learner.forward.signature.parameters.values()
-        named = [one for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
-        if is_labels and torch.is_tensor(batch.x) and len(named) > 1 and named[1].default is None:
-            warn(
-                "A batch's third entry is its sample_weight, but here it holds integers, and "
-                f"forward could take a second input, {named[1].name}. If it holds the labels, nest "
-                f"the inputs: (({named[0].name}, {named[1].name}), labels). Else make it floats."
-            )
+
+def _refuse_several_means(output: Any, target: Any) -> None:
+    """Refuse to add up batches of a loss that is a mean over tokens plus one over rows."""
+    if not (isinstance(output, Mapping) and is_tokens(target)) or "logits" in output:
+        return
+    if len(heads := [str(key) for key in output if str(key).endswith("logits")]) > 1:
+        raise ValueError(
+            f"The module's own loss adds up the means of {heads}, which count different things, so "
+            "accumulation or several workers cannot give the update of one large batch. Name a "
+            f"loss for each: compile(loss={dict.fromkeys(heads, 'cross_entropy')}), with y as a "
+            "dict of the same keys."
+        )
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Catching outputs and targets that a loss would accept, and silently misread."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kerastorch._base.messages import warn
-from kerastorch._base.tree import named_leaves
 from kerastorch.losses._heads import Head
-from kerastorch.losses._own import is_tokens
 from kerastorch.losses._spec import OutputSpec
 
 # Autograd nodes that only rearrange, convert or bound their input.
@@ -189,35 +187,6 @@ def check_shared_ignore_index(head: Head, output: Tensor) -> None:
             f"{head.name!r} would be neither trained nor scored. Name the outputs that it is "
             f"for: ignore_index={{'name': {ignored}}}."
         )
-
-
-def is_copying(x: Any, output: Any, target: Any) -> bool:
-    """Say whether each position's label is the very token that the module gets there."""
-    if not is_tokens(target) or getattr(output, "ndim", 0) != 3:
-        return False
-    real = target >= 0  # A few could match by chance.
-    return bool(real.sum() > 5) and any(
-        is_tokens(ids) and ids.shape == target.shape and bool((ids == target)[real].all())
-        for name, ids in named_leaves(x)
-        if name != "['labels']"
-    )
-
-
-def check_count_is_known(x: Any, output: Any, target: Any) -> None:
-    """Warn where a module's own loss is visibly a mean over neither its labels nor its rows."""
-    if not (isinstance(output, Mapping) and isinstance(x, Mapping) and is_tokens(target)):
-        return
-    if "logits" not in output and sum(str(key).endswith("logits") for key in output) > 1:
-        cause = "adds up the means of several heads"
-    elif "attention_mask" in x and getattr(output.get("logits"), "shape", None) == target.shape:
-        cause = "is a mean over what attention_mask keeps"
-    else:
-        return
-    warn(
-        f"The module's own loss seems to be one that {cause}, so accumulation or several workers "
-        "cannot give exactly the update of one large batch. For that, name a loss for each head "
-        "in compile(), and mark the labels to skip with -100."
-    )
 
 
 def check_span(head: Head, span: TargetRange) -> None:

@@ -5,7 +5,7 @@ from kerastorch._engine.objective import Objective
 
 def check_objective(objective: Objective, adds_terms: bool) -> None:
     """`adds_terms` says that the model has a `compute_loss` or a step of its own."""
-    if not (adds_terms or objective.own_loss):
+    if not (adds_terms or objective.module_loss):
         objective.check_names("loss_weights", objective.term_weights)
     keys = list(dict.fromkeys(["loss", *objective.loss_keys()]))
     for tracked in objective.metrics:

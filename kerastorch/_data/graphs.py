@@ -1,7 +1,6 @@
 """Objects that hold a whole batch under keys, as torch_geometric's graphs do."""
 
 import copy
-import inspect
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -38,14 +37,7 @@ def collate_graphs(samples: list[Any]) -> Any:
     return default_collate(samples)
 
 
-def declared_signature(module: Any) -> inspect.Signature | None:
-    """Return the inputs of a torch_geometric `Sequential`, whose `forward` may not show them."""
-    names = getattr(vars(module).get("signature"), "param_dict", None)
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return inspect.Signature([inspect.Parameter(name, kind) for name in names]) if names else None
-
-
-def _by_kind(batch: Any, key: str) -> dict[Any, Any]:
+def by_kind(batch: Any, key: str) -> dict[Any, Any]:
     """Return a heterogeneous graph's `key` by kind of node or edge. Indexing would add a kind."""
     items = [*batch.node_items(), *batch.edge_items()] if hasattr(batch, "node_items") else []
     return {kind: store[key] for kind, store in items if key in store}
@@ -73,35 +65,8 @@ def seed_rows(batch: Any, values: Any) -> Any:
 
 def target_of(batch: Any, key: str) -> Any:
     """Return the entry `key`: by kind, if several kinds of node or edge have one."""
-    found = seed_rows(batch, _by_kind(batch, key) or {None: batch[key]})
+    found = seed_rows(batch, by_kind(batch, key) or {None: batch[key]})
     return next(iter(found.values())) if len(found) == 1 else found
-
-
-def held_out_labels(batch: Any, y: torch.Tensor) -> torch.Tensor:
-    """Return the labels of the nodes that the graph's `train_mask` leaves out."""
-    for store in getattr(batch, "node_stores", ()):
-        mask = store.get("train_mask")
-        if torch.is_tensor(mask) and mask.dtype is torch.bool and mask.shape == y.shape[:1]:
-            return y[~mask]
-    return y[:0]
-
-
-def entries_for(batch: Any, signature: inspect.Signature) -> dict[str, Any]:
-    """Return the batch's entries that the parameters name.
-
-    A required parameter may also name an attribute that is no key, such as `x_dict`.
-    """
-    keys, found = set(batch.keys()), {}
-    for name, parameter in signature.parameters.items():
-        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if name in keys:
-            found[name] = _by_kind(batch, name) or batch[name]
-        elif is_named and parameter.default is parameter.empty and hasattr(batch, name):
-            found[name] = getattr(batch, name)
-    if found.get("batch", 0) is None and is_graph(batch):  # Every node is in graph 0.
-        device = getattr(next(filter(torch.is_tensor, found.values()), None), "device", None)
-        found["batch"] = torch.zeros(batch.num_nodes, dtype=torch.long, device=device)
-    return found
 
 
 def placed(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:

@@ -1,6 +1,5 @@
 """Batches that are not arrays with a row for each sample: lists of images, and of text."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,15 +7,6 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from kerastorch._base.tree import leaves
-
-
-def takes_samples(signature: inspect.Signature) -> bool:
-    """Say whether this is a detector's `forward(images, targets=None)`."""
-    if list(signature.parameters)[1:2] != ["targets"]:
-        return False
-    first, targets, *_ = signature.parameters.values()
-    is_list = "list[" in str(first.annotation).lower()
-    return is_list or (first.name == "images" and targets.default is None)
 
 
 def is_images(value: Any) -> bool:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -12,22 +13,24 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from kerastorch._base.layers import BATCH_NORMS, first_parameter, set_frozen
+from kerastorch._base.layers import BATCH_NORMS, first_parameter
 from kerastorch._base.tree import leaves, with_leaves
 from kerastorch._data.batch import BatchFormat
 from kerastorch._data.frames import FrameReader
+from kerastorch._data.graphs import is_batch_object
 from kerastorch._devices.device import CPU
 from kerastorch._devices.fsdp import check_layout, strategy_for
 from kerastorch._devices.precision import HALF
 from kerastorch._devices.strategy import Strategy
 from kerastorch._devices.transfer import device_of, move
 from kerastorch._devices.workers import Workers
-from kerastorch._engine.forward import Forward
+from kerastorch._engine.freezing import TrainableFlags, freeze, resting_layers
 from kerastorch._engine.modes import ModuleLock, keep_training
 from kerastorch._engine.objective import Objective
 from kerastorch._engine.protocols import HistoryRecord
 from kerastorch._engine.settings import Settings
 from kerastorch._engine.updater import Updater
+from kerastorch._families import Family, GraphNetwork, family_of
 from kerastorch.optimizers._building import Construct, build_optimizers, construct_plainly
 from kerastorch.optimizers._recipe import moved_arguments
 from kerastorch.optimizers._scheduling import apply_rate_scales, build_drivers
@@ -57,7 +60,7 @@ class Learner:
         workers: Workers,
         new_history: Callable[[], HistoryRecord],
     ) -> None:
-        self.module, self.forward, self.lock = module, Forward(module), ModuleLock.of(module)
+        self.module, self.family, self.lock = module, family_of(module), ModuleLock.of(module)
         self.devices = devices  # More than one if fit starts workers of its own.
         self.strategy = strategy_for(devices[0], "float32", workers, module)
         self.setup: Setup | None = None
@@ -76,6 +79,9 @@ class Learner:
         # Names this training across saves and loads, so a checkpoint knows its own best file.
         self.training_id = secrets.token_hex(8)
         self.warned: set[str] = set()
+        self.flags = TrainableFlags(module, self.frozen)
+        self.resting: set[str] = set()  # Not frozen, but put in eval mode to stay.
+        self._compile_again: Callable[[Learner], None] | None = None  # Once every weight exists.
         # What is under way. The types are `Run` and `Step`, which are built on this class.
         self.run: Any = None
         self.steps: list[Any] = []
@@ -90,15 +96,27 @@ class Learner:
     def device(self) -> torch.device:
         return self.devices[0]
 
+    def family_for(self, x: Any) -> Family:
+        return self.family if type(x) is torch.Tensor or not is_batch_object(x) else self._graphs
+
+    @cached_property
+    def _graphs(self) -> GraphNetwork:
+        return GraphNetwork(self.module)
+
+    def forward(self, x: Any, labels: Any = None) -> Any:
+        return self.family_for(x)(x, labels)
+
     def compile(
         self,
         settings: Settings,
         construct: Construct = construct_plainly,
         check: Callable[[Objective], object] = bool,
     ) -> None:
+        self.sync_frozen()
+        again = partial(Learner.compile, settings=settings, construct=construct, check=check)
         settings = replace(settings, **moved_arguments(vars(settings)))
         settings.check()
-        objective, module = Objective(settings, self.forward), self.module
+        objective, module = Objective(settings, self.family), self.module
         check(objective)
         strategy = strategy_for(self.device, settings.precision, self.strategy.workers, module)
         for one in (module, *objective.modules().values()):
@@ -113,6 +131,7 @@ class Learner:
         updater = Updater(built, drivers, settings, strategy.precision, known)
         self.setup = Setup(settings.as_built(built, drivers), objective, updater, penalty)
         self.strategy, self.missing, self.training_id = strategy, None, secrets.token_hex(8)
+        self._compile_again = None if self.family.is_built else again
 
     def compiled(self) -> Setup:
         if self.setup is None or self.missing:
@@ -141,12 +160,40 @@ class Learner:
         if setup is not None:
             setup.updater.align()
 
-    def set_frozen(self, patterns: Sequence[str], freeze: bool) -> None:
+    def set_frozen(self, patterns: Sequence[str], on: bool) -> None:
+        self.sync_frozen()
         if self.run is not None:
             self.note_training()
-        set_frozen(self.module, patterns, self.frozen, freeze)
+        freeze(self.module, patterns, self.frozen, on)
+        self.flags.show(self.module, self.frozen)
+        self.family.sync_weights(frozen_by_us=True)
+        self._follow_frozen()
+
+    def sync_frozen(self) -> None:
+        """Obey what has been set on the layers themselves, such as `layer.trainable = False`."""
+        self.family.sync_weights()
+        if self.flags.obey(self.module, self.frozen):
+            self._follow_frozen()
+        if self._compile_again is not None and self.family.is_built and self.run is None:
+            again, self._compile_again = self._compile_again, None
+            again(self)
+
+    def _follow_frozen(self) -> None:
+        parts = dict(self.module.named_modules()) if self.resting else {}
+        self.resting = {name for name in self.resting if name in parts and not parts[name].training}
         if self.steps and self.steps[-1].training:
-            keep_training(self.module, self.frozen, wake_all=True)
+            keep_training(self.module, self.frozen | self.resting, wake_all=True)
+
+    def note_resting_layers(self) -> None:
+        """Call it before training switches the module's mode."""
+        self.sync_frozen()
+        if not self.steps:
+            self.resting = resting_layers(self.module, self.frozen)
+
+    def keep_training(self, wake_all: bool = False) -> None:
+        """Go on in training mode, whatever a callback has done to the module."""
+        self.sync_frozen()
+        keep_training(self.module, self.frozen | self.resting, wake_all)
 
     def still_untouched(self) -> set[str]:
         """Name the parameters and buffers that no training has changed, and none would now."""
@@ -182,7 +229,7 @@ class Learner:
         if first is not None and first.device != strategy.device:
             self.lock.exclusive(self.move, self.devices, self.strategy.workers)
         norms = training and any(
-            isinstance(part, BATCH_NORMS) and name not in self.frozen
+            isinstance(part, BATCH_NORMS) and name not in self.frozen and name not in self.resting
             for name, part in self.module.named_modules()
         )
         dtype = dtype or torch.get_default_dtype()
@@ -216,6 +263,7 @@ class Learner:
     def write(self, writing: Callable[..., None], *arguments: Any, state: bool = False) -> None:
         """Write a file on worker 0. Outside a fit the others wait, so that they can read it."""
         workers = self.strategy_for_call().workers
+        self.sync_frozen()
         with self.gathered(state):
             try:
                 if self.strategy.workers.rank == 0:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from kerastorch._base.messages import check_choice, check_number
 from kerastorch._base.tree import describe
-from kerastorch._engine.forward import Forward
 from kerastorch._engine.settings import Settings
+from kerastorch._families import Family
 from kerastorch.losses._base import Loss, Term
 from kerastorch.losses._heads import Head
-from kerastorch.losses._own import ModuleLoss, is_multi_label, predicts_next_token, sums_rows
+from kerastorch.losses._own import ModuleLoss
 from kerastorch.losses._resolve import resolve_loss, smooth_labels, spec_for
 from kerastorch.metrics._base import Metric
 from kerastorch.metrics._resolve import resolve_metric
@@ -51,7 +51,7 @@ def _head(name: str | None, loss: Loss | None, settings: Settings) -> Head:
 class Objective:
     """The losses and metrics of all outputs."""
 
-    def __init__(self, settings: Settings, forward: Forward) -> None:
+    def __init__(self, settings: Settings, family: Family) -> None:
         self.term_weights: dict[str, float] = {}  # Of the entries of a mapping of losses.
         self.weights_read = False  # By a user's own loss, which may apply them itself.
         given = settings.loss
@@ -62,7 +62,7 @@ class Objective:
         if isinstance(given, Mapping):
             losses = {k: None if loss is None else resolve_loss(loss) for k, loss in given.items()}
         elif given is None:
-            losses = {None: ModuleLoss(self.term_weights, sums_rows(forward.module))}
+            losses = {None: ModuleLoss(self.term_weights)}
         else:
             losses = {None: resolve_loss(given)}
         smooth_labels(losses, settings.label_smoothing)
@@ -72,13 +72,11 @@ class Objective:
             raise ValueError(f"loss={settings.loss!r} holds no loss. Give at least one output one.")
         self.several = None not in losses
         self.has_parts = self.several or bool(self.losses[0].parts)
-        self.own_loss = isinstance(self.losses[0].loss, ModuleLoss)
-        if self.own_loss:
-            self.losses[0].is_given_labels = forward.names_labels
-            if is_multi_label(forward.module):
-                self.losses[0].spec.kind = "binary"
+        self.module_loss = isinstance(self.losses[0].loss, ModuleLoss)
+        if self.module_loss:
+            family.describe_loss(self.losses[0])
             if settings.shift_labels is None:
-                self.losses[0].next_token = predicts_next_token(forward.module)
+                self.losses[0].next_token = family.predicts_next_token()
         if settings.loss_weights is not None:
             for pair in _by_output("loss_weights", settings.loss_weights, list(losses)).items():
                 self.set_weight(*pair)
@@ -128,6 +126,9 @@ class Objective:
             return terms[0].value
         first, *rest = (term.value for term in self.weighted(terms))
         return sum(rest, first)
+
+    def ignored(self) -> tuple[int, ...]:
+        return tuple({head.spec.ignore_index for head in self.losses})
 
     def loss_keys(self) -> list[str]:
         return [f"{head.name}_loss" if self.several else "loss" for head in self.losses]
@@ -235,5 +236,5 @@ class Objective:
                 self.set_weight(*pair)
             if isinstance(head.loss, ModuleLoss):
                 head.spec.scale = head.spec.scale or saved.get("scale")
-                if head.next_token is None:
-                    head.next_token = saved.get("next_token")
+            if head.next_token is None:
+                head.next_token = saved.get("next_token")

@@ -70,5 +70,11 @@ class Checks:
     def loss_arguments(self, y_pred: Any, y: Any, size: int) -> None:
         pass
 
+    def before_update(self, loss: Any) -> None:
+        pass
+
+    def explain(self, error: Exception, batch: Batch) -> None:
+        pass
+
     def end_epoch(self, has_updated: bool) -> None:
         pass

@@ -12,7 +12,6 @@ from kerastorch._base.random import get_random_state, set_random_state
 from kerastorch._data.batch import Batch, Source
 from kerastorch._data.cursor import Cursor
 from kerastorch._engine.clock import Clock
-from kerastorch._engine.modes import keep_training
 from kerastorch._engine.protocols import Hooks, Progress, Trainer
 from kerastorch._engine.step import Step
 from kerastorch._engine.tracker import Logs
@@ -138,9 +137,7 @@ class Run:
 
     def keep_training(self, wake_all: bool = False) -> None:
         self._has_called = True
-        self.learner.lock.exclusive(
-            keep_training, self.learner.module, self.learner.frozen, wake_all
-        )
+        self.learner.lock.exclusive(self.learner.keep_training, wake_all)
 
     def last_rate(self) -> float:
         updater = self.step.updater

@@ -6,8 +6,9 @@ make back: the forward pass, the loss, the metrics and the update.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,19 +17,18 @@ from torch.nn.parameter import is_lazy
 
 from kerastorch._base.tree import describe, leaves, with_batch_axis, with_leaves
 from kerastorch._data.batch import Batch, unpack
-from kerastorch._data.graphs import is_batch_object, seed_rows
-from kerastorch._data.samples import is_records
 from kerastorch._devices.strategy import Strategy
-from kerastorch._engine.forward import IntegerCasts
+from kerastorch._engine.casts import IntegerCasts
 from kerastorch._engine.learner import Learner
-from kerastorch._engine.modes import keep_training, switch
+from kerastorch._engine.modes import switch
 from kerastorch._engine.predictor import Predictor
 from kerastorch._engine.protocols import Checks, Methods
+from kerastorch._engine.shifting import decide_shift
 from kerastorch._engine.tracker import Tracker
+from kerastorch._families import Pass
 from kerastorch.losses._base import Term
 from kerastorch.losses._class_weights import ClassWeights
 from kerastorch.losses._own import (
-    decodes_labels,
     entry,
     is_tokens,
     logged_scalars,
@@ -38,39 +38,50 @@ from kerastorch.losses._own import (
 from kerastorch.losses._spec import OutputSpec
 
 
+@dataclass(frozen=True, kw_only=True)
+class StepOptions:
+    """What assembly knows of the model and the data. The defaults are right for any of them."""
+
+    is_default: bool = False  # The model overrides neither the step, nor its loss or metrics.
+    adds_terms: bool = False  # Its compute_loss or its step may give a mapping of losses.
+    loss_options: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # For an override of compute_loss.
+    has_loss: bool = True  # Not every module has one in eval mode.
+    same_shapes: bool = False  # Every row of the data has them.
+    unpadded: tuple[OutputSpec, ...] = ()  # Outputs whose targets hold no ignore_index.
+    class_weights: ClassWeights | None = None  # Applied once the output shows the class axis.
+    prepare: Callable[[Batch], None] | None = None  # Changes a batch before the model sees it.
+
+
 class Step:
     """Serves one kind of pass over one source."""
 
-    # Assembly may set these. As they are here, they are right for any model and any data.
-    checks = Checks()
-    class_weights: ClassWeights | None = None  # Applied once the output shows the class axis.
-    prepare: Callable[[Batch], None] | None = None  # Changes a batch before the model sees it.
-    is_default = False  # The model overrides neither the step, nor its loss or metrics.
-    same_shapes = False  # Every row of the data has them.
-    unpadded: tuple[OutputSpec, ...] = ()  # Outputs whose targets hold no ignore_index.
-    loss_options: Mapping[str, Any] = MappingProxyType({})  # For an override of compute_loss.
-    has_loss = True  # A detector has none in eval mode.
-    adds_terms = False  # The model's own compute_loss or step may give a mapping of losses.
-
-    def __init__(self, learner: Learner, model: Methods, strategy: Strategy, training: bool):
-        setup = learner.compiled()
+    def __init__(
+        self,
+        learner: Learner,
+        model: Methods,
+        strategy: Strategy,
+        purpose: Pass,
+        options: StepOptions,
+        checks: Checks,
+    ) -> None:
+        setup, training = learner.compiled(), purpose.training
         self.learner, self.model, self.strategy, self.training = learner, model, strategy, training
         self.objective, self.updater = setup.objective, setup.updater
+        self.purpose, self.options, self.checks = purpose, options, checks
         self.call_module: Callable[[Any, Any], Any] = learner.forward
-        self.passes_labels = self.objective.own_loss and learner.forward.takes_labels
-        self._decodes = learner.forward.takes_labels and decodes_labels(learner.module)
-        self.detects = self.objective.own_loss and learner.forward.takes_samples
         copies = not learner.claim_metrics(self)
         self.tracker = Tracker(self.objective, strategy.workers, copies, training)
         self.casts: IntegerCasts | None = None  # Known from the first batch on.
         self.batch: Batch | None = None
         # From compute_loss, for this batch. The flag says that it got the batch's own targets.
         self.losses: list[tuple[Tensor, list[Term], bool]] = []
-        self._has_updated = False
+        self._has_updated = self._decides_shift = False
 
     def log_keys(self) -> dict[str, str | None]:
         """Return the keys that are known in advance, each with whether min or max is better."""
-        losses = ["loss", *self.objective.loss_keys()] if self.has_loss else []
+        losses = ["loss", *self.objective.loss_keys()] if self.options.has_loss else []
         metrics = {tracked.key: tracked.metric.direction for tracked in self.tracker.metrics}
         return {**dict.fromkeys(losses, "min"), **metrics}
 
@@ -80,7 +91,7 @@ class Step:
             one.metric._mergeable and not getattr(one.metric, "_several", False)
             for one in self.tracker.metrics
         )
-        return single and self.is_default and not self.objective.own_loss
+        return single and self.options.is_default and not self.objective.module_loss
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -89,7 +100,7 @@ class Step:
         with ExitStack() as undo:
             if self.training:
                 undo.callback(lock.exclusive, lock.exclusive(switch, learner.module, True))
-                lock.exclusive(keep_training, learner.module, learner.frozen)
+                lock.exclusive(learner.keep_training)
             else:
                 undo.enter_context(held.lock)
                 lock.enter_eval(learner.module)
@@ -124,13 +135,16 @@ class Step:
                     self._call_model(batch)
             else:
                 self._call_model(batch)
+        except Exception as error:
+            self.checks.explain(error, batch)
+            raise
         finally:
             self.hold(None)
 
     def hold(self, batch: Batch | None) -> None:
         """Make `batch` the one that the loss, the metrics and the update are for."""
         self.batch, self.losses = batch, []
-        for spec in self.unpadded:
+        for spec in self.options.unpadded:
             spec.may_ignore = batch is None
 
     def _take_first(self, batch: Batch) -> None:
@@ -142,6 +156,7 @@ class Step:
             with Predictor(learner, strategy, self.model.predict_step) as predictor:
                 predictor.output(Batch(batch.x, None, None, batch.size))
             strategy.synchronize(learner.modules().values())
+        self._decides_shift = learner.compiled().settings.shift_labels is None
         with self.casts.applied(), self.checks.first_batch(batch):
             self._call_model(batch)
         if self.training:
@@ -151,10 +166,12 @@ class Step:
                 self._refuse_weights()
 
     def _call_model(self, batch: Batch) -> None:
-        if self.prepare is not None:
-            self.prepare(batch)
+        if self.options.prepare is not None:
+            self.options.prepare(batch)
         function = self.model.train_step if self.training else self.model.test_step
-        with self.strategy.precision.autocast():
+        if self.learner.family.why_eager and not self.options.is_default:
+            function = partial(self._in_mode, function)  # The step may call the module itself.
+        with self.strategy.precision.autocast(caches=self.options.is_default):
             if batch.is_filler:  # Its rows must not count in the metrics that the step keeps.
                 with self.tracker.attributes.borrowed():
                     function(batch.packed())
@@ -169,49 +186,55 @@ class Step:
         if self.tracker.attributes.metrics:
             self.tracker.attributes.match(result)
 
-    def labels_for(self, x: Any, y: Any) -> Any:
-        """Return the targets if the module needs them, for its own loss or for its decoder."""
-        if self.detects and is_records(y):
-            return y if self.training else None
-        if self._decodes and is_tokens(y):  # Without them, BART would decode its own input.
-            has_own = isinstance(x, Mapping) and "decoder_input_ids" in x
-            return y if self.passes_labels or not has_own else None
-        return y if self.passes_labels else None
+    def _in_mode(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        return self.learner.family.in_mode(self.training, partial(function, batch))
 
     def forward(self, batch: Any) -> tuple[Any, Any, Any, Any]:
         """Run the module, and return the arguments of `compute_loss`."""
         x, y, weight = unpack(batch)
-        y_pred = self.call_module(x, self.labels_for(x, y))
-        if y is not None and not isinstance(x, Tensor) and is_batch_object(x):
-            y_pred = seed_rows(x, y_pred)
-        if y is None and self.objective.own_loss and isinstance(x, Mapping):
-            y = x.get("labels")
-        if self.class_weights is not None:
+        family = self.learner.family_for(x)
+        y_pred = self.call_module(x, family.labels_for(x, y, self.purpose))
+        y, y_pred = family.read(x, y, y_pred, self.purpose)
+        if self.options.class_weights is not None:
             output = self.objective.losses[0].output(y_pred)
             if isinstance(output, Tensor):
                 output = with_batch_axis(output, self._size(x, y, y_pred))
-            weight = self.class_weights.apply(y, output, weight)
+            weight = self.options.class_weights.apply(y, output, weight)
         return x, y, y_pred, weight
 
     def loss(self, x: Any, y: Any, y_pred: Any, weight: Any) -> Any:
-        """Return the compiled loss, or None for a detector's detections."""
-        if self.detects and not self.training and is_records(y_pred):
+        """Return the compiled loss, or None where the module has none in this mode."""
+        batch = self.batch
+        x = batch.x if x is None and batch else x  # A step of the user's need not pass them on.
+        family = self.learner.family_for(x)
+        if not family.has_loss(self.purpose, y_pred):
             return None
-        size, batch = self._size(x, y, y_pred), self.batch
+        y, y_pred, weight = family.scored(x, y, y_pred, weight, self.purpose)
+        size = self._size(x, y, y_pred)
         with self.strategy.precision.full():
+            if self._decides_shift:
+                self._decide_shift(x, y, y_pred)
             self.checks.loss_arguments(y_pred, y, size)
             terms = self.objective.terms(y_pred, self._unrounded(y, y_pred), weight, size)
+            if self.objective.module_loss and (count := family.count(x, y, y_pred)) is not None:
+                terms = [terms[0]._replace(count=count)]
             total = self.objective.total(terms)
         if self.objective.has_parts:
             total = total.clone()  # The caller may add to it in place, and the terms must stay.
-        if self.objective.own_loss:
+        if self.objective.module_loss:
             is_finished = self.objective.term_weights and entry(y_pred, "loss", y_pred) is not None
-            if is_finished and not self.adds_terms:
+            if is_finished and not self.options.adds_terms:
                 self._refuse_weights()
             self._log_entries(y_pred, terms[0].count, not self.losses)
         if batch is not None:
             self.losses.append((total, terms, y is batch.y and weight is batch.weight))
         return total
+
+    def _decide_shift(self, x: Any, y: Any, y_pred: Any) -> None:
+        self._decides_shift = False
+        if any(map(is_tokens, leaves(y))):
+            for head in self.objective.losses:
+                decide_shift(head, self.learner.family.predicts_next_token(), x, y, y_pred)
 
     def total(self, loss: Any, logs: bool = True) -> Any:
         """Return what `compute_loss` gave as one number: it may be a mapping of terms."""
@@ -221,7 +244,7 @@ class Step:
         if total is None or len(scalars(loss)) + ("loss" in loss) < len(loss):
             shapes = {key: describe(value) for key, value in loss.items()}
             raise ValueError(f"Each loss term must be a tensor of one number, but got {shapes}.")
-        if "loss" in loss and self.objective.term_weights and not self.objective.own_loss:
+        if "loss" in loss and self.objective.term_weights and not self.objective.module_loss:
             self._refuse_weights()
         if logs and self.batch is not None:
             terms = self._terms_of(total) or []
@@ -234,14 +257,17 @@ class Step:
             self.tracker.add_entries(logged_scalars(output), count, batch.size)
 
     def _refuse_weights(self) -> None:
-        if not (self.adds_terms and self.objective.weights_read):
+        if not (self.options.adds_terms and self.objective.weights_read):
             raise ValueError(
                 f"loss_weights names {list(self.objective.term_weights)}, but the loss is one "
                 "number. Return a mapping of the terms alone, with no 'loss' entry."
             )
 
     def measure(self, x: Any, y: Any, y_pred: Any, weight: Any) -> None:
-        if self.tracker.metrics and not (self.detects and self.training and is_records(y)):
+        x = self.batch.x if x is None and self.batch else x
+        family = self.learner.family_for(x)
+        if self.tracker.metrics and family.has_scores(self.purpose, y):
+            y, y_pred, weight = family.scored(x, y, y_pred, weight, self.purpose)
             size, is_filler = self._size(x, y, y_pred), bool(self.batch and self.batch.is_filler)
             with self.strategy.precision.full():
                 self.tracker.measure(y_pred, self._unrounded(y, y_pred), weight, size, is_filler)
@@ -271,15 +297,18 @@ class Step:
                 value = self.total(loss() if callable(loss) else loss, logs=False)
             return value, self.parts_of(value)
 
+        self.checks.before_update(loss)
         if updater.needs_closure and updater.searches(names):
             if not callable(loss):
                 raise TypeError("LBFGS computes the loss many times: pass update() a function.")
             with precision.full():
-                return updater.search(compute, names, self.strategy, is_filler)
-        value = self.total(loss() if callable(loss) else loss, logs=False)
-        with precision.full():
-            parts = self.parts_of(value)
-            updater.update(value, parts, names, self.strategy, is_filler, retain_graph)
+                updater.search(compute, names, self.strategy, is_filler)
+        else:
+            value = self.total(loss() if callable(loss) else loss, logs=False)
+            with precision.full():
+                parts = self.parts_of(value)
+                updater.update(value, parts, names, self.strategy, is_filler, retain_graph)
+        self.learner.family.after_update()
 
     def parts_of(self, loss: Any) -> list[Term]:
         """Split a loss into the parts that count by different things, such as rows and tokens."""
@@ -296,17 +325,21 @@ class Step:
         if batch is None or terms is None:
             return [Term(loss.reshape(()), 1 if batch is None else batch.size)]
         _, count, summed = terms[0]
-        by_rows = self.same_shapes and all(
+        by_rows = self.options.same_shapes and all(
             isinstance(term.count, int) and term.summed == summed for term in terms
         )
-        follows_rows = by_rows and self.is_default and self.objective.losses_are_per_sample()
+        follows_rows = (
+            by_rows and self.options.is_default and self.objective.losses_are_per_sample()
+        )
         if follows_rows and batch.share is not None and not (accumulates or summed):
             # A total needs no counts from the other workers, which would be a wait at each step.
             return [Term(loss * batch.share, 1, summed=True)]
         if len(terms) == 1 or by_rows:
             return [Term(loss.reshape(()), count, summed)]
         return (
-            self.objective.weighted(terms) if self.is_default else _split(loss, terms, batch.size)
+            self.objective.weighted(terms)
+            if self.options.is_default
+            else _split(loss, terms, batch.size)
         )
 
     def record(self, result: Mapping[str, Any], size: int) -> None:
@@ -347,6 +380,7 @@ class Step:
     def end_epoch(self) -> None:
         """Apply what has accumulated, so that nothing is carried into the next epoch."""
         self.learner.lock.exclusive(self.updater.flush)
+        self.learner.lock.exclusive(self.learner.family.after_update)
         if self.casts is not None:  # A resumed epoch may be empty.
             self.checks.end_epoch(self._has_updated)
 

@@ -15,7 +15,7 @@ from torch.export.passes import move_to_device_pass
 
 from kerastorch._base.files import Location, PathLike, as_path, atomic_write
 from kerastorch._devices.shards import is_sharded
-from kerastorch._engine.forward import IntegerCasts
+from kerastorch._engine.casts import IntegerCasts
 from kerastorch._saving.objects import unwrap
 
 _ONNX_LIMIT = 2**31 - 2**24  # Protocol buffers end at 2 GiB; the graph needs some of that.

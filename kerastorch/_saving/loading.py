@@ -13,6 +13,7 @@ from kerastorch._base.files import LoadError, PathLike, as_path
 from kerastorch._base.messages import warn
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.settings import Settings
+from kerastorch._migrations.attributes import rename_hidden
 from kerastorch._saving import container, objects, snapshot, variables, weight_files
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.names import CustomObjects, MissingObjectError, by_name, imported
@@ -74,6 +75,7 @@ def load_model(
                 )
             cls = asked
         model = objects.allocate(cls)
+        rename_hidden(attributes, cls, base)
         objects.put_together(model, attributes)
         subject = SavedModel(model, start(model, module))
         if compile:

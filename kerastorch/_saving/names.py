@@ -43,7 +43,7 @@ _LIBRARIES = (
 # Wrappers keep these methods of the module inside them. Others could save, load or upload.
 METHODS = ("prepare_inputs_for_generation", "_prepare_encoder_decoder_kwargs_for_generation")
 # Their modules hold code as data, or talk to other processes.
-_NEVER_REBUILT = re.compile(r"torch\.(_|fx|jit|export|package|distributed|nn\.parallel)")
+_NEVER_REBUILT = re.compile(r"torch\.(_|fx|jit|export|package|distributed|nn\.parallel)|keras\.")
 
 _FUNCTIONS = {
     "torch": """abs add amax amin argmax cat clamp cos div erf exp flatten log log1p log_softmax

@@ -207,7 +207,9 @@ class FitState:
     @property
     def absent_keys(self) -> list[str]:
         """The losses that validation cannot log, since the module gives none in eval mode."""
-        return [f"{one.prefix}loss" for one in self._run.validations if not one.step.has_loss]
+        return [
+            f"{one.prefix}loss" for one in self._run.validations if not one.step.options.has_loss
+        ]
 
     def sees_only_log_keys(self, callback: object) -> bool:
         """Say whether nothing can add to `log_keys` before `callback` gets an epoch's logs."""

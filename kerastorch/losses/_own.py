@@ -1,62 +1,15 @@
 """The loss that a module computes itself: its terms, and the tokens that it is the mean over."""
 
-import inspect
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kerastorch._base.messages import suggest
 from kerastorch._base.tree import describe
 from kerastorch.losses._base import Loss, Term
 from kerastorch.losses._spec import OutputSpec
-
-_CAUSAL = re.compile(r"ForCausal|LMHead|DoubleHeads|ForConditionalGeneration")
-
-
-def _pretrained_in(module: nn.Module) -> nn.Module | None:
-    return next((part for part in module.modules() if hasattr(type(part), "config_class")), None)
-
-
-def is_multi_label(module: nn.Module) -> bool:
-    """Say whether a Hugging Face model is set to give a yes or no for each label."""
-    config = getattr(_pretrained_in(module), "config", None)
-    return getattr(config, "problem_type", None) == "multi_label_classification"
-
-
-def decodes_labels(module: nn.Module) -> bool:
-    """Say whether this is a Hugging Face model that makes its decoder's inputs of the labels."""
-    model = _pretrained_in(module)
-    is_pair = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    return bool(is_pair) and hasattr(model, "generate")
-
-
-def sums_rows(module: nn.Module) -> bool:
-    """Say whether this is a Hugging Face speech model whose loss is set to be a total."""
-    model = _pretrained_in(module)
-    reduction = getattr(getattr(model, "config", None), "ctc_loss_reduction", None)
-    return reduction == "sum" and any("ForCTC" in kind.__name__ for kind in type(model).__mro__)
-
-
-def predicts_next_token(module: nn.Module) -> bool | None:
-    """Say whether a Hugging Face model's loss shifts the labels. `None` for any other module."""
-    model = _pretrained_in(module)
-    # A bare backbone has no loss. The module round it has, and may shift or not.
-    if model is None or "labels" not in inspect.signature(model.forward).parameters:
-        return None
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        return False
-    for kind in type(model).__mro__:
-        code = getattr(inspect.unwrap(vars(kind).get("forward", int)), "__code__", None)
-        # Some classes with such a name, as BART's decoder, take labels that are shifted already.
-        if code and _CAUSAL.search(kind.__name__):
-            shifts = any(name.startswith("shift") for name in code.co_varnames)
-            # A captioner may hand its labels on to the language model inside it.
-            inner = (predicts_next_token(part) for part in model.children())
-            return shifts or "loss_function" in code.co_names or any(inner)
-    return False
 
 
 def is_tokens(labels: Any) -> bool:

@@ -61,13 +61,6 @@ def test_a_part_that_arrives_in_eval_mode_trains_and_every_mode_is_put_back():
     assert modes(model.module) == before
 
 
-def test_overriding_an_eval_mode_batch_norm_warns_and_names_freeze():
-    model = compiled(mlp(3, nn.BatchNorm1d(8)), "sgd", "cross_entropy")
-    model.module[1].eval()
-    with pytest.warns(UserWarning, match=r"freeze\('1'\)"):
-        model.fit(*table(), verbose=0)
-
-
 def test_evaluate_and_predict_change_no_statistics_and_record_no_graph():
     model, (x, y) = compiled(mlp(3, nn.BatchNorm1d(8)), "sgd", "cross_entropy"), table()
     before, recorded = weights(model.module), []

@@ -106,17 +106,6 @@ def test_an_outputs_weight_changed_in_mid_epoch_acts_from_the_next_batch_and_is_
         model.loss_weights["c"] = 1
 
 
-def test_a_subclass_keeps_its_own_loss_weights_and_metrics_names():
-    class Own(kt.Model):
-        def __init__(self, module):
-            super().__init__(module)
-            self.loss_weights, self.metrics_names = {"a": 5}, "mine"
-
-    model = compiled(Then(Echo(), lambda p: {"a": p}), "sgd", {"a": "mse"}, cls=Own)
-    assert (model.loss_weights, model.metrics_names) == ({"a": 5}, "mine")
-    assert model.test_on_batch([1.0], [0.0]) == [1, 1]
-
-
 def test_each_part_of_a_sum_of_losses_counts_by_its_own_things():
     x, y = torch.randn(4, 3, 5), torch.randint(3, (4, 5))
     y[0, 1:], y[2, 3:] = -100, -100

@@ -125,7 +125,8 @@ def test_a_router_loss_does_not_hide_that_the_labels_are_shifted(hf):
     assert (logs["accuracy"], "aux_loss" in logs) == (1, True)
 
 
-def test_labels_that_are_the_inputs_get_a_warning_unless_something_tells_the_shift(hf):
+@pytest.mark.parametrize("shifts", [True, False])
+def test_a_modules_own_loss_shows_whether_it_shifts_its_labels(hf, shifts):
     class OwnHead(nn.Module):
         def __init__(self):
             super().__init__()
@@ -133,13 +134,50 @@ def test_labels_that_are_the_inputs_get_a_warning_unless_something_tells_the_shi
 
         def forward(self, ids, labels):
             logits = self.head(self.body(ids).last_hidden_state)
-            return {"loss": F.cross_entropy(logits[:, :-1].mT, labels[:, 1:]), "logits": logits}
+            pair = (logits[:, :-1].mT, labels[:, 1:]) if shifts else (logits.mT, labels)
+            return {"loss": F.cross_entropy(*pair), "logits": logits}
 
-    ids = torch.randint(12, (2, 5))
-    for net, loss in ((llama(hf), "cross_entropy"), (OwnHead(), None)):
-        with pytest.warns(UserWarning, match="shift_labels=True"):
-            compiled(net, "sgd", loss).fit(ids, ids, verbose=0)
-        compiled(net, "sgd", loss, shift_labels=True).fit(ids, ids, verbose=0)
+    ids, net = torch.randint(12, (2, 5)), OwnHead()
+    expected = net(ids, ids)["loss"].exp().item()
+    scores = compiled(net, "sgd", None, ["perplexity"]).evaluate(ids, ids, verbose=0)
+    assert scores[1] == pytest.approx(expected, rel=1e-5)
+
+
+def test_labels_that_are_the_inputs_are_refused_where_nothing_tells_the_shift():
+    ids, net = torch.randint(12, (2, 5)), nn.Embedding(12, 12)
+    expected = {
+        True: F.cross_entropy(net(ids)[:, :-1].mT, ids[:, 1:]).item(),
+        False: F.cross_entropy(net(ids).mT, ids).item(),
+    }
+    with pytest.raises(ValueError, match="shift_labels=True"):
+        compiled(net, "sgd", "cross_entropy").fit(ids, ids, verbose=0)
+    for shifts, loss in expected.items():
+        model = compiled(net, "sgd", "cross_entropy", shift_labels=shifts)
+        assert model.evaluate(ids, ids, verbose=0) == pytest.approx(loss)
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, lora], ids=["bare", "lora"])
+@pytest.mark.parametrize("given", ["padded", "whole", "shifted by the user"])
+def test_a_named_loss_on_a_causal_model_scores_the_next_token(hf, wrap, given):
+    net, batch = wrap(llama(hf)), pad(sentences())
+    nn.init.normal_(net.get_output_embeddings().weight)
+    ids = torch.randint(12, (4, 6))
+    data = {"padded": (batch,), "whole": (ids, ids)}.get(given, (ids[:, :-1], ids[:, 1:]))
+    batch = batch if given == "padded" else {"input_ids": ids, "labels": ids}
+    logits, labels = net(**batch).logits[:, :-1].mT, batch["labels"][:, 1:]
+    expected = F.cross_entropy(logits, labels, label_smoothing=0.1).item()
+    model = compiled(net, "sgd", "cross_entropy", label_smoothing=0.1)
+    assert model.fit(*data, verbose=0).history["loss"] == [pytest.approx(expected, rel=1e-5)]
+
+
+def bart_decoder(hf):
+    sizes = {"decoder_layers": 1, "decoder_ffn_dim": 2, "vocab_size": 12, "d_model": 16}
+    return hf.BartForCausalLM(hf.BartConfig(**sizes)), pad(sentences())
+
+
+def two_heads(hf):
+    config = hf.GPT2Config(vocab_size=12, n_embd=8, n_layer=1, n_head=2)
+    return hf.GPT2DoubleHeadsModel(config), pad(sentences())
 
 
 def test_labels_among_the_inputs_are_not_taken_for_a_copy_of_them():
@@ -166,8 +204,8 @@ def pixel_model(hf):
     return hf.ImageGPTForCausalImageModeling(config), pad(sentences())
 
 
-@pytest.mark.parametrize("make", [captioner, pixel_model])
-def test_other_models_that_shift_their_labels_are_known(hf, make):
+@pytest.mark.parametrize("make", [captioner, pixel_model, bart_decoder, two_heads])
+def test_it_is_known_whether_other_models_shift_their_labels(hf, make):
     net, batch = make(hf)
     for parameter in net.parameters():
         nn.init.normal_(parameter)
@@ -218,19 +256,30 @@ def test_a_ctc_loss_gives_one_big_batchs_update_under_accumulation(hf, reduction
     assert_same_weights(net, reference, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["Bert", "Electra"])
-def test_a_pretraining_loss_with_no_one_count_is_warned_of_only_under_accumulation(hf, family):
-    net = getattr(hf, f"{family}ForPreTraining")(getattr(hf, f"{family}Config")(**SIZES))
-    batch = pad(sentences())
-    if family == "Bert":
-        batch["next_sentence_label"] = torch.arange(8) % 2
-    else:
-        batch["labels"] = batch["input_ids"] % 2
-    compiled(net, "sgd", shift_labels=False).fit(batch, verbose=0)
-    with pytest.warns(UserWarning, match="cannot give exactly the update of one large batch"):
-        compiled(net, "sgd", shift_labels=False, gradient_accumulation_steps=2).fit(
-            batch, verbose=0
-        )
+def test_electras_loss_gives_one_big_batchs_update_under_accumulation(hf):
+    net, batch = hf.ElectraForPreTraining(hf.ElectraConfig(**SIZES, **NO_DROPOUT)), pad(sentences())
+    batch["labels"], reference = batch["input_ids"] % 2, copy.deepcopy(net)
+    optimizer = torch.optim.SGD(reference.parameters(), 1.0)
+    plain_loop(reference, optimizer, lambda _: reference(**batch).loss, 1, 1)
+    model = compiled(net, "sgd", learning_rate=1.0, gradient_accumulation_steps=3)
+    model.fit(batch, batch_size=3, verbose=0)
+    assert_same_weights(net, reference, rtol=0, atol=1e-6)
+
+
+def test_berts_two_means_are_refused_under_accumulation_with_a_fix_that_is_exact(hf):
+    net, batch = hf.BertForPreTraining(hf.BertConfig(**SIZES, **NO_DROPOUT)), pad(sentences())
+    batch["next_sentence_label"], reference = torch.arange(8) % 2, copy.deepcopy(net)
+    options = {"learning_rate": 1.0, "gradient_accumulation_steps": 3}
+    compiled(copy.deepcopy(net), "sgd").fit(batch, verbose=0)
+    with pytest.raises(ValueError, match="cannot give the update of one large batch"):
+        compiled(net, "sgd", **options).fit(batch, batch_size=3, verbose=0)
+    optimizer = torch.optim.SGD(reference.parameters(), 1.0)
+    plain_loop(reference, optimizer, lambda _: reference(**batch).loss, 1, 1)
+    y = {"prediction_logits": batch.pop("labels")}
+    y["seq_relationship_logits"] = batch.pop("next_sentence_label")
+    model = compiled(net, "sgd", dict.fromkeys(y, "cross_entropy"), **options)
+    model.fit(batch, y, batch_size=3, verbose=0)
+    assert_same_weights(net, reference, rtol=0, atol=1e-5)
 
 
 def masked_lm(hf):
@@ -429,11 +478,48 @@ def test_one_graph_is_one_batch_and_is_left_as_it_was(geometric):
         model.fit(graph, "y", batch_size=4)
     with pytest.raises(ValueError, match="one batch, so validation_split"):
         model.fit(graph, graph.y, validation_split=0.2)
-    graph.train_mask = known
-    model.fit(graph, graph.y.where(known, -100), verbose=0)
-    model.fit(graph, "y", sample_weight=known, verbose=0)
-    with pytest.warns(UserWarning, match="has a train_mask"):
-        model.fit(graph, "y", verbose=0)
+
+
+@pytest.mark.parametrize("target", ["labels", "numbers", "masked by the user", "weighted"])
+def test_training_sees_only_the_train_mask_and_validation_sees_every_node(geometric, target):
+    graph, net = stock.graphs(by_node=True)[1], geometric.nn.GCN(3, 4, 2, 2)
+    graph.train_mask, reference = torch.arange(9) < 4, copy.deepcopy(net)
+    rows, y, weight, name, loss = graph.train_mask, "y", None, "cross_entropy", F.cross_entropy
+    if target == "numbers":
+        graph.y, name, loss = torch.randn(9, 2), "mse", F.mse_loss
+    elif target == "masked by the user":
+        y = graph.y.where(rows := torch.arange(9) < 6, -100)
+    elif target == "weighted":
+        rows, y, weight = torch.arange(9) < 6, graph.y, (torch.arange(9) < 6) * 1.5
+
+    def score(rows):
+        return loss(reference(graph.x, graph.edge_index)[rows], graph.y[rows])
+
+    first = score(rows).item()
+    plain_loop(reference, torch.optim.SGD(reference.parameters(), 0.5), lambda _: score(rows), 1, 1)
+    model = compiled(net, "sgd", name, learning_rate=0.5)
+    options = {"sample_weight": weight, "validation_data": (graph, graph.y)}
+    history = model.fit(graph, y, verbose=0, **options).history
+    assert_same_weights(net, reference)
+    assert history["loss"] == [pytest.approx(first)]
+    assert history["val_loss"] == [pytest.approx(score(slice(None)).item())]
+
+
+def test_a_graph_with_no_training_node_adds_nothing(geometric):
+    graphs, net = stock.graphs(by_node=True)[:2], geometric.nn.GCN(3, 4, 2, 2)
+    graphs[0].train_mask = torch.zeros(graphs[0].num_nodes, dtype=torch.bool)
+    graphs[1].train_mask = rows = torch.arange(9) < 4
+    for name, loss, metric in [
+        ("cross_entropy", F.cross_entropy, "acc"),
+        ("mse", F.mse_loss, "mae"),
+    ]:
+        for graph in graphs if name == "mse" else ():
+            graph.y = torch.randn(graph.num_nodes, 2)
+        output = copy.deepcopy(net).cpu()(graphs[1].x, graphs[1].edge_index)
+        model = compiled(net, "sgd", name, [metric], learning_rate=0.1)
+        history = model.fit(graphs, "y", 1, verbose=0, shuffle=False).history
+        assert history["loss"] == [pytest.approx(loss(output[rows], graphs[1].y[rows]).item())]
+        assert np.isfinite([one[0] for one in history.values()]).all()
 
 
 def test_one_graph_gets_the_batch_vector_that_forward_needs(geometric):

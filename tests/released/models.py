@@ -332,7 +332,7 @@ class WithKerasNames(Case):
         return model
 
     def observe(self, model):
-        held = [vars(model)[name] for name in ("layers", "get_layer")]
+        held = [model.layers_, model.get_layer_]
         return {"attributes": held, **super().observe(model)}
 
 

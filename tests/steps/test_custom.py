@@ -10,7 +10,17 @@ from torch import nn
 import kerastorch as kt
 from kerastorch.callbacks import EarlyStopping
 from kerastorch.schedules import WarmupCosine
-from tests.plain import Echo, Then, assert_same_weights, compiled, mlp, plain_loop, table
+from tests.plain import (
+    Echo,
+    Then,
+    assert_same_weights,
+    assert_untouched,
+    compiled,
+    mlp,
+    plain_loop,
+    table,
+    weights,
+)
 
 
 class Penalised(kt.Model):
@@ -184,12 +194,13 @@ def test_the_keys_of_several_optimizers_must_name_submodules():
         compiled(module, {"c": "sgd"})
 
 
-def test_a_step_that_bypasses_update_is_told_once_which_settings_it_loses():
+def test_a_step_that_bypasses_update_is_refused_if_it_would_lose_settings():
     compiled(mlp(), cls=Raw).fit(*table(), verbose=0)
     model = compiled(mlp(), cls=Raw, scheduler=WarmupCosine(), global_clipnorm=1)
-    with pytest.warns(UserWarning, match="self.update.*the schedule, clipping") as caught:
+    before = weights(model.module)
+    with pytest.raises(ValueError, match="self.update.*the schedule, clipping"):
         model.fit(*table(), epochs=2, verbose=0)
-    assert len(caught) == 1
+    assert_untouched(model.module, before)
 
 
 @pytest.mark.parametrize("make", [mlp, lambda: nn.ModuleDict({"part": mlp()})])

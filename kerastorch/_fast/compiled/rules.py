@@ -70,8 +70,10 @@ def why_not_compiled(step: Step, own_step: bool) -> str | None:
     """Return what rules out any graph for now."""
     if own_step:
         return f"train_step is overridden. {IN_PIECES}"
+    if step.learner.family.why_eager:
+        return step.learner.family.why_eager
     is_weighed = step.updater.accumulation_steps > 1 or step.strategy.workers.count > 1
-    if is_weighed and len(step.objective.losses) > 1 and not step.is_default:
+    if is_weighed and len(step.objective.losses) > 1 and not step.options.is_default:
         return "a compute_loss of your own over several outputs is split up by autograd."
     if step.updater.needs_closure:
         return f"LBFGS computes the loss many times a step. {IN_PIECES}"

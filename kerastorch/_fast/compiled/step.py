@@ -151,8 +151,9 @@ class CompiledStep:
             self._say = None
         if decisions.resumed and decisions.programs and not decisions.struck:
             self._fill_caches(arguments)
-        # Now, since `Forward` remembers how to pass the inputs, which would be a side effect.
-        step.learner.forward.bind(batch.x, step.labels_for(batch.x, batch.y))
+        # Now, since a `Family` remembers how to pass the inputs, which would be a side effect.
+        family = step.learner.family_for(batch.x)
+        family.bind(batch.x, family.labels_for(batch.x, batch.y, step.purpose))
         scratch = (step.losses, self._recorder.notes)
         captured = self._cache.capturer.capture(_compute, arguments, *scratch)
         rules.check_graph(captured)
@@ -184,7 +185,7 @@ class CompiledStep:
         note_step(updater.optimizers[updater.names[0]])
         replay(tracker, notes, outputs)
         # With data in memory, our own metrics and our own schedules, no code of the user's runs.
-        is_ours = self._step.same_shapes and self._recorder.sums_metrics
+        is_ours = self._step.options.same_shapes and self._recorder.sums_metrics
         repeats = may_repeat and is_ours and rules.has_known_schedules(updater)
         for tensor, gradient in zip(trained, outputs[-len(trained) :], strict=True):
             tensor.grad = None if repeats else gradient

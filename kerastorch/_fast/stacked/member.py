@@ -110,9 +110,10 @@ class Member:
         casts = torch.is_autocast_enabled(step.strategy.device.type)
         reasons = {
             "train_step is overridden.": self._default is None,
+            str(step.learner.family.why_eager): step.learner.family.why_eager,
             "they use mixed precision.": step.strategy.precision.dtype is not None or casts,
-            "their data is not arrays.": not step.same_shapes,
-            "class_weight is given to Model.fit.": step.class_weights is not None,
+            "their data is not arrays.": not step.options.same_shapes,
+            "class_weight is given to Model.fit.": step.options.class_weights is not None,
             "a hook is registered for all modules.": compiler.has_global_hooks(),
         }
         if reason := next((reason for reason, holds in reasons.items() if holds), None):
@@ -149,7 +150,7 @@ class Member:
         metrics = [
             (one.key, one.weighted, one.metric if sums else None) for one in step.tracker.metrics
         ]
-        specs = [head.spec for head in step.objective.heads], len(step.unpadded)
+        specs = [head.spec for head in step.objective.heads], len(step.options.unpadded)
         known = {id(module): key for key, module in step.learner.modules().items()}
         data = (batch.x, batch.y, batch.weight)
         shapes = [(name, one.shape[1:], one.dtype) for name, one in named_leaves(data)]

@@ -1,12 +1,11 @@
 """What to use for each name of the `keras` package that we leave out."""
 
 import inspect
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 from torch import nn
 from torch.optim import Optimizer
-
-from kerastorch._tools.attributes import Offered
 
 ADVICE = {
     "layers activations": (
@@ -91,7 +90,7 @@ def missing_attribute(model: Any, name: str, later_bases: Any) -> Any:
     if hasattr(later_bases, "__getattr__"):
         return later_bases.__getattr__(name)
     found = inspect.getattr_static(type(model), name, None)
-    if found is not None and not isinstance(found, Offered):
+    if found is not None:
         return object.__getattribute__(model, name)  # Python has dropped a property's own error.
     advice = f". {_BY_ATTRIBUTE[name]}" if name in _BY_ATTRIBUTE else ""
     text = f"{type(model).__name__!r} object has no attribute {name!r}{advice}"
@@ -105,3 +104,37 @@ def explain_attribute(error: BaseException) -> None:
             is_meant = isinstance(error.obj, cls) and error.name in names.split()
             if is_meant and advice not in str(error):
                 error.args = (f"{error}. {advice}",)
+
+
+def refuse_arguments(module: object, unknown: Mapping[str, object]) -> None:
+    """Explain the ways in which Keras makes a model, which `Model` does not take."""
+    if module is None or not unknown.keys().isdisjoint(["inputs", "outputs"]):
+        raise TypeError(
+            "Model needs a torch.nn.Module as its first argument, and has no inputs= or outputs=. "
+            "Write the network as a module with a forward, and pass that: Model(net), or "
+            "super().__init__(net) in a subclass. A network of Keras's own layers is one too: "
+            "Model(keras.Model(inputs, outputs))."
+        )
+    if unknown:
+        raise TypeError(
+            f"Model got the unknown argument {next(iter(unknown))!r}. It takes module, device, "
+            "sync_batch_norm and shard."
+        )
+
+
+def refuse_assignment(name: str, takes: str = "It cannot be set.") -> NoReturn:
+    raise AttributeError(
+        f"{name} is a property of Model. {takes} For a value of your own, use another name, such "
+        f"as {name}_, which is also where one from an older file is found."
+    )
+
+
+def refuse_shape(example: object) -> None:
+    """Refuse `summary((1, 4))`, whose shape would be read as data."""
+    sizes = example if isinstance(example, tuple | list) else ()
+    if sizes and all(size is None or type(size) is int for size in sizes):
+        shape = ", ".join(str(size or 1) for size in sizes)
+        raise TypeError(
+            f"summary takes an example batch, but got {example}, which looks like a shape. Pass "
+            f"data, such as x[:1] or torch.zeros({shape}), with the rows on the first axis."
+        )

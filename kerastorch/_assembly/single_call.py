@@ -1,0 +1,51 @@
+"""`model(x)`: the module's tensors for one batch, outside the loops."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerastorch._base.messages import check_choice
+from kerastorch._base.tree import map_leaves
+from kerastorch._engine.learner import Learner
+from kerastorch._engine.modes import switch
+
+
+def call(learner: Learner, x: Any, training: bool | None) -> Any:
+    """Run the module on one batch, in the mode that is asked for, and put its modes back."""
+    check_choice("training", training, [None, True, False])
+    module, lock = learner.module, learner.lock
+    floats = (one.dtype for one in module.parameters() if one.is_floating_point())
+    dtype = next(floats, torch.get_default_dtype())
+
+    def as_input(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            value = torch.from_numpy(value.copy())  # It may be read-only, or run backwards.
+        if not isinstance(value, Tensor):
+            return value
+        return (value.to(dtype) if value.is_floating_point() else value).to(learner.device)
+
+    def run() -> Any:
+        with learner.strategy.precision.autocast():
+            return learner.forward(map_leaves(as_input, x))
+
+    def run_training() -> Any:
+        learner.note_resting_layers()
+        put_back = switch(module, True)
+        try:
+            learner.keep_training()
+            return run()
+        finally:
+            put_back()
+
+    step = getattr(learner.this_thread, "step", None)
+    if training is None and step is not None and step.batch is not None:
+        return run()
+    if training:
+        return lock.exclusive(run_training)
+    lock.enter_eval(module)
+    try:
+        return run()
+    finally:
+        lock.leave_eval()

@@ -1,0 +1,124 @@
+"""What stays as it is while the rest trains: frozen layers, and those that rest in eval mode."""
+
+from collections.abc import Iterator, Sequence
+from glob import escape
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import nn
+
+from kerastorch._base.layers import BATCH_NORMS, matches, parts_of, set_frozen
+from kerastorch._engine.modes import switch
+from kerastorch._families.hugging_face import pretrained_in
+
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+
+
+class TrainableFlags:
+    """Keras's `layer.trainable = False`, which on a torch module only sets an attribute.
+
+    Each flag that has changed since the last look is obeyed, outer layers first.
+    """
+
+    def __init__(self, module: nn.Module, frozen: set[str]) -> None:
+        self._seen: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+        self.obey(module, frozen, is_first=True)
+
+    def obey(self, module: nn.Module, frozen: set[str], is_first: bool = False) -> bool:
+        """Freeze and unfreeze as the flags say, and return whether any had changed."""
+        if not any(map(self._is_new, parts_of(module))):
+            return False
+        for name, part in _flagged(module):
+            patterns = [escape(name)] if name else []
+            # A True that was there from the start may be the layer's own word for something else.
+            is_request = not (is_first and part.trainable) or name in frozen
+            if self._is_new(part) and is_request:
+                freeze(module, patterns, frozen, not part.trainable)
+        self.show(module, frozen)
+        return True
+
+    def _is_new(self, part: nn.Module) -> bool:
+        flag = part.__dict__.get("trainable")
+        return type(flag) is bool and self._seen.get(part) is not flag
+
+    def show(self, module: nn.Module, frozen: set[str]) -> None:
+        """Make each flag say what holds now, so that it means the same in a copy or a file."""
+        for name, part in _flagged(module):
+            is_mixed = any(not name or one.startswith(f"{name}.") for one in frozen)
+            # NumPy's True reads the same, and lets us notice a plain True that is set over it.
+            flag = False if name in frozen else np.True_ if is_mixed else True
+            self._seen[part] = part.__dict__["trainable"] = flag
+
+
+def _flagged(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, part in module.named_modules():
+        if isinstance(part.__dict__.get("trainable"), bool | np.bool_):
+            yield name, part
+
+
+def freeze(module: nn.Module, patterns: Sequence[str], frozen: set[str], on: bool) -> None:
+    """What is unfrozen gets the module's mode back, or it would seem to rest on purpose."""
+    set_frozen(module, patterns, frozen, on)
+    for name, part in () if on else module.named_modules():
+        weights = [f"{name}.{key}".lstrip(".") for key, _ in part.named_parameters(recurse=False)]
+        is_hit = any(matches(one, p) for one in [name, *weights] for p in patterns or ["*"])
+        if is_hit and name not in frozen:
+            part.training = module.training
+
+
+def resting_layers(module: nn.Module, frozen: set[str]) -> set[str]:
+    """Return the layers that the user has put in eval mode to stay, or raise if that is unclear."""
+    if all(part.training for part in parts_of(module)):
+        return set()
+    resting: set[str] = set()
+    unclear: dict[str, nn.Module] = {}
+    for top, branch, parent in _branches_in_eval(module, "", None):
+        parts = dict(branch.named_modules(prefix=top))
+        # peft wraps a frozen model as it was loaded, which is in eval mode.
+        is_singled_out = parent is not None and not type(parent).__module__.startswith("peft.")
+        if is_singled_out and (_has_statistics(branch) or _is_frozen(branch)):
+            resting |= {name for name, part in parts.items() if not part.training}
+            continue
+        is_as_loaded = parent is None or pretrained_in(branch) is not None
+        for name, part in parts.items():
+            if _has_statistics(part) and not part.training and name not in frozen:
+                if _is_frozen(part):
+                    resting.add(name)
+                elif not is_as_loaded:
+                    unclear[name] = part
+    if unclear:
+        _refuse_to_wake(module, unclear)
+    return resting - frozen
+
+
+def _branches_in_eval(
+    module: nn.Module, name: str, parent: nn.Module | None
+) -> Iterator[tuple[str, nn.Module, nn.Module | None]]:
+    if not module.training:
+        yield name, module, parent
+        return
+    for key, child in module.named_children():
+        yield from _branches_in_eval(child, f"{name}.{key}".lstrip("."), module)
+
+
+def _has_statistics(part: nn.Module) -> bool:
+    return isinstance(part, BATCH_NORMS + _INSTANCE_NORMS) and part.track_running_stats
+
+
+def _is_frozen(part: nn.Module) -> bool:
+    trains = [parameter.requires_grad for parameter in part.parameters()]
+    return bool(trains) and not any(trains)
+
+
+def _refuse_to_wake(module: nn.Module, unclear: dict[str, nn.Module]) -> None:
+    put_back = switch(module, True)  # An override of train() may keep them in eval mode.
+    woken = [name for name, part in unclear.items() if part.training]
+    put_back()
+    if woken:
+        raise ValueError(
+            f"The layer {woken[0]!r} is in a part that is in eval mode but whose weights train, so "
+            "it is unclear whether its statistics should change. To train it all, call "
+            "model.module.train() first. To hold it still, call "
+            f"model.freeze({woken[0]!r}), or freeze the whole part."
+        )
