@@ -16,6 +16,14 @@ from typing import Any
 # A name that maps to None is gone, and unpickles as a `Retired` record.
 Moves = Mapping[str, Mapping[str, str | None]]
 
+_NAMED_LOSSES = """NamedLoss binary_cross_entropy categorical_hinge cosine cross_entropy hinge
+    kl_divergence log_cosh percentage_error poisson squared_hinge squared_log_error"""
+_KERAS_LOSSES = """BinaryCrossentropy BinaryFocalCrossentropy CTC CategoricalCrossentropy
+    CategoricalFocalCrossentropy CategoricalGeneralizedCrossEntropy CategoricalHinge Circle
+    CosineSimilarity Hinge Huber KLDivergence LogCosh MeanAbsoluteError MeanSquaredError
+    MeanAbsolutePercentageError MeanSquaredLogarithmicError Poisson SquaredHinge Tversky
+    SparseCategoricalCrossentropy SparseCategoricalFocalCrossentropy"""
+
 FORMAT_1: Moves = {
     "_callables": {"UserFunction": None},
     "_optimizers": {},
@@ -34,11 +42,17 @@ FORMAT_1: Moves = {
     "_steps.setup": {"Setup": None},
     "_steps.updater": {"Progress": None, "Updater": None},
     "_workers": {"Workers": None},
+    "losses._named": dict.fromkeys(_NAMED_LOSSES.split()),
+    "losses._objects": {"ObjectLoss": None},
+    "losses._resolve": {"FunctionLoss": "losses._functions:FunctionLoss", "OwnLoss": None},
 }
 
 FORMAT_2: Moves = {
     "_tools": {},
     "_tools.rate_finder": {"RateSweep": "_rate_finder:RateSweep"},
+    "losses._keras": {"Loss": "losses:Loss"},
+    "losses._keras_classes": {name: f"losses:{name}" for name in _KERAS_LOSSES.split()},
+    "losses._objects": {name: f"losses:{name}" for name in ("Dice", "Focal", "Quantile")},
 }
 
 

@@ -1,14 +1,12 @@
-"""Keras's loss classes, and losses with options that torch has no class for.
+"""The loss classes: Keras's, and a few more. Each takes `(y_true, y_pred, sample_weight=None)`.
 
-Most losses can also be passed by name.
+A string in `compile` is a preset of one of them, on logits.
 """
 
 from typing import TYPE_CHECKING
 
 from kerastorch._base.missing_names import explain_missing as _explain_missing
-from kerastorch.losses._keras import Loss
-from kerastorch.losses._keras_classes import (
-    CTC,
+from kerastorch.losses._classification import (
     BinaryCrossentropy,
     BinaryFocalCrossentropy,
     CategoricalCrossentropy,
@@ -16,21 +14,16 @@ from kerastorch.losses._keras_classes import (
     CategoricalGeneralizedCrossEntropy,
     CategoricalHinge,
     Circle,
-    CosineSimilarity,
+    Dice,
+    Focal,
     Hinge,
-    Huber,
     KLDivergence,
-    LogCosh,
-    MeanAbsoluteError,
-    MeanAbsolutePercentageError,
-    MeanSquaredError,
-    MeanSquaredLogarithmicError,
-    Poisson,
     SparseCategoricalCrossentropy,
     SparseCategoricalFocalCrossentropy,
     SquaredHinge,
     Tversky,
 )
+from kerastorch.losses._ctc import CTC
 from kerastorch.losses._keras_functions import (
     binary_crossentropy,
     binary_focal_crossentropy,
@@ -50,7 +43,18 @@ from kerastorch.losses._keras_functions import (
     sparse_categorical_crossentropy,
     squared_hinge,
 )
-from kerastorch.losses._objects import Dice, Focal, Quantile
+from kerastorch.losses._loss import Loss
+from kerastorch.losses._regression import (
+    CosineSimilarity,
+    Huber,
+    LogCosh,
+    MeanAbsoluteError,
+    MeanAbsolutePercentageError,
+    MeanSquaredError,
+    MeanSquaredLogarithmicError,
+    Poisson,
+    Quantile,
+)
 from kerastorch.losses._resolve import Sum, output_spec
 from kerastorch.losses._spec import OutputSpec
 
@@ -108,7 +112,7 @@ _ADVICE = {
     "Reduction": "Pass the reduction as a string, such as reduction='sum'.",
     "circle": "Use Circle(reduction='none').",
     "ctc": "Use CTC(reduction='none').",
-    "dice": "Use Dice(), which takes logits first, or Tversky(), whose defaults give Keras's Dice.",
+    "dice": "Use Dice(), which scores each sample, or Tversky(), whose defaults are Keras's Dice.",
     "tversky": "Use Tversky(reduction='none').",
     "categorical_generalized_cross_entropy": "Use CategoricalGeneralizedCrossEntropy().",
     "sparse_categorical_focal_crossentropy": "Use SparseCategoricalFocalCrossentropy().",

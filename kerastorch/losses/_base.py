@@ -18,7 +18,10 @@ class Term(NamedTuple):
     summed: bool = False  # `value` is a total instead, and gradients add up.
 
 
-class Loss:
+class LossAdapter:
+    """What `compile` makes of a loss, of whichever kind it was given."""
+
+    module: Any = None  # The user's object or function.
     kind: Kind | None = None
     scale: Scale | None = None
     class_axis: int | None = None
@@ -28,6 +31,7 @@ class Loss:
     fixed_scale = False  # But it has a from_logits of its own.
     keras = False  # One of Keras's classes.
     per_sample = True  # Known not to depend on which rows share a batch.
+    symmetric = False  # Known to give the same with output and target swapped.
     takes_trees = False
     label = "The loss"
 
@@ -50,6 +54,9 @@ class Loss:
                 f"{self.label} needs one array of targets, but got {describe(y_true)}. Pass y, "
                 "make the data yield (x, y), or name the target of dict samples: y='label'."
             )
+
+
+Loss = LossAdapter
 
 
 def mean_of(total: Tensor, count: Tensor | int) -> Term:

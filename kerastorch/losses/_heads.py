@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kerastorch._base.tree import describe, map_tensors, with_batch_axis
 from kerastorch._devices.precision import at_least_float32
-from kerastorch.losses._base import Loss, Term
+from kerastorch.losses._base import LossAdapter, Term
+from kerastorch.losses._ctc import check_torch_ctc
 from kerastorch.losses._own import ModuleLoss, entry, is_tokens
 from kerastorch.losses._spec import OutputSpec
 from kerastorch.losses._sum import SumLoss
@@ -34,7 +36,7 @@ def _entry(tree: Any, name: str, what: str) -> Any:
 @dataclass
 class Head:
     name: str | None  # None for the whole output.
-    loss: Loss | None
+    loss: LossAdapter | None
     spec: OutputSpec
     weight: float = 1.0
     guessing: bool = True  # from_logits was left unset for this output.
@@ -44,6 +46,7 @@ class Head:
     next_token: bool | None = None  # Each position predicts the next label. None if nothing tells.
     is_given_labels: bool = False  # The module's forward names `labels`.
     outputs: list[str] = field(default_factory=list)  # The names of all that have a loss.
+    may_be_ctc: bool = True  # Until a training batch shows that a user's loss is not.
 
     @property
     def parts(self) -> dict[str, float]:
@@ -142,5 +145,10 @@ class Head:
         if not loss.takes_trees:
             loss.check_tensors(output, y)
         if isinstance(loss, SumLoss):
-            return list(loss.terms(output, y, weight, self.spec, size).values())
-        return [loss.term(output, y, weight, self.spec, size)]
+            terms = list(loss.terms(output, y, weight, self.spec, size).values())
+        else:
+            terms = [loss.term(output, y, weight, self.spec, size)]
+        if not loss.per_sample and self.may_be_ctc and not torch.compiler.is_compiling():
+            values = [term.value for term in terms if term.value.grad_fn is not None]
+            self.may_be_ctc = not values or any(map(check_torch_ctc, values))
+        return terms

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from kerastorch.losses import _keras_classes as classes
-from kerastorch.losses._keras import Loss
+from kerastorch.losses import _classification as classes
+from kerastorch.losses import _regression as numbers
+from kerastorch.losses._loss import Loss
 
 # In `compile`, such a function stands for its class with the defaults.
 CLASSES: dict[Callable[..., Tensor], type[Loss]] = {}
@@ -35,20 +36,20 @@ categorical_focal_crossentropy = _function(
     "categorical_focal_crossentropy", classes.CategoricalFocalCrossentropy
 )
 categorical_hinge = _function("categorical_hinge", classes.CategoricalHinge)
-cosine_similarity = _function("cosine_similarity", classes.CosineSimilarity)
+cosine_similarity = _function("cosine_similarity", numbers.CosineSimilarity)
 hinge = _function("hinge", classes.Hinge)
-huber = _function("huber", classes.Huber)
+huber = _function("huber", numbers.Huber)
 kl_divergence = _function("kl_divergence", classes.KLDivergence)
-log_cosh = _function("log_cosh", classes.LogCosh)
-mean_absolute_error = _function("mean_absolute_error", classes.MeanAbsoluteError)
+log_cosh = _function("log_cosh", numbers.LogCosh)
+mean_absolute_error = _function("mean_absolute_error", numbers.MeanAbsoluteError)
 mean_absolute_percentage_error = _function(
-    "mean_absolute_percentage_error", classes.MeanAbsolutePercentageError
+    "mean_absolute_percentage_error", numbers.MeanAbsolutePercentageError
 )
-mean_squared_error = _function("mean_squared_error", classes.MeanSquaredError)
+mean_squared_error = _function("mean_squared_error", numbers.MeanSquaredError)
 mean_squared_logarithmic_error = _function(
-    "mean_squared_logarithmic_error", classes.MeanSquaredLogarithmicError
+    "mean_squared_logarithmic_error", numbers.MeanSquaredLogarithmicError
 )
-poisson = _function("poisson", classes.Poisson)
+poisson = _function("poisson", numbers.Poisson)
 sparse_categorical_crossentropy = _function(
     "sparse_categorical_crossentropy", classes.SparseCategoricalCrossentropy
 )

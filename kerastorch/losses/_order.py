@@ -117,7 +117,13 @@ def checks_order(method: Method) -> Method:
 
 
 def check_call_order(
-    user: str, y_true: Any, y_pred: Any, *, of_classes: bool, ignored: int = -100
+    user: str,
+    y_true: Any,
+    y_pred: Any,
+    *,
+    of_classes: bool,
+    ignored: int = -100,
+    bounds: tuple[float, float] | None = None,
 ) -> None:
     """Refuse a direct call by position whose first argument is evidently the prediction.
 
@@ -127,13 +133,14 @@ def check_call_order(
         y_pred: The second.
         of_classes: Whether targets are labels, or shares from 0 to 1.
         ignored: The label that marks padding.
+        bounds: What a target of the prediction's size lies within, if it cannot be class indices.
     """
     if not isinstance(y_true, Tensor) or not isinstance(y_pred, Tensor) or y_pred.requires_grad:
         return
     if y_true.requires_grad:
         reason: str | None = "has a gradient, and the second has none"
     else:
-        reason = _why_not_classes(y_true, y_pred, ignored) if of_classes else None
+        reason = _why_not_classes(y_true, y_pred, ignored, bounds) if of_classes else None
     if reason is not None:
         raise ValueError(
             f"{user} takes (y_true, y_pred), but its first argument {reason}, so it seems to be "
@@ -170,18 +177,22 @@ def check_probabilities(user: str, y_pred: Tensor) -> None:
         )
 
 
-def _why_not_classes(y_true: Tensor, y_pred: Tensor, ignored: int) -> str | None:
+def _why_not_classes(
+    y_true: Tensor, y_pred: Tensor, ignored: int, bounds: tuple[float, float] | None
+) -> str | None:
     target = y_true.float()
     target = target.masked_fill(target == ignored, 0)
     if (found := value_range(target)) is None:
         return None
-    has_fractions, is_larger = (
-        bool(target.frac().abs().gt(0).any()),
-        target.numel() > y_pred.numel(),
-    )
-    if (has_fractions or is_larger) and (found[0] < 0 or found[1] > 1):
-        return f"holds values from {found[0]:.3g} to {found[1]:.3g}, which are not labels"
-    is_hard = set(y_pred.unique().tolist()) - {ignored} == {0, 1} if has_fractions else False
-    if has_fractions and (is_hard or is_larger or not y_pred.is_floating_point()):
+    has_fractions = bool(target.frac().abs().gt(0).any())
+    is_larger = target.numel() > y_pred.numel()
+    is_bounded = has_fractions or is_larger or (bounds and target.numel() == y_pred.numel())
+    low, high = bounds or (0, 1)
+    if is_bounded and (found[0] < low or found[1] > high):
+        return f"holds values from {found[0]:.3g} to {found[1]:.3g}, as no target does"
+    if not has_fractions:
+        return None
+    is_hard = set(y_pred.unique().tolist()) - {ignored} == {0, 1}
+    if is_hard or is_larger or not y_pred.is_floating_point():
         return "holds fractions, and the second holds labels"
     return None

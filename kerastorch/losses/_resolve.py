@@ -3,119 +3,69 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
 from kerastorch._base.messages import check_choice, check_number, find_name, look_up, plain_name
 from kerastorch._base.tree import describe
-from kerastorch.losses import _keras
-from kerastorch.losses import _named as formulas
-from kerastorch.losses._base import Loss, Term, weighted_mean
-from kerastorch.losses._functions import UserFunction, snake_case
+from kerastorch.losses import _classification as classes
+from kerastorch.losses import _regression as numbers
+from kerastorch.losses._base import LossAdapter
+from kerastorch.losses._functions import FunctionLoss
 from kerastorch.losses._keras_arguments import checked_share, refuse_keras_object
 from kerastorch.losses._keras_functions import as_keras_object
-from kerastorch.losses._named import NamedLoss
-from kerastorch.losses._objects import Dice, Focal, ObjectLoss, Quantile, QuantileLoss, TaskLoss
-from kerastorch.losses._spec import Kind, OutputSpec, Scale
+from kerastorch.losses._loss import ClassLoss, Loss, as_tensors, check_order
+from kerastorch.losses._order import check_probabilities, checks_order, keywords_needed, snake_case
+from kerastorch.losses._spec import OutputSpec
 from kerastorch.losses._sum import SumLoss
 from kerastorch.losses._torch import TorchLoss, as_torch_object, torch_class
 
-
-def _named(kind: Kind, scale: Scale | None, formula: Any = None, native: Any = None) -> Any:
-    return partial(NamedLoss, kind, scale, formula, native)
-
-
-_SPELLINGS: dict[str, Callable[[], Any]] = {
-    "cross_entropy categorical_crossentropy sparse_categorical_crossentropy": _named(
-        "categorical", "logits", formulas.cross_entropy, F.cross_entropy
+_NLL = partial(classes.CategoricalCrossentropy)  # On log-probabilities, as no option of a class is.
+_SPELLINGS: dict[str, Callable[[], Loss]] = {
+    "cross_entropy categorical_crossentropy sparse_categorical_crossentropy": partial(
+        classes.CategoricalCrossentropy, from_logits=True
     ),
-    "binary_cross_entropy bce bce_with_logits binary_cross_entropy_with_logits": _named(
-        "binary", "logits", formulas.binary_cross_entropy, F.binary_cross_entropy_with_logits
+    "binary_cross_entropy bce bce_with_logits binary_cross_entropy_with_logits": partial(
+        classes.BinaryCrossentropy, from_logits=True
     ),
-    "nll": _named("categorical", "log_probabilities", formulas.cross_entropy, F.nll_loss),
-    "kl_divergence kld kl_div": _named("categorical", "logits", formulas.kl_divergence),
-    "hinge": _named("binary", "margins", formulas.hinge),
-    "squared_hinge": _named("binary", "margins", formulas.squared_hinge),
-    "categorical_hinge": _named("categorical", "margins", formulas.categorical_hinge),
-    "mse mean_squared_error": _named("regression", None, native=F.mse_loss),
-    "mae mean_absolute_error l1": _named("regression", None, native=F.l1_loss),
-    "huber": _named("regression", None, native=F.huber_loss),
-    "smooth_l1": _named("regression", None, native=F.smooth_l1_loss),
-    "mape mean_absolute_percentage_error": _named("regression", None, formulas.percentage_error),
-    "msle mean_squared_logarithmic_error": _named("regression", None, formulas.squared_log_error),
-    "log_cosh": _named("regression", None, formulas.log_cosh),
-    "poisson poisson_nll": _named("regression", "log_rates", formulas.poisson),
-    "cosine cosine_similarity": _named("regression", None, formulas.cosine),
-    "focal": Focal,
-    "binary_focal_crossentropy": partial(Focal, task="binary"),
-    "categorical_focal_crossentropy": partial(Focal, alpha=0.25, task="categorical"),
-    "dice": Dice,
-    "quantile pinball": Quantile,
+    "nll": _NLL,
+    "kl_divergence kld kl_div": partial(classes.KLDivergence, from_logits=True),
+    "hinge": classes.Hinge,
+    "squared_hinge": classes.SquaredHinge,
+    "categorical_hinge": classes.CategoricalHinge,
+    "mse mean_squared_error": numbers.MeanSquaredError,
+    "mae mean_absolute_error l1": numbers.MeanAbsoluteError,
+    "huber smooth_l1": numbers.Huber,
+    "mape mean_absolute_percentage_error": numbers.MeanAbsolutePercentageError,
+    "msle mean_squared_logarithmic_error": numbers.MeanSquaredLogarithmicError,
+    "log_cosh": numbers.LogCosh,
+    "poisson poisson_nll": partial(numbers.Poisson, from_logits=True),
+    "cosine cosine_similarity": numbers.CosineSimilarity,
+    "focal": classes.Focal,
+    "binary_focal_crossentropy": partial(classes.Focal, task="binary"),
+    "categorical_focal_crossentropy": partial(classes.Focal, alpha=0.25, task="categorical"),
+    "dice": partial(classes.Dice, from_logits=True),
+    "quantile pinball": numbers.Quantile,
 }
 NAMES = {name: make for names, make in _SPELLINGS.items() for name in names.split()}
-
-
-class FunctionLoss(Loss):
-    """Any other callable. It returns one value a sample (or position), or the batch's mean."""
-
-    per_sample = False
-    takes_trees = True
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.module = function
-        self._call = UserFunction(function, gradient=True)
-        self.label = f"The loss {getattr(function, '__name__', type(function).__name__)}"
-
-    def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
-        values = self._call(y_pred, y_true)
-        if not isinstance(values, Tensor):
-            raise TypeError(
-                f"{self.label} returned {describe(values)}, but a loss must be a tensor computed "
-                "with torch, so that it has a gradient. Remove any .item() or NumPy call."
-            )
-        if values.ndim and (len(values) == size or values.numel() > 1):
-            return weighted_mean(values, weight)
-        if weight is not None:
-            raise ValueError(
-                f"{self.label} returns one number for the batch, so sample_weight and class_weight "
-                "cannot be applied to it. Return one value a sample (reduction='none')."
-            )
-        return Term(values.reshape(()), size, getattr(self.module, "reduction", None) == "sum")
-
-
-def own_loss_of(y_pred: Any) -> Any:
-    return y_pred.get("loss") if isinstance(y_pred, Mapping) else getattr(y_pred, "loss", y_pred)
-
-
-class OwnLoss(Loss):
-    """The loss that the module computes itself."""
-
-    per_sample = False
-    takes_trees = True
-
-    def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
-        loss = own_loss_of(y_pred)
-        if not isinstance(loss, Tensor) or loss.shape not in ((), (1,)):
-            raise ValueError(
-                "compile() was given no loss, so the module must return a scalar or an output "
-                f"with a 'loss' entry, but it returned {describe(y_pred)}. Pass one, such as "
-                "loss='cross_entropy' or loss='mse', or give the module its labels."
-            )
-        if weight is not None:
-            raise ValueError(
-                "The module's own loss is one number for the batch, so sample_weight and "
-                "class_weight cannot be applied to it. Pass a loss to compile()."
-            )
-        return Term(loss.reshape(()), size)
+# The parts that serve direct calls. As an attribute, they would put private classes in a file.
+_PARTS: "WeakKeyDictionary[Sum, dict[str, LossAdapter]]" = WeakKeyDictionary()
 
 
 class Sum(nn.Module):
-    """Several losses of one output, added up under `weights`. Each is a name, object or function.
+    """Several losses of one output, added up.
+
+    A direct call reads the output as `compile` would, so strings take logits. Where the values
+    cannot show a mistaken order, as with "mape", it takes `y_true` and `y_pred` by keyword.
+
+    Args:
+        losses: Each is a name, an object or a function.
+        weights: A factor for each loss. The default is 1.
 
     Example:
-        >>> import torch
-        >>> Sum("mse", "mae", weights=[1, 10])(torch.tensor([2.0]), torch.tensor([0.0])).item()
+        >>> Sum("mse", "mae", weights=[1, 10])([0.0], [2.0]).item()
         24.0
     """
 
@@ -134,61 +84,70 @@ class Sum(nn.Module):
         self.losses, self.weights = losses, [float(weight) for weight in weights]
         # So that they move to the device, and their parameters are trained.
         self.held = nn.ModuleList(loss for loss in losses if isinstance(loss, nn.Module))
-        self._resolved()  # Refuses parts that cannot go together.
+        SumLoss(self, self._parts())  # Refuses parts that cannot go together.
 
-    def forward(self, y_pred: Tensor, y_true: Tensor) -> Tensor:
-        loss = self._resolved()
-        return loss.term(y_pred, y_true, None, spec_for(loss, None), len(y_pred)).value
+    @checks_order
+    def forward(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        """Return the weighted sum of the losses, each sample times its `sample_weight`."""
+        (y_true, y_pred), loss = as_tensors(y_true, y_pred), self._direct()
+        if loss.scale == "probabilities":
+            check_probabilities("This Sum", y_pred)
+        if sample_weight is not None:
+            sample_weight = torch.as_tensor(sample_weight, dtype=y_pred.dtype, device=y_pred.device)
+        return loss.term(y_pred, y_true, sample_weight, spec_for(loss, None), len(y_pred)).value
 
     def extra_repr(self) -> str:
         return f"{[name_of(loss) for loss in self.losses]}, weights={self.weights}"
 
-    def _resolved(self) -> SumLoss:
-        parts: dict[str, Loss] = {}
+    def _check_order(self, y_true: Any, y_pred: Any) -> None:
+        loss = self._direct()
+        if not (loss.symmetric or loss.quantiles) and loss.scale in (None, "log_rates"):
+            raise keywords_needed("Sum(...)")
+        check_order("Sum", y_true, y_pred, spec_for(loss, None))
+
+    def _direct(self) -> SumLoss:
+        if self not in _PARTS:  # A function among them learns its order once.
+            _PARTS[self] = self._parts()
+        return SumLoss(self, _PARTS[self])
+
+    def _parts(self) -> dict[str, LossAdapter]:
+        parts: dict[str, LossAdapter] = {}
         for index, loss in enumerate(self.losses):
             name = name_of(loss).removesuffix("_loss")
             parts[f"{name}_{index + 1}" if name in parts else name] = resolve_loss(loss)
-        return SumLoss(self, parts)
+        return parts
 
 
 def name_of(given: Any) -> str:
     """Return the name under which a loss or a metric's function is logged."""
     if isinstance(given, str):
         return given
-    if isinstance(given, _keras.Loss | Dice) and given.name:
+    if isinstance(given, Loss) and given.name:
         return given.name
     given = given if hasattr(given, "__name__") else getattr(given, "func", given)
     return str(getattr(given, "__name__", snake_case(type(given).__name__))).strip("<>")
 
 
-def find_loss(name: str) -> Callable[[], Any] | None:
+def find_loss(name: str) -> Callable[[], Loss] | None:
     return find_name(plain_name(name).removesuffix("loss"), NAMES)
 
 
-def known_loss(loss: Any) -> Loss | None:
+def known_loss(loss: Any) -> LossAdapter | None:
     """Recognise our own objects, and torch's objects and functions."""
     loss = as_keras_object(loss)
     forward = getattr(type(loss), "forward", None)  # A subclass with its own is a function.
-    if isinstance(loss, TaskLoss) and forward in (TaskLoss.forward, Dice.forward):
-        return ObjectLoss(loss)
-    if forward is Quantile.forward:
-        return QuantileLoss(loss)
     if forward is Sum.forward:
-        return Sum._resolved(loss)
-    if forward is _keras.Loss.forward and type(loss).__call__ is nn.Module.__call__:
-        return _keras.KerasLoss(loss)
+        return SumLoss(loss, loss._parts())
+    if forward is Loss.forward and type(loss).__call__ is nn.Module.__call__:
+        return ClassLoss(loss)
     loss = as_torch_object(loss)
     return None if torch_class(loss) is None else TorchLoss(loss)
 
 
-def resolve_loss(loss: Any) -> Loss:
-    if loss is None:
-        return OwnLoss()
+def resolve_loss(loss: Any) -> LossAdapter:
     if isinstance(loss, str):
-        name, loss = loss, (find_loss(loss) or look_up("loss", loss, NAMES))()
-        if isinstance(loss, NamedLoss):
-            loss.label = f"The loss {name!r}"
-            return loss
+        make = find_loss(loss) or look_up("loss", loss, NAMES)
+        return ClassLoss(make(), loss, "log_probabilities" if make is _NLL else None)
     if isinstance(loss, type):
         raise TypeError(f"loss is the class {loss.__name__}. Pass an object: {loss.__name__}().")
     refuse_keras_object(loss, "losses")
@@ -196,10 +155,11 @@ def resolve_loss(loss: Any) -> Loss:
         raise TypeError(
             f"A loss must be a name, a torch loss or a function, but got {describe(loss)}."
         )
-    return known_loss(loss) or FunctionLoss(loss)
+    label = f"The loss {getattr(loss, '__name__', type(loss).__name__)}"
+    return known_loss(loss) or FunctionLoss(loss, label)
 
 
-def smooth_labels(losses: Mapping[Any, Loss | None], asked: Any) -> None:
+def smooth_labels(losses: Mapping[Any, LossAdapter | None], asked: Any) -> None:
     """Give `compile`'s label_smoothing, a number or a dict by output, to the losses."""
     by_output = asked if isinstance(asked, Mapping) else {None: asked}
     for name, amount in by_output.items():
@@ -219,17 +179,17 @@ def smooth_labels(losses: Mapping[Any, Loss | None], asked: Any) -> None:
 
 
 def spec_for(
-    loss: Loss | None, from_logits: Any, axis: Any = None, ignored: Any = -100
+    loss: LossAdapter | None, from_logits: Any, axis: Any = None, ignored: Any = -100
 ) -> OutputSpec:
     """Return what an output means, from its loss and `compile`'s three arguments for it."""
     check_choice("from_logits", from_logits, [None, True, False])
     check_choice("class_axis", axis, [None, -1, 1, 2, 3, 4, -2, -3])
     if isinstance(ignored, bool) or not hasattr(ignored, "__index__"):
         raise ValueError(f"ignore_index must be a whole number, but got {ignored!r}.")
-    loss = loss or Loss()
+    loss = loss or LossAdapter()
     scale, asked = loss.scale, from_logits
     if asked is not None and scale != "margins":
-        if scale == "log_rates" and loss.named:
+        if scale == "log_rates" and loss.named and not loss.fixed_scale:
             scale = scale if asked else None
         elif (loss.named and not loss.fixed_scale) or scale is None:
             scale = "logits" if asked else "probabilities"

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from kerastorch.losses._base import Loss, Term
+from kerastorch.losses._base import LossAdapter, Term
 from kerastorch.losses._spec import OutputSpec
 
 
-def _agreed(parts: Sequence[Loss], read: Callable[[Loss], Any], what: str) -> Any:
+def _agreed(parts: Sequence[LossAdapter], read: Callable[[LossAdapter], Any], what: str) -> Any:
     found = {read(part): part for part in parts if read(part) is not None}
     if len(found) > 1:
         (one, first), (other, second), *_ = found.items()
@@ -21,10 +21,10 @@ def _agreed(parts: Sequence[Loss], read: Callable[[Loss], Any], what: str) -> An
     return next(iter(found), None)
 
 
-class SumLoss(Loss):
+class SumLoss(LossAdapter):
     label = "The Sum of losses"
 
-    def __init__(self, module: Any, parts: dict[str, Loss]) -> None:
+    def __init__(self, module: Any, parts: dict[str, LossAdapter]) -> None:
         self.module, self.parts = module, parts
         self.weights = dict(zip(parts, module.weights, strict=True))
         every = list(parts.values())
@@ -39,9 +39,10 @@ class SumLoss(Loss):
         self.ignore_index = _agreed(every, lambda part: part.ignore_index, "ignored label")
         self.quantiles = _agreed(every, lambda part: part.quantiles or None, "quantiles") or ()
         self.named = all(part.named for part in scaled or every)
-        self.fixed_scale = any(part.fixed_scale for part in every)
+        self.fixed_scale = any(part.fixed_scale for part in scaled or every)
         self.keras = all(part.keras for part in every)
         self.per_sample = all(part.per_sample for part in every)
+        self.symmetric = all(part.symmetric for part in every)
         self.takes_trees = all(part.takes_trees for part in every)
 
     def smooth(self, amount: float) -> bool:
@@ -66,7 +67,13 @@ class SumLoss(Loss):
         return next(iter(terms.values()))._replace(value=sum(rest, first))
 
     def _distance(
-        self, part: Loss, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec, size: int
+        self,
+        part: LossAdapter,
+        y_pred: Tensor,
+        y_true: Tensor,
+        weight: Any,
+        spec: OutputSpec,
+        size: int,
     ) -> Term:
         """Compare probabilities or rates with the targets, as the metric of that name does."""
         values, as_values = spec.values(y_pred), replace(spec, kind="regression")

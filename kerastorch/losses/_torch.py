@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kerastorch.losses._base import Loss, Term, mean_of
+from kerastorch.losses._base import LossAdapter, Term, mean_of
 from kerastorch.losses._spec import Kind, OutputSpec, Scale, align, spread
 
 
@@ -71,7 +71,7 @@ def torch_class(loss: Any) -> Any:
     return next((cls for cls in _FACTS if cls.forward is forward), None)
 
 
-class TorchLoss(Loss):
+class TorchLoss(LossAdapter):
     def __init__(self, module: Any) -> None:
         self.module, self.label = module, type(module).__name__
         self._class = torch_class(module)
@@ -80,6 +80,7 @@ class TorchLoss(Loss):
         self.ignore_index = getattr(module, "ignore_index", None)
         if self.kind == "categorical" and not isinstance(module, nn.KLDivLoss):
             self.class_axis = 1
+        self.symmetric = facts.kind == "regression" and facts.scale is None
         if not getattr(module, "log_input", True):
             self.scale = None
 

@@ -1,11 +1,12 @@
 """Trying a user's function on the side, with no effect on it, the device or the random state."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -87,7 +88,7 @@ class Trial:
     def fault(self) -> int:
         """0 if it runs, more if it broadcasts `(N,)` against `(N, 1)`, and most if it fails."""
         sandbox = _Sandbox(0 if self._may_broadcast else len(self.y_pred))
-        if self._run(self.y_true, self.y_pred, sandbox) is _FAILED:
+        if self.run(self.y_true, self.y_pred, sandbox) is _FAILED:
             return _FAILS
         return _BROADCASTS if sandbox.broadcasts and not self._may_broadcast else 0
 
@@ -98,12 +99,12 @@ class Trial:
     def outcome(self, vary_true: Any, vary_pred: Any, gradient: bool) -> list[Any] | None:
         """Return the result on other values, and then its gradients. `None` if it fails."""
         y_true, y_pred = map_tensors(vary_true, self.y_true), map_tensors(vary_pred, self.y_pred)
-        if (result := self._run(y_true, y_pred, _Sandbox(0))) is _FAILED:
+        if (result := self.run(y_true, y_pred, _Sandbox(0))) is _FAILED:
             return None
-        slopes = self._run(y_true, y_pred, _Sandbox(0), gradient=True) if gradient else _FAILED
+        slopes = self.run(y_true, y_pred, _Sandbox(0), gradient=True) if gradient else _FAILED
         return [*leaves(result), *([] if slopes is _FAILED else slopes)]
 
-    def _run(self, y_true: Any, y_pred: Any, sandbox: _Sandbox, gradient: bool = False) -> Any:
+    def run(self, y_true: Any, y_pred: Any, sandbox: _Sandbox, gradient: bool = False) -> Any:
         tensors = (leaf for leaf in leaves(self.y_pred) if isinstance(leaf, Tensor))
         device = next((tensor.device for tensor in tensors), CPU)
         function = _copied(self.function)
@@ -164,3 +165,61 @@ def _are_close(*pair: Any) -> bool:
         return np.array_equal(one, other)
     scale = np.abs(one[np.isfinite(one)]).max(initial=0)
     return np.allclose(one, other, rtol=1e-4, atol=1e-7 + 1e-5 * scale, equal_nan=True)
+
+
+class Padding(NamedTuple):
+    """The targets that a function leaves out of its mean."""
+
+    labels: tuple[int, ...] = ()
+    first: int = 0  # 1 where each position is scored against the next label.
+
+    def count(self, y_true: Tensor) -> Tensor:
+        y_true = y_true[:, self.first :] if self.first else y_true
+        return reduce(torch.logical_and, (y_true != label for label in self.labels)).sum()
+
+
+def find_padding(trial: Trial, ignored: int) -> Padding:
+    """Find the labels that a function skips, if it returns the mean over all the others.
+
+    Its value for two batches together then lies between theirs, as their counts weigh them.
+    """
+    y_true, y_pred = trial.y_true.detach(), trial.y_pred.detach()
+    if not (y_true.ndim and y_pred.ndim and y_true.numel()) or len(y_true) != len(y_pred):
+        return Padding()
+    if y_true.ndim == 2 and y_pred.ndim == 3 and y_pred[0].numel() > 2**20:  # A large vocabulary.
+        axis = 1 if y_pred.shape[1] == y_true.shape[1] else 2
+        y_true, y_pred = y_true[:, :8], y_pred.narrow(axis, 0, min(8, y_pred.shape[axis]))
+    y_true, half = y_true.cpu(), -(-5 // y_true[0].numel())  # Rows enough for 5 targets.
+    if y_true.dtype is torch.bool or y_true.is_complex():
+        return Padding()
+    candidates = [ignored]
+    if not y_true.is_floating_point():
+        candidates = list(dict.fromkeys([ignored, -100, -1]))
+        if y_true[0].numel() > 1:  # Every worker makes as many calls, as each may be a collective.
+            candidates += [0, 1, 255, int(y_true[..., -1].flatten().mode().values)]
+        limits = torch.iinfo(y_true.dtype)
+        candidates = [label for label in candidates if limits.min <= label <= limits.max]
+    output = _varied("shares", 0, torch.empty(2 * half, *y_pred.shape[1:], dtype=y_pred.dtype))
+    found: dict[int, int] = {}
+    for label in candidates:
+        real = y_true[(y_true != label) & (y_true != ignored) & (y_true >= 0)].unique()
+        target = y_true.new_full((2, half * y_true[0].numel()), label)
+        target[0, :5] = target[1, :2] = real[len(real) // 2] if len(real) else int(label != 1)
+        target = target.reshape(2 * half, *y_true.shape[1:])
+        share = _share_of_first_half(trial, target, output)
+        for first in range(1 + (y_true.ndim == 2)):
+            counts = [int(Padding((label,), first).count(part)) for part in target.chunk(2)]
+            if counts[1] and abs(share - counts[0] / sum(counts)) < 0.002:
+                found.setdefault(label, first)
+    return Padding(tuple(found), max(found.values(), default=0))
+
+
+def _share_of_first_half(trial: Trial, y_true: Tensor, y_pred: Tensor) -> float:
+    results = []
+    for pair in (*zip(y_true.chunk(2), y_pred.chunk(2), strict=True), (y_true, y_pred)):
+        try:
+            results.append(float(trial.run(*pair, _Sandbox(0))))
+        except (TypeError, ValueError, RuntimeError):  # It failed, or gave no single number.
+            return math.nan
+    one, other, both = results
+    return (both - other) / (one - other) if abs(one - other) > 1e-4 * abs(both) else math.nan

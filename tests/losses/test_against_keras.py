@@ -88,9 +88,11 @@ def test_a_direct_call_gives_kerass_values_under_each_reduction(name):
 @pytest.mark.parametrize("name", CLASSES)
 def test_the_arguments_have_kerass_order_and_defaults(name):
     theirs, ours = (getattr(one.losses, name) for one in (keras, kt))
-    assert list(defaults(ours)) == list(defaults(theirs))
+    expected = {**defaults(theirs), "name": None}
+    if "from_logits" in defaults(ours):  # Some of Keras's classes lack it.
+        expected.setdefault("from_logits", False)
+    assert list((defaults(ours) | {"name": None}).items()) == list(expected.items())
     assert ours().name == theirs().name
-    assert defaults(ours) | {"name": None} == defaults(theirs) | {"name": None}
 
 
 def test_a_loss_of_keras_itself_is_refused_with_the_name_of_ours():

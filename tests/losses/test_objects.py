@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from kerastorch.losses import Dice, Focal
 from tests.plain import (
     Echo,
     Then,
@@ -194,22 +193,3 @@ def test_torchs_loss_after_a_softmax_warns_and_does_as_in_a_plain_loop():
 def test_an_option_that_cannot_reach_torchs_loss_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         compiled(mlp(), "sgd", nn.CrossEntropyLoss(), **options)
-
-
-@pytest.mark.parametrize("loss", [Dice(), Dice(reduction=None), Focal(task="binary")])
-def test_a_direct_call_in_kerass_way_gets_a_warning(loss):
-    logits, y = torch.randn(3, 4, requires_grad=True), torch.ones(3, 4)
-    with pytest.warns(UserWarning, match="given the target first"):
-        loss(y, logits.sigmoid())
-    with pytest.warns(UserWarning, match="given probabilities"):
-        loss(logits.sigmoid(), y)
-    loss(logits, y)
-
-
-def test_a_call_method_that_would_never_run_is_refused():
-    class Twice(Dice):
-        def call(self, y_true, y_pred):
-            return 2 * super().call(y_true, y_pred)
-
-    with pytest.raises(TypeError, match="Twice.call would never run.*Tversky"):
-        score(torch.ones(3, 4), torch.ones(3, 4), Twice())

@@ -287,7 +287,10 @@ OBJECTS |= {
     "half-fed metrics": (fed_metrics, use_fed_metrics),
     "losses": (
         lambda: [losses.Focal(1.5, 0.3), losses.Dice(0.5, "categorical")],
-        lambda listed: [loss(data.X[:, :3], data.LABELS) for loss in listed],
+        lambda listed: [  # Called directly, a Dice takes probabilities.
+            listed[0](data.LABELS, data.X[:, :3]),
+            listed[1](data.LABELS, data.X[:, :3].softmax(1)),
+        ],
     ),
     "schedules": (
         lambda: models.SCHEDULES,

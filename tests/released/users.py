@@ -135,7 +135,7 @@ class LearnedScale(nn.Module):
 
 class SharperFocal(kt.losses.Focal):
     def forward(self, y_pred, y_true):
-        return super().forward(2 * y_pred, y_true)
+        return super().forward(y_true=y_true, y_pred=2 * y_pred)
 
 
 def error_per_sample(y_pred, y_true, power=2):
