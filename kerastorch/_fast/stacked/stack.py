@@ -24,7 +24,7 @@ from kerastorch._fast.compiled.updates import UpdatePlan, clip, hyperparameters,
 from kerastorch._fast.stacked.guard import Guard, hiding_progress
 from kerastorch._fast.stacked.likeness import HELD_ELSEWHERE, Slot
 from kerastorch._fast.stacked.totals import notes_of_each
-from kerastorch.losses._named import NamedLoss
+from kerastorch.losses._loss import ClassLoss
 
 # A dead unit's momentum fades into subnormal numbers, on which many CPUs are slow, and stays there.
 _FADED = 1e-30
@@ -272,9 +272,9 @@ class Stack:
 
 def _for_vmap(loss: Any) -> Any:
     """Under vmap, torch's cross-entropy is a dozen operators in Python. Our formula is four."""
-    if isinstance(loss, NamedLoss) and loss.formula is not None and loss.kind == "categorical":
+    if isinstance(loss, ClassLoss) and loss.kind == "categorical":
         loss = copy.copy(loss)
-        loss.native = None
+        loss.fuses = False
     return loss
 
 
