@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from kerastorch._devices.fsdp import Sharded, strategy_for
-from kerastorch._devices.workers import ALONE
+from kerastorch._devices.workers import ONE_PROCESS
 from kerastorch._engine.learner import Learner, Setup
 from kerastorch._engine.objective import Objective
 from kerastorch._engine.settings import Settings
@@ -59,7 +59,7 @@ def from_plain(plain: dict[str, Any]) -> Learner:
             f"This model's pickle has version {plain['version']}, and this release reads up to "
             f"version {VERSION}. Upgrade kerastorch to open it."
         )
-    learner = Learner(plain["module"], plain["devices"], ALONE, History)
+    learner = Learner(plain["module"], plain["devices"], ONE_PROCESS, History)
     learner.family.take_weights(plain.get("weights", []))
     vars(learner).update({name: plain[name] for name in _AS_THEY_ARE})
     learner.class_names = plain.get("class_names", [])
@@ -70,7 +70,9 @@ def from_plain(plain: dict[str, Any]) -> Learner:
     settings, optimizers = Settings(**compiled["settings"]), compiled["optimizers"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They were given when the original was compiled.
-        learner.strategy = strategy_for(learner.device, settings.precision, ALONE, learner.module)
+        learner.strategy = strategy_for(
+            learner.device, settings.precision, ONE_PROCESS, learner.module
+        )
         objective = Objective(settings, learner.family)
         drivers = build_drivers(settings.scheduler, optimizers, settings.scheduler_interval)
     for key, loss in objective.modules().items():  # Some are made anew, from a name or a function.

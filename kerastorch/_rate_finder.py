@@ -125,8 +125,10 @@ def _restore_generators(undo: ExitStack, roots: Iterable[object]) -> None:
         if id(value) in seen or isinstance(value, torch.Tensor | type | ModuleType | Learner):
             continue
         seen.add(id(value))
-        if isinstance(value, torch.Generator | np.random.RandomState):
+        if isinstance(value, torch.Generator):
             undo.callback(value.set_state, value.get_state())
+        elif isinstance(value, np.random.RandomState):
+            undo.callback(value.set_state, value.get_state(legacy=False))
         elif isinstance(value, np.random.Generator):
             undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):

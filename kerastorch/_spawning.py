@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -24,12 +25,13 @@ from kerastorch._base.undo import refill
 from kerastorch._devices import launch, shards, transport
 from kerastorch._devices.blocks import distribute
 from kerastorch._devices.workers import Workers
-from kerastorch._saving import SavedModel, variables
+from kerastorch._saving import SavedModel, generators, variables
 from kerastorch.callbacks import BackupAndRestore, Callback, History
 from kerastorch.callbacks._history import without_model
 from kerastorch.callbacks._list import as_callbacks
 from kerastorch.exceptions import AdviceWarning
 
+_AS_IN_A_BACKUP = (int, float, np.ndarray, torch.Tensor, torch.Generator, *generators.KINDS)
 _SLICES_MISSING = (
     "The sharded workers did not all hand back their slices of one update, so the model is as it "
     "was before this fit. BackupAndRestore keeps such a run."
@@ -264,7 +266,7 @@ class _Job:
 def _is_handed_back(holder: object, name: str, value: object) -> bool:
     if callable(value) and hasattr(value, "__name__"):
         return False
-    # A layer's numbers and tensors come back as a backup's do. Its private names are torch's
-    # tables, and what sharding has added.
-    is_covered = name.startswith("_") or isinstance(value, int | float | torch.Tensor)
+    # A layer's numbers, arrays and generators come back as a backup's do, in place. Its private
+    # names are torch's tables, and what sharding has added.
+    is_covered = name.startswith("_") or isinstance(value, _AS_IN_A_BACKUP)
     return not (isinstance(holder, nn.Module) and is_covered)

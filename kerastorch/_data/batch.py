@@ -15,7 +15,7 @@ from kerastorch._data.frames import FrameReader
 from kerastorch._data.graphs import is_batch_object, target_of
 from kerastorch._devices.device import CPU
 from kerastorch._devices.transfer import send
-from kerastorch._devices.workers import ALONE, Workers
+from kerastorch._devices.workers import ONE_PROCESS, Workers
 
 
 @dataclass(slots=True)
@@ -74,7 +74,7 @@ class BatchFormat:
     checks_weights: bool = False  # A step of the user's may want any third entry.
     second_input: str | None = None  # The second parameter of `forward`, if it defaults to None.
     least_rows: int = 1  # 2 for BatchNorm, which cannot train on a single row.
-    workers: Workers = ALONE
+    workers: Workers = ONE_PROCESS
     unchanging: bool = False  # No callback writes to the data, so a copy of it stays right.
     takes_samples: bool = False  # A list of images is one input, as for a detector.
     parameters: tuple[str, ...] = ()  # Of `forward`.

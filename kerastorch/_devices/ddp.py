@@ -28,7 +28,7 @@ class DataParallel(Strategy):
             self.workers.copy_from_rank_zero([one for one in tensors if not shards.is_shard(one)])
 
     @contextmanager
-    def own_random_numbers(self) -> Iterator[None]:
+    def separate_random_numbers(self) -> Iterator[None]:
         workers, device = self.workers, self.device
         alike = len(set(workers.gather(torch.get_rng_state().numpy().tobytes()))) == 1
         if alike and workers.rank > 0:

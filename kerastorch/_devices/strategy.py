@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kerastorch._devices.precision import PrecisionPolicy
-from kerastorch._devices.workers import ALONE, Workers
+from kerastorch._devices.workers import ONE_PROCESS, Workers
 
 Parameters = list[nn.Parameter]
 
@@ -26,11 +26,11 @@ class GradientAverager(Protocol):
 class Strategy:
     device: torch.device
     precision: PrecisionPolicy
-    workers: Workers = ALONE
+    workers: Workers = ONE_PROCESS
 
     def without_workers(self) -> "Strategy":
         """Return the strategy of a call that the other workers may not be making."""
-        return self if self.workers is ALONE else Strategy(self.device, self.precision)
+        return self if self.workers is ONE_PROCESS else Strategy(self.device, self.precision)
 
     def for_callback(self) -> "Strategy":
         """Return the strategy of a call that is made while another is under way."""
@@ -45,7 +45,7 @@ class Strategy:
     def synchronize(self, modules: Iterable[nn.Module], parameters: bool = True) -> None:
         """Give every worker the buffers of worker 0, and its parameters."""
 
-    def own_random_numbers(self) -> AbstractContextManager[None]:
+    def separate_random_numbers(self) -> AbstractContextManager[None]:
         """Let each worker draw its own masks and noise."""
         return nullcontext()
 

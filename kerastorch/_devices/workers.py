@@ -70,7 +70,7 @@ class Workers:
         return slice(rows * self.rank // busy, rows * (self.rank + 1) // busy)
 
 
-ALONE = Workers()
+ONE_PROCESS = Workers()
 
 
 def local_rank() -> int | None:
@@ -85,7 +85,7 @@ def local_rank() -> int | None:
 def join(device: torch.device, **meeting: Any) -> Workers:
     """Meet the other workers: those of `meeting`, of torchrun, or of the user's own group."""
     if not meeting and local_rank() is None:
-        return ALONE
+        return ONE_PROCESS
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)
     if not dist.is_initialized():

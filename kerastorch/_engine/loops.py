@@ -19,7 +19,7 @@ from kerastorch._engine.tracker import Logs
 
 def fit(run: Run, history: HistoryRecord) -> None:
     learner, updater, strategy = run.learner, run.step.updater, run.step.strategy
-    with strategy.own_random_numbers(), ExitStack() as undo:
+    with strategy.separate_random_numbers(), ExitStack() as undo:
         undo.callback(setattr, learner, "run", None)
         undo.callback(updater.end_fit)
         learner.lock.exclusive(updater.flush)  # What train_on_batch has left half done.

@@ -15,6 +15,7 @@ from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.gradients import Gradients
 from kerastorch._engine.modes import ModuleLock
 from kerastorch._engine.settings import Settings
+from kerastorch._migrations.updates import upgrade_updater
 from kerastorch.losses._base import Term
 from kerastorch.optimizers._clipping import clip, keeps_gradients, norm_of
 from kerastorch.optimizers._coverage import check_forgotten, check_sparsity
@@ -432,13 +433,14 @@ class Updater:
 
     def load_progress(self, state: dict[str, Any]) -> None:
         """Take up all of a `state_dict` but the optimizers' own part."""
+        state = upgrade_updater(state)
         for name, driver in self.drivers.items():
             driver.load_state_dict(state["schedulers"][name])
         self._load_scalers(state["scalers"])
         self.counters, self._skipped = Counters(**state["progress"]), 0
         self.rate_used = state["rate_used"]
-        self.first_options = state.get("first_options", {})
-        self._first_batch = state.get("first_batch", self.counters.batches_done)
+        self.first_options = state["first_options"]
+        self._first_batch = state["first_batch"]
         self.sync_rates()
 
     def _load_scalers(self, states: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 from kerastorch._base.messages import check_choice, check_count, check_number, warn
 from kerastorch._devices import shards
 from kerastorch._devices.precision import at_least_float32
-from kerastorch._migrations.averaging import upgrade_averaging
+from kerastorch._migrations.updates import upgrade_averaging
 from kerastorch.callbacks._base import Callback
 from kerastorch.exceptions import AdviceWarning
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from kerastorch._base.messages import check_choice
 from kerastorch._base.tree import describe
+from kerastorch._migrations.updates import upgrade_schedule
 from kerastorch.optimizers._groups import SCHEDULED, get_rate, remember_rates, set_group_rate
 from kerastorch.optimizers.schedules import LearningRateSchedule
 from kerastorch.schedules import Schedule
@@ -118,8 +119,8 @@ class TimmDriver(SchedulerDriver):
         self.needs_validation = _plateau_of(scheduler) is not None
 
     def starts_at_zero(self) -> bool:
-        warms_up = not self.steps_done and getattr(self.scheduler, "warmup_t", 0)
-        return bool(warms_up) and not get_rate(self.scheduler.optimizer)
+        warms_up = bool(getattr(self.scheduler, "warmup_t", 0)) and not self.steps_done
+        return warms_up and not get_rate(self.scheduler.optimizer)
 
     def how_to_step_by_update(self) -> str:
         return "build it with t_in_epochs=False"
@@ -271,8 +272,7 @@ class FactorDriver(SchedulerDriver):
     def load_state_dict(self, state: Any) -> None:
         self.steps_done, self._total = state["step"], state["total"]
         self._peaks, self._set = list(state["peaks"]), list(state["set"])
-        pace = state.get("pace", (0, 0, 1.0, (0, 0, 0)))
-        self._start, self._skipped, self._pace, self._calls = pace
+        self._start, self._skipped, self._pace, self._calls = upgrade_schedule(state)["pace"]
 
 
 def _counts_updates(scheduler: Any) -> bool:

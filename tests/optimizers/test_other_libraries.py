@@ -208,3 +208,22 @@ def test_an_optimizer_keeps_a_learning_rate_attribute_of_its_own():
     model = compiled(nn.Linear(4, 3), Own, "cross_entropy", learning_rate=0.1)
     model.fit(*table(), verbose=0)
     assert (model.optimizer.learning_rate, model.learning_rate) == ("its own", 0.1)
+
+
+def test_timms_warm_up_from_0_has_to_say_that_it_counts_epochs():
+    from timm.scheduler import CosineLRScheduler
+
+    def fit(interval=None, **options):
+        model = kt.Model(nn.Linear(2, 1))
+        model.compile(
+            "adam",
+            "mse",
+            scheduler=lambda optimizer: CosineLRScheduler(optimizer, 9, warmup_t=2, **options),
+            scheduler_interval=interval,
+        )
+        history = model.fit(torch.ones(4, 2), torch.ones(4, 1), 2, verbose=0)
+        return history.history["learning_rate"]
+
+    with pytest.raises(ValueError, match="train nothing.*t_in_epochs=False"):
+        fit()
+    assert (fit(t_in_epochs=False), fit("epoch")) == ([0.0005], [0])

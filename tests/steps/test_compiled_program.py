@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from kerastorch import Model, schedules
+from kerastorch._fast.compiled import compiler
 from kerastorch.callbacks import BackupAndRestore, LambdaCallback
 from tests.steps.compiling import Compilations, Net, assert_agrees_with_eager, data
 
@@ -46,6 +47,27 @@ def test_compiled_gradients_accumulate_as_eager_ones_do(monkeypatch):
     )
     assert "accumulate" in complaint
     assert (compilations.built, compilations.runs) == (1, 7)
+
+
+def test_a_head_on_a_frozen_bfloat16_base_compiles_and_agrees_with_the_eager_one(monkeypatch):
+    compilations, net = Compilations(monkeypatch), Net(nn.Linear(6, 6)).bfloat16()
+    for layer in (net.first, net.middle):
+        layer.requires_grad_(False)
+    assert assert_agrees_with_eager(net, *data(), tolerance=1e-3) == []
+    assert compilations.runs == 7
+
+
+@pytest.mark.parametrize("has_constant", [False, True])
+def test_inductors_wrapper_is_skipped_only_where_it_adds_nothing(has_constant):
+    table = torch.arange(20.0)
+
+    def function(x):
+        return [x + torch.tensor(table.tolist()) if has_constant else x + 1]
+
+    x = torch.ones(20)
+    run = compiler.lower(compiler.trace(function, [x]), [x])
+    torch.testing.assert_close(list(run([x])), function(x))
+    assert run.__qualname__.startswith("_unwrapped") != has_constant
 
 
 class Killed(Exception):

@@ -201,3 +201,43 @@ def test_workers_start_inside_one_of_joblibs_processes():
     result = get_reusable_executor(1).submit(scenarios.restless, ["cpu", "cpu"]).result(300)
     get_reusable_executor(1).shutdown()
     assert result["calls"] == 6
+
+
+class Remembers(nn.Linear):
+    phase, shapes = "new", ()
+
+    def forward(self, x):
+        self.phase, self.shapes = "trained", (*self.shapes, str(x.dtype))
+        return super().forward(x)
+
+
+class Thaws(kt.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.unfreeze()
+
+
+def test_the_caller_gets_a_layers_attributes_and_weights_that_were_widened_in_the_workers():
+    net = nn.Sequential(nn.Linear(16, 16), Remembers(16, 1)).bfloat16()
+    before = net[0].weight.clone()
+    model = kt.Model(net, ["cpu", "cpu"])
+    model.freeze("0")
+    model.compile("adamw", "mse", learning_rate=2e-5)
+    model.fit(torch.randn(8, 16), torch.randn(8, 1), 8, 2, 0, [Thaws()])
+    assert (net[1].phase, net[1].shapes) == ("trained", ("torch.bfloat16",) * 2)
+    assert (net[0].weight != before).float().mean() > 0.98
+
+
+class Collects(kt.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        self.lock, self.found = threading.Lock(), [logs["loss"], lambda: None]
+
+
+def test_results_that_cannot_leave_a_worker_are_an_error_once_the_model_is_back():
+    model = kt.Model(nn.Linear(2, 1), ["cpu", "cpu"])
+    model.compile("adam", "mse")
+    with (
+        pytest.warns(kt.exceptions.AdviceWarning, match="Collects.lock cannot be pickled"),
+        pytest.raises(TypeError, match="Collects.found holds something that cannot be pickled"),
+    ):
+        model.fit(torch.randn(8, 2), torch.randn(8, 1), verbose=0, callbacks=[Collects()])
+    assert model.history.epoch == [0]

@@ -267,7 +267,7 @@ def _unwrapped(call: Any, input_count: int, output_count: int) -> Runner:
     tensors = [torch.zeros((), device="cpu") for _ in range(input_count + output_count)]
     passed: list[Tensor] = []
 
-    def stand_in(handles: list[object]) -> object:
+    def stand_in(handles: list[Any]) -> object:
         passed.extend(unpack(handles))
         return pack(tensors[input_count:])
 

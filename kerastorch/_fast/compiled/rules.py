@@ -66,9 +66,9 @@ class Decisions:
             self.programs.append(fingerprint)
 
 
-def why_not_compiled(step: Step, own_step: bool) -> str | None:
+def why_not_compiled(step: Step, is_custom: bool) -> str | None:
     """Return what rules out any graph for now."""
-    if own_step:
+    if is_custom:
         return f"train_step is overridden. {IN_PIECES}"
     if step.learner.family.why_eager:
         return step.learner.family.why_eager
