@@ -27,7 +27,7 @@ from kerastorch._saving import LoadError
 load_model = Model.load
 _migrations.install()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Every",
     "LoadError",

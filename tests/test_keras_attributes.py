@@ -261,4 +261,4 @@ def test_a_trained_layer_outside_the_module_is_refused_before_any_update(call, a
     assert_untouched(model.module, before)
     model.parts["decoder"].requires_grad_(False)
     model.fit(x, verbose=0)
-    assert not model.module.weight.cpu().equal(before["weight"])
+    assert not model.module.weight.equal(before["weight"])

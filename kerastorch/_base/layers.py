@@ -60,7 +60,7 @@ def find_layer(
         if not -len(layers) <= index < len(layers):
             raise ValueError(f"get_layer got {index=}, but the model has {len(layers)} layers.")
         return layers[index]
-    named = {**dict(module.named_modules(remove_duplicate=False)), **aliases}
+    named: dict[Any, nn.Module] = {**dict(module.named_modules(remove_duplicate=False)), **aliases}
     if name not in named:
         children = list(aliases) or [child for child, _ in module.named_children()]
         raise ValueError(

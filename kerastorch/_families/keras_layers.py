@@ -34,7 +34,7 @@ def keras_layers_in(module: nn.Module) -> list[Any]:
 
 @functools.cache
 def _scope_class() -> Any:
-    class Scope(sys.modules["keras"].Layer):  # type: ignore[misc,name-defined]
+    class Scope(sys.modules["keras"].Layer):  # type: ignore[misc]
         """Keras hands the `training` of the outermost call to every layer that runs within it."""
 
         def call(self, *, run: Callable[[], None], training: bool = False) -> None:
@@ -142,7 +142,7 @@ class KerasLayers(Family):
         Keras's names count all the layers of the process, and it sorts the weights by them.
         """
         for layer in filter(is_keras_layer, list(self.module.modules())):
-            if isinstance(weights := layer.torch_params, nn.ParameterDict):  # type: ignore[union-attr]
+            if isinstance(weights := layer.torch_params, nn.ParameterDict):
                 weights.clear()
                 for place, variable in enumerate(layer.variables):  # type: ignore[arg-type]
                     weights[f"{place}_{variable.name.rstrip('_0123456789')}"] = variable.value

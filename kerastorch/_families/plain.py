@@ -43,7 +43,7 @@ class Family:
             p.kind is p.VAR_KEYWORD for p in parameters.values()
         )
         self._forms: dict[Any, str] = {}
-        self._told = [part for part in parts_of(module) if _place_of_mode(type(part)) is not None]
+        self._told = [part for part in parts_of(module) if _place_of_mode(part) is not None]
         # Why `in_mode` has work to do, which a captured graph would leave out.
         self.why_eager = "a forward has a `training` parameter." if self._told else None
 
@@ -184,9 +184,14 @@ class Family:
         """Put those into the unpickled module."""
 
 
-@functools.lru_cache(256)
-def _place_of_mode(kind: type[nn.Module]) -> int | None:
+def _place_of_mode(layer: nn.Module) -> int | None:
     """Return how many arguments of `forward` come before `training`, if it has that parameter."""
+    kind: Any = type(layer)
+    return _place_in_class(kind)
+
+
+@functools.lru_cache(256)
+def _place_in_class(kind: Any) -> int | None:
     try:
         parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
     except (AttributeError, TypeError, ValueError):  # As for a scripted module.
@@ -199,6 +204,6 @@ def _place_of_mode(kind: type[nn.Module]) -> int | None:
 
 def _tell_mode(layer: nn.Module, inputs: tuple[Any, ...], keywords: Any = None) -> Arguments | None:
     # There are no keywords if another thread has just removed this hook. Ours is there as well.
-    if keywords is None or "training" in keywords or len(inputs) > _place_of_mode(type(layer)):  # type: ignore[operator]
+    if keywords is None or "training" in keywords or len(inputs) > (_place_of_mode(layer) or 0):
         return None
     return inputs, {**keywords, "training": layer.training}
