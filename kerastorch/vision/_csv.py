@@ -18,6 +18,8 @@ from kerastorch.vision._folders import is_image
 _DELIMITERS = ",;\t|"
 _MISSING = {"", "#n/a", "n/a", "na", "nan", "null", "<na>", "-", "?"}
 _FORMULA_ERROR = re.compile(r"#.+[!?]|##+|#(NV|N/D)|Err:\d+")  # Such as #DIV/0!, in any language.
+_MARKUP = re.compile(r"\x1b\[[\d;]*m|</?[a-z][^<>]*>")  # A terminal's colours, and HTML's tags.
+_ENCLOSED = re.compile(r"([*_`'\"]+)(.+?)\1")
 _FLAGS = {"false": 0.0, "true": 1.0}
 
 
@@ -268,8 +270,7 @@ def _infer_classes(rows: Sequence[Row], labels: Sequence[str]) -> list[str]:
                 "If that is a class, list all the classes in class_names."
             )
         number = _number(label)
-        words = unicodedata.normalize("NFKC", label).casefold().rstrip(".,;\0").split()
-        meaning = " ".join(words) if number is None else number
+        meaning = _plain_words(label) if number is None else number
         if spellings.setdefault(meaning, label) != label:
             raise ValueError(
                 f"{row.place} has the label {label!r}, and an earlier line {spellings[meaning]!r}. "
@@ -279,6 +280,15 @@ def _infer_classes(rows: Sequence[Row], labels: Sequence[str]) -> list[str]:
         # As text, 10 would come before 2, and the label 2 would not be class 2.
         return sorted(spellings.values(), key=float)
     return sorted(spellings.values())
+
+
+def _plain_words(label: str) -> str:
+    """Drop what copying and typing add to a label. The signs of "C++" and "A-" stay."""
+    text = _MARKUP.sub("", unicodedata.normalize("NFKC", label).casefold())
+    text = "".join(letter for letter in text if letter.isprintable() or letter.isspace())
+    if enclosed := _ENCLOSED.fullmatch(text):
+        text = enclosed[2]
+    return " ".join(text.rstrip(".,;").replace("_", " ").split()) or label
 
 
 def numbers(rows: Sequence[Row]) -> list[float]:

@@ -1,5 +1,8 @@
 """`validation_split` holds out the last rows, or the last of each class if they are sorted."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,8 +15,9 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 import kerastorch as kt
 from kerastorch._base.stratifying import is_sorted_by_class
 from kerastorch.sklearn import TorchClassifier
+from tests.data import sorted_run
 from tests.data.test_streams import Samples, pairs
-from tests.plain import Echo, Then, assert_untouched, compiled, mlp
+from tests.plain import Echo, Then, assert_same_weights, assert_untouched, compiled, mlp
 
 SORTED = np.repeat([0, 1, 2], [30, 20, 10])
 LAST_FIFTHS = [*range(24, 30), *range(46, 50), 58, 59]
@@ -178,6 +182,26 @@ def test_weights_go_along_with_their_rows():
 def test_a_sampler_for_validation_cannot_reach_the_training_rows():
     with pytest.raises(ValueError, match="no sampler"):
         held_out(X, SORTED, validation_loader_options={"sampler": [0, 1]})
+
+
+@pytest.mark.cpu_only
+def test_the_run_of_an_older_backup_keeps_the_plain_tail_through_a_second_kill(tmp_path):
+    x, y = sorted_run.X, sorted_run.Y
+    plain = sorted_run.fit(tmp_path, x=x[:16], y=y[:16], validation_data=(x[16:], y[16:]))
+    shutil.copy(Path(__file__).with_name("sorted_backup.h5"), tmp_path / "kerastorch-backup.h5")
+    with pytest.raises(KeyboardInterrupt):
+        sorted_run.fit(tmp_path, fatal_batch=6)
+    resumed = sorted_run.fit(tmp_path)
+    assert_same_weights(resumed.module, plain.module)
+    assert resumed.history.history["val_loss"] == pytest.approx(plain.history.history["val_loss"])
+
+
+@pytest.mark.cpu_only
+def test_a_run_that_was_split_by_class_resumes_so(tmp_path):
+    whole = sorted_run.fit(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        sorted_run.fit(tmp_path, fatal_batch=7)
+    assert_untouched(sorted_run.fit(tmp_path).module, whole.module)
 
 
 def test_an_estimator_splits_only_once():

@@ -45,6 +45,20 @@ def test_a_csv_as_people_save_it_reads_like_a_clean_one(load, tmp_path, form):
 
 
 @pytest.mark.parametrize(
+    "label", ["<b>dog</b>", "**dog**", "'dog'", "\x1b[32mdog\x1b[0m", "dog\u200b", "dog_"]
+)
+def test_a_label_with_leftover_markup_does_not_become_another_class(load, label):
+    with pytest.raises(ValueError, match="Line 3 .*'dog'.*Spell them alike"):
+        load(CLEAN.replace("café", label))
+
+
+@pytest.mark.parametrize("names", [["C", "C++"], ["A", "A*"], ["<pad>", "<unk>"], [",", "."]])
+def test_signs_may_tell_classes_apart(load, names):
+    text = CLEAN.replace("dog", f'"{names[0]}"').replace("café", names[1])
+    assert load(text).class_names == names
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "It is empty"),

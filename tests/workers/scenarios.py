@@ -195,6 +195,45 @@ def self_sharded_stream():
     return outcome(model, loss=model.evaluate(batches, verbose=0))
 
 
+def sorted_split():
+    (x, y, _), model = data(), fitted()
+    rows = Rows(x, y.sort().values)
+    model.fit(rows, batch_size=5, validation_split=0.3, verbose=0)
+    loader = DataLoader(
+        rows,
+        5,
+        sampler=DistributedSampler(rows, model.worker_count, model.worker_rank),
+        drop_last=True,
+    )
+    return outcome(
+        model, scores=model.evaluate(loader, verbose=0), rows=model.predict(loader, verbose=0)
+    )
+
+
+def streams_that_differ():
+    """Return the errors of streams that shuffle in each worker's own way, and of a true shard."""
+    (x, y, _), model, errors = data(), fitted(), []
+    rank, count = model.worker_rank, model.worker_count
+    order = np.random.default_rng(rank).permutation(len(x))
+    everything = list(zip(x[order].split(5), y[order].split(5), strict=True))
+    few_kinds = [
+        (x[rows], y[rows]) for rows in np.random.default_rng(rank).integers(9, size=(9, 5))
+    ]
+    shard = [(x[rank::count], y[rank::count])]
+    for call, batches in [
+        (model.fit, everything),
+        (model.predict, shard),
+        (model.fit, shard),
+        (model.fit, few_kinds),
+    ]:
+        try:
+            call(batches, verbose=0)
+            errors.append(None)
+        except ValueError as error:
+            errors.append(str(error))
+    return errors
+
+
 def lbfgs():
     model = fitted("lbfgs")
     model.fit(*data()[:2], batch_size=23, verbose=0)
@@ -322,6 +361,7 @@ ALIKE = [
     sources,
     shuffled_stream,
     self_sharded_stream,
+    sorted_split,
     lbfgs,
     lazy,
     gan,

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.cpu_only
 
 ROOT = Path(__file__).parents[2]
 ALIKE = [scenario.__name__ for scenario in scenarios.ALIKE]
-OTHERS = ["row_ids", "batch_norm_and_dropout", "files"]
+OTHERS = ["row_ids", "batch_norm_and_dropout", "files", "streams_that_differ"]
 
 
 def launch(folder, workers, names, nodes=1, module="scenarios"):
@@ -89,6 +89,14 @@ def test_workers_reach_the_weights_of_a_plain_loop(run):
         F.cross_entropy(net(x[rows]), y[rows]).backward()
         optimizer.step()
     assert_same(run[1][-1]["self_sharded_stream"]["weights"], net.state_dict())
+
+
+def test_a_stream_that_gives_every_worker_every_row_is_an_error_and_a_shard_is_not(run):
+    for results in run[1]:
+        repeated, unordered, *shards = results["streams_that_differ"]
+        assert "same rows in another order" in repeated
+        assert "predictions have no order" in unordered
+        assert shards == [None, None]
 
 
 def test_each_row_counts_once_though_there_are_too_few_to_go_round(run):
