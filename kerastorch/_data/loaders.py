@@ -65,7 +65,7 @@ def rows_to_predict(sampler: Any, count: int) -> Iterable[Any]:
     keys = [key for batch in drawn for key in batch] if is_batched else drawn
     if not all(isinstance(key, numbers.Integral) or hasattr(key, "__index__") for key in keys):
         # Keys such as a map's tiles have no order but the sampler's.
-        return drawn if iter(sampler) is sampler else sampler  # type: ignore[no-any-return]
+        return drawn if iter(sampler) is sampler else sampler
     rows = [int(key) for key in keys]
     if all(first < second for first, second in pairwise(rows)) and not is_sharded(sampler):
         return drawn

@@ -3,6 +3,7 @@
 import numbers
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -167,12 +168,11 @@ class Stream(Source):
                 "class_weight='balanced' has to count the labels before training, but the data is "
                 "a generator that can be read only once. Pass the weights as a dict."
             )
-        states = [generator.get_state() for generator in self.generators]
-        with keeping_random_state(CPU):
+        with keeping_random_state(CPU), ExitStack() as undo:
+            for generator in self.generators:
+                undo.callback(generator.set_state, generator.get_state())
             for item in self.data:
                 yield self.read(item).y
-        for generator, state in zip(self.generators, states, strict=True):
-            generator.set_state(state)
 
     def read(self, item: Any) -> Batch:
         """Take one of the stream's items apart, still on the CPU."""
