@@ -1,6 +1,6 @@
 """The hooks."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 import torch
@@ -65,12 +65,6 @@ def report(callback: Any, epoch: int, news: str) -> None:
     if callback.verbose:
         step = f", step {callback.fit_state.step}" if validates_by_clock(callback) else ""
         say(callback.model, f"Epoch {epoch + 1}{step}: {news}.")
-
-
-def of_this_step(state: FitState, logs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an epoch's logs without the results of a validation at an earlier step."""
-    is_stale = state.validated_step not in (None, state.step)
-    return {k: value for k, value in logs.items() if not (is_stale and k.startswith("val_"))}
 
 
 class Callback:

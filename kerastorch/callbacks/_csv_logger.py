@@ -1,112 +1,133 @@
 """Each epoch's logs, as a row of a CSV file."""
 
-import csv
-import os
-from typing import Any, Literal, TextIO
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-from kerastorch._base.every import Every, check_frequency
-from kerastorch._base.files import as_path, atomic_write, check_writable
-from kerastorch.callbacks._base import Callback, of_this_step, validates_by_clock
+from kerastorch._base.files import PathLike, as_path
+from kerastorch._migrations.loggers import csv_logger_state
+from kerastorch.callbacks._base import validates_by_clock
+from kerastorch.callbacks._csv_file import CsvFile, Row, as_cell
+from kerastorch.callbacks._file_logger import FileLogger
+from kerastorch.callbacks._history import with_place
+from kerastorch.callbacks._logger import LogFrequency, Status
 
 
-class CSVLogger(Callback):
+class CSVLogger(FileLogger):
     """Write a row for each epoch, counted from 0. A value that an epoch lacks is "NA".
 
-    The file is whole and closed after every epoch. A new `fit` replaces it, unless `append`.
-    A run by steps has a `step` column, and a row for each validation and every `log_freq`, which
-    is an `Every` or a number of steps.
+    A run by steps has a `step` column, and a row for each validation too. A local file is whole
+    and closed after every row.
+
+    Args:
+        filename: A path or a URL.
+        separator: The character between cells.
+        append: Keep all rows that the file has. Otherwise a fit keeps only those before its
+            `initial_epoch`.
+        log_freq: An `Every` or a number of steps, at which to write the running means too.
     """
 
     changes_logs_or_data = False
-    log_freq: Literal["epoch"] | int | Every = "epoch"
-    _last_step: int | None = None
+    _files: CsvFile | None = None
+    _is_shared = False  # With the other folds of a search.
 
     def __init__(
         self,
-        filename: str | os.PathLike[str],
+        filename: PathLike,
         separator: str = ",",
         append: bool = False,
         *,
-        log_freq: Literal["epoch"] | int | Every = "epoch",
+        log_freq: LogFrequency = "epoch",
     ) -> None:
-        check_frequency("log_freq", log_freq, "epoch")
-        self.log_freq = log_freq
+        super().__init__(log_freq=log_freq)
         if not isinstance(separator, str) or len(separator) != 1:
             raise ValueError(f"separator must be one character, but got {separator!r}.")
         self.filename, self.separator, self.append = filename, separator, append
-        self._rows: list[dict[str, str]] = []
-        self._header: list[str] = []  # Of the file, once this run has written it.
+
+    def _share_between_clones(self) -> None:
+        """Hear that an estimator was cloned with this copy, so that no fold replaces another's."""
+        self._is_shared = "{fit}" not in str(self.filename)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._rows, self._header, self._last_step = [], [], None
-        if (freq := self.log_freq) != "epoch":
-            every = freq if isinstance(freq, Every) else Every(steps=int(freq))
-            self.fit_state.call_every(every, self._write_step)
-        path = as_path(self.filename)
-        if self.model.worker_rank > 0:
+        super().on_train_begin(logs)
+        self._place: dict[str, Any] | None = None  # In the file, as a backup has it.
+        self._earlier_steps = 0
+
+    def open(self, run_id: str | None) -> None:
+        path, first = as_path(self.filename), self.fit_state.arguments["initial_epoch"]
+        if self._is_shared and not isinstance(path, Path):
+            raise ValueError(
+                f"The folds of a search would overwrite each other's rows in {path}. Put {{fit}} "
+                "in the path, which gives each a file, as in 'runs/{fit}/log.csv'."
+            )
+        self._files = file = CsvFile(path, self.separator, self._is_shared)
+        place, self._place = self._place, None
+        # What follows the rows of a finished run is another fit's.
+        if place and file.resume(place, self._is_shared or self._status == "finished"):
             return
-        check_writable(path)
-        if self.append and path.exists():
-            with path.open(newline="", encoding="utf-8-sig") as file:
-                reader = csv.DictReader(file, delimiter=self.separator)
-                self._rows, header = list(reader), reader.fieldnames or ["epoch"]
-            if "epoch" not in header or any(None in row for row in self._rows):
-                raise ValueError(
-                    f"CSVLogger cannot append to {path}: it is not a table with an 'epoch' column "
-                    f"and the separator {self.separator!r}. Pass another file or its separator."
-                )
+        keeps_all = self.append or self._is_shared
+        rows = file.read() if keeps_all or first else []
+        kept = [row for row in rows if keeps_all or _number(row, "epoch") < first]
+        file.start(kept, is_all=keeps_all)
+        if kept and _number(kept[-1], "epoch") < first and not self._is_shared:
+            self._earlier_steps = max(_number(kept[-1], "step"), 0)
+        if place:  # The file has been lost or replaced since the backup.
+            file.add(self._rows_of_history())
+            self._sent = (-1, [])
 
-    def on_validation_result(self, logs: Any = None) -> None:
-        if not self.fit_state.ends_epoch:
-            self._write(self.fit_state.epoch, logs)
+    def log_values(self, values: dict[str, Any], step: int) -> None:
+        assert self._files is not None
+        self._files.add([values], updates_last=self._is_by_steps() and step == self._sent[0])
 
-    def _write_step(self) -> None:
-        if not self.fit_state.ends_epoch:
-            self._write(self.fit_state.epoch, self.fit_state.read_logs())
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._write(epoch, of_this_step(self.fit_state, logs) if self._is_by_steps() else logs)
-
-    def _is_by_steps(self) -> bool:
-        has_limit = self.fit_state.is_fitting and self.fit_state.max_steps is not None
-        return has_limit or self.log_freq != "epoch" or validates_by_clock(self)
-
-    def _write(self, epoch: int, logs: Any) -> None:
-        if self.model.worker_rank > 0:
-            return
-        place = {"epoch": epoch, **({"step": self.fit_state.step} if self._is_by_steps() else {})}
-        values = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in sorted(logs.items())}
-        row = {key: str(value) for key, value in {**place, **values}.items()}
-        if "step" in place and place["step"] == self._last_step:  # One row a step.
-            if row.items() <= self._rows[-1].items():
-                return
-            row, self._header = self._rows.pop() | row, []
-        self._last_step = place.get("step")
-        self._rows.append(row)
-        if set(row) <= set(self._header):
-            with as_path(self.filename).open("a", newline="", encoding="utf-8") as file:
-                self._writer(file).writerow(row)
-            return
-        self._rewrite()
-
-    def on_train_end(self, logs: Any = None) -> None:
-        if self._last_step is not None and not self._header and self.model.worker_rank == 0:
-            self._rewrite()  # It was resumed, and has had nothing to add.
-
-    def _rewrite(self) -> None:
-        self._header = list(dict.fromkeys(key for row in self._rows for key in row))
-        with atomic_write(self.filename) as path, path.open("w", newline="", encoding="utf-8") as f:
-            writer = self._writer(f)
-            writer.writeheader()
-            writer.writerows(self._rows)
-
-    def _writer(self, file: TextIO) -> "csv.DictWriter[str]":
-        return csv.DictWriter(file, self._header, restval="NA", delimiter=self.separator)
+    def close(self, status: Status) -> None:
+        vars(self).pop("_files").close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": list(self._rows), "last_step": self._last_step}
+        place = self._files.place() if self._files else None
+        return {**super().state_dict(), "place": place}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        # The next epoch writes the file anew, without any row from after the backup.
-        self._rows, self._header = list(state["rows"]), []
-        self._last_step = state.get("last_step")
+    def _take_up(self, state: dict[str, Any]) -> None:
+        state = csv_logger_state(state)
+        super()._take_up(state)
+        self._place = state["place"]
+
+    def _schedule(self) -> None:
+        self._call_every(self.log_freq)
+
+    def _rewinds(self) -> str | None:
+        return str(self.filename) if self.append and not self._is_shared else None
+
+    def _steps_in_run(self) -> int:
+        return self._earlier_steps
+
+    def _is_by_steps(self) -> bool:
+        has_limit = self.fit_state.max_steps is not None
+        return has_limit or self.log_freq != "epoch" or validates_by_clock(self)
+
+    def _step_logs(self) -> Mapping[str, Any]:
+        return {} if self.fit_state.ends_epoch else super()._step_logs()
+
+    def _values(self, logs: Mapping[str, Any], epoch: int | None, sent: list[str]) -> Row:
+        state = self.fit_state
+        return self._row(logs, state.epoch if epoch is None else epoch, state.step)
+
+    def _row(self, logs: Mapping[str, Any], epoch: int, step: int | None) -> Row:
+        place = {"step": step and self._first_step + step} if self._is_by_steps() else {}
+        row = with_place(dict(sorted(logs.items())), epoch=epoch, **place)
+        return {as_cell(key): as_cell(value) for key, value in row.items()}
+
+    def _rows_of_history(self) -> list[Row]:
+        history, rows = self.model.history, []
+        for logs in map(dict, history.validations if validates_by_clock(self) else ()):
+            epoch, step = logs.pop("epoch"), logs.pop("step")
+            rows.append(self._row(logs, epoch, step))
+        validated = {_number(row, "epoch") for row in rows}
+        for epoch, logs in zip(history.epoch, history.rows, strict=True):
+            if epoch not in validated:
+                rows.append(self._row(logs, epoch, None))
+        return sorted(rows, key=lambda row: _number(row, "epoch"))
+
+
+def _number(row: Row, column: str) -> int:
+    cell = row.get(column, "")
+    return int(cell) if cell.isdecimal() else -1

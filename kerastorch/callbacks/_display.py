@@ -19,6 +19,11 @@ def _in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
+def is_interactive() -> bool:
+    """Say whether a person may be there to answer a prompt."""
+    return getattr(sys.stdin, "isatty", bool)() or _in_notebook()
+
+
 def _columns() -> int:
     """A container's terminal may say that it is 0 by 0, on which tqdm would draw nothing."""
     with suppress(OSError, ValueError):

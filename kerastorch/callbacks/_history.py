@@ -1,14 +1,25 @@
 """The record of a run."""
 
-import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from kerastorch._base.files import PathLike
 from kerastorch.callbacks._base import Callback, ModelLike
 from kerastorch.callbacks._plots import plot_history
 from kerastorch.metrics._resolve import direction_of
+
+
+def with_place(logs: Mapping[str, Any], **place: int | None) -> dict[str, Any]:
+    """Return `logs` after their step or epoch. A logged value of such a name gets a prefix."""
+    row: dict[str, Any] = {name: number for name, number in place.items() if number is not None}
+    for key, value in logs.items():
+        name = key
+        while name in place or (name != key and name in logs):
+            name = f"logged_{name}"
+        row[name] = value
+    return row
 
 
 class History(Callback):
@@ -48,7 +59,7 @@ class History(Callback):
     def set_validation(self, step: int, epoch: int, logs: Any, again: bool = False) -> None:
         """Add a validation's logs, or `again` put them in place of the last row."""
         rows = self._own_validations()
-        rows[len(rows) - again :] = [{"step": step, "epoch": epoch, **logs}]
+        rows[len(rows) - again :] = [with_place(logs, step=step, epoch=epoch)]
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.set_row(epoch, logs)  # With what other callbacks have added.
@@ -89,7 +100,7 @@ class History(Callback):
 
     def plot(
         self,
-        path: str | os.PathLike[str] | None = None,
+        path: PathLike | None = None,
         *,
         keys: str | Sequence[str] | None = None,
         monitor: str | None = None,
@@ -97,8 +108,14 @@ class History(Callback):
     ) -> Any:
         """Draw the training and validation curves, the rate and the best epoch.
 
-        Returns the matplotlib figure, and saves it if `path` is given. The best epoch is that of
-        `monitor`, which is the validation loss unless given.
+        Args:
+            path: A file or URL to write. Without it the figure is pyplot's, for `plt.show()`.
+            keys: The panels to draw. By default, every number that was logged.
+            monitor: The key that picks the best epoch. By default `val_loss`, or else `loss`.
+            mode: Whether the `"min"` or the `"max"` of `monitor` is best, if its name does not say.
+
+        Returns:
+            The matplotlib figure.
         """
         direction = direction_of(monitor or "loss") if mode == "auto" else mode
         if direction not in ("min", "max"):

@@ -1,4 +1,4 @@
-"""What all experiment trackers have in common."""
+"""What all loggers have in common: when they log, on which worker, and how they resume."""
 
 from collections.abc import Callable, Mapping
 from numbers import Real
@@ -7,28 +7,35 @@ from typing import Any, Literal
 from kerastorch._base.every import Every, check_frequency
 from kerastorch._base.messages import warn
 from kerastorch._base.random import keeping_random_state
-from kerastorch.callbacks._base import Callback, of_this_step
+from kerastorch.callbacks._base import Callback
+from kerastorch.callbacks._history import with_place
+from kerastorch.callbacks._settings import optimizer_settings, plain, run_settings
+from kerastorch.callbacks._stopping import EarlyStopping
+from kerastorch.exceptions import TrackerWarning
 
 Status = Literal["finished", "paused", "failed"]
+LogFrequency = Literal["epoch"] | int | Every
 
 
-def _plain(value: Any) -> Any:
-    """Describe a setting in a way that is the same in every process."""
-    if isinstance(value, str | bool | int | float):
-        return value
-    if isinstance(value, Mapping):
-        return {str(_plain(key)): _plain(one) for key, one in value.items() if one is not None}
-    if isinstance(value, list | tuple):
-        return [_plain(one) for one in value]
-    return getattr(value, "__name__", type(value).__name__)
+def numbers_in(logs: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        key: float(value)
+        for key, value in logs.items()
+        if isinstance(value, Real) or getattr(value, "shape", None) == ()
+    }
 
 
 class Logger(Callback):
-    """The base class of trackers. Override `log_values`, and the other three as you need them.
+    """The base class of loggers. Override `log_values`, and the other three as you need them.
 
-    Values are sent after each epoch and each validation, and also every `log_freq`, which is an
-    `Every` or a number of steps. `settings` are logged beside those of the model and the fit.
-    Only worker 0 calls the four methods. Once the run has begun, an error in one costs a warning.
+    Values are sent after each epoch and each validation. If `EarlyStopping` restores earlier
+    weights, their logs follow one step after the last. Only worker 0 calls the four methods, on
+    the training's thread, and what they draw from random generators is put back. Once the run has
+    begun, an error in one costs a warning.
+
+    Args:
+        log_freq: An `Every` or a number of steps, at which to send the running means too.
+        settings: Your own, to log beside those of the model and the fit.
 
     Example:
         >>> class Printer(Logger):
@@ -38,16 +45,17 @@ class Logger(Callback):
 
     changes_logs_or_data = False
     hook_order = 0.5  # After the callbacks that add to the logs, and before a backup.
-    log_freq: Literal["epoch"] | int | Every = "epoch"
+    log_freq: LogFrequency = "epoch"
     settings: Mapping[str, Any] | None = None
     run_id: str | None = None
     _is_open = False
+    _retries_opening = True
+    _first_step = 0  # The steps that earlier fits have logged to this run.
+    _sent: tuple[int, list[str]] = (-1, [])  # The latest step, and its keys.
+    _logged_settings: dict[str, str] | None = None
 
     def __init__(
-        self,
-        *,
-        log_freq: Literal["epoch"] | int | Every = "epoch",
-        settings: Mapping[str, Any] | None = None,
+        self, *, log_freq: LogFrequency = "epoch", settings: Mapping[str, Any] | None = None
     ) -> None:
         check_frequency("log_freq", log_freq, "epoch")
         if not isinstance(settings, Mapping | None):
@@ -55,11 +63,14 @@ class Logger(Callback):
         self.log_freq, self.settings = log_freq, settings
 
     def open(self, run_id: str | None) -> str | None:
-        """Start a run, or go on in `run_id` after a resume. Return the run's id."""
+        """Start a run, or go on in `run_id` after a resume. Return the run's id.
+
+        If that is the id which this logger had in its last fit, the steps go on from there.
+        """
         return run_id
 
     def log_settings(self, settings: dict[str, Any]) -> None:
-        """Called once a run, and not again after a resume."""
+        """Called once a fit. After a resume it gets only the settings that have changed, if any."""
 
     def log_values(self, values: dict[str, float], step: int) -> None:
         """Called with the steps done. One step may get several calls, each with other keys."""
@@ -71,99 +82,154 @@ class Logger(Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         if type(self).log_values is Logger.log_values:
             raise TypeError(f"{type(self).__name__} must override log_values(self, values, step).")
+        self._last_fit = (self.run_id, max(self._sent[0], 0))
         self.run_id, self._is_open, self._has_begun, self._has_warned = None, False, False, False
         self._status: Status = "failed"
-        self._sent: tuple[int, list[str]] = (-1, [])  # The latest step, and its keys.
-        if self.log_freq != "epoch":
-            freq = self.log_freq
-            every = freq if isinstance(freq, Every) else Every(steps=int(freq))
-            self.fit_state.call_every(every, self._log_step)
-            _ = self.fit_state.gradient_norm  # Asking has it measured from now on.
+        self._first_step, self._sent, self._logged_settings = 0, (-1, []), None
+        self._may_open = True
+        self._schedule()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # Not sooner, since only now is it known whether there is a run to go on in.
         if not self._has_begun and self.model.worker_rank == 0:
             with keeping_random_state(self.model.device):
                 self._open()
-        elif not self._is_open:
-            self._try(self._open)
         self._has_begun = True
+        self._reopen()
 
     def on_validation_result(self, logs: Any = None) -> None:
         if not self.fit_state.ends_epoch:
             self._send(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._send({"epoch": epoch, **of_this_step(self.fit_state, logs)})
+        is_stale = self.fit_state.validated_step not in (None, self.fit_state.step)
+        self._send({k: v for k, v in logs.items() if not (is_stale and k[:4] == "val_")}, epoch)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._status = "finished"
-        if self._has_begun and not self._is_open:  # It was resumed with nothing left to train.
-            self._try(self._open)
+        if self._has_begun:  # It may have been resumed with nothing left to train.
+            self._reopen()
+            self._end_run()
 
     def release_resources(self) -> None:
         if self._is_open and not self.fit_state.is_fitting:
             self._is_open, history = False, self.model.history
-            self._try(lambda: self.close("paused" if history.paused else self._status))
+            self._call(lambda: self.close("paused" if history.paused else self._status))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "run_id": self.run_id,
+            "sent": list(self._sent),
+            "first_step": self._first_step,
+            "settings": self._logged_settings,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # A resume in mid-epoch restores a second time, when the run is open already.
+        if not self._is_open:
+            self._has_begun = True
+            self._take_up(state)
+
+    def _take_up(self, state: dict[str, Any]) -> None:
+        self.run_id, self._sent = state.get("run_id"), tuple(state.get("sent", (-1, [])))
+        self._first_step, self._logged_settings = state.get("first_step", 0), state.get("settings")
+
+    def _schedule(self) -> None:
+        if self._call_every(self.log_freq):
+            _ = self.fit_state.gradient_norm  # Asking has it measured from now on.
+
+    def _call_every(self, freq: LogFrequency) -> bool:
+        if freq != "epoch":
+            every = freq if isinstance(freq, Every) else Every(steps=int(freq))
+            self.fit_state.call_every(every, self._log_step)
+        return freq != "epoch"
 
     def _open(self) -> None:
         before = self.run_id
         self.run_id, self._is_open = self.open(before), True
-        if not self._has_begun or self.run_id != before:
-            self._try(lambda: self.log_settings(self._all_settings()))
+        is_new = not self._has_begun or self.run_id != before
+        if is_new:
+            self._first_step = self._steps_in_run()
+        self._call(lambda: self._send_settings(is_new))
 
-    def _all_settings(self) -> dict[str, Any]:
-        state, module = self.fit_state, self.model.module
-        settings = {
-            **state.settings,
-            "learning_rate": state.settings["learning_rate"] or self.model.optimizer.defaults["lr"],
-            "module": type(module),
-            "epochs": self.params["epochs"],
-            "steps_per_epoch": self.params["steps"],
-            "max_steps": state.max_steps,
-            "device": self.model.device.type,
-            "workers": self.model.worker_count,
-        }
-        return {**_plain(settings), **(self.settings or {})}
+    def _reopen(self) -> None:
+        if self._may_open and not self._is_open:
+            self._may_open = self._retries_opening
+            self._call(self._open)
+
+    def _steps_in_run(self) -> int:
+        """Return how many steps earlier fits have logged to the run that has just been opened."""
+        run_id, steps = self._last_fit
+        return steps if run_id is not None and run_id == self.run_id else 0
+
+    def _send_settings(self, is_new: bool) -> None:
+        settings = {**run_settings(self), **(self.settings or {})}
+        before = self._logged_settings
+        self._logged_settings = now = {str(k): repr(plain(v)) for k, v in settings.items()}
+        if is_new:
+            # Training moves an optimizer's values, so they cannot show an edit to the script.
+            self.log_settings({**optimizer_settings(self), **settings})
+        elif before and (changed := now.items() - before.items()):
+            self.log_settings({k: v for k, v in settings.items() if str(k) in dict(changed)})
 
     def _log_step(self) -> None:
+        self._send(self._step_logs())
+        self.fit_state.end_interval()
+
+    def _step_logs(self) -> Mapping[str, Any]:
         state = self.fit_state
         losses = [loss for loss in state.gather(state.batch_loss) if loss is not None]
         latest = {"batch_loss": sum(losses) / len(losses)} if losses else {}
-        self._send({**latest, "gradient_norm": state.gradient_norm, **state.read_logs()})
+        return {**latest, "gradient_norm": state.gradient_norm, **state.read_logs()}
 
-    def _send(self, logs: Mapping[str, Any]) -> None:
-        step = self.fit_state.step
+    def _end_run(self) -> None:
+        """Have the run end on the scores of the weights that the model ends with."""
+        history, step = self.model.history, self.fit_state.step
+        found = [one for one in self.fit_state.callbacks if isinstance(one, EarlyStopping)]
+        restoring = [one for one in found if one.restore_best_weights and one.best is not None]
+        if not restoring:
+            return
+        epoch, best_step = restoring[-1].best_epoch, restoring[-1].best_step
+        if best_step is None and epoch != history.epoch[-1]:
+            row = dict(history.rows[history.epoch.index(epoch)])
+        elif best_step not in (None, step):
+            row = dict(next(row for row in history.validations if row["step"] == best_step))
+            del row["step"], row["epoch"]
+        else:
+            return
+        row.pop("learning_rate", None)
+        self._send({**row, "restored_epoch": epoch}, ahead=1)
+
+    def _send(self, logs: Mapping[str, Any], epoch: int | None = None, ahead: int = 0) -> None:
+        if not logs or self.model.worker_rank > 0:
+            return
+        self._reopen()
+        step = self._first_step + self.fit_state.step + ahead
         sent = self._sent[1] if self._sent[0] == step else []
-        values = {
-            key: float(value)
-            for key, value in logs.items()
-            if key not in sent and (isinstance(value, Real) or getattr(value, "shape", None) == ())
-        }
-        self._sent = (step, [*sent, *values])
-        if values and not self._is_open:
-            self._try(self._open)
+        values = self._values(logs, epoch, sent)
         if values and self._is_open:
-            self._try(lambda: self.log_values(values, step))
+            self._call(lambda: self.log_values(values, step))
+        self._sent = (step, list(dict.fromkeys([*sent, *values])))
 
-    def _try(self, call: Callable[[], None]) -> None:
+    def _values(self, logs: Mapping[str, Any], epoch: int | None, sent: list[str]) -> Any:
+        """Return what `log_values` gets, given the keys that this step has had."""
+        values = numbers_in(with_place(logs, epoch=epoch))
+        return {key: value for key, value in values.items() if key not in sent}
+
+    def _call(self, function: Callable[[], None]) -> None:
         if self.model.worker_rank > 0:
             return
         try:
             with keeping_random_state(self.model.device):  # Trackers draw names and ids.
-                call()
+                function()
         except Exception as error:
-            if not self._has_warned:
-                self._has_warned = True
-                warn(
-                    f"{type(self).__name__} failed with {type(error).__name__}: {error}. Training "
-                    "goes on and so does logging, but what cannot be sent is lost."
-                )
+            self._warn_of(error)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"run_id": self.run_id, "sent": list(self._sent)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._has_begun, self._sent = True, tuple(state["sent"])
-        if not self._is_open:
-            self.run_id = state["run_id"]
+    def _warn_of(self, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"{type(self).__name__} failed with {type(error).__name__}: {error}. Training "
+                "is not affected, but what cannot be sent is lost.",
+                TrackerWarning,
+            )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
+
+from kerastorch._base.files import PathLike, as_path, atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,22 +19,13 @@ _MARK: dict[str, Any] = {"color": "0.4", "linestyle": ":", "linewidth": 1.2}
 def plot_history(
     rows: Sequence[Mapping[str, Any]],
     epochs: Sequence[int],
-    path: str | os.PathLike[str] | None = None,
+    path: PathLike | None = None,
     *,
     keys: str | Sequence[str] | None = None,
     monitor: str | None = None,
     mode: str = "min",
 ) -> Figure:
-    """Draw a panel for each logged value, with its validation curve and the best epoch.
-
-    Args:
-        rows: Each epoch's logs. A key may be absent from some, as with `validation_freq`.
-        epochs: The index of each row's epoch, from 0. The axis counts from 1, as `fit` prints.
-        path: A file to write. Without it the figure is pyplot's, for `plt.show()` or a notebook.
-        keys: The panels to draw. By default, every number that was logged.
-        monitor: The key that picks the best epoch. By default `val_loss`, or else `loss`.
-        mode: Whether the `"min"` or the `"max"` of `monitor` is best.
-    """
+    """Draw a panel for each logged value. The axis counts epochs from 1, as `fit` prints them."""
     curves: dict[str, dict[int, float]] = {}
     for epoch, row in zip(epochs, rows, strict=True):
         for key, value in row.items():
@@ -52,7 +44,7 @@ def plot_history(
         _draw_panel(axes, key, curves, best)
         axes.set_xlim(min(epochs) + 0.5, max(epochs) + 1.5)
     if path is not None:
-        figure.savefig(path)
+        _save(figure, path)
     return figure
 
 
@@ -60,7 +52,7 @@ def plot_rate_sweep(
     rates: Sequence[float],
     losses: Sequence[float],
     suggestion: float,
-    path: str | os.PathLike[str] | None = None,
+    path: PathLike | None = None,
 ) -> Figure:
     """Draw the loss against the learning rate, and mark the suggested rate."""
     figure = _new_figure(5.5, 3.6, path)
@@ -75,7 +67,7 @@ def plot_rate_sweep(
     axes.set(xlabel="learning rate", ylabel="loss")
     _finish(axes)
     if path is not None:
-        figure.savefig(path)
+        _save(figure, path)
     return figure
 
 
@@ -118,7 +110,8 @@ def _draw_panel(
         axes.set_yscale("log")
     if best is not None:
         axes.axvline(best, label=f"best epoch ({best})", **_MARK)
-    axes.set(title=key, xlabel="epoch")
+    axes.set_title(key, parse_math=False)  # Or what stands between two $ would be a formula.
+    axes.set_xlabel("epoch")
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
     _finish(axes)
 
@@ -141,3 +134,13 @@ def _new_figure(width: float, height: float, path: object) -> Figure:
     from matplotlib import pyplot
 
     return pyplot.figure(figsize=(width, height), layout="constrained")
+
+
+def _save(figure: Figure, path: PathLike) -> None:
+    from matplotlib import rcParams
+
+    target = as_path(path)
+    if not target.suffix:
+        target = target.with_name(f"{target.name}.{rcParams['savefig.format']}")
+    with atomic_write(target) as temporary:
+        figure.savefig(temporary, format=target.suffix[1:].lower())

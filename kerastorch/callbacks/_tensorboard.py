@@ -1,20 +1,21 @@
 """The logs, as event files for TensorBoard."""
 
-import os
+import secrets
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import nn
 
 from kerastorch._base.every import Every, check_frequency
-from kerastorch._base.files import as_path
-from kerastorch._base.random import keeping_random_state
+from kerastorch._base.files import PathLike, as_path, list_folder
 from kerastorch._base.tree import map_tensors
-from kerastorch.callbacks._base import Callback, validates_by_clock
+from kerastorch.callbacks._base import validates_by_clock
+from kerastorch.callbacks._event_files import EventFiles
+from kerastorch.callbacks._file_logger import FileLogger
+from kerastorch.callbacks._logger import Status, numbers_in
 from kerastorch.callbacks._tensorboard_module import (
     Labels,
     embeddings_of,
@@ -39,11 +40,7 @@ def _is_due(freq: int | Every, epoch: int) -> bool:
     return not isinstance(freq, Every) and freq > 0 and epoch % freq == 0
 
 
-def _is_url(path: Any) -> bool:
-    return isinstance(path, str) and "://" in path
-
-
-class TensorBoard(Callback):
+class TensorBoard(FileLogger):
     """Write the logs for `tensorboard --logdir logs`, under the names that Keras uses.
 
     `loss` becomes `epoch_loss` in the run `log_dir/train`, and `val_loss` the same tag in
@@ -65,10 +62,11 @@ class TensorBoard(Callback):
     """
 
     changes_logs_or_data = False
+    _files: EventFiles | None = None
 
     def __init__(
         self,
-        log_dir: str | os.PathLike[str] = "logs",
+        log_dir: PathLike = "logs",
         histogram_freq: int | Every = 0,
         write_graph: bool = False,
         write_images: bool = False,
@@ -81,16 +79,11 @@ class TensorBoard(Callback):
         check_frequency("histogram_freq", histogram_freq, least=0)
         check_frequency("embeddings_freq", embeddings_freq, least=0)
         check_frequency("update_freq", update_freq, "epoch", "batch")
-        if _span(profile_batch)[0] and _is_url(log_dir):
-            raise ValueError(
-                f"torch's profiler writes only local files, but log_dir is {log_dir!r}. "
-                "Profile with a local log_dir."
-            )
+        _span(profile_batch)
         self.log_dir, self.histogram_freq, self.write_graph = log_dir, histogram_freq, write_graph
         self.write_steps_per_second, self.update_freq = write_steps_per_second, update_freq
         self.write_images, self.profile_batch = write_images, profile_batch
         self.embeddings_freq, self.embeddings_metadata = embeddings_freq, embeddings_metadata
-        self._writers: dict[str, Any] = {}
         self._profiler: torch.profiler.profile | None = None
         self._hook: Any = None
         self._inputs: Any = None
@@ -102,14 +95,9 @@ class TensorBoard(Callback):
         return [] if self.profile_batch else [TensorBoard.on_train_batch_begin, *by_epoch]
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._batches_begun, self._written_at = 0, -1
-        for freq, write in (
-            (self.update_freq, lambda step: self._write_logs("step_{}", self._step_logs(), step)),
-            (self.histogram_freq, self._write_weights),
-            (self.embeddings_freq, self._write_embeddings),
-        ):
-            if isinstance(freq, Every):
-                self.fit_state.call_every(freq, partial(self._at_step, write))
+        super().on_train_begin(logs)
+        self._batches_begun = 0
+        self._place: dict[str, Any] | None = None  # In the files, as a backup has it.
         shows_module = self.histogram_freq or self.embeddings_freq or self.write_graph
         if shows_module and self.fit_state.is_sharded:
             raise ValueError(
@@ -119,11 +107,25 @@ class TensorBoard(Callback):
         if self.embeddings_freq:
             # A bad name or file fails here, before the first epoch.
             list(embeddings_of(self.model.module, self.embeddings_metadata))
-        if self.model.worker_rank == 0:
-            self._writer("train")  # Now, so that a missing package or a bad folder costs no epoch.
-            self._graph_due = self.write_graph
+        self._graph_due = self.write_graph and self.model.worker_rank == 0
+
+    def open(self, run_id: str | None) -> str:
+        root, run_id = as_path(self.log_dir), run_id or secrets.token_hex(4)
+        self._has_events = bool(list_folder(root / "train"))
+        self._files = EventFiles(root, run_id, self._place)
+        self._files.writer("train")  # Now, so that a bad folder costs no epoch.
+        return run_id
+
+    def log_values(self, values: dict[str, float], step: int) -> None:
+        self._write_logs("step_{}", values, step)
+
+    def close(self, status: Status) -> None:
+        self._stop_profiling()
+        if self._files is not None:
+            vars(self).pop("_files").close()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        super().on_epoch_begin(epoch, logs)
         self._began, self._testing = (time.perf_counter(), self.fit_state.total_batches), 0.0
         if self._graph_due:
             self._hook = self.model.module.register_forward_pre_hook(self._keep, with_kwargs=True)
@@ -131,7 +133,7 @@ class TensorBoard(Callback):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._batches_begun += 1
         if self._batches_begun == _span(self.profile_batch)[0] and self.model.worker_rank == 0:
-            save = torch.profiler.tensorboard_trace_handler(str(as_path(self.log_dir) / "train"))
+            save = torch.profiler.tensorboard_trace_handler(str(self._opened().folder / "train"))
             self._profiler = torch.profiler.profile(on_trace_ready=save, acc_events=True)
             self._profiler.start()
 
@@ -142,6 +144,7 @@ class TensorBoard(Callback):
         if every == "batch" or (not isinstance(every, str | Every) and done % every == 0):
             rate = self.fit_state.last_learning_rate
             self._write("train", "batch_{}", {**logs, "learning_rate": rate}, done)
+            self.fit_state.end_interval()
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._test_began = time.perf_counter()
@@ -155,8 +158,7 @@ class TensorBoard(Callback):
 
     def on_validation_result(self, logs: Any = None) -> None:
         if validates_by_clock(self):
-            self._written_at = self.fit_state.step
-            self._write_logs("step_{}", logs, self.fit_state.step)
+            self._send(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self.model.worker_rank > 0:
@@ -172,63 +174,79 @@ class TensorBoard(Callback):
         if self._graph_due:
             inputs = self._inputs
             self._forget_inputs()
-            write_graph(self._writer("train"), self.model.module, inputs)
+            write_graph(self._opened().writer("train"), self.model.module, inputs)
         self._write_logs("epoch_{}", logs, epoch)
 
-    def _at_step(self, write: Callable[[int], None]) -> None:
-        write(self.fit_state.step)
+    def release_resources(self) -> None:
+        if not self.fit_state.is_fitting:
+            self._forget_inputs()
+            super().release_resources()
+            if self._files is not None:  # A plain `evaluate` has opened them.
+                self.close("finished")
 
-    def _step_logs(self) -> Mapping[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "place": self._files.place() if self._files else None}
+
+    def _take_up(self, state: dict[str, Any]) -> None:
+        super()._take_up(state)
+        self._place = state.get("place")
+
+    def _schedule(self) -> None:
+        if isinstance(self.update_freq, Every):
+            self._call_every(self.update_freq)
+        for freq, write in (
+            (self.histogram_freq, self._write_weights),
+            (self.embeddings_freq, self._write_embeddings),
+        ):
+            if isinstance(freq, Every):
+                self.fit_state.call_every(freq, partial(self._at_step, write))
+
+    def _rewinds(self) -> str:
+        return str(self.log_dir)
+
+    def _steps_in_run(self) -> int:
+        """A model that trains on in one folder continues its curves."""
         state = self.fit_state
-        return {} if self._written_at == state.step else state.read_logs()
+        has_trained = state.total_updates or state.arguments["initial_epoch"]
+        if self._has_begun or not (self._has_events and has_trained):
+            return 0
+        return max(self._last_fit[1], state.total_updates)
+
+    def _at_step(self, write: Callable[[int], None]) -> None:
+        write(self._first_step + self.fit_state.step)
 
     def _write_logs(self, tag: str, logs: Mapping[str, Any], step: int) -> None:
         training = {key: value for key, value in logs.items() if not key.startswith("val_")}
         validation = {key[4:]: value for key, value in logs.items() if key.startswith("val_")}
         self._write("train", tag, training, step)
         self._write("validation", tag, validation, step)
-        for writer in self._writers.values():
-            writer.flush()
+        self._opened().flush()
 
     def _write_weights(self, step: int) -> None:
         if self.model.worker_rank == 0:
-            write_weights(self._writer("train"), self.model.module, step, self.write_images)
+            write_weights(
+                self._opened().writer("train"), self.model.module, step, self.write_images
+            )
 
     def _write_embeddings(self, step: int) -> None:
         if self.model.worker_rank == 0:
             for name, table, labels in embeddings_of(self.model.module, self.embeddings_metadata):
-                self._writer("train").add_embedding(
+                self._opened().writer("train").add_embedding(
                     table.float(), labels, global_step=step, tag=name
                 )
-
-    def release_resources(self) -> None:
-        self._forget_inputs()
-        self._stop_profiling()
-        while self._writers:
-            self._writers.popitem()[1].close()
 
     def _stop_profiling(self) -> None:
         profiler, self._profiler = self._profiler, None
         if profiler is not None:
             profiler.stop()
 
-    def _writer(self, run: str) -> Any:
-        if run not in self._writers:
-            try:
-                # An import may draw random numbers, which would change a seeded run.
-                with keeping_random_state(torch.device("cpu")):
-                    from torch.utils.tensorboard import SummaryWriter
-            except ImportError as error:
-                raise ImportError("TensorBoard is missing. Run: pip install tensorboard") from error
-            root = str(self.log_dir).rstrip("/")  # A Path would make one slash of a URL's two.
-            folder = f"{root}/{run}" if _is_url(self.log_dir) else as_path(self.log_dir) / run
-            self._writers[run] = SummaryWriter(str(folder))
-        return self._writers[run]
+    def _opened(self) -> EventFiles:
+        self._files = self._files or EventFiles(as_path(self.log_dir), secrets.token_hex(4))
+        return self._files
 
     def _write(self, run: str, tag: str, logs: Mapping[str, Any], step: int) -> None:
-        for key, value in logs.items() if self.model.worker_rank == 0 else ():
-            if isinstance(value, Real) or getattr(value, "shape", None) == ():
-                self._writer(run).add_scalar(tag.format(key), float(value), step)
+        for key, value in numbers_in(logs).items() if self.model.worker_rank == 0 else ():
+            self._opened().writer(run).add_scalar(tag.format(key), value, step)
 
     def _keep(self, module: nn.Module, *inputs: Any) -> None:
         self._inputs = map_tensors(lambda tensor: tensor.detach().clone(), inputs)

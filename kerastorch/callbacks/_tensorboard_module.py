@@ -14,6 +14,7 @@ from kerastorch._base.files import PathLike, as_path
 from kerastorch._base.messages import warn
 from kerastorch._base.tree import leaves, map_tensors
 from kerastorch._base.undo import dry_run
+from kerastorch.exceptions import TrackerWarning
 
 Labels = PathLike | Mapping[str, PathLike] | None
 
@@ -58,7 +59,8 @@ def embeddings_of(module: nn.Module, files: Labels) -> Iterator[tuple[str, Tenso
 
 def write_graph(writer: Any, module: nn.Module, inputs: Any) -> None:
     if inputs is None:
-        warn("TensorBoard wrote no graph, as train_step never calls the module as a whole.")
+        message = "TensorBoard wrote no graph, as train_step never calls the module as a whole."
+        warn(message, TrackerWarning)
         return
     flat = _OnTensors(module, inputs)
     try:
@@ -67,7 +69,8 @@ def write_graph(writer: Any, module: nn.Module, inputs: Any) -> None:
             warnings.simplefilter("ignore")
             writer.add_graph(flat, tuple(filter(torch.is_tensor, leaves(inputs))))
     except Exception as error:  # No picture is worth a run.
-        warn(f"TensorBoard wrote no graph, as torch.jit.trace failed on the module: {error}")
+        message = f"TensorBoard wrote no graph, as torch.jit.trace failed on the module: {error}"
+        warn(message, TrackerWarning)
 
 
 class _OnTensors(nn.Module):

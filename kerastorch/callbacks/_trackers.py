@@ -1,16 +1,26 @@
 """MLflow and Weights & Biases."""
 
 import importlib
-import re
+import json
+import os
+import pickle
+import sys
 import time
 from collections.abc import Mapping
-from typing import Any, Literal
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from kerastorch._base.every import Every
-from kerastorch.callbacks._logger import Logger, Status
+from kerastorch._base.messages import check_number
+from kerastorch.callbacks._base import ModelLike
+from kerastorch.callbacks._display import is_interactive
+from kerastorch.callbacks._logger import LogFrequency, Logger, Status
+from kerastorch.callbacks._mlflow_run import MLflowRun
+from kerastorch.callbacks._outbox import Entry, Outbox, RemoteRun, open_within
+from kerastorch.callbacks._settings import plain
+from kerastorch.callbacks._wandb_run import WandBRun
 
-_MLFLOW_STATUS = {"finished": "FINISHED", "paused": "SCHEDULED", "failed": "FAILED"}
-_WANDB_AXIS = "fit/step"
+_OPEN_RUNS: dict[int, RemoteRun] = {}  # Of this process's fits, by their logger.
 
 
 def _imported(name: str) -> Any:
@@ -20,15 +30,113 @@ def _imported(name: str) -> Any:
         raise ImportError(f"The tracker {name} is missing. Run: pip install {name}") from error
 
 
-def _mlflow_key(key: str) -> str:
-    return re.sub(r"[^\w\-. /]", "_", key)  # It would refuse a whole batch for one `@`.
+def _is_in_use(run_id: str | None) -> bool:
+    return any(run.run_id == run_id for run in list(_OPEN_RUNS.values()))
 
 
-class MLflow(Logger):
-    """Log to the active MLflow run if there is one, and else to a run of its own.
+class RemoteLogger(Logger):
+    """Hands everything to a background thread. A backup holds what has yet to arrive."""
 
-    A run of its own goes on after a resume, and is "SCHEDULED" while it is paused. `tracking_uri`
-    and `experiment_name` default to MLflow's own settings. See `Logger` for the rest.
+    timeout: float = 30
+    _retries_opening = False  # Each try could hold the training up.
+    _outbox: Outbox | None = None
+    _callers_run: tuple[int, Any] | None = None  # A process, and the run that is active in it.
+
+    def __init__(
+        self, log_freq: LogFrequency, settings: Mapping[str, Any] | None, timeout: float
+    ) -> None:
+        super().__init__(log_freq=log_freq, settings=settings)
+        check_number("timeout", timeout, positive=True)
+        self.timeout = timeout
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {key: value for key, value in state.items() if key not in ("_outbox", "_is_open")}
+
+    def set_model(self, model: ModelLike) -> None:
+        super().set_model(model)
+        # With a list of devices, this is called in the user's process and again in each worker.
+        if self._callers_run is None or self._callers_run[0] == os.getpid():
+            active = self._describe_active_run()
+            self._callers_run = None if active is None else (os.getpid(), active)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        self._waiting: list[Entry] = []
+
+    def open(self, run_id: str | None) -> str:
+        _OPEN_RUNS[id(self)] = run = self._open_run(run_id)
+        # What was on its way at the backup may have arrived since.
+        left = [one for one in self._waiting if one.kind == "settings" or one.step > run.last_step]
+        self._outbox, self._waiting = Outbox(run, left), []
+        return run.run_id
+
+    def log_settings(self, settings: dict[str, Any]) -> None:
+        # A user's own object is known by its text.
+        named = {str(key): _by_value(value) for key, value in settings.items()}
+        self._put(Entry("settings", named, self._first_step + self.fit_state.step, time.time()))
+
+    def log_values(self, values: dict[str, float], step: int) -> None:
+        self._put(Entry("values", dict(values), step, time.time()))
+
+    def close(self, status: Status) -> None:
+        outbox = vars(self).pop("_outbox")
+        del _OPEN_RUNS[id(self)]
+        outbox.close(status, self.timeout)
+        if outbox.run.refusal is not None:
+            raise outbox.run.refusal
+
+    def release_resources(self) -> None:
+        if not self.fit_state.is_fitting:
+            self._callers_run = None
+        super().release_resources()
+
+    def state_dict(self) -> dict[str, Any]:
+        waiting = self._outbox.waiting() if self._outbox else self._waiting
+        # As one text, since a file stores thousands of small records slowly.
+        return {**super().state_dict(), "waiting": json.dumps(waiting, default=str)}
+
+    def _take_up(self, state: dict[str, Any]) -> None:
+        super()._take_up(state)
+        self._waiting = [Entry(*entry) for entry in json.loads(state.get("waiting", "[]"))]
+
+    def _put(self, entry: Entry) -> None:
+        assert self._outbox is not None
+        self._outbox.put(entry)
+        if error := self._outbox.error or self._outbox.run.refusal:
+            self._warn_of(error)
+
+    def _steps_in_run(self) -> int:
+        return self._outbox.run.last_step if self._outbox else 0
+
+    def _describe_active_run(self) -> Any:
+        """Return what another process needs to join the run that the user has started, or None."""
+        raise NotImplementedError
+
+    def _open_run(self, run_id: str | None) -> RemoteRun:
+        raise NotImplementedError
+
+
+def _by_value(value: Any) -> Any:
+    found = plain(value)
+    is_named = isinstance(found, str) and not hasattr(value, "__name__")
+    return str(value) if is_named and type(value).__str__ is not object.__str__ else found
+
+
+class MLflow(RemoteLogger):
+    """Log to the active MLflow run or that of `MLFLOW_RUN_ID`, and else to a new one.
+
+    A run that it has started goes on after a resume, and is "SCHEDULED" while it is paused.
+    Training never waits for the server.
+
+    Args:
+        experiment_name: It is created if need be. By default, the one that MLflow is set to.
+        run_name: By default, MLflow makes one up.
+        tracking_uri: By default, the one that MLflow is set to.
+        tags: Set on the run.
+        log_freq: An `Every` or a number of steps, at which to send the running means too.
+        settings: Your own, to log beside those of the model and the fit.
+        timeout: Seconds to wait for the run to open, and at the end for the last logs to arrive.
     """
 
     changes_logs_or_data = False
@@ -40,74 +148,47 @@ class MLflow(Logger):
         run_name: str | None = None,
         tracking_uri: str | None = None,
         tags: Mapping[str, str] | None = None,
-        log_freq: Literal["epoch"] | int | Every = "epoch",
+        log_freq: LogFrequency = "epoch",
         settings: Mapping[str, Any] | None = None,
+        timeout: float = 30,
     ) -> None:
-        super().__init__(log_freq=log_freq, settings=settings)
+        super().__init__(log_freq, settings, timeout)
         self.experiment_name, self.run_name = experiment_name, run_name
         self.tracking_uri, self.tags = tracking_uri, tags
 
-    def open(self, run_id: str | None) -> str:
+    def _describe_active_run(self) -> tuple[str, str] | None:
+        mlflow = sys.modules.get("mlflow")
+        active = mlflow.active_run() if mlflow else None
+        return (active.info.run_id, mlflow.get_tracking_uri()) if mlflow and active else None
+
+    def _open_run(self, run_id: str | None) -> RemoteRun:
         mlflow = _imported("mlflow")
-        client, active = mlflow.MlflowClient(self.tracking_uri), mlflow.active_run()
-        self._is_own, resumed = active is None, run_id
-        if active is not None:
-            run_id = active.info.run_id
-            self._check_active(client, run_id)
-        elif run_id is None:
-            run_id = client.create_run(self._experiment(mlflow, client)).info.run_id
-        else:
-            client.update_run(run_id, status="RUNNING")
-        for key, value in {**(self.tags or {}), "mlflow.runName": self.run_name}.items():
-            if value is not None:
-                client.set_tag(run_id, key, value)
-        # A killed run has logged steps after its backup, which it is about to take again.
-        keys = client.get_run(run_id).data.metrics if run_id == resumed else ()
-        self._logged = {k: max(m.step for m in client.get_metric_history(run_id, k)) for k in keys}
-        self._client = client
-        return str(run_id)
-
-    def _check_active(self, client: Any, run_id: str | None) -> None:
-        name = client.get_experiment(client.get_run(run_id).info.experiment_id).name
-        if self.experiment_name not in (None, name):
-            raise ValueError(
-                f"MLflow was given the experiment {self.experiment_name!r}, but the active run is "
-                f"in {name!r}. Leave the name out, or end that run first."
-            )
-
-    def _experiment(self, mlflow: Any, client: Any) -> Any:
-        if self.experiment_name is not None:
-            found = client.get_experiment_by_name(self.experiment_name)
-            return found.experiment_id if found else client.create_experiment(self.experiment_name)
-        if self.tracking_uri not in (None, mlflow.get_tracking_uri()):
-            return "0"  # The default one. `set_experiment` speaks of another store.
-        # No public function tells what `set_experiment` or the environment has chosen.
-        return mlflow.tracking.fluent._get_experiment_id()
-
-    def log_settings(self, settings: dict[str, Any]) -> None:
-        make = _imported("mlflow.entities").Param
-        taken = self._client.get_run(self.run_id).data.params  # These cannot be changed.
-        named = {_mlflow_key(key): str(value) for key, value in settings.items()}
-        params = [make(key, value) for key, value in named.items() if key not in taken]
-        self._client.log_batch(self.run_id, params=params)
-
-    def log_values(self, values: dict[str, float], step: int) -> None:
-        make, now = _imported("mlflow.entities").Metric, int(time.time() * 1000)
-        named = {_mlflow_key(key): value for key, value in values.items()}
-        new = [make(k, v, now, step) for k, v in named.items() if step > self._logged.get(k, -1)]
-        self._client.log_batch(self.run_id, metrics=new)
-
-    def close(self, status: Status) -> None:
-        client = vars(self).pop("_client")
-        if self._is_own:
-            client.set_terminated(self.run_id, _MLFLOW_STATUS[status])
+        active = self._describe_active_run() or (self._callers_run and self._callers_run[1])
+        given, uri = active or (os.environ.get("MLFLOW_RUN_ID"), None)
+        if _is_in_use(given):  # Two fits at once would mix their curves.
+            given = active = None
+        # Now, since the background thread may ask when the script has chosen another store.
+        uri = self.tracking_uri or uri or mlflow.get_tracking_uri()
+        run = MLflowRun(mlflow, uri, given or run_id or "", ends=not active)
+        if run.run_id != run_id:  # A resumed run needs no answer, and so trains while none comes.
+            tags = {**(self.tags or {}), "mlflow.runName": self.run_name}
+            keys = [*self.fit_state.log_keys, "restored_epoch"]
+            open_within(self.timeout, partial(run.start, self.experiment_name, tags, keys))
+        return run
 
 
-class WandB(Logger):
-    """Log to the active Weights & Biases run if there is one, and else to a run of its own.
+class WandB(RemoteLogger):
+    """Log to the active Weights & Biases run if there is one, and else to a new one.
 
-    `options`, such as `name`, `mode` and `dir`, go to `wandb.init`. Values are drawn against
-    `fit/step`, so W&B's own step is left to you. See `Logger` for the rest.
+    Values are drawn against `fit/step`, so W&B's own step is left to you. Training never waits
+    for the server.
+
+    Args:
+        project: That of a new run.
+        log_freq: An `Every` or a number of steps, at which to send the running means too.
+        settings: Your own, to log beside those of the model and the fit.
+        timeout: Seconds to wait for the run to open, and at the end for the last logs to arrive.
+        options: They go to `wandb.init`, as `name`, `mode` and `dir` do.
     """
 
     changes_logs_or_data = False
@@ -116,35 +197,44 @@ class WandB(Logger):
         self,
         project: str | None = None,
         *,
-        log_freq: Literal["epoch"] | int | Every = "epoch",
+        log_freq: LogFrequency = "epoch",
         settings: Mapping[str, Any] | None = None,
+        timeout: float = 30,
         **options: Any,
     ) -> None:
-        super().__init__(log_freq=log_freq, settings=settings)
+        super().__init__(log_freq, settings, timeout)
         self.project, self.options = project, options
 
-    def open(self, run_id: str | None) -> str:
-        wandb = _imported("wandb")
-        self._is_own, self._defined = wandb.run is None, {_WANDB_AXIS}
-        if not self._is_own and (self.options or self.project not in (None, wandb.run.project)):
+    def _describe_active_run(self) -> bytes | None:
+        run = getattr(sys.modules.get("wandb"), "run", None)
+        with suppress(pickle.PicklingError, TypeError, AttributeError):
+            return None if run is None or _is_in_use(run.id) else pickle.dumps(run)
+        return None
+
+    def _open_run(self, run_id: str | None) -> RemoteRun:
+        wandb, callers = _imported("wandb"), self._callers_run
+        active = wandb.run
+        if active is None and callers and callers[0] != os.getpid():
+            active = pickle.loads(callers[1])
+        if active is not None and _is_in_use(active.id):  # Two fits would mix their curves.
+            active = None
+        if active is not None and (self.options or self.project not in (None, active.project)):
             raise ValueError(
-                "WandB has arguments for a run of its own, but a run is active already. Pass "
-                "them to your wandb.init, or call wandb.finish() first."
+                "WandB has arguments for a new run, but a run is active already. Pass them to "
+                "your wandb.init, or call wandb.finish() first."
             )
-        again = {} if run_id is None else {"id": run_id, "resume": "allow"}
-        self._run = wandb.run or wandb.init(project=self.project, **{**self.options, **again})
-        return str(self._run.id)
+        # With these, W&B's own process gives up when we do, and does not hold up the exit.
+        limits = dict.fromkeys(("init_timeout", "finish_timeout"), float(self.timeout))
+        known = getattr(getattr(wandb, "Settings", None), "model_fields", ())
+        options = {"settings": {k: limits[k] for k in limits if k in known}, **self.options}
+        if any(isinstance(run, WandBRun) for run in list(_OPEN_RUNS.values())):
+            options["reinit"] = "create_new"  # Or it would hand out the other fit's run.
+        if run_id is not None:
+            options |= {"id": run_id, "resume": "allow"}
 
-    def log_settings(self, settings: dict[str, Any]) -> None:
-        self._run.config.setdefaults(settings)
+        def start() -> RemoteRun:
+            run = active or wandb.init(project=self.project, **options)
+            return WandBRun(run, active is None, self._sent[0] if run_id else None)
 
-    def log_values(self, values: dict[str, float], step: int) -> None:
-        for key in values.keys() - self._defined:
-            self._run.define_metric(key, step_metric=_WANDB_AXIS)
-            self._defined.add(key)
-        self._run.log({**values, _WANDB_AXIS: step})
-
-    def close(self, status: Status) -> None:
-        run = vars(self).pop("_run")
-        if self._is_own:
-            run.finish(exit_code=int(status == "failed"))
+        # W&B may ask a person to log in, who needs no deadline.
+        return start() if is_interactive() else open_within(self.timeout, start)

@@ -235,13 +235,13 @@ def test_csv_logger_writes_the_history_with_na_where_validation_was_skipped(tmp_
     assert [row["val_loss"] for row in rows] == ["NA", *map(str, logs["val_loss"])]
 
 
-@pytest.mark.parametrize(("append", "expected"), [(False, ["2"]), (True, ["0", "1", "2"])])
+@pytest.mark.parametrize(("append", "expected"), [(False, "012"), (True, "01012")])
 def test_a_second_fit_replaces_the_csv_unless_it_appends(tmp_path, append, expected):
     logger = CSVLogger(tmp_path / "log.csv", append=append)
     still().fit(X, Y, epochs=2, verbose=0, callbacks=[logger])
-    still("mae").fit(X, Y, epochs=3, initial_epoch=2, verbose=0, callbacks=[logger])
+    still("mae").fit(X, Y, epochs=3, verbose=0, callbacks=[logger])
     rows = read(tmp_path / "log.csv")
-    assert [row["epoch"] for row in rows] == expected
+    assert [row["epoch"] for row in rows] == list(expected)
     assert rows[-1] == {"epoch": "2", "loss": "4.0", "mae": "4.0", "learning_rate": "0.0"}
 
 
