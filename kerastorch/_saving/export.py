@@ -1,5 +1,6 @@
 """Programs that run without the module's class or kerastorch: `.pt2` and `.onnx`."""
 
+import copy
 import importlib.util
 import inspect
 import warnings
@@ -14,6 +15,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.passes import move_to_device_pass
 
 from kerastorch._base.files import Location, PathLike, as_path, atomic_write
+from kerastorch._devices.precision import at_least_float32, autocast_needed_by
 from kerastorch._devices.shards import is_sharded
 from kerastorch._engine.casts import IntegerCasts
 from kerastorch._saving.objects import unwrap
@@ -49,6 +51,9 @@ def export_module(
     if suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ImportError("Exporting to .onnx needs `pip install onnx onnxscript`.")
     module = unwrap(module)
+    if autocast_needed_by(module):  # It runs only under autocast, which is tied to one device.
+        module = copy.deepcopy(module).float()
+        args, kwargs = _map(at_least_float32, (tuple(args), dict(kwargs)))
     # Tracing would take a batch size of 1 for a constant.
     args, kwargs = _map(_two_rows, (tuple(args), dict(kwargs)))
     parameters = list(inspect.signature(module.forward).parameters)
