@@ -479,7 +479,12 @@ class Model:
         """Return the whole data's loss, or a list of it and the metrics, or a dict of them."""
         steps = as_count(steps)
         data = DataArguments(
-            x, y, sample_weight, batch_size, False, loader_options, False, check_finite
+            x=x,
+            y=y,
+            sample_weight=sample_weight,
+            batch_size=batch_size,
+            loader_options=loader_options,
+            check_finite=check_finite,
         )
         return _assembly(self).evaluate(data, verbose, steps, callbacks, return_dict)
 
@@ -508,7 +513,7 @@ class Model:
         is_plain = is_plain and loader_options is None and pad_value is None
         if is_plain and (output := _assembly(self).predict_few(x, joins=True)) is not None:
             return output
-        data = DataArguments(x, None, None, batch_size, False, loader_options)
+        data = DataArguments(x=x, batch_size=batch_size, loader_options=loader_options)
         return _assembly(self).predict(data, verbose, steps, callbacks, None, pad_value)
 
     def predict_proba(
@@ -530,7 +535,7 @@ class Model:
         """
         steps = as_count(steps)
         data, setup = (
-            DataArguments(x, None, None, batch_size, False, loader_options),
+            DataArguments(x=x, batch_size=batch_size, loader_options=loader_options),
             _learner(self).setup,
         )
         probabilities = Probabilities(setup.objective.losses if setup else None, activation)
@@ -546,7 +551,7 @@ class Model:
     ) -> Iterator[Outputs]:
         """Yield each batch's output as NumPy, for results that are too large or ragged to join."""
         steps = as_count(steps)
-        data = DataArguments(x, None, None, batch_size, False, loader_options)
+        data = DataArguments(x=x, batch_size=batch_size, loader_options=loader_options)
         return _assembly(self).iterate(data, steps)
 
     def train_on_batch(

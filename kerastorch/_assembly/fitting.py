@@ -32,7 +32,7 @@ from kerastorch.callbacks._history import without_model
 from kerastorch.callbacks._list import CallbackList
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FitArguments:
     data: DataArguments
     epochs: int

@@ -1,5 +1,6 @@
 """`model(x)`: the module's tensors for one batch, outside the loops."""
 
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from kerastorch._base.messages import check_choice
-from kerastorch._base.tree import map_leaves
+from kerastorch._base.tree import named_leaves, with_leaves
+from kerastorch._data.readers import is_frame
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.modes import switch
 
@@ -16,19 +18,20 @@ def call(learner: Learner, x: Any, training: bool | None) -> Any:
     """Run the module on one batch, in the mode that is asked for, and put its modes back."""
     check_choice("training", training, [None, True, False])
     module, lock = learner.module, learner.lock
-    floats = (one.dtype for one in module.parameters() if one.is_floating_point())
-    dtype = next(floats, torch.get_default_dtype())
+    form = learner.batch_format(learner.strategy, None)
 
-    def as_input(value: Any) -> Any:
+    def as_input(place: str, value: Any) -> Any:
+        if is_frame(value):
+            value = form.frames(place, value)
         if isinstance(value, np.ndarray):
             value = torch.from_numpy(value.copy())  # It may be read-only, or run backwards.
         if not isinstance(value, Tensor):
             return value
-        return (value.to(dtype) if value.is_floating_point() else value).to(learner.device)
+        return form.cast(value, is_input=True).to(learner.device)
 
     def run() -> Any:
         with learner.strategy.precision.autocast():
-            return learner.forward(map_leaves(as_input, x))
+            return learner.forward(with_leaves(x, starmap(as_input, named_leaves(x, "x"))))
 
     def run_training() -> Any:
         learner.note_resting_layers()

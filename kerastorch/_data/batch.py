@@ -98,6 +98,10 @@ class BatchFormat:
         return x, None if self.inputs_only else y
 
     def place(self, tensor: torch.Tensor, is_input: bool) -> torch.Tensor:
+        tensor = self.cast(tensor, is_input)
+        return tensor if tensor.device == self.device else send(tensor, self.device)
+
+    def cast(self, tensor: torch.Tensor, is_input: bool) -> torch.Tensor:
         if tensor.is_floating_point():
             dtype = self.dtype if is_input or self.dtype is torch.float64 else torch.float32
             if tensor.dtype is not dtype:
@@ -106,7 +110,7 @@ class BatchFormat:
             tensor = tensor.to(self._complex_dtype())
         elif not is_input and tensor.dtype in (torch.int32, torch.int16):
             tensor = tensor.long()  # Torch's losses refuse these as labels, also in a user's own.
-        return tensor if tensor.device == self.device else send(tensor, self.device)
+        return tensor
 
     def _complex_dtype(self) -> torch.dtype:
         tensors = chain(self.module.parameters(), self.module.buffers())

@@ -27,7 +27,7 @@ _ALL_ROWS = 2**40
 _ORDER_OPTIONS = ("sampler", "drop_last")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class DataArguments:
     """The data arguments of one call."""
 
@@ -61,7 +61,7 @@ def one_batch(x: Any, y: Any = None, weight: Any = None, **flags: bool) -> DataA
             f"This call takes one batch of arrays, but got {describe(x)}. "
             "Datasets and loaders go to fit, evaluate and predict."
         )
-    return DataArguments(x, y, weight, _ALL_ROWS, **flags)  # type: ignore[arg-type]
+    return DataArguments(x=x, y=y, sample_weight=weight, batch_size=_ALL_ROWS, **flags)  # type: ignore[arg-type]
 
 
 def _is_sample_list(x: Any, options: Any) -> bool:
@@ -114,7 +114,12 @@ def validation_arguments(
     if (is_dataset or is_pairs or is_in_memory(x)) and "batch_sampler" not in chosen:
         batch_size = batch_size or training.batch_size
     return DataArguments(
-        x, y, weight, batch_size, loader_options=chosen, check_finite=training.check_finite
+        x=x,
+        y=y,
+        sample_weight=weight,
+        batch_size=batch_size,
+        loader_options=chosen,
+        check_finite=training.check_finite,
     )
 
 

@@ -128,6 +128,7 @@ def test_complex_data_takes_the_modules_precision(dtype, given, as_batches):
     tolerance = {"rtol": 1e-12, "atol": 1e-12} if dtype is torch.complex128 else {}
     assert_same_weights(module, reference, **tolerance)
     torch.testing.assert_close(model.predict(x, verbose=0), reference(inputs).detach().numpy())
+    torch.testing.assert_close(model(torch.tensor(x.astype(complex))), reference(inputs))
 
 
 @pytest.mark.parametrize("library", ["pandas", "polars"])

@@ -46,6 +46,7 @@ def test_every_call_takes_the_columns_by_name(x):
     loss = pytest.approx(np.square(expected(model) - Y.to_numpy()).mean())
     torch.testing.assert_close(model.predict(x, verbose=0), expected(model))
     torch.testing.assert_close(model.predict_on_batch(x), expected(model))
+    torch.testing.assert_close(model(x).numpy(force=True), expected(model))
     assert model.evaluate(x, y, verbose=0) == loss
     assert model.test_on_batch(x, y) == loss
     assert model.evaluate(iter([(x, y)]), verbose=0) == loss
