@@ -10,17 +10,17 @@ from scipy import special
 from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import column_or_1d
 
 from kerastorch import Model
-from kerastorch._base.messages import check_number, warn
+from kerastorch._base.messages import check_number
 from kerastorch.sklearn._building import build_loss, check_output, meaning_of
 from kerastorch.sklearn._estimator import NO_DATA, TorchEstimator
 from kerastorch.sklearn._rows import Rows
 
 
 def _gives_margins(classifier: "TorchClassifier") -> bool:
-    if classifier.__sklearn_is_fitted__():
+    if hasattr(classifier, "model_"):
         return classifier._fitted.meaning.scale == "margins"
     try:
         return meaning_of(getattr(classifier, "loss", None), None).scale == "margins"
@@ -109,7 +109,7 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         groups: Any = None,
     ) -> "TorchClassifier":
         """Train for one more epoch on these samples. The first call needs all the `classes`."""
-        fresh = not self.__sklearn_is_fitted__()
+        fresh = not hasattr(self, "model_")
         if fresh and classes is None and np.shape(y)[1:] in ((), (1,)):
             raise ValueError(
                 "classes must be passed on the first call to partial_fit, since later samples may "
@@ -146,7 +146,7 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> NDArray[Any]:
         """Return the probability of each of `classes_`, one row a sample."""
-        check_is_fitted(self)
+        self._check_fitted()
         proba: NDArray[Any] = self._call("predict_proba", X, activation=self._activation())
         if self._one_against_rest():
             proba = np.maximum(proba, np.finfo(proba.dtype).tiny)
@@ -156,7 +156,7 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
         """Return the logarithm of `predict_proba`. From logits it is finite where that is 0."""
-        check_is_fitted(self)
+        self._check_fitted()
         if self._fitted.meaning.scale != "logits" or self._one_against_rest():
             with np.errstate(divide="ignore"):
                 return np.asarray(np.log(self.predict_proba(X)))
@@ -238,15 +238,14 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
             return rows
         return replace(rows, weight=_weigh_classes(asked, self.classes_, rows))
 
-    def _split(self, rows: Rows, groups: Any, params: dict[str, Any]) -> tuple[Rows, Rows | None]:
-        rows, validation = super()._split(rows, groups, params)
-        if validation and rows.y.ndim == 1 and len(lost := np.setdiff1d(validation.y, rows.y)):
-            warn(
+    def _check_split(self, training: Rows, validation: Rows) -> None:
+        if training.y.ndim == 1 and len(lost := np.setdiff1d(validation.y, training.y)):
+            raise ValueError(
                 f"validation_split holds out every sample of the classes "
-                f"{self.classes_[lost[:5]].tolist()}, so they are never learned. If the rows are "
-                "sorted by class, use shuffle=True or a stratified splitter."
+                f"{self.classes_[lost[:5]].tolist()}, so they would never be learned. If the rows "
+                "are sorted by class, use shuffle=True or a stratified splitter. Or choose the "
+                "rows yourself, and pass them as X_val and y_val."
             )
-        return rows, validation
 
     def _inspect(self, model: Model, first: Any, output: Any, params: dict[str, Any]) -> Any:
         loss = self._choose_loss(self._fitted.width, build_loss(params))

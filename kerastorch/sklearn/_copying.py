@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from kerastorch._base.tree import describe
 from kerastorch.callbacks import Callback
 
 T = TypeVar("T")
@@ -74,9 +75,13 @@ def _is_optunas(value: Any) -> bool:
 def shared_names(callback: Any) -> list[str]:
     names = getattr(callback, "shared", ()) if isinstance(callback, Callback) else ()
     names = [names] if isinstance(names, str) else names
-    # A callback may well have a `shared` of its own, which means something else.
     is_listed = isinstance(names, list | tuple | set | frozenset)
-    return [name for name in names if isinstance(name, str)] if is_listed else []
+    if not is_listed or not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"{type(callback).__name__}.shared must name the attributes that an estimator does not "
+            f"copy, as in shared = ('scores',), but is {describe(names)}. Rename the attribute."
+        )
+    return list(names)
 
 
 def reports_to_this_process(callbacks: Any) -> bool:

@@ -1,5 +1,7 @@
 """What the classifier and the regressor share: the course of a fit, and of a prediction."""
 
+import time
+import uuid
 from abc import ABCMeta, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -10,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import is_classifier
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_array, check_consistent_length, check_random_state
-from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
 from kerastorch import LoadError, Model, device_capabilities
@@ -22,7 +24,7 @@ from kerastorch._base.undo import refill
 from kerastorch._migrations.estimators import upgrade_estimator
 from kerastorch.losses import OutputSpec
 from kerastorch.sklearn import _building as building
-from kerastorch.sklearn._callbacks import callbacks_for_fit, new_fit_name
+from kerastorch.sklearn._backups import FitBackups
 from kerastorch.sklearn._copying import Memo, copied
 from kerastorch.sklearn._inputs import (
     DatasetRows,
@@ -34,7 +36,7 @@ from kerastorch.sklearn._inputs import (
     take_rows,
     wrap_dataset,
 )
-from kerastorch.sklearn._options import options_for
+from kerastorch.sklearn._options import callbacks_for_fit, options_for
 from kerastorch.sklearn._parameters import Parameters
 from kerastorch.sklearn._pickling import for_pickle, from_pickle
 from kerastorch.sklearn._rows import (
@@ -72,6 +74,8 @@ class Fitted:
     weight_count: int = 0
     name: str = ""  # What `{fit}` stands for.
     columns: dict[str, list[str]] = field(default_factory=dict)  # Of the frames among `Inputs`.
+    # While a call with a backup is unfinished, how many values each key had before it.
+    history_before: dict[str, int] | None = None
 
     def in_order(self, x: Any, columns: dict[str, list[str]], estimator: str) -> Any:
         """Check that `x` has the fitted inputs and `columns`, and return them in that order."""
@@ -148,7 +152,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         """
         warm_start = self._settings()["warm_start"]
         check_choice("warm_start", warm_start, [True, False])
-        fresh = not (warm_start and self.__sklearn_is_fitted__())
+        fresh = not (warm_start and hasattr(self, "model_"))
         with self._undone_on_error():
             held_out = (X_val, y_val, sample_weight_val)
             self._train((X, y, sample_weight), held_out, fresh, groups=groups)
@@ -164,7 +168,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         return with_groups_request(super().get_metadata_routing())
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "model_")
+        return hasattr(self, "model_") and not self._is_paused()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -185,6 +189,25 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copied(self.__getstate__(), memo=memo))
         return twin
+
+    def _is_paused(self) -> bool:
+        history = self.model_.history if hasattr(self, "model_") else None
+        return history is not None and history.paused
+
+    def _check_fitted(self) -> None:
+        if self._is_paused():
+            raise NotFittedError(
+                f"This {type(self).__name__} is not fitted yet: its fit was paused after "
+                f"{self.n_iter_} epochs, as TimeLimit does. Run the script again, with a new "
+                "TimeLimit, and fit goes on from the backup."
+            )
+        super()._check_fitted()
+
+    def _forget_unfinished_call(self) -> None:
+        """Its backup holds its epochs too, and the call that resumes it will bring them back."""
+        if (lengths := self._fitted.history_before) is not None:
+            self.history_ = {key: self.history_[key][:count] for key, count in lengths.items()}
+            self._fitted = replace(self._fitted, calls=self._fitted.calls - 1, history_before=None)
 
     def _stored_state(self) -> dict[str, Any]:
         state = super()._stored_state()
@@ -251,6 +274,8 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         params = self._settings()
         self._check_values(params, held_out, groups, partial)
         check_no_gaps("groups", groups)
+        if not fresh:
+            self._forget_unfinished_call()
         changed = [] if fresh else self._changes(params)
         x, y, weight = self._read(data, "", reset=fresh)
         n_outputs = self._learn_task(y, classes) if fresh else 0
@@ -262,11 +287,19 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             self._fitted.seed = self._draw_seed()
         fitted = self._fitted
         rows = self._rows(x, y, weight, "")
-        validation: Rows | None
+        validation: Rows | None = None
         if held_out[0] is not None:
             validation = self._rows(*self._read(held_out, "_val", reset=False), "_val")
-        else:
+        fitted.name = (partial and fitted.name) or _new_fit_name()
+        identity = rows, validation, None if groups is None else np.asarray(groups), fitted.calls
+        backups = FitBackups(params, identity, self._is_clone or fitted.calls > 0)
+        if recorded := backups.recorded():
+            seed, fitted.name = recorded
+            fitted.seed = seed if self.random_state is None else fitted.seed
+        if validation is None:
             rows, validation = self._split(rows, groups, params)
+            if fresh and not partial and validation is not None:
+                self._check_split(rows, validation)
         if fresh:
             self._learn_inputs(rows)
         if validation is not None:
@@ -274,24 +307,36 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             validation = replace(validation, x=self._inputs(validation.x))
         rows = self._prepare(replace(rows, x=self._inputs(rows.x)), fresh)
         check_some_weight("training", rows.weight)
-        fitted.name = (partial and fitted.name) or new_fit_name()
         callbacks = callbacks_for_fit(params, fitted.name)
+        for name, folder in backups.folders.items():
+            callbacks[name].backup_dir = folder
         device = Model(nn.Identity(), self.device).device
-        seed = np.random.SeedSequence([fitted.seed, fitted.calls]).generate_state(1)
-        with seeded(int(seed[0]), device):
+        seed = int(np.random.SeedSequence([fitted.seed, fitted.calls]).generate_state(1)[0])
+        with backups.in_use(fitted.seed, fitted.name), seeded(seed, device):
             if fresh:
                 self._build(rows.x, n_outputs, params)
             else:
                 self._update(params, changed)
             fitted.params, fitted.device, fitted.parked = params, self.device, False
             fitted.calls += 1
-            self.callbacks_ = callbacks
+            is_named = isinstance(params["callbacks"], Mapping)
+            self.callbacks_ = callbacks if is_named else list(callbacks.values())
+            if backups.folders:
+                fitted.history_before = {key: len(one) for key, one in self.history_.items()}
             self._run(rows, validation, partial)
+            if not self._is_paused():
+                fitted.history_before = None
 
     def _check_values(
         self, params: dict[str, Any], held_out: Given, groups: Any, partial: bool
     ) -> None:
         """Check what `Model` will not see as it was given."""
+        if self._has_left_its_process:
+            raise ValueError(
+                "This estimator has been sent to another process, so its callbacks have only "
+                "copies of their Optuna study or their shared attributes, and what they report "
+                "would be lost. Leave n_jobs out, give the study a storage, or share nothing."
+            )
         check_count("epochs", params["epochs"], 0)
         check_choice("allow_nan", params["allow_nan"], [True, False])
         split, batch_size = params["validation_split"], params["batch_size"]
@@ -383,6 +428,9 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         # The same seed in every call, or a warm start would train on what it held out before.
         return hold_out(rows, asked, groups, params["shuffle"], self._fitted.seed)
 
+    def _check_split(self, training: Rows, validation: Rows) -> None:
+        """Refuse a split that holds out something that has to be learned."""
+
     def _network(self, x: Any, n_outputs: int, params: dict[str, Any]) -> nn.Module:
         return building.build_module(
             params["module"], options_for("module", params), shape_of(x), n_outputs
@@ -469,7 +517,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
 
     def _to_predict(self, X: Any) -> tuple[Any, int | None]:
         """Return `X` as the model takes it, and a batch size. The model is then on its device."""
-        check_is_fitted(self)
+        self._check_fitted()
         x = self._inputs(self._check_x(wrap_dataset(X), reset=False))
         # A pickle from a GPU machine must predict where there is none.
         with suppress(ValueError) if self._fitted.device == self.device else nullcontext():
@@ -498,3 +546,8 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
 
     def _scores(self, X: Any) -> NDArray[Any]:
         return self._as_scores(self._call("predict", X))
+
+
+def _new_fit_name() -> str:
+    """Return what `{fit}` stands for. No seed bears on it, or the folds would all get the same."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"

@@ -53,10 +53,14 @@ class DatasetRows(Dataset[Any]):
             self._dataset, self._rows, tuple(one for one in extra if one is not None)
         )
 
+    def inputs(self, count: int) -> list[Any]:
+        """Return the inputs of the first samples."""
+        with seeded(0, _CPU):  # Reading may draw random augmentations.
+            return [self._parts(row)[0] for row in range(min(count, len(self)))]
+
     def stacked(self, count: int) -> Any:
         """Return the first inputs as one batch."""
-        with seeded(0, _CPU):  # Reading may draw random augmentations.
-            batch = default_collate([self._parts(row)[0] for row in range(min(count, len(self)))])
+        batch = default_collate(self.inputs(count))
         return tuple(batch) if isinstance(batch, list) else batch
 
     def targets(self, y: Any, weight: Any) -> tuple[Any, Any]:

@@ -1,8 +1,9 @@
-"""Parameters such as `module__width`: which names exist, and how they reach their part."""
+"""An estimator's parts: which options such as `module__width` they have, and a fit's copies."""
 
 import inspect
 from collections.abc import Mapping
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 from torch import nn, optim
@@ -111,3 +112,32 @@ def with_options(
         for name, value in options.items():
             setattr(given, name, value)
     return given
+
+
+def named_callbacks(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the callbacks by name, or by place. `callbacks__stop=...` takes the place of one."""
+    given = params.get("callbacks")
+    if not isinstance(given, Mapping):
+        listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        given = {str(index): callback for index, callback in enumerate(listed)}
+    return {name: params.get(f"callbacks__{name}", one) for name, one in given.items()}
+
+
+def callbacks_for_fit(params: Mapping[str, Any], fit_name: str) -> dict[str, Any]:
+    """Return copies by name, with their options in force and `fit_name` in place of `{fit}`."""
+    made: dict[str, Any] = {}
+    memo: Memo = {}  # One for all, so that a callback that holds another gets the one that runs.
+    for name, given in named_callbacks(params).items():
+        if not isinstance(name, str) or "__" in name or name.endswith("_"):
+            raise ValueError(
+                f"callbacks has the key {name!r}, but a key must be a string with no '__' in it "
+                "and no '_' at its end, to be written as in callbacks__stop__patience."
+            )
+        options = options_for(f"callbacks__{name}", params)
+        if given is None:
+            continue
+        made[name] = callback = with_options(copied(given, memo=memo), options, memo=memo)
+        for key, value in list(getattr(callback, "__dict__", {}).items()):
+            if isinstance(value, str | PurePath) and "{fit}" in str(value):
+                vars(callback)[key] = type(value)(str(value).replace("{fit}", fit_name))
+    return made

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 from kerastorch import LoadError
 from kerastorch._base.messages import suggest
 from kerastorch.sklearn._building import FROM_DATA, default_network
-from kerastorch.sklearn._callbacks import named_callbacks
 from kerastorch.sklearn._copying import copied
-from kerastorch.sklearn._options import REQUIRED, Part, arguments_of
+from kerastorch.sklearn._options import REQUIRED, Part, arguments_of, named_callbacks
 from kerastorch.sklearn._storing import Storable
 
 AnyEstimator = TypeVar("AnyEstimator", bound="Parameters")
@@ -59,6 +58,8 @@ class _Copy:
 
 class Parameters(Storable):
     _default_network = staticmethod(default_network)
+    _is_clone = False  # So other fits may have the same callbacks, as those of a search have.
+    _has_left_its_process = False  # And has callbacks that report to something there.
 
     def _store(self, arguments: dict[str, Any]) -> None:
         """Keep a constructor's `locals()` as attributes, unchanged and unchecked."""
@@ -103,7 +104,9 @@ class Parameters(Storable):
         plain = copied({k: value for k, value in params.items() if not _clones_itself(value)})
         stand_in: Any = object.__new__(type(self))
         vars(stand_in).update(vars(self), **{name: _Copy(value) for name, value in plain.items()})
-        return Storable.__sklearn_clone__(stand_in)
+        twin = Storable.__sklearn_clone__(stand_in)
+        twin._is_clone, twin._has_left_its_process = True, self._has_left_its_process
+        return twin
 
     def _settings(self) -> dict[str, Any]:
         """Return the parameters, with the default of each that a subclass does not take."""

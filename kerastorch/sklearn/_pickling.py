@@ -1,5 +1,6 @@
 """An estimator's attributes as a pickle holds them: on the CPU, and naming no private class."""
 
+import multiprocessing
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +10,6 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from kerastorch._base.messages import warn
 from kerastorch.sklearn._copying import Memo, copied, reports_to_this_process
 
 
@@ -35,12 +35,9 @@ def for_pickle(state: dict[str, Any], params: Mapping[str, Any]) -> dict[str, An
 
 def from_pickle(state: Mapping[str, Any]) -> dict[str, Any]:
     state = dict(state)
-    if state.pop("_home_process", os.getpid()) != os.getpid():
-        warn(
-            "This estimator has come from another process, so its callbacks have only copies of "
-            "their Optuna study or their shared attributes, and what they report is lost. Leave "
-            "n_jobs out, or give the study a storage."
-        )
+    # A script that opens a pickle has the only copy. A worker's is thrown away with its task.
+    if state.pop("_home_process", os.getpid()) != os.getpid() and multiprocessing.parent_process():
+        state["_has_left_its_process"] = True
     for module in state.pop("_parametrized", ()):
         _parametrize_again(module)
     return state

@@ -14,6 +14,7 @@ from torch import nn
 
 from kerastorch import Model
 from kerastorch._base.messages import check_choice, warn
+from kerastorch.exceptions import AdviceWarning
 from kerastorch.losses import Quantile
 from kerastorch.metrics import Rescaled
 from kerastorch.sklearn._building import (
@@ -95,7 +96,7 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
         self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None
     ) -> "TorchRegressor":
         """Train for one more epoch on these samples. The first call sets the scaling of `y`."""
-        fresh = not self.__sklearn_is_fitted__()
+        fresh = not hasattr(self, "model_")
         with self._undone_on_error():
             self._train((X, y, sample_weight), NO_DATA, fresh, partial=True, groups=groups)
         return self
@@ -235,7 +236,8 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
             return
         warn(
             f"Your loss is given y standardised, which {harm}. Pass scale_target=False to give it "
-            "y as it is, or scale_target=True if this is what you want."
+            "y as it is, or scale_target=True if this is what you want.",
+            AdviceWarning,
         )
 
     def _warn_of_far_targets(self, loss: Any, scores: NDArray[Any]) -> None:
@@ -252,7 +254,8 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
                 f"y has a mean of {self.target_mean_[at]:.3g} and a spread of "
                 f"{self.target_scale_[at]:.3g}, but the module starts on another scale, and may "
                 f"never get there. To train on y standardised: {advice}. To keep y as it is, pass "
-                "scale_target=False."
+                "scale_target=False.",
+                AdviceWarning,
             )
 
     def _choose_loss(self, width: int, asked: Any) -> Any:

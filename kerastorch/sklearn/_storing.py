@@ -25,6 +25,7 @@ from torch import nn, optim
 from kerastorch import LoadError, Model
 from kerastorch._base.messages import warn
 from kerastorch.callbacks import Callback
+from kerastorch.exceptions import FileWarning
 from kerastorch.metrics import Metric
 from kerastorch.schedules import Schedule
 from kerastorch.typing import Device, PathLike
@@ -51,7 +52,7 @@ class Storable(BaseEstimator):  # type: ignore[misc]
 
         It holds the parameters, the labels, any scaling and all that `Model.save` does.
         """
-        check_is_fitted(self)
+        self._check_fitted()
         model = copy.copy(self._stored_model())  # It shares all but its attributes.
         writer = _Writer(self._stored_model())
         setattr(model, _ATTRIBUTE, {"version": _VERSION, "estimator": writer.write(self)})
@@ -59,7 +60,8 @@ class Storable(BaseEstimator):  # type: ignore[misc]
         if writer.lost:
             warn(
                 f"The estimator is saved, but {' and '.join(writer.lost.values())}. It will load "
-                "and predict; to fit it again, pass that to set_params first."
+                "and predict; to fit it again, pass that to set_params first.",
+                FileWarning,
             )
 
     @classmethod
@@ -89,6 +91,9 @@ class Storable(BaseEstimator):  # type: ignore[misc]
             raise LoadError(f"{path} holds a {found}, not a {cls.__name__}. Use {found}.load.")
         estimator._loaded(device)
         return estimator
+
+    def _check_fitted(self) -> None:
+        check_is_fitted(self)
 
     def _stored_model(self) -> Model:
         model: Model = self.model_

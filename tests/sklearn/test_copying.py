@@ -1,6 +1,7 @@
 """What a clone, a copy and a fit share with the estimator that they came from."""
 
 import copy
+import multiprocessing
 import os
 import pickle
 import queue
@@ -15,7 +16,6 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from torch import nn
 
 from kerastorch.callbacks import (
-    BackupAndRestore,
     Callback,
     CSVLogger,
     EarlyStopping,
@@ -90,11 +90,11 @@ def test_a_method_of_what_cannot_be_copied_reaches_the_real_object():
     assert "loss" in waiting.get_nowait()
 
 
-def test_a_callbacks_own_attribute_called_shared_is_just_copied():
-    reporter = Reporter(lambda callback, epoch, logs: callback.shared.update(epoch=epoch))
+def test_shared_must_be_names_of_attributes():
+    reporter = Reporter(None)
     reporter.shared = {"epochs": 0}
-    ran = TorchClassifier(callbacks=reporter, epochs=1).fit(*blobs()).callbacks_[0]
-    assert (reporter.shared, reporter.epochs, ran.shared["epoch"]) == ({"epochs": 0}, [], 0)
+    with pytest.raises(TypeError, match="Reporter.shared must name the attributes"):
+        TorchClassifier(callbacks=reporter, epochs=1).fit(*blobs())
 
 
 @pytest.mark.sweep
@@ -138,14 +138,8 @@ def test_a_module_with_weight_norm_is_cloned_copied_and_pickled(kind, duplicate)
     assert_array_equal(weights(given.fit(X, y)), before)
 
 
-def test_a_backup_that_no_later_fit_could_find_is_warned_of(tmp_path):
-    classifier = TorchClassifier(callbacks=[BackupAndRestore(tmp_path / "{fit}")], epochs=0)
-    with pytest.warns(UserWarning, match="no later fit will find"):
-        classifier.fit(*blobs())
-
-
 @pytest.mark.cpu_only
-def test_another_process_is_warned_that_it_reports_to_a_copy(tmp_path, monkeypatch):
+def test_a_worker_refuses_to_report_to_a_copy(tmp_path, monkeypatch):
     optuna = pytest.importorskip("optuna")
     journal = optuna.storages.journal.JournalFileBackend(str(tmp_path / "study"))
     in_memory = optuna.create_study()
@@ -158,7 +152,9 @@ def test_another_process_is_warned_that_it_reports_to_a_copy(tmp_path, monkeypat
     )
     assert vars(pickle.loads(lossy[0])).keys() == vars(TorchClassifier()).keys()
     monkeypatch.setattr(os, "getpid", lambda: -1)
-    pickle.loads(safe)
+    pickle.loads(lossy[0]).set_params(epochs=0).fit(*blobs())  # As a later script opens it.
+    monkeypatch.setattr(multiprocessing, "parent_process", object)
+    pickle.loads(safe).set_params(epochs=0).fit(*blobs())
     for sent in lossy:
-        with pytest.warns(UserWarning, match="what they report is lost"):
-            pickle.loads(sent)
+        with pytest.raises(ValueError, match="what they report would be lost"):
+            clone(pickle.loads(sent)).fit(*blobs())

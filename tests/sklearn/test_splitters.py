@@ -15,7 +15,7 @@ from sklearn.model_selection import (
 )
 from sklearn.pipeline import make_pipeline
 
-from kerastorch.sklearn import TorchClassifier, TorchRegressor, TorchTransformer
+from kerastorch.sklearn import TabularClassifier, TorchClassifier, TorchRegressor, TorchTransformer
 from tests.sklearn.networks import Net
 
 pytestmark = pytest.mark.sweep
@@ -45,9 +45,21 @@ def test_without_shuffling_the_last_rows_are_held_out(cls):
     assert split_of(estimator) == (list(range(32)), list(range(32, 40)))
 
 
-def test_holding_out_a_whole_class_is_warned_of():
-    with pytest.warns(UserWarning, match=r"every sample of the classes \['z'\]"):
-        TorchClassifier(epochs=0, shuffle=False, validation_split=0.2).fit(X, [*"xy" * 18, *"zzzz"])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        TorchClassifier(epochs=0, shuffle=False, validation_split=0.2),
+        TabularClassifier(epochs=0, validation_split=TimeSeriesSplit(4)),
+    ],
+)
+def test_holding_out_a_whole_class_is_refused(estimator):
+    with pytest.raises(ValueError, match=r"every sample of the classes \['z'\]"):
+        estimator.fit(X, [*"xy" * 18, *"zzzz"])
+
+
+def test_a_chunk_of_partial_fit_may_hold_out_a_whole_class():
+    classifier = TorchClassifier(shuffle=False, validation_split=0.2)
+    assert classifier.partial_fit(X, [*"xy" * 18, *"zzzz"], classes=[*"xyz"]).n_iter_ == 1
 
 
 @pytest.mark.parametrize(
