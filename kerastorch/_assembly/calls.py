@@ -202,7 +202,7 @@ class Assembly:
         )
         weights = None
         if class_weight is not None and source is not None:
-            weights = ClassWeights(class_weight, source.targets(), setup.objective.losses[0].spec)
+            weights = ClassWeights(class_weight, source.targets, setup.objective.heads)
         other = validation.step.checks if validation else None
         checks, unpadded = _checks.checks_for(
             self.model, learner, source, purpose, custom_step, is_default, other
@@ -312,7 +312,7 @@ class Assembly:
 
 
 def _weigh_batch(weights: ClassWeights, batch: Batch) -> None:
-    batch.weight = weights.apply(batch.y, None, batch.weight)
+    batch.weight = weights.apply(batch.y, None, batch.weight, batch.size)
 
 
 def _shortest(limit: int | None, steps: int | None) -> int | None:

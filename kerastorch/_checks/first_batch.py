@@ -1,7 +1,7 @@
 """The checks that a pass makes on its first batch, before any weight changes."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -104,7 +104,9 @@ class FirstBatch(Checks):
         self.spans: list[TargetRange] | None = None
         # Whether the loss gets the data's own targets. A step of the user's has yet to show it.
         self._sees_targets = is_default
+        self._targets: Callable[[], Iterable[Any]] = tuple
         if source is not None and source.in_memory:
+            self._targets = source.targets
             try:
                 self.spans = inspection.survey(self.heads, source.targets())
             except ValueError:  # They are not arranged by output, which such a step may see to.
@@ -171,6 +173,8 @@ class FirstBatch(Checks):
             inspection.check_span(head, span)
             if other and other.spans and not other._custom_step and self._sees_targets:
                 inspection.check_span(head, other.spans[index])
+        for head in self._objective.losses if self._sees_targets else ():
+            inspection.check_ctc_labels(head, y_pred, self._targets)
         self._bounded, self._inspected = list(map(copy.copy, self.heads)), True
         updater, workers = self._learner.compiled().updater, self._learner.strategy.workers
         adds_batches = self._training and updater.accumulation_steps * workers.count > 1

@@ -1,7 +1,7 @@
 """Catching outputs and targets that a loss would accept, and silently misread."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kerastorch._base.messages import warn
+from kerastorch.losses._ctc import CTC, check_lengths
 from kerastorch.losses._heads import Head
 from kerastorch.losses._spec import OutputSpec
 
@@ -43,19 +43,25 @@ class Activations(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._latest: dict[str, Tensor] = {}
+        self._latest: dict[str, tuple[Tensor, int]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", None) in _SOURCES.values() and isinstance(result, Tensor):
-            self._latest[func.__name__] = result
+            self._latest[func.__name__] = result, _version(result)
         return result
 
     def source(self, output: Tensor) -> str | None:
         def memory(tensor: Tensor) -> int:
             return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else -1
 
-        return next((k for k, made in self._latest.items() if memory(made) == memory(output)), None)
+        # What has since been changed in place, as by log_(), is no softmax any more.
+        intact = {k: made for k, (made, then) in self._latest.items() if _version(made) == then}
+        return next((k for k, made in intact.items() if memory(made) == memory(output)), None)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def check_activation(head: Head, output: Tensor, activations: Activations | None) -> None:
@@ -85,10 +91,7 @@ def check_activation(head: Head, output: Tensor, activations: Activations | None
     else:
         head.checked = True
         return
-    if head.loss.named:
-        raise ValueError(message)
-    warn(message)  # A torch object does what it would do in the user's own loop.
-    head.checked = True
+    raise ValueError(f"{message} If it is meant, pass from_logits=True to compile().")
 
 
 def _axes(target: Tensor) -> int:
@@ -139,13 +142,14 @@ def learn_bounds(head: Head, output: Tensor, target: Tensor) -> None:
     spec, loss = head.spec, head.loss
     assert loss is not None
     output, head.bounds_for = output.detach(), None
+    if not output.numel():
+        return
     if spec.kind == "regression":  # Of counts.
         head.bounds = (0, math.inf, False)
         return
     fix = "pass the loss by name and leave from_logits out"
-    if loss.keras:
-        has_option = hasattr(getattr(loss, "module", None), "from_logits")
-        fix = "give it from_logits=True" if has_option else "add a softmax or a sigmoid"
+    if loss.fixed_scale:
+        fix = "give it from_logits=True"
     if spec.scale == "probabilities" and (output.min() < 0 or output.max() > 1 + 1e-2):
         raise ValueError(
             f"{loss.label} is set to take probabilities, but the module gives values from "
@@ -187,6 +191,15 @@ def check_shared_ignore_index(head: Head, output: Tensor) -> None:
             f"{head.name!r} would be neither trained nor scored. Name the outputs that it is "
             f"for: ignore_index={{'name': {ignored}}}."
         )
+
+
+def check_ctc_labels(head: Head, y_pred: Any, targets: Callable[[], Iterable[Any]]) -> None:
+    """Refuse a label that is too long for the output's frames before its batch comes up."""
+    if head.loss is None or not isinstance(head.loss.module, CTC) or head.loss.takes_trees:
+        return
+    if isinstance(output := head.output(y_pred), Tensor) and output.ndim == 3:
+        blocks = (labels for labels in map(head.target, targets()) if labels.ndim == 2)
+        check_lengths(blocks, output.shape[1], head.spec, "the targets")
 
 
 def check_span(head: Head, span: TargetRange) -> None:

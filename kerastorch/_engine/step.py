@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from kerastorch._base.tree import describe, leaves, with_batch_axis, with_leaves
+from kerastorch._base.tree import describe, leaves, with_leaves
 from kerastorch._data.batch import Batch, unpack
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.casts import IntegerCasts
@@ -196,10 +196,7 @@ class Step:
         y_pred = self.call_module(x, family.labels_for(x, y, self.purpose))
         y, y_pred = family.read(x, y, y_pred, self.purpose)
         if self.options.class_weights is not None:
-            output = self.objective.losses[0].output(y_pred)
-            if isinstance(output, Tensor):
-                output = with_batch_axis(output, self._size(x, y, y_pred))
-            weight = self.options.class_weights.apply(y, output, weight)
+            weight = self.options.class_weights.apply(y, y_pred, weight, self._size(x, y, y_pred))
         return x, y, y_pred, weight
 
     def loss(self, x: Any, y: Any, y_pred: Any, weight: Any) -> Any:

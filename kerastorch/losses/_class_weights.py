@@ -2,16 +2,17 @@
 
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kerastorch._base.messages import check_number
-from kerastorch._base.tree import describe
+from kerastorch._base.tree import describe, with_batch_axis
 from kerastorch._devices.device import CPU
 from kerastorch._devices.transfer import send
+from kerastorch.losses._heads import Head
 from kerastorch.losses._spec import OutputSpec, spread
 
 
@@ -19,7 +20,7 @@ def _one_array(y: Any) -> Tensor:
     if not isinstance(y, Tensor):
         raise ValueError(
             f"class_weight needs one array of labels, but the target is {describe(y)}. "
-            "For several outputs, pass sample_weight instead."
+            "For several outputs, give compile() a loss for each, or pass sample_weight."
         )
     return y
 
@@ -45,10 +46,55 @@ def count_labels(targets: Iterable[Any], spec: OutputSpec) -> Counter[int]:
 
 
 class ClassWeights:
-    def __init__(self, asked: Any, targets: Iterable[Any], spec: OutputSpec) -> None:
-        if spec.kind == "regression":
+    """`asked` is the weights of one output, or a dict of them by the outputs' names."""
+
+    def __init__(self, asked: Any, targets: Callable[[], Iterable[Any]], heads: list[Head]) -> None:
+        self._heads, named = heads, {h.name: h for h in heads if h.name and h.loss is not None}
+        self._is_named = isinstance(asked, Mapping) and any(isinstance(key, str) for key in asked)
+        if self._is_named and named:
+            if unknown := [name for name in asked if name not in named]:
+                raise ValueError(
+                    f"class_weight names the output {unknown[0]!r}, but those with a loss are "
+                    f"{list(named)}. Use the same keys."
+                )
+            chosen = [(named[name], one) for name, one in asked.items()]
+        else:
+            losses = [head for head in heads if head.loss is not None]
+            chosen = [(h, asked) for h in losses if h.spec.kind != "regression"] or [
+                (losses[0], asked)
+            ]
+        self._tables = {
+            head.name: _WeightTable(one, map(head.target, targets()), head) for head, one in chosen
+        }
+
+    def apply(self, y: Any, y_pred: Any, weight: Any, size: int) -> Any:
+        """Multiply `weight` in. `y_pred` shows the class axis, and is None before `forward`."""
+        first, *others = self._tables.values()
+        # One array of labels serves every output, and so do its weights.
+        is_shared = isinstance(y, Tensor) and isinstance(weight, Tensor | None)
+        if first.head.name is None or (is_shared and not self._is_named):
+            return first.apply(y, y_pred, weight, size)
+        if others and not (self._is_named or isinstance(y, Tensor)):
             raise ValueError(
-                "class_weight needs class labels, but the loss is one for regression. "
+                f"class_weight could be for any of the outputs {list(self._tables)}. Name those "
+                f"that it is for, as in class_weight={{{first.head.name!r}: {{1: 5.0}}}}."
+            )
+        weights = dict(weight) if isinstance(weight, Mapping) else {}
+        for head in self._heads:
+            given = head.target(weight, "sample_weight")
+            if head.name in self._tables:
+                given = self._tables[head.name].apply(head.target(y), y_pred, given, size)
+            weights[head.name] = given
+        return {name: one for name, one in weights.items() if one is not None}
+
+
+class _WeightTable:
+    def __init__(self, asked: Any, targets: Iterable[Any], head: Head) -> None:
+        spec = head.spec
+        if spec.kind == "regression":
+            which = "the loss" if head.name is None else f"the loss of {head.name!r}"
+            raise ValueError(
+                f"class_weight needs class labels, but {which} is one for regression. "
                 "Pass sample_weight instead."
             )
         if isinstance(asked, str) and asked == "balanced":
@@ -65,17 +111,18 @@ class ClassWeights:
             )
         for label, weight in asked.items():
             check_number(f"class_weight[{label}]", weight)
-        self._spec, self._highest = spec, int(max(asked, default=0))
+        self.head, self._highest = head, int(max(asked, default=0))
         # The extra last entry serves every label that the dict leaves out.
         self._weights = [float(asked.get(label, 1)) for label in range(self._highest + 2)]
         self._table: Tensor | None = None
 
-    def apply(self, y: Any, output: Any, weight: Tensor | None) -> Tensor:
-        """Multiply `weight` in. `output` shows the class axis, where it is known yet."""
-        y, spec = _one_array(y), self._spec
+    def apply(self, y: Any, y_pred: Any, weight: Tensor | None, size: int) -> Tensor:
+        y, spec = _one_array(y), self.head.spec
+        output = None if y_pred is None else self.head.output(y_pred)
         if not isinstance(output, Tensor):
             labels = guess_labels(y, spec)
         else:
+            output = with_batch_axis(output, size)
             if spec.kind_for(output, y, "class_weight") == "binary":
                 labels, classes = (y.reshape(output.shape) > 0.5).long(), 2
             else:

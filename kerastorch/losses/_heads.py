@@ -33,6 +33,12 @@ def _entry(tree: Any, name: str, what: str) -> Any:
     )
 
 
+def _has_prompt(logits: Any, y: Any) -> bool:
+    """Say whether the logits have more positions than the labels, with the classes last."""
+    is_sequence = is_tokens(y) and getattr(logits, "ndim", 0) == 3
+    return is_sequence and bool(logits.shape[1] > y.shape[1] != logits.shape[2])
+
+
 @dataclass
 class Head:
     name: str | None  # None for the whole output.
@@ -86,6 +92,10 @@ class Head:
         elif isinstance(self.loss, ModuleLoss) and not isinstance(y_pred, Tensor):
             y = self._after_prompt(output, y)
             self._read_as_logits(output, y)
+        elif self.next_token and not isinstance(y_pred, Tensor) and _has_prompt(output, y):
+            if isinstance(weight, Tensor) and weight.shape == y.shape:
+                weight = F.pad(weight, (output.shape[1] - y.shape[1], 0))
+            y = self._after_prompt(output, y)
         if weight is not None and not isinstance(weight, Tensor):
             raise TypeError(f"sample_weight must be one array, but got {describe(weight)}.")
         if self.next_token and isinstance(output, Tensor):
@@ -142,6 +152,10 @@ class Head:
             output, y = y_pred, self._own_labels(y_pred, y)
         else:
             output, y, weight = self.pick(y_pred, y, weight, size)
+            if isinstance(output, Tensor) and not output.numel():  # A graph with no training node.
+                parts = loss.parts.values() if isinstance(loss, SumLoss) else [loss]
+                ways = [getattr(part.module, "reduction", None) for part in parts]
+                return [Term(output.sum(), 0, summed=way == "sum") for way in ways]
         if not loss.takes_trees:
             loss.check_tensors(output, y)
         if isinstance(loss, SumLoss):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kerastorch._base.messages import suggest
 from kerastorch._base.tree import describe
-from kerastorch.losses._base import Loss, Term
+from kerastorch.losses._base import LossAdapter, Term
 from kerastorch.losses._spec import OutputSpec
 
 
@@ -65,7 +65,7 @@ def total_of(output: Any, weights: Mapping[str, float]) -> Any:
     return sum(parts[1:], parts[0]) if parts else None
 
 
-class ModuleLoss(Loss):
+class ModuleLoss(LossAdapter):
     per_sample = False
     takes_trees = True
 

@@ -8,16 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from kerastorch.losses import Loss
 from tests.plain import (
     Echo,
     Then,
     assert_same_weights,
+    assert_untouched,
     compiled,
     mlp,
     output_of,
     plain_loop,
     score,
     table,
+    weights,
 )
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0])
@@ -175,11 +178,97 @@ def test_a_loss_with_parameters_of_its_own_is_trained():
     assert_same_weights(both, reference)
 
 
-def test_torchs_loss_after_a_softmax_warns_and_does_as_in_a_plain_loop():
-    module, (x, y) = nn.Sequential(mlp(), nn.Softmax(1)), table()
-    with pytest.warns(UserWarning, match="softmax"):
-        found = compiled(module, "sgd", nn.CrossEntropyLoss()).evaluate(x, y, verbose=0)
-    assert found == pytest.approx(F.cross_entropy(output_of(module, x), y).item())
+@pytest.mark.parametrize("call", ["fit", "evaluate"])
+@pytest.mark.parametrize(
+    ("loss", "last", "y", "message"),
+    [
+        (nn.CrossEntropyLoss(), nn.Softmax(1), LABELS, "softmax"),
+        (partial(F.cross_entropy, label_smoothing=0.1), nn.Sigmoid(), LABELS, "sigmoid"),
+        (nn.NLLLoss(), nn.Softmax(1), LABELS, "softmax"),
+        (nn.KLDivLoss(reduction="batchmean"), nn.Identity(), SOFT, "linear layer"),
+        (nn.BCEWithLogitsLoss(), nn.Sigmoid(), FLAGS, "sigmoid"),
+        (nn.MultiLabelSoftMarginLoss(), nn.Sigmoid(), FLAGS, "sigmoid"),
+        (nn.PoissonNLLLoss(), nn.Softplus(), FLAGS, "softplus"),
+    ],
+)
+def test_torchs_loss_after_the_activation_that_it_applies_is_an_error(loss, last, y, message, call):
+    model, x = compiled(nn.Sequential(mlp(), last), "sgd", loss), torch.randn(7, 4)
+    before = weights(model.module)
+    with pytest.raises(ValueError, match=message):
+        getattr(model, call)(x, y, verbose=0)
+    assert_untouched(model.module, before)
+
+    model.compile("sgd", loss, from_logits=True)  # The user says that it is meant.
+    expected = loss(output_of(model.module, x), y).item()
+    assert model.evaluate(x, y, verbose=0) == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "last", "y"),
+    [
+        (nn.CrossEntropyLoss(), lambda z: z.log_softmax(1), LABELS),
+        (nn.CrossEntropyLoss(), lambda z: 10 * z.sigmoid(), LABELS),
+        (nn.CrossEntropyLoss(), lambda z: z * z.sigmoid(), LABELS),
+        (nn.CrossEntropyLoss(), F.relu, LABELS),
+        (nn.NLLLoss(), lambda z: z.softmax(1).clamp(min=1e-9).log(), LABELS),
+        (nn.NLLLoss(), lambda z: z.sub_(z.detach().logsumexp(1, keepdim=True)), LABELS),
+        (nn.BCELoss(), torch.sigmoid, FLAGS),
+        (nn.MSELoss(), lambda z: z.softmax(1), SOFT),
+        (nn.PoissonNLLLoss(log_input=False), F.softplus, FLAGS),
+    ],
+)
+def test_an_output_that_suits_torchs_loss_is_not_refused(loss, last, y):
+    module, x = Then(mlp(), last), torch.randn(7, 4)
+    expected = pytest.approx(loss(output_of(module, x), y).item(), 1e-5)
+    assert compiled(module, "sgd", loss).evaluate(x, y, verbose=0) == expected
+    assert compiled(module, "sgd", loss).fit(x, y, verbose=0).history["loss"] == [expected]
+
+
+def by_row(pred, y):
+    return F.cross_entropy(pred.mT, y, reduction="none").sum(1).div((y >= 0).sum(1)).mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "pad"),
+    [
+        (lambda pred, y: F.cross_entropy(pred.mT, y), -100),
+        (lambda a, b: F.cross_entropy(b.flatten(0, 1), a.flatten(), ignore_index=0), 0),
+        (lambda pred, y: F.cross_entropy(pred.mT, y, ignore_index=3), 3),
+        (lambda pred, y: F.cross_entropy(pred[:, :-1].mT, y[:, 1:]), -100),
+        (
+            lambda pred, y: F.cross_entropy(pred.mT, y.clamp(min=0), reduction="none")[
+                y > 0
+            ].mean(),
+            0,
+        ),
+        (lambda pred, y: F.cross_entropy(pred.mT, y), 0),  # It skips none of these.
+        (by_row, -100),
+    ],
+)
+@pytest.mark.parametrize("as_class", [False, True])
+def test_a_functions_one_number_counts_by_what_it_is_the_mean_over(loss, pad, as_class):
+    output, y, factor = torch.randn(5, 6, 4), torch.randint(1, 3, (5, 6)), torch.ones(())
+    y[0, 2:] = y[1, 3:] = y[4, 5:] = pad
+    swapped = loss.__code__.co_varnames[0] == "a"
+    by_name = loss if swapped else lambda y_true, y_pred: loss(y_pred, y_true)
+    expected = by_name(y, output * factor.requires_grad_())
+    expected.backward()
+
+    class Own(Loss):
+        def call(self, y_true, y_pred):
+            return by_name(y_true, y_pred)
+
+    given = Own() if as_class else loss
+    model = compiled(Echo(), "sgd", given, learning_rate=1, gradient_accumulation_steps=3)
+    history = model.fit(output, y, batch_size=2, shuffle=False, verbose=0)
+    assert history.history["loss"] == [pytest.approx(expected.item(), 1e-5)]
+    assert 1 - model.module.weight.item() == pytest.approx(factor.grad.item(), abs=1e-5)
+
+
+def test_a_functions_batch_with_nothing_but_padding_adds_nothing():
+    output = torch.randn(7, 3)
+    found = score(output, PADDED, lambda pred, y: F.cross_entropy(pred, y), None, 2)
+    assert found == pytest.approx(F.cross_entropy(output, PADDED).item())
 
 
 @pytest.mark.parametrize(
