@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from kerastorch import LoadError
 from kerastorch._base.messages import suggest
+from kerastorch.callbacks import CSVLogger
 from kerastorch.sklearn._building import FROM_DATA, default_network
 from kerastorch.sklearn._copying import copied
 from kerastorch.sklearn._options import REQUIRED, Part, arguments_of, named_callbacks
@@ -102,6 +103,9 @@ class Parameters(Storable):
         # scikit-learn's own deep copy would copy a study, and fail on a file or on weight_norm.
         params = self.get_params(deep=False)
         plain = copied({k: value for k, value in params.items() if not _clones_itself(value)})
+        for callback in named_callbacks(plain).values():
+            if isinstance(callback, CSVLogger):
+                callback._share_between_clones()  # Or each fold would replace the rows of the last.
         stand_in: Any = object.__new__(type(self))
         vars(stand_in).update(vars(self), **{name: _Copy(value) for name, value in plain.items()})
         twin = Storable.__sklearn_clone__(stand_in)
