@@ -11,8 +11,7 @@ from kerastorch._migrations import Retired
 
 def as_plain(state: Retired) -> dict[str, Any]:
     """Return the `_state` of an old `Model` as version 1 of `_pickling.as_plain`."""
-    kept = ("module", "devices", "missing", "frozen", "target_key", "history", "warned")
-    plain = {"version": 1, "training_id": state.lineage, **{k: vars(state)[k] for k in kept}}
+    plain = {**vars(state), "version": 1, "training_id": state.lineage}
     if state.setup is None:
         return plain
     updater, objective = state.setup.updater, state.setup.objective
@@ -41,5 +40,5 @@ def as_plain(state: Retired) -> dict[str, Any]:
 def _schedule(scheduling: Retired) -> Any:
     if "_peaks" not in vars(scheduling):
         return scheduling.scheduler.state_dict()
-    own = {key: vars(scheduling)[f"_{key}"] for key in ("total", "peaks", "set")}
-    return {"step": scheduling.steps_done, **own}
+    counts = {key: vars(scheduling)[f"_{key}"] for key in ("total", "peaks", "set")}
+    return {"step": scheduling.steps_done, **counts}

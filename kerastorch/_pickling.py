@@ -19,7 +19,7 @@ from kerastorch.optimizers._scheduling import build_drivers
 from kerastorch.regularizers._penalty import penalty_for
 
 VERSION = 1
-_AS_THEY_ARE = ("missing", "frozen", "target_key", "history", "training_id", "warned")
+_AS_THEY_ARE = ("missing", "history", "warned", "shard")  # Beside the `TrainingRecord`.
 
 
 def as_plain(learner: Learner) -> dict[str, Any]:
@@ -41,16 +41,8 @@ def as_plain(learner: Learner) -> dict[str, Any]:
             "frozen_out": updater.frozen_out,
             "rate_asked": updater.rate_asked,
         }
-    return {
-        "version": VERSION,
-        "columns": learner.columns,
-        "inputs": learner.inputs,
-        "untouched": learner.untouched,
-        "shard": learner.shard,
-        "weights": learner.family.weights_apart(),
-        "class_names": learner.class_names,
-        **plain,
-    }
+    weights = learner.family.weights_apart()
+    return {"version": VERSION, "weights": weights, **learner.record(), **plain}
 
 
 def from_plain(plain: dict[str, Any]) -> Learner:
@@ -61,10 +53,8 @@ def from_plain(plain: dict[str, Any]) -> Learner:
         )
     learner = Learner(plain["module"], plain["devices"], ONE_PROCESS, History)
     learner.family.take_weights(plain.get("weights", []))
-    vars(learner).update({name: plain[name] for name in _AS_THEY_ARE})
-    learner.class_names = plain.get("class_names", [])
-    learner.inputs, learner.shard = plain.get("inputs"), plain.get("shard", False)
-    learner.columns, learner.untouched = plain.get("columns", {}), plain.get("untouched")
+    vars(learner).update({name: plain[name] for name in _AS_THEY_ARE if name in plain})
+    learner.load_record(plain)
     if (compiled := plain.get("compiled")) is None:
         return learner
     settings, optimizers = Settings(**compiled["settings"]), compiled["optimizers"]

@@ -1,10 +1,11 @@
 """`Learner`: all that a model holds from one call to the next. It is what is saved."""
 
+import copy
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -50,7 +51,34 @@ class Setup:
     penalty: Penalty | None
 
 
-class Learner:
+@dataclass(eq=False, repr=False)
+class TrainingRecord:
+    """What a model remembers as plain data. Files and pickles hold every field that is here."""
+
+    frozen: set[str] = field(default_factory=set)  # Submodules that stay in eval mode.
+    # The parameters and buffers that all training has left alone. None before there was any.
+    untouched: set[str] | None = None
+    target_key: str | None = None
+    class_names: list[str] = field(default_factory=list)  # If the training data names them.
+    inputs: Any = None  # Those of the latest fit, with no rows: `summary` needs their form.
+    columns: dict[str, list[str]] = field(default_factory=dict)  # Of the frames that it trained on.
+    # Names this training across saves and loads, so a checkpoint knows its own best file.
+    training_id: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def record(self) -> dict[str, Any]:
+        """Return the fields as they are now, with each set as a sorted list."""
+        values = {one.name: getattr(self, one.name) for one in fields(self)}
+        return {k: sorted(v) if isinstance(v, set) else copy.copy(v) for k, v in values.items()}
+
+    def load_record(self, saved: Mapping[str, Any]) -> None:
+        """Take the fields up. One that an earlier release did not have gets its default."""
+        for name, default in vars(TrainingRecord()).items():
+            setattr(self, name, copy.copy(saved.get(name, default)))
+        self.frozen = set(self.frozen)
+        self.untouched = None if self.untouched is None else set(self.untouched)
+
+
+class Learner(TrainingRecord):
     shard: Any = False  # As `Model` got it, for the workers that a fit starts.
 
     def __init__(
@@ -60,24 +88,14 @@ class Learner:
         workers: Workers,
         new_history: Callable[[], HistoryRecord],
     ) -> None:
+        super().__init__()
         self.module, self.family, self.lock = module, family_of(module), ModuleLock.of(module)
         self.devices = devices  # More than one if fit starts workers of its own.
         self.strategy = strategy_for(devices[0], "float32", workers, module)
         self.setup: Setup | None = None
         self.missing: str | None = None  # Why a loaded model cannot train, and what to do.
-        self.frozen: set[str] = set()  # Submodules that stay in eval mode.
-        # The parameters and buffers that all training has left alone. None before there was any.
-        self.untouched: set[str] | None = None
-        self.target_key: str | None = None
-        self.class_names: list[str] = []  # Of the training data, where it names them.
-        self.inputs: Any = (
-            None  # Those of the latest fit, with no rows: `summary` needs their form.
-        )
-        self.columns: dict[str, list[str]] = {}  # Of the frames that it was trained on.
         self.history: HistoryRecord | None = None
         self._new_history = new_history
-        # Names this training across saves and loads, so a checkpoint knows its own best file.
-        self.training_id = secrets.token_hex(8)
         self.warned: set[str] = set()
         self.flags = TrainableFlags(module, self.frozen)
         self.resting: set[str] = set()  # Not frozen, but put in eval mode to stay.
@@ -282,16 +300,9 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what training has changed, other than the module's own tensors."""
-        state: dict[str, Any] = {
-            "frozen": sorted(self.frozen),
-            "untouched": None if self.untouched is None else sorted(self.untouched),
-            "target_key": self.target_key,
-            "columns": dict(self.columns),
-            "class_names": self.class_names,
-            "inputs": self.inputs,
-            "lineage": self.training_id,
-            "history": None if self.history is None else self.history.state_dict(),
-        }
+        state = self.record()
+        state["lineage"] = state.pop("training_id")  # As files spell it.
+        state["history"] = None if self.history is None else self.history.state_dict()
         if self.setup is not None:
             state["updater"] = self.setup.updater.state_dict()
             state["outputs"] = self.setup.objective.state_dict()
@@ -300,11 +311,7 @@ class Learner:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.frozen, self.class_names = set(state["frozen"]), state.get("class_names", [])
-        self.target_key, self.training_id = state["target_key"], state["lineage"]
-        self.untouched = None if state.get("untouched") is None else set(state["untouched"])
-        self.inputs = state.get("inputs")
-        self.columns = dict(state.get("columns", {}))
+        self.load_record({**state, "training_id": state["lineage"]})
         if state["history"] is not None:
             self.history = self.history or self._new_history()
             self.history.load_state_dict(state["history"])
