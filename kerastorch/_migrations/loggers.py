@@ -10,5 +10,5 @@ def csv_logger_state(state: dict[str, Any]) -> dict[str, Any]:
     rows = [{key: cell or "" for key, cell in row.items()} for row in state["rows"]]
     return {
         "sent": [state.get("last_step") or -1, []],
-        "place": {"count": 0, "checksum": 0, "tail": rows},
+        "place": {"count": 0, "checksum": 0, "earlier": [0, 0], "tail": rows},
     }

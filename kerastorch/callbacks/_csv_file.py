@@ -64,6 +64,7 @@ class CsvFile:
             self._lock = FileLock(Path(gettempdir(), f"kerastorch-{name}.lock"))
         self._spool: Spool | None = None
         self._count = self._checksum = 0  # Of the rows that a kill cannot take.
+        self._earlier = [0, 0]  # The same, of the rows that were there before this fit.
         self._tail: list[Row] = []  # Those after them. The last may yet be replaced.
         self._kept: list[Row] | None = None  # What the file is cut to when it gets a row.
 
@@ -73,7 +74,7 @@ class CsvFile:
 
     def start(self, kept: list[Row], is_all: bool) -> None:
         """Go on from the file's first rows. Until there is a new one, the others stay too."""
-        self._count, self._checksum = len(kept), _checksum(kept)
+        self._count, self._checksum = self._earlier = [len(kept), _checksum(kept)]
         self._kept = None if is_all and isinstance(self._path, Path) else kept
 
     def resume(self, place: dict[str, Any], keeps_later_rows: bool) -> bool:
@@ -93,7 +94,13 @@ class CsvFile:
             self.start(found, is_all=True)
         else:
             self.add(tail)
+        self._earlier = place["earlier"]
         return True
+
+    def before_fit(self, rows: list[Row], place: dict[str, Any]) -> list[Row]:
+        """Return `rows` without what is left of the fit at `place`, if that can be told."""
+        count, checksum = place["earlier"]
+        return rows[:count] if _checksum(rows[:count]) == checksum else rows
 
     def add(self, rows: Sequence[Row], updates_last: bool = False) -> None:
         """Append rows. With `updates_last`, the one row joins the last that was added."""
@@ -114,7 +121,12 @@ class CsvFile:
         """Return what a backup needs to find these rows again."""
         if self._spool is not None and len(self._tail) > 1:
             self._spool.upload(self._upload_part)
-        return {"count": self._count, "checksum": self._checksum, "tail": list(self._tail)}
+        return {
+            "count": self._count,
+            "checksum": self._checksum,
+            "earlier": self._earlier,
+            "tail": list(self._tail),
+        }
 
     def close(self) -> None:
         if self._spool is not None:

@@ -63,12 +63,13 @@ class CSVLogger(FileLogger):
         self._files = file = CsvFile(path, self.separator, self._is_shared)
         place, self._place = self._place, None
         # What follows the rows of a finished run is another fit's.
-        if place and file.resume(place, self._is_shared or self._status == "finished"):
+        if place and file.resume(place, self._status == "finished"):
             return
         keeps_all = self.append or self._is_shared
         rows = file.read() if keeps_all or first else []
         kept = [row for row in rows if keeps_all or _number(row, "epoch") < first]
-        file.start(kept, is_all=keeps_all)
+        kept = file.before_fit(kept, place) if place and not self._is_shared else kept
+        file.start(kept, is_all=keeps_all and len(kept) == len(rows))
         if kept and _number(kept[-1], "epoch") < first and not self._is_shared:
             self._earlier_steps = max(_number(kept[-1], "step"), 0)
         if place:  # The file has been lost or replaced since the backup.
@@ -91,8 +92,8 @@ class CSVLogger(FileLogger):
         super()._take_up(state)
         self._place = state["place"]
 
-    def _schedule(self) -> None:
-        self._call_every(self.log_freq)
+    def _schedule_logging(self) -> None:
+        self._log_step_every(self.log_freq)
 
     def _rewinds(self) -> str | None:
         return str(self.filename) if self.append and not self._is_shared else None
@@ -104,15 +105,15 @@ class CSVLogger(FileLogger):
         has_limit = self.fit_state.max_steps is not None
         return has_limit or self.log_freq != "epoch" or validates_by_clock(self)
 
-    def _step_logs(self) -> Mapping[str, Any]:
-        return {} if self.fit_state.ends_epoch else super()._step_logs()
+    def _read_step_logs(self) -> Mapping[str, Any]:
+        return {} if self.fit_state.ends_epoch else super()._read_step_logs()
 
-    def _values(self, logs: Mapping[str, Any], epoch: int | None, sent: list[str]) -> Row:
+    def _values_to_log(self, logs: Mapping[str, Any], epoch: int | None, sent: list[str]) -> Row:
         state = self.fit_state
         return self._row(logs, state.epoch if epoch is None else epoch, state.step)
 
     def _row(self, logs: Mapping[str, Any], epoch: int, step: int | None) -> Row:
-        place = {"step": step and self._first_step + step} if self._is_by_steps() else {}
+        place = {"step": step and self._steps_before_fit + step} if self._is_by_steps() else {}
         row = with_place(dict(sorted(logs.items())), epoch=epoch, **place)
         return {as_cell(key): as_cell(value) for key, value in row.items()}
 

@@ -38,7 +38,9 @@ class FileLogger(Logger):
     def _start_file(self) -> Location | None:
         """Say where this logger's first state is kept, which stands in for a backup until then."""
         backups = [one for one in self.fit_state.callbacks if isinstance(one, BackupAndRestore)]
-        if not backups or (name := self._rewinds()) is None or self.model.worker_rank > 0:
+        # A subclass may not pass the end on, and its finished run would then be taken back.
+        hears_the_end = getattr(self.on_train_end, "__func__", None) is Logger.on_train_end
+        if not (backups and hears_the_end) or (name := self._rewinds()) is None:
             return None
         return as_path(backups[0].backup_dir) / f"kerastorch-log-{zlib.crc32(name.encode())}.json"
 
@@ -51,17 +53,17 @@ class FileLogger(Logger):
             with atomic_write(start) as temporary:
                 temporary.write_text(json.dumps(self.state_dict()))
 
-    def _end_run(self) -> None:
+    def _after_last_epoch(self) -> None:
         if (start := self._start_file()) is not None:
             remove(start)
 
-    def _send_settings(self, is_new: bool) -> None:
+    def _log_new_settings(self, is_new: bool) -> None:
         pass
 
-    def _step_logs(self) -> Mapping[str, Any]:
+    def _read_step_logs(self) -> Mapping[str, Any]:
         return self.fit_state.read_logs()
 
-    def _call(self, function: Callable[[], None]) -> None:
+    def _try(self, function: Callable[[], None]) -> None:
         if self.model.worker_rank == 0:
             function()
 

@@ -50,9 +50,9 @@ class Logger(Callback):
     run_id: str | None = None
     _is_open = False
     _retries_opening = True
-    _first_step = 0  # The steps that earlier fits have logged to this run.
+    _steps_before_fit = 0  # The steps that earlier fits have logged to this run.
     _sent: tuple[int, list[str]] = (-1, [])  # The latest step, and its keys.
-    _logged_settings: dict[str, str] | None = None
+    _settings_as_logged: dict[str, str] | None = None
 
     def __init__(
         self, *, log_freq: LogFrequency = "epoch", settings: Mapping[str, Any] | None = None
@@ -85,9 +85,9 @@ class Logger(Callback):
         self._last_fit = (self.run_id, max(self._sent[0], 0))
         self.run_id, self._is_open, self._has_begun, self._has_warned = None, False, False, False
         self._status: Status = "failed"
-        self._first_step, self._sent, self._logged_settings = 0, (-1, []), None
+        self._steps_before_fit, self._sent, self._settings_as_logged = 0, (-1, []), None
         self._may_open = True
-        self._schedule()
+        self._schedule_logging()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # Not sooner, since only now is it known whether there is a run to go on in.
@@ -95,7 +95,7 @@ class Logger(Callback):
             with keeping_random_state(self.model.device):
                 self._open()
         self._has_begun = True
-        self._reopen()
+        self._open_if_closed()
 
     def on_validation_result(self, logs: Any = None) -> None:
         if not self.fit_state.ends_epoch:
@@ -108,20 +108,20 @@ class Logger(Callback):
     def on_train_end(self, logs: Any = None) -> None:
         self._status = "finished"
         if self._has_begun:  # It may have been resumed with nothing left to train.
-            self._reopen()
-            self._end_run()
+            self._open_if_closed()
+            self._try(self._after_last_epoch)
 
     def release_resources(self) -> None:
         if self._is_open and not self.fit_state.is_fitting:
             self._is_open, history = False, self.model.history
-            self._call(lambda: self.close("paused" if history.paused else self._status))
+            self._try(lambda: self.close("paused" if history.paused else self._status))
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "run_id": self.run_id,
             "sent": list(self._sent),
-            "first_step": self._first_step,
-            "settings": self._logged_settings,
+            "first_step": self._steps_before_fit,
+            "settings": self._settings_as_logged,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -132,13 +132,16 @@ class Logger(Callback):
 
     def _take_up(self, state: dict[str, Any]) -> None:
         self.run_id, self._sent = state.get("run_id"), tuple(state.get("sent", (-1, [])))
-        self._first_step, self._logged_settings = state.get("first_step", 0), state.get("settings")
+        self._steps_before_fit, self._settings_as_logged = (
+            state.get("first_step", 0),
+            state.get("settings"),
+        )
 
-    def _schedule(self) -> None:
-        if self._call_every(self.log_freq):
+    def _schedule_logging(self) -> None:
+        if self._log_step_every(self.log_freq):
             _ = self.fit_state.gradient_norm  # Asking has it measured from now on.
 
-    def _call_every(self, freq: LogFrequency) -> bool:
+    def _log_step_every(self, freq: LogFrequency) -> bool:
         if freq != "epoch":
             every = freq if isinstance(freq, Every) else Every(steps=int(freq))
             self.fit_state.call_every(every, self._log_step)
@@ -147,25 +150,25 @@ class Logger(Callback):
     def _open(self) -> None:
         before = self.run_id
         self.run_id, self._is_open = self.open(before), True
-        is_new = not self._has_begun or self.run_id != before
+        is_new, self._has_begun = not self._has_begun or self.run_id != before, True
         if is_new:
-            self._first_step = self._steps_in_run()
-        self._call(lambda: self._send_settings(is_new))
+            self._steps_before_fit = self._steps_in_run()
+        self._try(lambda: self._log_new_settings(is_new))
 
-    def _reopen(self) -> None:
+    def _open_if_closed(self) -> None:
         if self._may_open and not self._is_open:
             self._may_open = self._retries_opening
-            self._call(self._open)
+            self._try(self._open)
 
     def _steps_in_run(self) -> int:
         """Return how many steps earlier fits have logged to the run that has just been opened."""
         run_id, steps = self._last_fit
         return steps if run_id is not None and run_id == self.run_id else 0
 
-    def _send_settings(self, is_new: bool) -> None:
+    def _log_new_settings(self, is_new: bool) -> None:
         settings = {**run_settings(self), **(self.settings or {})}
-        before = self._logged_settings
-        self._logged_settings = now = {str(k): repr(plain(v)) for k, v in settings.items()}
+        before = self._settings_as_logged
+        self._settings_as_logged = now = {str(k): repr(plain(v)) for k, v in settings.items()}
         if is_new:
             # Training moves an optimizer's values, so they cannot show an edit to the script.
             self.log_settings({**optimizer_settings(self), **settings})
@@ -173,16 +176,16 @@ class Logger(Callback):
             self.log_settings({k: v for k, v in settings.items() if str(k) in dict(changed)})
 
     def _log_step(self) -> None:
-        self._send(self._step_logs())
+        self._send(self._read_step_logs())
         self.fit_state.end_interval()
 
-    def _step_logs(self) -> Mapping[str, Any]:
+    def _read_step_logs(self) -> Mapping[str, Any]:
         state = self.fit_state
         losses = [loss for loss in state.gather(state.batch_loss) if loss is not None]
         latest = {"batch_loss": sum(losses) / len(losses)} if losses else {}
         return {**latest, "gradient_norm": state.gradient_norm, **state.read_logs()}
 
-    def _end_run(self) -> None:
+    def _after_last_epoch(self) -> None:
         """Have the run end on the scores of the weights that the model ends with."""
         history, step = self.model.history, self.fit_state.step
         found = [one for one in self.fit_state.callbacks if isinstance(one, EarlyStopping)]
@@ -203,20 +206,20 @@ class Logger(Callback):
     def _send(self, logs: Mapping[str, Any], epoch: int | None = None, ahead: int = 0) -> None:
         if not logs or self.model.worker_rank > 0:
             return
-        self._reopen()
-        step = self._first_step + self.fit_state.step + ahead
+        self._open_if_closed()
+        step = self._steps_before_fit + self.fit_state.step + ahead
         sent = self._sent[1] if self._sent[0] == step else []
-        values = self._values(logs, epoch, sent)
+        values = self._values_to_log(logs, epoch, sent)
         if values and self._is_open:
-            self._call(lambda: self.log_values(values, step))
+            self._try(lambda: self.log_values(values, step))
         self._sent = (step, list(dict.fromkeys([*sent, *values])))
 
-    def _values(self, logs: Mapping[str, Any], epoch: int | None, sent: list[str]) -> Any:
+    def _values_to_log(self, logs: Mapping[str, Any], epoch: int | None, sent: list[str]) -> Any:
         """Return what `log_values` gets, given the keys that this step has had."""
         values = numbers_in(with_place(logs, epoch=epoch))
         return {key: value for key, value in values.items() if key not in sent}
 
-    def _call(self, function: Callable[[], None]) -> None:
+    def _try(self, function: Callable[[], None]) -> None:
         if self.model.worker_rank > 0:
             return
         try:

@@ -57,7 +57,7 @@ class MLflowRun:
         for key, value in tags.items():
             if value is not None:
                 client.set_tag(self.run_id, _mended(key), value, synchronous=True)
-        steps = self._read()
+        steps, self._steps = self._read(), {}  # Nothing that the run has yet is of this fit.
         self.last_step = max(steps.get(_mended(key), 0) for key in keys)
 
     def deliver(self, entries: list[Entry]) -> None:

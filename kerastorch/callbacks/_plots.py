@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
 from kerastorch._base.files import PathLike, as_path, atomic_write
 
@@ -139,6 +139,8 @@ def _new_figure(width: float, height: float, path: object) -> Figure:
 def _save(figure: Figure, path: PathLike) -> None:
     from matplotlib import rcParams
 
+    if hasattr(path, "write"):  # An open file.
+        return figure.savefig(cast(IO[bytes], path))
     target = as_path(path)
     if not target.suffix:
         target = target.with_name(f"{target.name}.{rcParams['savefig.format']}")

@@ -191,9 +191,9 @@ class TensorBoard(FileLogger):
         super()._take_up(state)
         self._place = state.get("place")
 
-    def _schedule(self) -> None:
+    def _schedule_logging(self) -> None:
         if isinstance(self.update_freq, Every):
-            self._call_every(self.update_freq)
+            self._log_step_every(self.update_freq)
         for freq, write in (
             (self.histogram_freq, self._write_weights),
             (self.embeddings_freq, self._write_embeddings),
@@ -208,12 +208,12 @@ class TensorBoard(FileLogger):
         """A model that trains on in one folder continues its curves."""
         state = self.fit_state
         has_trained = state.total_updates or state.arguments["initial_epoch"]
-        if self._has_begun or not (self._has_events and has_trained):
+        if self.fit_state.step or not (self._has_events and has_trained):
             return 0
         return max(self._last_fit[1], state.total_updates)
 
     def _at_step(self, write: Callable[[int], None]) -> None:
-        write(self._first_step + self.fit_state.step)
+        write(self._steps_before_fit + self.fit_state.step)
 
     def _write_logs(self, tag: str, logs: Mapping[str, Any], step: int) -> None:
         training = {key: value for key, value in logs.items() if not key.startswith("val_")}

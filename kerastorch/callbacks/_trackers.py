@@ -74,7 +74,9 @@ class RemoteLogger(Logger):
     def log_settings(self, settings: dict[str, Any]) -> None:
         # A user's own object is known by its text.
         named = {str(key): _by_value(value) for key, value in settings.items()}
-        self._put(Entry("settings", named, self._first_step + self.fit_state.step, time.time()))
+        self._put(
+            Entry("settings", named, self._steps_before_fit + self.fit_state.step, time.time())
+        )
 
     def log_values(self, values: dict[str, float], step: int) -> None:
         self._put(Entry("values", dict(values), step, time.time()))
@@ -172,7 +174,7 @@ class MLflow(RemoteLogger):
         run = MLflowRun(mlflow, uri, given or run_id or "", ends=not active)
         if run.run_id != run_id:  # A resumed run needs no answer, and so trains while none comes.
             tags = {**(self.tags or {}), "mlflow.runName": self.run_name}
-            keys = [*self.fit_state.log_keys, "restored_epoch"]
+            keys = [*self.fit_state.log_keys, "epoch", "restored_epoch"]
             open_within(self.timeout, partial(run.start, self.experiment_name, tags, keys))
         return run
 

@@ -112,13 +112,27 @@ def test_logs_resume_on_an_s3_server(s3_url, tmp_path):
     assert (tmp_path / "got/history.png").read_bytes()[1:4] == b"PNG"
 
 
-def test_a_csv_that_was_lost_gets_its_epochs_back_from_the_backup(tmp_path):
+@pytest.mark.parametrize("lines", [0, 2])
+def test_a_csv_that_has_lost_rows_gets_its_epochs_back_from_the_backup(tmp_path, lines):
     path, backup = tmp_path / "log.csv", BackupAndRestore(tmp_path / "backup")
-    crash(fit, CSVLogger(path), backup, 7, killed=False)
-    path.unlink()
-    fit(CSVLogger(path), backup)
+    crash(fit, CSVLogger(path, append=True), backup, 7, killed=False)
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:lines]))
+    fit(CSVLogger(path, append=True), backup)
     fit(CSVLogger(tmp_path / "whole.csv"))
     assert text(path) == text(tmp_path / "whole.csv")
+
+
+def test_a_subclass_that_keeps_the_end_to_itself_loses_no_finished_run(tmp_path):
+    class Quiet(CSVLogger):
+        def on_epoch_begin(self, epoch, logs=None):
+            pass
+
+        def on_train_end(self, logs=None):
+            pass
+
+    for _ in range(2):
+        fit(Quiet(tmp_path / "log.csv", append=True), BackupAndRestore(tmp_path), epochs=2)
+    assert column(tmp_path / "log.csv") == [0, 1, 0, 1]
 
 
 def test_a_finished_stage_that_is_run_again_leaves_the_next_stages_rows(folder, tmp_path):

@@ -1,5 +1,6 @@
 """What the running means cover, and which epochs are validated."""
 
+import csv
 import itertools
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import kerastorch as kt
 from kerastorch import Every
-from kerastorch.callbacks import BackupAndRestore, EarlyStopping
+from kerastorch.callbacks import BackupAndRestore, CSVLogger, EarlyStopping
 from tests.long_runs.jobs import AtBatch, X, Y, build, weights
 
 _generator = torch.Generator().manual_seed(2)
@@ -56,6 +57,14 @@ def test_an_endless_stream_reports_the_means_since_the_last_validation():
     for row, span in zip(history.validations, [(0, 5), (5, 10), (10, 12)], strict=True):
         assert_covers(row, *span)
     assert_covers(history.rows[0], 10, 12)
+
+
+def test_a_log_by_steps_starts_the_means_again_too(tmp_path):
+    logger = CSVLogger(tmp_path / "log.csv", log_freq=4)
+    still().fit(Stream(), max_steps=12, verbose=0, callbacks=[logger], **VALIDATED)
+    rows = csv.DictReader((tmp_path / "log.csv").read_text().replace("NA", "nan").splitlines())
+    for row, span in zip(rows, itertools.pairwise([0, 4, 5, 8, 10, 12]), strict=True):
+        assert_covers({key: float(value) for key, value in row.items()}, *span)
 
 
 def test_a_stream_that_ends_has_the_whole_epoch_in_its_row():
