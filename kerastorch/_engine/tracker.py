@@ -19,7 +19,7 @@ from kerastorch._migrations.metrics import tracker_state
 from kerastorch.losses._base import Term
 from kerastorch.losses._heads import Head
 from kerastorch.metrics._base import Metric
-from kerastorch.metrics._nans import is_known_free_of_nan, nan_probes
+from kerastorch.metrics._nans import nan_probes
 from kerastorch.metrics._sums import Sums
 
 Logs = dict[str, Any]
@@ -170,7 +170,7 @@ class Tracker:
                 head = tracked.head
                 output, target, weights = head.pick(y_pred, y, weight, size)
                 output = map_tensors(Tensor.detach, output)
-                if not (is_filler or is_known_free_of_nan(output)):
+                if not is_filler:
                     self._probe(head, output, target)
             rows = (output, target, weights if tracked.weighted else None)
             if self.workers.count > 1 and not metric._mergeable:

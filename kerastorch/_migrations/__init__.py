@@ -47,7 +47,27 @@ FORMAT_1: Moves = {
     "losses._resolve": {"FunctionLoss": "losses._functions:FunctionLoss", "OwnLoss": None},
 }
 
+
+def _public(package: str, names: str) -> dict[str, str]:
+    return {name: f"{package}:{name}" for name in names.split()}
+
+
 FORMAT_2: Moves = {
+    "metrics._keras": _public(
+        "metrics",
+        """BinaryAccuracy BinaryCrossentropy CategoricalAccuracy CategoricalCrossentropy
+        CategoricalHinge ConcordanceCorrelation CosineSimilarity Hinge KLDivergence LogCoshError
+        MeanAbsoluteError MeanAbsolutePercentageError MeanMetricWrapper MeanSquaredError
+        MeanSquaredLogarithmicError PearsonCorrelation Poisson R2Score RootMeanSquaredError
+        SparseCategoricalAccuracy SparseCategoricalCrossentropy SparseTopKCategoricalAccuracy
+        SquaredHinge TopKCategoricalAccuracy""",
+    ),
+    "metrics._keras_counts": _public(
+        "metrics",
+        """BinaryIoU F1Score FBetaScore FalseNegatives FalsePositives MeanIoU OneHotIoU
+        OneHotMeanIoU PrecisionAtRecall RecallAtPrecision SensitivityAtSpecificity
+        SpecificityAtSensitivity TrueNegatives TruePositives""",
+    ),
     "_tools": {},
     "_tools.rate_finder": {"RateSweep": "_rate_finder:RateSweep"},
     "losses._keras": {"Loss": "losses:Loss"},

@@ -132,6 +132,8 @@ def put_together(value: Any, attributes: dict[str, Any]) -> None:
         Optimizer.__setstate__(value, attributes)
         if scheduled:
             StepTracker(value)
+    elif isinstance(value, BuiltIn):
+        BuiltIn.__setstate__(value, {k: item for k, item in attributes.items() if k != "_sums"})
     elif attributes:
         vars(value).update(attributes)
     if isinstance(value, BuiltIn):

@@ -70,8 +70,7 @@ class OutputSpec:
     found_axis: int | None = None  # From an earlier batch, since a later one may have T == C.
     may_ignore: bool = True  # False once all targets are known to be free of ignore_index.
     targets_checked: bool = False
-    # The loss is one of Keras's classes. So are its habits: classes are last where two axes fit,
-    # and its metric classes read the output as it is.
+    # The loss or metric has one of Keras's names, so classes are last where two axes fit.
     keras: bool = False
     quantiles: tuple[float, ...] = ()  # Where the last axis has a column for each of several.
 

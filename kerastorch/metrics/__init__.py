@@ -4,34 +4,20 @@ from typing import TYPE_CHECKING
 
 from kerastorch._base.missing_names import explain_missing as _explain_missing
 from kerastorch.metrics._base import Metric
-from kerastorch.metrics._classification import F1, Accuracy, IoU, Precision, Recall, TopKAccuracy
-from kerastorch.metrics._keras import (
+from kerastorch.metrics._classification import (
+    F1,
+    Accuracy,
     BinaryAccuracy,
-    BinaryCrossentropy,
     CategoricalAccuracy,
-    CategoricalCrossentropy,
-    CategoricalHinge,
-    ConcordanceCorrelation,
-    CosineSimilarity,
-    Hinge,
-    KLDivergence,
-    LogCoshError,
-    MeanAbsoluteError,
-    MeanAbsolutePercentageError,
-    MeanMetricWrapper,
-    MeanSquaredError,
-    MeanSquaredLogarithmicError,
-    PearsonCorrelation,
-    Poisson,
-    R2Score,
-    RootMeanSquaredError,
+    IoU,
+    Precision,
+    Recall,
     SparseCategoricalAccuracy,
-    SparseCategoricalCrossentropy,
     SparseTopKCategoricalAccuracy,
-    SquaredHinge,
+    TopKAccuracy,
     TopKCategoricalAccuracy,
 )
-from kerastorch.metrics._keras_counts import (
+from kerastorch.metrics._counts import (
     BinaryIoU,
     F1Score,
     FalseNegatives,
@@ -47,10 +33,36 @@ from kerastorch.metrics._keras_counts import (
     TrueNegatives,
     TruePositives,
 )
-from kerastorch.metrics._losses import Perplexity
-from kerastorch.metrics._means import Mean, Sum
+from kerastorch.metrics._losses import (
+    BinaryCrossentropy,
+    CategoricalCrossentropy,
+    CategoricalHinge,
+    Hinge,
+    KLDivergence,
+    LogCoshError,
+    MeanSquaredLogarithmicError,
+    Perplexity,
+    Poisson,
+    SparseCategoricalCrossentropy,
+    SquaredHinge,
+)
+from kerastorch.metrics._means import Mean, MeanMetricWrapper, Sum
 from kerastorch.metrics._ranking import AUC, AveragePrecision
-from kerastorch.metrics._regression import MAE, MAPE, MSE, R2, RMSE
+from kerastorch.metrics._regression import (
+    MAE,
+    MAPE,
+    MSE,
+    R2,
+    RMSE,
+    ConcordanceCorrelation,
+    CosineSimilarity,
+    MeanAbsoluteError,
+    MeanAbsolutePercentageError,
+    MeanSquaredError,
+    PearsonCorrelation,
+    R2Score,
+    RootMeanSquaredError,
+)
 from kerastorch.metrics._rescaled import Rescaled
 
 __all__ = [

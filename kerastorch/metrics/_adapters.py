@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +15,15 @@ from kerastorch._base.random import keeping_random_state
 from kerastorch._base.tree import describe, leaves
 from kerastorch._devices.device import CPU
 from kerastorch._devices.transfer import to_float64
-from kerastorch.losses._functions import UserFunction, snake_case
+from kerastorch.losses._functions import UserFunction
+from kerastorch.losses._order import snake_case
 from kerastorch.losses._resolve import name_of
 from kerastorch.losses._spec import OutputSpec, align
 from kerastorch.metrics._base import (
-    Kept,
     Metric,
-    Summed,
+    RowMetric,
+    SumMetric,
+    estimates,
     position_weights,
     total_and_count,
 )
@@ -55,10 +58,10 @@ def _rows(*sides: Any) -> int:
     return next((len(leaf) for leaf in leaves(sides) if getattr(leaf, "ndim", 0)), 1)
 
 
-class FunctionMetric(Summed):
+class FunctionMetric(SumMetric):
     """The mean of a function that returns one value a sample, or one a batch."""
 
-    _per_sample = False
+    _per_sample, _empty = False, math.nan
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(name_of(function))
@@ -86,7 +89,7 @@ class FunctionMetric(Summed):
         return values.reshape(()) * rows, rows
 
 
-class ScipyMetric(Kept):
+class ScipyMetric(RowMetric):
     """The statistic of a function of `scipy.stats`, called once on the whole data."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -99,6 +102,7 @@ class ScipyMetric(Kept):
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
         if weight is not None:
             raise cannot_weigh(self.name, "scipy takes no sample weights")
+        y_pred = estimates(to_float64(y_pred), spec, self.name)
         if y_pred.numel() != len(y_pred):
             raise ValueError(
                 f"{self.name} compares two lists of numbers, but the output has shape "
@@ -107,7 +111,7 @@ class ScipyMetric(Kept):
         y_true = align(y_pred, y_true).flatten()
         kept = spec.kept_flags(y_true) if spec.kind == "binary" else None
         kept = torch.ones_like(y_true, dtype=torch.bool) if kept is None else kept
-        self._keep(spec.values(to_float64(y_pred)).flatten(), y_true, kept)
+        self._keep(y_pred.flatten(), y_true, kept)
 
     def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:
         # The bar may ask after a single row.
@@ -117,7 +121,7 @@ class ScipyMetric(Kept):
         return getattr(result, "statistic", result)
 
 
-class SklearnMetric(Kept):
+class SklearnMetric(RowMetric):
     """A function of `sklearn.metrics`, called once on the labels or scores of the whole data."""
 
     _classes = 0  # As the output has shown. 0 where it is not a choice between classes.
@@ -136,7 +140,7 @@ class SklearnMetric(Kept):
         if parameters[0] not in ("y_true", "y1", "labels_true") and not self._of_features:
             raise TypeError(
                 f"{self.name} takes ({', '.join(parameters[:2])}), not targets and predictions, "
-                "so it cannot be a metric. Call it from a function of (y_pred, y_true)."
+                "so it cannot be a metric. Call it from a function of (y_true, y_pred)."
             )
         self._takes_weights = "sample_weight" in parameters
         inner = getattr(function, "func", function)
@@ -164,8 +168,9 @@ class SklearnMetric(Kept):
                 true = true.argmax(1, keepdim=True)
             kept = spec.kept(true[:, 0])
         elif self._regression or (self._of_gains and y_pred.shape == y_true.shape):
-            guess = spec.values(y_pred) if self._regression else y_pred
-            guess, true = by_label(guess, spec), by_label(align(y_pred, y_true), spec)
+            quantile = getattr(self._function, "keywords", {}).get("alpha", 0.5)
+            guess = estimates(y_pred, spec, self.name, quantile) if self._regression else y_pred
+            guess, true = by_label(guess, spec), by_label(align(guess, y_true), spec)
             kept = spec.kept_flags(true) if spec.kind == "binary" else None
             kept = None if kept is None else kept.all(1)
         else:
@@ -258,6 +263,10 @@ class SklearnMetric(Kept):
         if self._of_features:
             return self._function(y_pred, y_true[:, 0] if y_true.shape[1] == 1 else y_true)
         y_pred, y_true = (v[:, 0] if v.shape[1] == 1 else v for v in (y_pred, y_true))
+        positive = getattr(self._function, "keywords", {}).get("pos_label", 1)
+        if self._wants_scores and y_pred.ndim == 1 and positive == 0:
+            # The rows hold class 1's score, and the function wants that of its positive class.
+            y_pred = -y_pred if self._ranks or self._wants_margins else 1 - y_pred
         if self._names_classes and y_true.ndim == 1:
             # Otherwise they are taken from the targets, which may lack one.
             if self._wants_scores:

@@ -3,27 +3,36 @@
 import copy
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kerastorch._base.messages import check_choice
 from kerastorch._base.missing_names import LeftOut
 from kerastorch._base.tree import describe, named_leaves
 from kerastorch._devices.precision import at_least_float32
-from kerastorch.losses._functions import snake_case, sounds_swapped
-from kerastorch.losses._spec import (
-    OutputSpec,
-    differ_by_a_column,
-    parameter_names,
-    spread,
-    takes_target_first,
+from kerastorch._migrations.metrics import metric_attributes
+from kerastorch.losses._keras_arguments import check_dtype
+from kerastorch.losses._order import (
+    check_call_order,
+    check_probabilities,
+    checks_order,
+    keywords_needed,
+    snake_case,
+    target_first,
+    target_first_by_name,
+    value_range,
 )
-from kerastorch.metrics._direct_calls import check_call, seems_swapped
+from kerastorch.losses._spec import OutputSpec, Scale, differ_by_a_column, spread
+from kerastorch.metrics._nans import nan_probes
 from kerastorch.metrics._sums import Floats, Sums
 from kerastorch.metrics._torchmetrics import get_state, is_torchmetric, set_state
 
+_NAMED_ORDERS: "WeakKeyDictionary[type, bool | None]" = WeakKeyDictionary()
 _INNER = "inner metrics"  # A key that no attribute can have.
 
 
@@ -36,14 +45,17 @@ def _metrics_in(outer: "Metric") -> dict[str, Any]:
 class Metric:
     """A number computed over a whole epoch. Subclass it and write the three methods.
 
-    `name` is the log key. `direction` tells callbacks whether "max" or "min" is better.
+    Set `direction` to "max" or "min" to tell callbacks which is better.
+
+    Args:
+        name: The log key. By default, the class's name in snake case.
 
     Example:
         >>> class WorstError(Metric):
         ...     direction = "min"
         ...     def reset_state(self):
         ...         self.worst = 0.0
-        ...     def update_state(self, y_pred, y_true, sample_weight=None):
+        ...     def update_state(self, y_true, y_pred, sample_weight=None):
         ...         self.worst = max(self.worst, (y_pred - y_true).abs().max().item())
         ...     def result(self):
         ...         return self.worst
@@ -57,7 +69,7 @@ class Metric:
     _per_sample = False  # Known not to depend on which rows share a batch.
     _several = False  # Its result is a vector, so its name is not its log key.
     _of_classes = False  # Shows that the targets are labels, where the loss does not.
-    _of_keras = False  # Its subclasses have Keras's order, unless their names say otherwise.
+    _target_first: bool | None = None  # Where the names of update_state's parameters do not tell.
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or self.name or snake_case(type(self).__name__)
@@ -70,17 +82,29 @@ class Metric:
         """Forget everything. It is called before each pass over the data."""
         raise NotImplementedError(f"{type(self).__name__} must define reset_state().")
 
-    def update_state(self, y_pred: Any, y_true: Any, sample_weight: Any = None) -> None:
-        """Take in one batch. A first parameter named `y_true` gets Keras's order."""
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        """Take in one batch. An override gets the first two in the order that its names show.
+
+        Args:
+            y_true: The targets.
+            y_pred: The module's output.
+            sample_weight: One weight a sample, or one a position.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define update_state().")
 
     def result(self) -> Any:
         """Return the value so far: a number, an array, or a dict of them."""
         raise NotImplementedError(f"{type(self).__name__} must define result().")
 
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Pass one batch to `update_state`, and return the result so far."""
+        self.update_state(*arguments, **keywords)
+        return self.result()
+
     def state_dict(self) -> dict[str, Any]:
         """Return what a backup in mid-epoch must keep. By default, every attribute."""
-        state = {k: copy.deepcopy(v) for k, v in vars(self).items() if not callable(v)}
+        kept = {k: v for k, v in vars(self).items() if isinstance(v, Metric) or not callable(v)}
+        state = {k: copy.deepcopy(v) for k, v in kept.items()}
         inner = {
             place: one.state_dict() if isinstance(one, Metric) else get_state(one)
             for place, one in _metrics_in(self).items()
@@ -98,14 +122,15 @@ class Metric:
     def _update(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
         if differ_by_a_column(y_pred, y_true):
             y_true = y_true.reshape(y_pred.shape)
-        pair = (y_true, y_pred) if self._takes_target_first() else (y_pred, y_true)
-        self.update_state(*pair, **({} if weight is None else {"sample_weight": weight}))
-
-    def _takes_target_first(self) -> bool:
-        if not self._of_keras:
-            return takes_target_first(self.update_state)
-        first, second = [*parameter_names(self.update_state), "", ""][:2]
-        return not sounds_swapped(second, first)
+        options = {} if weight is None else {"sample_weight": weight}
+        if type(self) not in _NAMED_ORDERS:
+            _NAMED_ORDERS[type(self)] = target_first_by_name(self.update_state)
+        if (is_first := _NAMED_ORDERS[type(self)]) is None:
+            if self._target_first is None:
+                trial = partial(_result_after, self, **options)
+                self._target_first = target_first(self.update_state, y_true, y_pred, through=trial)
+            is_first = self._target_first
+        self.update_state(*((y_true, y_pred) if is_first else (y_pred, y_true)), **options)
 
     def _log_names(self) -> list[str]:
         """Return the names of its values, as far as they are known before it has any."""
@@ -116,13 +141,26 @@ class Metric:
         raise NotImplementedError
 
 
+def _result_after(metric: Metric, first: Any, second: Any, **options: Any) -> Any:
+    metric.reset_state()
+    metric.update_state(first, second, **options)
+    return metric.result()
+
+
 def _beside(y_pred: Tensor, value: Any) -> Any:
     if value is None:
         return None
     tensor = torch.as_tensor(value).detach()
     if tensor.device != y_pred.device and tensor.is_floating_point():
-        tensor = tensor.to(y_pred.dtype)  # The device may have no float64.
+        # The device may have no float64.
+        tensor = tensor.to(y_pred.dtype if y_pred.is_floating_point() else torch.float32)
     return tensor.to(y_pred.device)
+
+
+def _is_view(value: Any, of: Tensor) -> bool:
+    if value is of or not isinstance(value, Tensor):
+        return value is of
+    return value.untyped_storage().data_ptr() == of.untyped_storage().data_ptr()
 
 
 def _plain(value: Any) -> Any:
@@ -130,63 +168,65 @@ def _plain(value: Any) -> Any:
 
 
 class BuiltIn(Metric):
-    """A metric that learns from the loss how to read the output. On its own, it takes logits."""
+    """One of our metrics. In `compile` the loss says what the output is, and else the class."""
 
+    from_logits: bool | None = None
     _mergeable = True
     _per_sample = True
-    _alone = OutputSpec(scale="logits")
-    _order_checked = False
-    _handed: tuple[Tensor, Tensor] | None = None  # While a subclass in Keras's order has a batch.
+    _target_first = True  # A subclass has its parent's order, unless its names say otherwise.
+    _assumed: Scale | None = None  # What a direct call is taken to give. Presets take logits.
+    # How a direct call by position is kept from giving another number with its arguments swapped.
+    _order: Literal["checked", "symmetric", "keywords"] = "checked"
+    _saw_nan: bool | Tensor = False  # In a direct call. The tracker watches compiled metrics.
+    _handed: tuple[Tensor, OutputSpec] | None = None  # While a compiled subclass has a batch.
 
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(self, name: str | None = None, dtype: Any = None) -> None:
+        check_dtype(dtype)
         super().__init__(name)
         self.reset_state()
 
-    def update_state(self, y_pred: Any, y_true: Any, sample_weight: Any = None) -> None:
-        if self._handed is not None:  # Its call of super() may have either order.
-            output, target = self._handed
-            is_in_order = y_pred is output or y_true is target
-            is_swapped = y_pred is target or y_true is output
-            if not is_in_order and (is_swapped or seems_swapped(y_pred, y_true, self._of_classes)):
-                y_pred, y_true = y_true, y_pred
-        elif not self._order_checked and "_alone" not in vars(self):
-            self._order_checked = True
-            takes_logits = self._of_classes and not self._spec_alone().keras
-            check_call(self, y_pred, y_true, takes_logits, ranks=isinstance(self, Kept))
-        self._add_alone(y_pred, y_true, sample_weight)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_saw_nan": bool(self._saw_nan)}
 
-    def _add_alone(self, y_pred: Any, y_true: Any, weight: Any) -> None:
-        spec = self._spec_for(y_pred)
-        y_pred = torch.as_tensor(y_pred).detach()
-        if not y_pred.is_complex():
-            y_pred = at_least_float32(y_pred) if y_pred.is_floating_point() else y_pred.float()
-        y_true, weight = (_beside(y_pred, one) for one in (y_true, weight))
-        self._add(y_pred, y_true, weight, copy.copy(spec))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(metric_attributes(type(self), state))
 
-    def _spec_for(self, y_pred: Any) -> OutputSpec:
-        """The loss tells what the output is, but not what a Keras subclass has made of it."""
-        if "_alone" not in vars(self):
-            return self._spec_alone()
-        spec = self._alone
-        if self._handed is None or y_pred is self._handed[0]:
-            return spec
-        y_pred, output = torch.as_tensor(y_pred), self._handed[0]
-        if y_pred.is_floating_point() and not spec.keras:
-            return spec
-        has_classes = y_pred.shape[1:] == output.shape[1:]
-        kind = None if spec.kind == "categorical" and not has_classes else spec.kind
-        scale: Any = None if self._spec_alone().keras else "probabilities"
-        return replace(spec, kind=kind, scale=scale, keras=True)
+    def reset_state(self) -> None:
+        self._saw_nan = False
 
-    def _spec_alone(self) -> OutputSpec:
-        return type(self)._alone
+    @checks_order
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        """Take in one batch.
 
-    def _is_fed(self) -> bool:
-        raise NotImplementedError
+        Args:
+            y_true: The targets, as a tensor, an array or a list.
+            y_pred: The predictions. For classes they are probabilities, unless the metric has
+                `from_logits=True` or is a preset on logits, as `F1` is.
+            sample_weight: One weight a sample, or one a position.
+        """
+        spec, is_assumed = self._spec_of_call(y_pred)
+        y_pred = at_least_float32(torch.as_tensor(y_pred).detach())
+        y_true, weight = (_beside(y_pred, one) for one in (y_true, sample_weight))
+        if not self._looks_at(y_pred):
+            spec.targets_checked = True
+        elif is_assumed:
+            self._check_scale(y_pred, y_true, spec)
+        self._add_called(y_pred, y_true, weight, spec)
+        for probe in nan_probes(y_pred, y_true, spec):
+            self._saw_nan = probe.isnan() | self._saw_nan
 
-    def _is_plain(self) -> bool:
-        """Say whether `update_state` is our own, so that `_add` may be called in its place."""
-        return type(self).update_state is BuiltIn.update_state
+    def result(self) -> Any:
+        """Return the value of all batches since the last reset. It is NaN if an output was."""
+        return _plain(self._value()) * (math.nan if self._saw_nan else 1.0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"saw_nan": bool(self._saw_nan)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saw_nan = state.get("saw_nan", False)
+
+    def _merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        return {"saw_nan": any(state.get("saw_nan") for state in states)}
 
     def _update(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
         if not isinstance(y_pred, Tensor) or not isinstance(y_true, Tensor):
@@ -195,55 +235,152 @@ class BuiltIn(Metric):
                 f"{describe(y_pred)} and {describe(y_true)}. Pass targets, and for several outputs "
                 "pass metrics as a dict, such as {'output_1': ['accuracy']}."
             )
-        if self._is_plain():
-            return self._add(y_pred, y_true, weight, spec)
-        if differ_by_a_column(y_pred, y_true):
-            y_true = y_true.reshape(y_pred.shape)
-        self._alone = spec  # For the subclass's call of super().update_state.
-        self._handed = (y_pred, y_true) if self._takes_target_first() else None
-        try:
-            super()._update(y_pred, y_true, weight, spec)
-        finally:
-            del self._alone, self._handed
+        if not self._is_plain():
+            self._handed = (y_pred, spec)  # For the subclass's call of super().update_state.
+            try:
+                return super()._update(y_pred, y_true, weight, spec)
+            finally:
+                del self._handed
+        told = self._told(spec)
+        must_check = told.scale is None and self._looks_at(y_pred)
+        self._add(y_pred, y_true, weight, told)
+        spec.targets_checked = told.targets_checked
+        if must_check:  # Only now, so that a metric that assumes nothing has raised its own error.
+            self._check_scale(y_pred, y_true, told)
+
+    def _is_plain(self) -> bool:
+        """Say whether `update_state` is ours, so that `_add` may be called in its place."""
+        return type(self).update_state is BuiltIn.update_state
+
+    def _looks_at(self, values: Tensor) -> bool:
+        """Reading values makes the host wait for a device, so there one batch a pass must do."""
+        return values.is_cpu or not self._is_fed()
+
+    def _set_from_logits(self, from_logits: bool | None) -> None:
+        check_choice("from_logits", from_logits, [None, True, False])
+        self.from_logits = from_logits
+
+    def _told(self, spec: OutputSpec) -> OutputSpec:
+        """Return what the loss declares. `from_logits` counts where it declares no scale."""
+        if self.from_logits is None:
+            return spec
+        if spec.scale is None or spec.kind == "regression":
+            return replace(spec, scale="logits" if self.from_logits else "probabilities")
+        if self.from_logits and spec.scale == "probabilities":
+            raise ValueError(
+                f"{self.name} has from_logits=True, but the loss takes probabilities. "
+                "Leave it out: the loss tells the metric what the output is."
+            )
+        return spec
+
+    def _spec_of_call(self, y_pred: Any) -> tuple[OutputSpec, bool]:
+        """Return how to read the argument of `update_state`, and whether its scale is assumed."""
+        if self._handed is None:
+            spec = OutputSpec(keras=self._assumed != "logits")
+        else:
+            output, spec = self._handed
+            spec, shape = copy.copy(spec), torch.as_tensor(y_pred).shape
+            if len(shape) < output.ndim or shape[-1:] == (1,) != output.shape[-1:]:
+                # The subclass has picked a column, or reduced the scores to labels.
+                spec.kind, spec.quantiles = None if spec.kind == "categorical" else spec.kind, ()
+            if spec.scale in ("probabilities", "log_rates") or _is_view(y_pred, output):
+                spec = self._told(spec)
+                return spec, spec.scale is None
+            # The subclass has computed something, and the loss cannot say what that is.
+            spec.scale = None
+        spec = self._told(spec)
+        return replace(spec, scale=spec.scale or self._assumed), not self.from_logits
+
+    def _check_order(self, first: Any, second: Any) -> None:
+        user = f"{type(self).__name__}().update_state"
+        if self._handed is not None:
+            output, spec = self._handed
+            if _is_view(second, output):
+                return
+            is_harmless = self._order == "symmetric" and spec.scale in (None, "probabilities")
+            if _is_view(first, output) and not is_harmless:
+                raise ValueError(
+                    f"{type(self).__name__} passes the output first to super().update_state, "
+                    "which takes (y_true, y_pred). Swap the two."
+                )
+        if self._order == "keywords":
+            raise keywords_needed(user)
+        if self._order == "checked":
+            y_true, y_pred = torch.as_tensor(first), torch.as_tensor(second)
+            check_call_order(
+                user, y_true, y_pred, of_classes=self._of_classes and self._looks_at(y_true)
+            )
+
+    def _check_scale(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> None:
+        """Refuse values that are evidently not on the scale that is assumed for them."""
+        if not self._depends_on_scale(y_pred, y_pred.numel() == y_true.numel(), spec):
+            return
+        if spec.scale != "logits":
+            return check_probabilities(self.name, y_pred)
+        low, high = (None if self._is_fed() else value_range(y_pred)) or (0, 0)
+        # An untrained network's logits may lie between 0 and 1 too, but close together.
+        if 0 <= low < high - 0.5 and high <= 1 and y_pred.float().frac().any():
+            raise ValueError(
+                f"{type(self).__name__} takes logits, but y_pred runs from {low:.3g} to "
+                f"{high:.3g}, as probabilities do. Say which they are: pass from_logits=False or "
+                "from_logits=True."
+            )
+
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        """Say whether logits and probabilities must not be taken for each other."""
+        return False
+
+    def _add_called(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
+        is_whole = not (y_pred.is_floating_point() or y_pred.is_complex())
+        self._add(y_pred.float() if is_whole else y_pred, y_true, weight, spec)
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
         raise NotImplementedError
 
+    def _is_fed(self) -> bool:
+        raise NotImplementedError
 
-class Summed(BuiltIn):
+    def _value(self) -> Any:
+        raise NotImplementedError
+
+
+class SumMetric(BuiltIn):
     """A metric that is a function of a few sums, so it needs no memory of the rows."""
 
     _sums_class = Sums
+    _empty = 0.0  # The value of no data, as in Keras. Those that strings name have NaN.
 
     def reset_state(self) -> None:
+        super().reset_state()
         self._sums = self._sums_class()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = vars(self).items()  # No private class goes into a pickle.
+        state = super().__getstate__().items()  # No private class goes into a pickle.
         # Reading sums changes them, and another thread's pass may be using these.
-        return {k: copy.copy(v).state_dict() if isinstance(v, Sums) else v for k, v in own}
+        return {k: copy.copy(v).state_dict() if isinstance(v, Sums) else v for k, v in state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if (sums := state.get("_sums")) is not None:  # Release 0.1.0 pickled the object.
-            self._sums = self._sums_class()
-            self._sums.load_state_dict(sums if isinstance(sums, list) else sums.state_dict())
-
-    def result(self) -> Any:
-        totals = self._sums.totals()
-        return _plain(self._finish(*totals)) if totals else math.nan
+        super().__setstate__(state)
+        totals, self._sums = vars(self).get("_sums", []), self._sums_class()
+        self._sums.load_state_dict(totals)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sums": self._sums.state_dict()}
+        return super().state_dict() | {"sums": self._sums.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         self._sums.load_state_dict(state["sums"])
 
     def _merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        return {"sums": self._sums_class.merged([state["sums"] for state in states])}
+        sums = self._sums_class.merged([state["sums"] for state in states])
+        return super()._merged(states) | {"sums": sums}
 
     def _is_fed(self) -> bool:
-        return bool(self._sums.totals())
+        return not self._sums.is_empty()
+
+    def _value(self) -> Any:
+        totals = self._sums.totals()
+        return self._finish(*totals) if totals else self._empty
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
         self._sums.add(self._statistics(y_pred, y_true, weight, spec))
@@ -256,36 +393,39 @@ class Summed(BuiltIn):
 
     def _finish(self, *totals: Floats) -> Any:
         """By default the sums are those of `total_and_count`, and the result is their ratio."""
-        return totals[0] / totals[1] if totals[1] else math.nan
+        return totals[0] / totals[1] if totals[1] else self._empty
 
 
-class Kept(BuiltIn):
+class RowMetric(BuiltIn):
     """A metric that needs every row: it keeps predictions, targets and weights on the CPU."""
 
     def reset_state(self) -> None:
+        super().reset_state()
         self._parts: list[tuple[Tensor, ...]] = []
 
-    def result(self) -> Any:
-        rows = self.state_dict()["rows"]
-        if not rows or not len(rows[0]):
-            return math.nan
-        return _plain(self._finish(*(column.numpy() for column in rows)))
-
     def state_dict(self) -> dict[str, Any]:
-        if len(self._parts) > 1 or not all(t.is_cpu for part in self._parts for t in part):
-            columns = zip(*self._parts, strict=True)
-            self._parts = [tuple(torch.cat([part.cpu() for part in column]) for column in columns)]
-        return {"rows": list(self._parts[0]) if self._parts else []}
+        return super().state_dict() | {"rows": self._rows()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         self._parts = [tuple(state["rows"])] if state["rows"] else []
 
     def _merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         columns = zip(*(state["rows"] for state in states if state["rows"]), strict=True)
-        return {"rows": [torch.cat(column) for column in columns]}
+        return super()._merged(states) | {"rows": [torch.cat(column) for column in columns]}
 
     def _is_fed(self) -> bool:
         return bool(self._parts)
+
+    def _value(self) -> Any:
+        rows = self._rows()
+        return self._finish(*(one.numpy() for one in rows)) if rows and len(rows[0]) else math.nan
+
+    def _rows(self) -> list[Tensor]:
+        if len(self._parts) > 1 or not all(t.is_cpu for part in self._parts for t in part):
+            columns = zip(*self._parts, strict=True)
+            self._parts = [tuple(torch.cat([part.cpu() for part in column]) for column in columns)]
+        return list(self._parts[0]) if self._parts else []
 
     def _keep(self, *columns: Tensor) -> None:
         # Copies, since a module may return a buffer that it goes on to reuse.
@@ -295,6 +435,19 @@ class Kept(BuiltIn):
 
     def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:
         raise NotImplementedError
+
+
+def estimates(y_pred: Tensor, spec: OutputSpec, user: str, quantile: float = 0.5) -> Tensor:
+    """Return the output as an estimate of the target: on its scale, and one for each value."""
+    if not spec.quantiles:
+        return spec.values(y_pred)
+    for index, one in enumerate(spec.quantiles):
+        if abs(one - quantile) < 1e-6:
+            return y_pred[..., index]
+    raise ValueError(
+        f"{user} scores the estimate of the quantile {quantile}, but the loss has only "
+        f"{list(spec.quantiles)}. Add {quantile} to them, or pass a function that picks a column."
+    )
 
 
 def position_weights(values: Tensor, weight: Tensor | None, kept: Tensor | None) -> Tensor | None:

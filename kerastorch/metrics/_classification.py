@@ -10,23 +10,25 @@ import torch
 from torch import Tensor
 
 from kerastorch._base.messages import check_choice, check_count, check_number
-from kerastorch.losses._keras_arguments import check_dtype
-from kerastorch.losses._spec import OutputSpec
-from kerastorch.metrics._base import Summed, total_and_count
+from kerastorch.losses._spec import OutputSpec, Scale, align
+from kerastorch.metrics._base import SumMetric, total_and_count
 from kerastorch.metrics._sums import Floats
 from kerastorch.metrics._thresholds import (
     Overlap,
     Thresholds,
-    as_table,
+    are_probabilities,
+    as_matrix,
     by_label,
     checked_thresholds,
     count_classes,
     count_outcomes,
+    is_binary,
+    scores_for,
     share,
     weights_to_count,
 )
 
-Average = Literal["auto", "binary", "micro", "macro", "weighted"]
+Average = Literal["auto", "binary", "micro", "macro", "weighted", None]
 
 
 def decide(y_pred: Tensor, spec: OutputSpec, threshold: float | None, user: str) -> Tensor:
@@ -37,10 +39,15 @@ def decide(y_pred: Tensor, spec: OutputSpec, threshold: float | None, user: str)
 
 
 def predicted_and_true(
-    y_pred: Tensor, y_true: Tensor, spec: OutputSpec, threshold: float | None, user: str
+    y_pred: Tensor,
+    y_true: Tensor,
+    spec: OutputSpec,
+    threshold: float | None,
+    user: str,
+    binary: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None, int]:
     """Return predicted and true labels, which count, and the number of classes (0 if binary)."""
-    if spec.kind_for(y_pred, y_true, user) == "binary":
+    if binary or spec.kind_for(y_pred, y_true, user) == "binary":
         truth, kept = spec.flags(y_pred, y_true, user)
         return decide(y_pred, spec, threshold, user), truth, kept, 0
     scores, labels, kept = spec.labels(y_pred, y_true)
@@ -61,33 +68,54 @@ def _checked(threshold: float | None) -> float | None:
     return threshold
 
 
-class Accuracy(Summed):
+class _Accuracy(SumMetric):
+    direction = "max"
+    _of_classes = True
+
+
+class Accuracy(_Accuracy):
     """The share of labels that are right. For multi-label outputs it is element-wise.
 
-    `threshold` is a probability (0.5 unless given). `task` overrules what the loss implies.
+    Called directly, it takes probabilities, scores of several classes, or integer labels.
+
+    Args:
+        threshold: The probability above which a binary output says yes (0.5 unless given).
+        task: Overrules the kind of classification that the loss implies.
+        from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
+        name: The log key.
+        dtype: Only float32, for Keras's sake.
 
     Example:
-        >>> accuracy = Accuracy()
-        >>> accuracy.update_state([[2.0, 0.0], [2.0, 0.0]], [0, 1])
-        >>> accuracy.result()
+        >>> Accuracy()([0, 1], [[0.8, 0.2], [0.8, 0.2]])
         0.5
     """
 
-    direction = "max"
-    _of_classes = True
+    _assumed, _empty = "probabilities", math.nan
 
     def __init__(
         self,
         threshold: float | None = None,
         *,
         task: Literal["auto", "binary", "categorical"] = "auto",
+        from_logits: bool | None = None,
         name: str | None = None,
         dtype: Any = None,
     ) -> None:
-        super().__init__(name)
-        check_dtype(dtype)
+        super().__init__(name, dtype)
+        self._set_from_logits(from_logits)
         check_choice("task", task, ["auto", "binary", "categorical"])
         self.threshold, self.task = _checked(threshold), task
+
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        is_cut = self.threshold is not None or (is_binary and self.task != "categorical")
+        return is_cut and y_pred.is_floating_point()
+
+    def _add_called(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
+        is_labels = not y_pred.is_floating_point() and y_pred.numel() == y_true.numel()
+        if not is_labels or self.from_logits or self.task != "auto" or self.threshold is not None:
+            return super()._add_called(y_pred, y_true, weight, spec)
+        labels = align(y_pred, y_true)
+        self._sums.add(total_and_count(y_pred == labels, weight, spec.kept(labels)))
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         if self.task != "auto" and self.task != spec.kind:
@@ -98,11 +126,10 @@ class Accuracy(Summed):
         return total_and_count(predicted == true, weight, kept)
 
 
-class TopKAccuracy(Summed):
+class TopKAccuracy(_Accuracy):
     """The share of samples whose class is among the `k` highest scores."""
 
-    direction = "max"
-    _of_classes = True
+    _empty = math.nan
 
     def __init__(self, k: int = 5, *, name: str | None = None) -> None:
         check_count("k", k)
@@ -115,26 +142,136 @@ class TopKAccuracy(Summed):
         return total_and_count((top == labels.unsqueeze(1)).any(1), weight, kept)
 
 
-class _Confusion(Summed):
+class BinaryAccuracy(_Accuracy):
+    """The share of outputs that are above `threshold` exactly where the target says yes.
+
+    Args:
+        name: The log key.
+        dtype: Only float32, for Keras's sake.
+        threshold: A probability. As in Keras, 0 cuts logits at 0, which is the same as 0.5.
+        from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
+    """
+
+    _assumed = "probabilities"
+
+    def __init__(
+        self,
+        name: str = "binary_accuracy",
+        dtype: Any = None,
+        threshold: float = 0.5,
+        *,
+        from_logits: bool | None = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        self._set_from_logits(from_logits)
+        self.threshold = float(threshold)
+
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        return are_probabilities([self.threshold])
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        if spec.kind == "categorical" or y_pred.numel() != y_true.numel():
+            y_pred, truth, weight, spec, _ = as_matrix(y_pred, y_true, weight, spec, self.name)
+            kept = None
+        else:
+            truth, kept = spec.flags(y_pred, y_true, self.name)
+        if self.threshold == 0.5 and spec.scale == "logits" and spec.kind != "categorical":
+            yes = y_pred > 0
+        else:
+            yes = scores_for([self.threshold], y_pred, spec) > self.threshold
+        return total_and_count(yes == truth, weight, kept)
+
+
+class CategoricalAccuracy(_Accuracy):
+    """The share of one-hot targets whose class has the highest score."""
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        scores, labels, kept = spec.labels(y_pred, y_true)
+        return total_and_count(scores.argmax(1) == labels, weight, kept)
+
+
+class SparseCategoricalAccuracy(CategoricalAccuracy):
+    """The share of class indices that have the highest score."""
+
+
+class TopKCategoricalAccuracy(_Accuracy):
+    """The share of one-hot targets whose class fewer than `k` others outscore."""
+
+    def __init__(
+        self, k: int = 5, name: str = "top_k_categorical_accuracy", dtype: Any = None
+    ) -> None:
+        check_count("k", k)
+        super().__init__(name, dtype)
+        self.k = k
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        scores, labels, kept = spec.labels(y_pred, y_true)
+        true = scores.gather(1, (labels if kept is None else labels * kept).unsqueeze(1))
+        hits = (scores > true).sum(1) < self.k
+        return total_and_count(hits, weight, kept)
+
+
+class SparseTopKCategoricalAccuracy(TopKCategoricalAccuracy):
+    """The same for class indices. With `from_sorted_ids`, the output is ids, the best first."""
+
+    def __init__(
+        self,
+        k: int = 5,
+        name: str = "sparse_top_k_categorical_accuracy",
+        dtype: Any = None,
+        from_sorted_ids: bool = False,
+    ) -> None:
+        super().__init__(k, name, dtype)
+        self.from_sorted_ids = from_sorted_ids
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        if not self.from_sorted_ids:
+            return super()._statistics(y_pred, y_true, weight, spec)
+        labels = align(y_pred[..., 0], y_true)
+        hits = (y_pred[..., : self.k] == labels.unsqueeze(-1)).any(-1)
+        return total_and_count(hits, weight, spec.kept(labels))
+
+
+class _Confusion(SumMetric):
     """A ratio of three counts a class: hits, times predicted and times true."""
 
     direction = "max"
     _of_classes = True
+    _assumed: Scale = "probabilities"
+    _empty = math.nan
 
     def __init__(
-        self, average: Average = "auto", threshold: float | None = None, *, name: str | None = None
+        self,
+        average: Average = "auto",
+        threshold: float | None = None,
+        *,
+        from_logits: bool | None = None,
+        name: str | None = None,
+        dtype: Any = None,
     ) -> None:
-        """`average` is scikit-learn's. "auto" is "binary" for two classes, and else "macro".
+        """Score each class, and average.
 
-        `threshold` is a probability, for binary and multi-label outputs (0.5 unless given).
+        Args:
+            average: As in scikit-learn. "auto" is "binary" for two classes, and else "macro".
+                `None` gives one value for each class.
+            threshold: The probability above which an output says yes (0.5 unless given).
+            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
+            name: The log key.
+            dtype: Only float32, for Keras's sake.
         """
-        super().__init__(name)
+        super().__init__(name, dtype)
+        self._set_from_logits(from_logits)
         check_choice("average", average, get_args(Average))
         self.average, self.threshold = average, _checked(threshold)
+        self._several = average is None
+
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        return is_binary or self.threshold is not None or spec.scale == "probabilities"
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        binary = spec.keras and is_binary(y_pred, y_true, spec, self.name)
         predicted, true, kept, classes = predicted_and_true(
-            y_pred, y_true, spec, self.threshold, self.name
+            y_pred, y_true, spec, self.threshold, self.name, binary
         )
         weight = weights_to_count(true, weight, kept)
         is_map = true.ndim <= 2 or 1 in (true.shape[1], true.shape[-1])
@@ -154,7 +291,7 @@ class _Confusion(Summed):
         true = true if kept is None else true * kept
         return (count_classes(predicted, true, weight, classes or 2), 0)
 
-    def _check_alone(self, keywords: str) -> None:
+    def _check_unmixed(self, keywords: str) -> None:
         if self.average != "auto" or self.threshold is not None:
             raise ValueError(
                 f"{type(self).__name__} counts as Keras does when it has {keywords}, so average "
@@ -169,6 +306,8 @@ class _Confusion(Summed):
 
     def _finish(self, *totals: Floats) -> Any:
         counts, multi_label = totals
+        if self.average is None:
+            return share(*self._ratio(*counts))
         if self.average in ("auto", "binary") and counts.shape[1] == 2 and not multi_label:
             counts = counts[:, 1:]
         elif self.average == "micro":
@@ -197,44 +336,62 @@ class _Rate(_Confusion):
         thresholds: Thresholds = None,
         top_k: int | None = None,
         class_id: int | None = None,
+        from_logits: bool | None = None,
         name: str | None = None,
         dtype: Any = None,
     ) -> None:
-        """`average` is scikit-learn's. "auto" is "binary" for two classes, and else "macro".
+        """Score each class, and average.
 
         With `thresholds`, `top_k` or `class_id` it counts as Keras does instead: each output is
-        a yes or a no of its own, and a list of thresholds gives a value for each.
+        a yes or a no, and all are pooled.
+
+        Args:
+            average: As in scikit-learn. "auto" is "binary" for two classes, and else "macro".
+                `None` gives one value for each class.
+            threshold: The probability above which an output says yes (0.5 unless given).
+            thresholds: A probability, or a list that gives a value for each.
+            top_k: Only this many of a row's highest scores may say yes.
+            class_id: The one column to count.
+            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
+            name: The log key.
+            dtype: Only float32, for Keras's sake.
         """
-        super().__init__(average, threshold, name=name)
-        check_dtype(dtype)
+        super().__init__(average, threshold, from_logits=from_logits, name=name, dtype=dtype)
         check_count("top_k", top_k, optional=True)
         check_count("class_id", class_id, 0, optional=True)
         self.thresholds, self.top_k, self.class_id = checked_thresholds(thresholds), top_k, class_id
-        self._several = len(self.thresholds or ()) > 1
-        if self._as_keras():
-            self._check_alone("thresholds, top_k or class_id")
+        self._several |= len(self.thresholds or ()) > 1
+        if self._pools():
+            self._check_unmixed("thresholds, top_k or class_id")
 
-    def _as_keras(self) -> bool:
+    def _pools(self) -> bool:
         return (self.thresholds, self.top_k, self.class_id) != (None, None, None)
 
-    def _spec_alone(self) -> OutputSpec:
-        return OutputSpec(keras=True) if self._as_keras() else super()._spec_alone()
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        if not self._pools():
+            return super()._depends_on_scale(y_pred, is_binary, spec)
+        return are_probabilities(self.thresholds or [0.5] * (self.top_k is None))
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
-        if not self._as_keras():
+        if not self._pools():
             return super()._statistics(y_pred, y_true, weight, spec)
         labelled = (self.top_k, self.class_id) != (None, None)
-        table = as_table(y_pred, y_true, weight, spec, self.name, labelled)
-        return (count_outcomes(table, self.thresholds, self.top_k, self.class_id),)
+        matrix = as_matrix(y_pred, y_true, weight, spec, self.name, labelled)
+        return (count_outcomes(matrix, self.thresholds, self.top_k, self.class_id),)
 
     def _finish(self, *totals: Floats) -> Any:
-        if not self._as_keras():
+        if not self._pools():
             return super()._finish(*totals)
         return share(*self._ratio(*totals[0][:3])).squeeze()
 
 
 class Precision(_Rate):
-    """Of the samples predicted to be in a class, the share that are."""
+    """Of the samples predicted to be in a class, the share that are.
+
+    Example:
+        >>> Precision()([1, 1, 0, 1], [0.9, 0.2, 0.7, 0.1])
+        0.5
+    """
 
     def _ratio(self, hits: Floats, predicted: Floats, true: Floats) -> tuple[Floats, Floats]:
         return hits, predicted
@@ -248,7 +405,9 @@ class Recall(_Rate):
 
 
 class F1(_Confusion):
-    """The harmonic mean of precision and recall."""
+    """The harmonic mean of precision and recall. Called directly, it takes logits."""
+
+    _assumed = "logits"
 
     def _ratio(self, hits: Floats, predicted: Floats, true: Floats) -> tuple[Floats, Floats]:
         return 2 * hits, predicted + true
@@ -271,29 +430,43 @@ class IoU(_Confusion):
         sparse_y_true: bool = True,
         sparse_y_pred: bool = True,
         axis: int = -1,
+        from_logits: bool | None = None,
         name: str | None = None,
         dtype: Any = None,
     ) -> None:
-        """`average` is scikit-learn's. "auto" is "binary" for two classes, and else "macro".
+        """Score each class, and average.
 
-        With `num_classes` it is Keras's instead: the mean over `target_class_ids`.
+        Args:
+            average: As in scikit-learn. "auto" is "binary" for two classes, and else "macro".
+                `None` gives one value for each class.
+            threshold: The probability above which an output says yes (0.5 unless given).
+            num_classes: Makes it Keras's class, which the next five arguments belong to.
+            target_class_ids: The classes to average over.
+            ignore_class: A label that does not count.
+            sparse_y_true: Whether the targets are labels, and not one-hot.
+            sparse_y_pred: Whether the output is labels, and not scores.
+            axis: The axis of the classes.
+            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
+            name: The log key.
+            dtype: Only float32, for Keras's sake.
         """
         if isinstance(average, int):
             raise TypeError(f"Name Keras's arguments: IoU(num_classes={average}, ...).")
-        super().__init__(average, threshold, name=name)
-        check_dtype(dtype)
+        super().__init__(average, threshold, from_logits=from_logits, name=name, dtype=dtype)
         check_count("num_classes", num_classes, optional=True)
         others = (target_class_ids, ignore_class, sparse_y_true, sparse_y_pred, axis)
         if num_classes is not None:
-            self._check_alone("num_classes")
+            self._check_unmixed("num_classes")
             ids = list(range(num_classes) if target_class_ids is None else target_class_ids)
             vars(self).update(Overlap(num_classes, ids, *others[1:])._asdict())
             Overlap.of(self).check()
         elif others != (None, None, True, True, -1):
             raise ValueError("IoU needs num_classes for Keras's other arguments to have an effect.")
 
-    def _spec_alone(self) -> OutputSpec:
-        return super()._spec_alone() if self.num_classes is None else OutputSpec(keras=True)
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        if self.num_classes is None:
+            return super()._depends_on_scale(y_pred, is_binary, spec)
+        return Overlap.of(self).cuts(is_binary)
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         if self.num_classes is None:

@@ -1,25 +1,27 @@
-"""A loss that is listed among the metrics, as in `metrics=["huber"]`."""
+"""Losses as metrics: `metrics=["huber"]`, and the metric classes that have a loss's formula."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
+from kerastorch import losses
 from kerastorch._devices.transfer import device_of, move
 from kerastorch.losses._base import Loss
 from kerastorch.losses._named import cross_entropy, line_up
-from kerastorch.losses._spec import OutputSpec
+from kerastorch.losses._spec import OutputSpec, align
 from kerastorch.losses._sum import SumLoss
 from kerastorch.losses._torch import TorchLoss
 from kerastorch.metrics._adapters import cannot_weigh
-from kerastorch.metrics._base import Summed, total_and_count
+from kerastorch.metrics._base import SumMetric, estimates, total_and_count
 from kerastorch.metrics._sums import Floats
 
 
-class LossMetric(Summed):
-    direction = "min"
+class LossMetric(SumMetric):
+    direction, _empty = "min", math.nan
 
     def __init__(self, loss: Loss, name: str) -> None:
         super().__init__(name)
@@ -31,18 +33,19 @@ class LossMetric(Summed):
         if weight is not None:
             raise cannot_weigh(self.name, "it is a loss")
         if isinstance(loss, TorchLoss):
+            y_pred = estimates(y_pred, spec, self.name) if spec.quantiles else y_pred
             ignored = -100 if loss.ignore_index is None else loss.ignore_index
             spec = OutputSpec(loss.kind, loss.scale, loss.class_axis, ignored)
             if (place := device_of(loss.module)) not in (None, y_pred.device):
                 move([loss.module], place or y_pred.device, y_pred.device)
-        elif loss.keras and loss.scale in ("logits", "probabilities"):
+        elif loss.fixed_scale and loss.scale in ("logits", "probabilities"):
             if loss.scale == "probabilities":
                 y_pred = spec.values(y_pred)
             ignored = spec.ignore_index if loss.ignore_index is None else loss.ignore_index
             axis = loss.class_axis or spec.class_axis
             spec = replace(spec, scale=loss.scale, class_axis=axis, ignore_index=ignored)
         elif loss.scale is None:
-            y_pred = spec.values(y_pred)
+            y_pred = y_pred if loss.quantiles else estimates(y_pred, spec, self.name)
         elif loss.scale != "margins" and spec.scale in (None, "margins"):
             raise spec.scale_unknown(self.name)
         # What the output means still comes from the loss that is trained on.
@@ -62,18 +65,27 @@ class LossMetric(Summed):
         return sum(weight * total / count if count else math.nan for weight, total, count in parts)
 
 
-class Perplexity(Summed):
+class Perplexity(SumMetric):
     """`exp` of the mean cross-entropy over all real tokens of the data.
 
+    Args:
+        name: The log key.
+        from_logits: Whether a direct call gives logits, as it does unless this is False.
+
     Example:
-        >>> perplexity = Perplexity()
-        >>> perplexity.update_state([[0.0, 0.0, 0.0, 0.0]], [2])
-        >>> round(perplexity.result(), 4)
+        >>> round(Perplexity()([2], [[0.0, 0.0, 0.0, 0.0]]), 4)
         4.0
     """
 
     direction = "min"
-    _of_classes = True
+    _of_classes, _assumed, _empty = True, "logits", math.nan
+
+    def __init__(self, name: str | None = None, *, from_logits: bool | None = None) -> None:
+        super().__init__(name)
+        self._set_from_logits(from_logits)
+
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        return True
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         if spec.scale not in ("logits", "log_probabilities", "probabilities"):
@@ -88,3 +100,145 @@ class Perplexity(Summed):
     def _finish(self, *totals: Floats) -> Any:
         with np.errstate(over="ignore"):
             return np.exp(super()._finish(*totals))
+
+
+class _OfLoss(SumMetric):
+    direction: Literal["min", "max"] = "min"
+    _class: Callable[..., losses.Loss]
+
+    def __init__(self, name: str | None = None, dtype: Any = None) -> None:
+        super().__init__(name, dtype)
+        self._loss = self._class()
+
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        return self._loss._scale == "probabilities"
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        loss = self._loss
+        if loss._scale == "logits":
+            if spec.scale == "probabilities" and spec.kind != "regression":
+                raise ValueError(
+                    f"{self.name} has from_logits=True, but the loss takes probabilities. "
+                    "Give both the same from_logits."
+                )
+        elif loss._scale == "probabilities":  # Logits would be clipped, to no purpose.
+            known = loss._kind if spec.kind in (None, "regression") else spec.kind
+            y_pred = replace(spec, kind=known, found_axis=spec.found_axis or -1).values(y_pred)
+        elif loss._scale != "margins":
+            y_pred = estimates(y_pred, spec, self.name)
+        read = replace(spec, kind=loss._kind, scale=loss._scale)
+        ignored = getattr(loss, "ignore_class", None)
+        if ignored is not None and y_true.shape != y_pred.shape:
+            y_true = y_true.long().masked_fill(y_true.long() == ignored, spec.ignore_index)
+        if loss._kind == "categorical":
+            read.class_axis = spec.class_axis if getattr(loss, "axis", -1) == -1 else loss.axis  # type: ignore[assignment]
+            if spec.kind != "categorical":  # No loss has checked that they are classes.
+                replace(read, kind=None).labels(y_pred, y_true)
+        values, kept = loss._values(y_pred, y_true, read)
+        if kept is None and spec.kind == "binary" and loss._by_element:
+            kept = spec.kept_flags(align(y_pred, y_true))
+        return total_and_count(values if kept is None else values.where(kept, 0), weight, kept)
+
+
+class MeanSquaredLogarithmicError(_OfLoss):
+    """The mean squared error of `log(1 + value)`."""
+
+    _class = losses.MeanSquaredLogarithmicError
+
+
+class LogCoshError(_OfLoss):
+    """The mean of `log(cosh(y_pred - y_true))`."""
+
+    name, _class = "logcosh", losses.LogCosh
+
+
+class Poisson(_OfLoss):
+    """`losses.Poisson` of the whole data."""
+
+    _class = losses.Poisson
+
+
+class Hinge(_OfLoss):
+    """`losses.Hinge` of the whole data."""
+
+    _class = losses.Hinge
+
+
+class SquaredHinge(_OfLoss):
+    """`losses.SquaredHinge` of the whole data."""
+
+    _class = losses.SquaredHinge
+
+
+class CategoricalHinge(_OfLoss):
+    """`losses.CategoricalHinge` of the whole data."""
+
+    _class = losses.CategoricalHinge
+
+
+class KLDivergence(_OfLoss):
+    """`losses.KLDivergence` of the whole data.
+
+    Args:
+        name: The log key.
+        dtype: Only float32, for Keras's sake.
+        from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
+    """
+
+    _class, _of_classes = losses.KLDivergence, True
+
+    def __init__(
+        self, name: str | None = None, dtype: Any = None, *, from_logits: bool | None = None
+    ) -> None:
+        super().__init__(name, dtype)
+        self._set_from_logits(from_logits)
+
+
+class BinaryCrossentropy(_OfLoss):
+    """`losses.BinaryCrossentropy` of the whole data."""
+
+    _class, _of_classes = losses.BinaryCrossentropy, True
+
+    def __init__(
+        self,
+        name: str = "binary_crossentropy",
+        dtype: Any = None,
+        from_logits: bool = False,
+        label_smoothing: float = 0,
+    ) -> None:
+        super().__init__(name, dtype)
+        self._loss = losses.BinaryCrossentropy(from_logits, label_smoothing)
+
+
+class CategoricalCrossentropy(_OfLoss):
+    """`losses.CategoricalCrossentropy` of the whole data."""
+
+    _class, _of_classes = losses.CategoricalCrossentropy, True
+
+    def __init__(
+        self,
+        name: str = "categorical_crossentropy",
+        dtype: Any = None,
+        from_logits: bool = False,
+        label_smoothing: float = 0,
+        axis: int = -1,
+    ) -> None:
+        super().__init__(name, dtype)
+        self._loss = losses.CategoricalCrossentropy(from_logits, label_smoothing, axis)
+
+
+class SparseCategoricalCrossentropy(_OfLoss):
+    """`losses.SparseCategoricalCrossentropy` of the whole data."""
+
+    _class, _of_classes = losses.SparseCategoricalCrossentropy, True
+
+    def __init__(
+        self,
+        name: str = "sparse_categorical_crossentropy",
+        dtype: Any = None,
+        from_logits: bool = False,
+        ignore_class: int | None = None,
+        axis: int = -1,
+    ) -> None:
+        super().__init__(name, dtype)
+        self._loss = losses.SparseCategoricalCrossentropy(from_logits, ignore_class, axis=axis)

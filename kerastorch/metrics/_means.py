@@ -1,22 +1,19 @@
-"""Running means and totals of values that a custom step computes itself."""
+"""Running means and totals of values that a custom step or a function computes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kerastorch._devices.precision import at_least_float32
-from kerastorch.losses._keras_arguments import check_dtype
-from kerastorch.metrics._base import Summed, total_and_count
+from kerastorch.losses._resolve import name_of
+from kerastorch.losses._spec import OutputSpec, differ_by_a_column
+from kerastorch.metrics._base import SumMetric, total_and_count
 from kerastorch.metrics._sums import Floats
 
 
-class _OfValues(Summed):
-    _of_keras = True
-
-    def __init__(self, name: str | None = None, dtype: Any = None) -> None:
-        check_dtype(dtype)
-        super().__init__(name)
-
+class _OfValues(SumMetric):
     def update_state(self, values: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
         """Take in a number or an array. The weights match its leading axes."""
         values = torch.as_tensor(values).detach()
@@ -25,15 +22,7 @@ class _OfValues(Summed):
             sample_weight = torch.as_tensor(sample_weight, device=values.device).detach()
         self._sums.add(self._totals(values, sample_weight))
 
-    def __call__(self, values: Any, sample_weight: Any = None) -> Any:
-        """Take in values, and return the result so far."""
-        self.update_state(values, sample_weight)
-        return self.result()
-
-    def result(self) -> Any:
-        return super().result() if self._sums.totals() else 0.0
-
-    def _totals(self, values: torch.Tensor, weight: Any) -> tuple[Any, ...]:
+    def _totals(self, values: Tensor, weight: Any) -> tuple[Any, ...]:
         raise NotImplementedError
 
 
@@ -48,20 +37,45 @@ class Mean(_OfValues):
         5.0
     """
 
-    def _totals(self, values: torch.Tensor, weight: Any) -> tuple[Any, ...]:
+    def _totals(self, values: Tensor, weight: Any) -> tuple[Any, ...]:
         total, count = total_and_count(values, weight)
         width = max(values.shape[1:].numel(), 1)
         return total / width, count / width
-
-    def _finish(self, *totals: Floats) -> Any:
-        return totals[0] / totals[1] if totals[1] else 0.0
 
 
 class Sum(_OfValues):
     """The weighted total of the values that you give to `update_state`."""
 
-    def _totals(self, values: torch.Tensor, weight: Any) -> tuple[Any, ...]:
+    def _totals(self, values: Tensor, weight: Any) -> tuple[Any, ...]:
         return total_and_count(values, weight)[:1]
 
     def _finish(self, *totals: Floats) -> Any:
         return totals[0]
+
+
+class MeanMetricWrapper(SumMetric):
+    """The mean of `fn(y_true, y_pred, **kwargs)`, which returns one value a sample."""
+
+    _per_sample = False
+
+    def __init__(
+        self, fn: Callable[..., Any], name: str | None = None, dtype: Any = None, **kwargs: Any
+    ) -> None:
+        super().__init__(name, dtype)
+        if not callable(fn):
+            raise TypeError(f"fn must be a function of (y_true, y_pred), but got {fn!r}.")
+        self._function, self._options = fn, kwargs
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        if differ_by_a_column(y_pred, y_true):
+            y_true = y_true.reshape(y_pred.shape)
+        found = self._function(y_true, y_pred, **self._options)
+        values = torch.as_tensor(found, device=y_pred.device).detach()
+        if not values.ndim:
+            if weight is not None:
+                raise ValueError(
+                    f"{name_of(self._function)} returns one number for the batch, so the weights "
+                    "cannot be applied. Return one value a sample."
+                )
+            values = values.expand(len(y_pred))
+        return total_and_count(values, weight)

@@ -28,21 +28,13 @@ def nan_probes(output: Any, target: Any, spec: OutputSpec) -> list[Tensor]:
     return [output.max()]  # Unlike a sum, it is not NaN where infinities of both signs meet.
 
 
-def is_known_free_of_nan(output: Any) -> bool:
-    """Look at once where that costs no wait, since it is cheaper than keeping a probe."""
-    if type(output) is not Tensor or not output.is_cpu or output.is_complex() or not output.numel():
-        return False
-    largest = output.max().item()
-    return largest == largest
-
-
 def _without_padding(output: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
     """Attention gives NaN where everything is masked, which harms neither loss nor metrics."""
     try:
         if spec.kind == "categorical" or target.numel() < output.numel():
             is_labels = target.shape != output.shape
-            if is_labels and not spec.may_ignore:
-                return output
+            if not (spec.may_ignore if is_labels else output.ndim > 2):
+                return output  # The usual batch has no padding, and costs one operator.
             # The copy keeps what it finds out about the class axis from reaching the loss.
             scores, target = (spec if spec.kind else copy.copy(spec)).classes(output, target)
             kept = spec.kept(target) if is_labels else spec.kept_rows(target)

@@ -2,43 +2,90 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kerastorch._base.messages import check_choice, check_count
 from kerastorch._base.random import keeping_random_state
 from kerastorch._devices.device import CPU
-from kerastorch.losses._keras_arguments import check_dtype
+from kerastorch._devices.transfer import to_float64
 from kerastorch.losses._spec import OutputSpec
-from kerastorch.metrics._base import Kept, position_weights
+from kerastorch.metrics._base import RowMetric, position_weights
 from kerastorch.metrics._nans import finite
 from kerastorch.metrics._sums import Floats
-from kerastorch.metrics._thresholds import as_table, by_label, checked_thresholds, share
+from kerastorch.metrics._thresholds import (
+    as_matrix,
+    by_label,
+    checked_thresholds,
+    is_binary,
+    probabilities,
+    share,
+)
+
+Average = Literal["macro", "micro", "weighted", None]
 
 
-class _Ranking(Kept):
+def _untied(scores: NDArray[Any]) -> NDArray[Any]:
+    """Turn rows of log-probabilities into log-odds, which rank alike, and leave any others.
+
+    From a lead of 17, a class's log-probability is 0 in float32. The other classes' still tell
+    how sure it is.
+    """
+    if scores.shape[1] < 3 or scores.max() > 0:
+        return scores
+    logs, rows = scores.astype(np.float64), np.arange(len(scores))
+    if not np.allclose(np.exp(logs).sum(1), 1, rtol=0, atol=1e-4):
+        return scores
+    top = logs.argmax(1)
+    rest = np.logaddexp.reduce(np.sort(logs)[:, :-1], axis=1)
+    with np.errstate(divide="ignore"):
+        odds: Floats = logs - np.log(-np.expm1(logs))
+    is_sure = logs[rows, top] > -1e-3
+    odds[rows[is_sure], top[is_sure]] = (logs[rows, top] - rest)[is_sure]
+    return odds
+
+
+class _Ranking(RowMetric):
     direction = "max"
     _of_classes = True
     _function: str  # In sklearn.metrics.
     label_weights: list[float] | None = None
 
     def __init__(
-        self, average: Literal["macro", "micro", "weighted"] = "macro", *, name: str | None = None
+        self,
+        average: Average = "macro",
+        *,
+        from_logits: bool | None = None,
+        name: str | None = None,
+        dtype: Any = None,
     ) -> None:
-        """Several classes are scored one against the rest, then averaged as in scikit-learn.
+        """Score each class against the rest, and average.
 
         A class that has only one outcome in the data is left out. With none left, it is NaN.
+
+        Args:
+            average: As in scikit-learn. `None` gives one value for each class.
+            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
+            name: The log key.
+            dtype: Only float32, for Keras's sake.
         """
-        super().__init__(name)
-        check_choice("average", average, ["macro", "micro", "weighted"])
-        self.average = average
+        super().__init__(name, dtype)
+        self._set_from_logits(from_logits)
+        check_choice("average", average, get_args(Average))
+        self.average, self._several = average, average is None
+
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        has_many_classes = not is_binary and y_pred.shape[1:].numel() > 2
+        return spec.scale == "probabilities" or (spec.scale == "logits" and has_many_classes)
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
-        if spec.kind_for(y_pred, y_true, self.name) == "binary":
+        if spec.scale is None:  # One-hot rows may then need a softmax.
+            spec.kind_for(y_pred, y_true, self.name)
+        if is_binary(y_pred, y_true, spec, self.name):
             truth, kept = spec.flags(y_pred, y_true, self.name)
             weight = position_weights(truth, weight, kept)
             weight = torch.ones_like(y_pred) if weight is None else weight.to(y_pred.dtype)
@@ -50,6 +97,8 @@ class _Ranking(Kept):
             weight = torch.ones_like(labels) if weight is None else weight
             classes = torch.arange(scores.shape[1], device=scores.device)
             if len(classes) == 2:
+                if spec.scale == "probabilities":  # In float32, one near 1 swallows the other.
+                    scores = to_float64(scores)
                 scores, classes = scores[:, 1:] - scores[:, :1], classes[1:]
             elif spec.scale in ("logits", "log_probabilities"):
                 scores = scores.log_softmax(1)
@@ -62,19 +111,27 @@ class _Ranking(Kept):
     def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:
         weight = np.broadcast_to(weight, y_pred.shape).astype(np.float64)
         shares = np.array(self.label_weights or [1.0] * y_pred.shape[1])
-        if np.isnan(y_pred[weight > 0]).any():
-            return math.nan
+        is_counted = (weight > 0).any(1)
+        if np.isnan(y_pred[weight > 0]).any() or not is_counted.any():
+            return np.full(len(shares) if self.average is None else (), math.nan)
+        y_pred = finite(_untied(y_pred[is_counted]))
+        y_true, weight = y_true[is_counted], weight[is_counted]
         if self.average == "micro":
             weight, shares = weight * shares, np.ones(1)
             y_pred, y_true, weight = (values.reshape(-1, 1) for values in (y_pred, y_true, weight))
-        scores, supports = [], []
-        columns = zip(finite(y_pred).T, y_true.T, weight.T, shares, strict=True)
-        for score, true, counts, part in columns:
+        scores, supports = np.full((2, len(shares)), math.nan)
+        for index, (score, true, counts) in enumerate(
+            zip(y_pred.T, y_true.T, weight.T, strict=True)
+        ):
             score, true, counts = score[counts > 0], true[counts > 0], counts[counts > 0]
-            if part and true.any() and not true.all():
-                scores.append(self._area(true, score, counts))
-                supports.append(part * (counts[true].sum() if self.average == "weighted" else 1))
-        return np.average(scores, weights=supports) if scores else math.nan
+            if shares[index] and true.any() and not true.all():
+                scores[index] = self._area(true, score, counts)
+                supports[index] = counts[true].sum() if self.average == "weighted" else 1
+        if self.average is None:
+            return scores.squeeze()
+        has_score = ~np.isnan(scores)
+        weights = (shares * supports)[has_score]
+        return np.average(scores[has_score], weights=weights) if has_score.any() else math.nan
 
     def _area(self, true: Any, score: Any, counts: Floats) -> Any:
         with keeping_random_state(CPU):  # The first import draws from Python's generator.
@@ -89,16 +146,15 @@ class AUC(_Ranking):
     It uses every score. `num_thresholds` or `thresholds` asks for Keras's grid instead.
     """
 
-    _function = "roc_auc_score"
+    _function, _assumed = "roc_auc_score", "probabilities"
     curve, summation_method = "ROC", "interpolation"
     thresholds: list[float] | None = None
     multi_label: bool | None = None
     num_labels: int | None = None
-    from_logits: bool | None = None
 
     def __init__(
         self,
-        average: Literal["macro", "micro", "weighted"] = "macro",
+        average: Average = "macro",
         *,
         curve: str = "ROC",
         num_thresholds: int | None = None,
@@ -111,20 +167,30 @@ class AUC(_Ranking):
         name: str | None = None,
         dtype: Any = None,
     ) -> None:
-        """Several classes are scored one against the rest, then averaged as in scikit-learn.
+        """Score each class against the rest, and average.
 
-        `multi_label=False` pools them, as Keras does by default. A class that has only one
-        outcome in the data is left out. With none left, it is NaN.
+        A class that has only one outcome in the data is left out. With none left, it is NaN.
+
+        Args:
+            average: As in scikit-learn. `None` gives one value for each class.
+            curve: "ROC" or "PR".
+            num_thresholds: The size of an even grid of probabilities.
+            thresholds: The probabilities of another grid.
+            summation_method: "interpolation", "minoring" or "majoring", as in Keras.
+            multi_label: False pools the columns, as Keras does by default.
+            num_labels: The number of columns, as a check.
+            label_weights: The weight of each column.
+            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
+            name: The log key.
+            dtype: Only float32, for Keras's sake.
         """
-        if multi_label is not None and average not in (
-            "macro",
-            "macro" if multi_label else "micro",
-        ):
+        allowed = ("macro", None if multi_label else "micro")
+        if multi_label is not None and average not in allowed:
             raise ValueError(
                 f"average={average!r} contradicts multi_label={multi_label}. Keep one."
             )
-        super().__init__("micro" if multi_label is False else average, name=name)
-        check_dtype(dtype)
+        average = "micro" if multi_label is False else average
+        super().__init__(average, from_logits=from_logits, name=name, dtype=dtype)
         self.curve, self.summation_method = str(curve).upper(), str(summation_method).lower()
         check_choice("curve", self.curve, ["ROC", "PR"])
         methods = ["interpolation", "minoring", "majoring"]
@@ -138,35 +204,23 @@ class AUC(_Ranking):
             self.thresholds = np.linspace(0, 1, num_thresholds)[1:-1].tolist()
         if label_weights is not None:
             self.label_weights = [float(one) for one in label_weights]
-        self.multi_label, self.num_labels, self.from_logits = multi_label, num_labels, from_logits
+        self.multi_label, self.num_labels = multi_label, num_labels
 
-    def _spec_alone(self) -> OutputSpec:
-        as_keras = (self.thresholds, self.multi_label, self.from_logits) != (None, None, None)
-        return OutputSpec(keras=True) if as_keras else super()._spec_alone()
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        return self.thresholds is not None or super()._depends_on_scale(y_pred, is_binary, spec)
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
-        if self.from_logits is not None and (spec.scale is None or spec.kind == "regression"):
-            spec = replace(spec, scale="logits" if self.from_logits else "probabilities")
-        elif self.from_logits and spec.scale == "probabilities":
-            raise ValueError(
-                f"{self.name} has from_logits=True, but the loss takes probabilities. "
-                "Leave it out: the loss tells the metric what the output is."
-            )
         if self.thresholds is None and self.multi_label is None:
             super()._add(y_pred, y_true, weight, spec)
         else:
-            table = as_table(y_pred, y_true, weight, spec, self.name, bool(self.multi_label))
-            scores, is_binary = table.raw, table.spec.kind != "categorical"
-            if self.thresholds is not None or not is_binary:
-                scores = table.probabilities()
-            if (
-                table.spec.kind == "categorical"
-                and self.multi_label is None
-                and scores.shape[1] == 2
-            ):
-                self._keep(scores[:, 1:], table.truth[:, 1:], table.weight[:, 1:].float())
-            else:
-                self._keep(scores, table.truth, table.weight.float())
+            matrix = as_matrix(y_pred, y_true, weight, spec, self.name, bool(self.multi_label))
+            scores, has_classes = matrix.raw, matrix.spec.kind == "categorical"
+            if self.thresholds is not None:
+                scores = matrix.probabilities()
+            elif has_classes and spec.scale != "margins":  # In float32, they would tie at 1.
+                scores = probabilities(to_float64(scores), matrix.spec)
+            first = int(has_classes and self.multi_label is None and scores.shape[1] == 2)
+            self._keep(*(one[:, first:] for one in (scores, matrix.truth, matrix.weight.float())))
         width = self._parts[-1][0].shape[1]
         for count in (self.num_labels, self.label_weights and len(self.label_weights)):
             if count not in (None, width):
@@ -198,6 +252,9 @@ class AUC(_Ranking):
 
 
 class AveragePrecision(_Ranking):
-    """The area under the precision-recall curve, as scikit-learn sums it."""
+    """The area under the precision-recall curve, as scikit-learn sums it.
 
-    _function = "average_precision_score"
+    Called directly, it takes logits.
+    """
+
+    _function, _assumed = "average_precision_score", "logits"

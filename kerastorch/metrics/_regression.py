@@ -1,66 +1,140 @@
 """Metrics of the distance between outputs and targets."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kerastorch._base.messages import check_choice, check_count
 from kerastorch._devices.transfer import to_float64
+from kerastorch._migrations.metrics import cosine_state, moment_totals
+from kerastorch.losses._named import EPSILON
 from kerastorch.losses._spec import OutputSpec, align, spread
-from kerastorch.metrics._base import Summed, total_and_count
+from kerastorch.metrics._base import SumMetric, estimates, total_and_count
 from kerastorch.metrics._sums import Floats, Sums
 
 
-class _MeanError(Summed):
-    direction = "min"
+class _MeanError(SumMetric):
+    direction, _order = "min", "symmetric"
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        y_pred = estimates(y_pred, spec, self.name)
         y_true = align(y_pred, y_true)
         kept = spec.kept_flags(y_true) if spec.kind == "binary" else None
         if not (y_true.is_floating_point() or y_true.is_complex()):
             y_true = y_true.to(y_pred.dtype)
-        return total_and_count(self._error(spec.values(y_pred) - y_true, y_true), weight, kept)
+        errors = self._error(y_pred - y_true, y_true)
+        return total_and_count(errors if kept is None else errors.where(kept, 0), weight, kept)
 
     def _error(self, difference: Tensor, y_true: Tensor) -> Tensor:
         return (difference.abs() if difference.is_complex() else difference).square()
 
 
-class MSE(_MeanError):
-    """The mean squared error."""
+class MeanSquaredError(_MeanError):
+    """The mean of `(y_true - y_pred) ** 2`.
+
+    Example:
+        >>> MeanSquaredError()([[0.0], [2.0]], [[0.0], [0.0]])
+        2.0
+    """
 
 
-class RMSE(_MeanError):
+class RootMeanSquaredError(_MeanError):
     """The root of the mean squared error over all outputs of the whole data."""
 
     def _finish(self, *totals: Floats) -> Any:
         return math.sqrt(super()._finish(*totals))
 
 
-class MAE(_MeanError):
-    """The mean absolute error."""
+class MeanAbsoluteError(_MeanError):
+    """The mean of `abs(y_true - y_pred)`."""
 
     def _error(self, difference: Tensor, y_true: Tensor) -> Tensor:
         return difference.abs()
 
 
-class MAPE(_MeanError):
-    """The mean absolute error as a percentage of the target, as in Keras (100 is 100%)."""
+class MeanAbsolutePercentageError(_MeanError):
+    """The mean absolute error, in percent of the target."""
+
+    _order = "checked"
 
     def _error(self, difference: Tensor, y_true: Tensor) -> Tensor:
-        return 100 * difference.abs() / y_true.abs().clamp(min=1e-7)
+        return 100 * difference.abs() / y_true.abs().clamp(min=EPSILON)
 
 
-class CosineSimilarity(Summed):
-    """The mean cosine of the angle between output and target. The loss of that name is minus it."""
+def _aligned(y_pred: Tensor, y_true: Tensor, spec: OutputSpec, user: str) -> tuple[Tensor, Tensor]:
+    _check_real(y_pred, y_true)
+    y_pred = estimates(y_pred, spec, user)
+    return y_pred, align(y_pred, y_true).to(y_pred.dtype)
 
-    direction = "max"
+
+class CosineSimilarity(SumMetric):
+    """The mean cosine of the angle between output and target. The loss of that name is minus it.
+
+    Args:
+        name: The log key.
+        dtype: Only float32, for Keras's sake.
+        axis: The axis of the vectors. With `None` it is `compile`'s `class_axis`, or the last.
+    """
+
+    direction, _order = "max", "symmetric"
+
+    def __init__(
+        self, name: str = "cosine_similarity", dtype: Any = None, axis: int | None = -1
+    ) -> None:
+        super().__init__(name, dtype)
+        self.axis = axis
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(cosine_state(state, self.axis))
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
-        _check_real(y_pred, y_true)
-        y_true = align(y_pred, y_true).to(y_pred.dtype)
-        return total_and_count(spec.cosines(spec.values(y_pred), y_true), weight)
+        y_pred, y_true = _aligned(y_pred, y_true, spec, self.name)
+        if self.axis not in (None, spec.class_axis or -1):
+            spec = replace(spec, class_axis=self.axis)
+        return total_and_count(spec.cosines(y_pred, y_true), weight)
+
+
+class _Correlation(SumMetric):
+    direction, _order = "max", "symmetric"
+
+    def __init__(self, name: str | None = None, dtype: Any = None, axis: int = -1) -> None:
+        super().__init__(name, dtype)
+        self.axis = axis
+        self._per_sample = axis != 0
+
+    def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        y_pred, y_true = _aligned(y_pred, y_true, spec, self.name)
+        if self.axis != 0 and y_pred.shape[self.axis] == 1:
+            raise ValueError(
+                f"{self.name} correlates along axis {self.axis}, but the output has shape "
+                f"{tuple(y_pred.shape)}. To correlate over the data, pass scipy.stats.pearsonr."
+            )
+        means = [one.mean(self.axis, keepdim=True) for one in (y_pred, y_true)]
+        a, b = y_pred - means[0], y_true - means[1]
+        covariance, first, second = (one.mean(self.axis) for one in (a * b, a * a, b * b))
+        gap = (means[0] - means[1]).squeeze(self.axis)
+        return total_and_count(covariance / self._scale(first, second, gap), weight)
+
+    def _scale(self, first: Tensor, second: Tensor, gap: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class PearsonCorrelation(_Correlation):
+    """The mean of each sample's correlation between output and target, along `axis`."""
+
+    def _scale(self, first: Tensor, second: Tensor, gap: Tensor) -> Tensor:
+        return first.sqrt() * second.sqrt()
+
+
+class ConcordanceCorrelation(_Correlation):
+    """As `PearsonCorrelation`, but a shift or a change of scale lowers it too."""
+
+    def _scale(self, first: Tensor, second: Tensor, gap: Tensor) -> Tensor:
+        return (first + second + gap.square() + EPSILON) / 2
 
 
 def _check_real(y_pred: Tensor, y_true: Tensor) -> None:
@@ -71,7 +145,7 @@ def _check_real(y_pred: Tensor, y_true: Tensor) -> None:
         )
 
 
-def moments(y_pred: Tensor, y_true: Tensor, weight: Tensor | None) -> Tensor:
+def _moments(y_pred: Tensor, y_true: Tensor, weight: Tensor | None) -> Tensor:
     """Return each column's weight, sum, sum of squares and squared error, and then its origin.
 
     The sums are of distances from the origin, which is one of the targets. From 0, the variance
@@ -89,13 +163,13 @@ def moments(y_pred: Tensor, y_true: Tensor, weight: Tensor | None) -> Tensor:
 
 
 class Moments(Sums):
-    """Adds up `moments`, moving each to the origin of the first that has any weight."""
+    """Adds up `_moments`, moving each to the origin of the first that has any weight."""
+
+    def load_state_dict(self, *states: list[Tensor]) -> None:
+        super().load_state_dict(*map(moment_totals, states))
 
     def _added(self, columns: list[Floats]) -> list[Floats]:
-        rows = columns[0]
-        if rows.shape[1] == 4:  # Release 0.1.0 measured from 0.
-            rows = np.concatenate([rows, np.zeros_like(rows[:, :1])], 1)
-        weight, total, squares, errors, origins = rows.swapaxes(0, 1)
+        weight, total, squares, errors, origins = columns[0].swapaxes(0, 1)
         origin = np.take_along_axis(origins, (weight != 0).argmax(0)[None], 0)
         gap = np.where(weight != 0, origins - origin, 0)
         moved = [weight, total + weight * gap, squares + gap * (2 * total + weight * gap), errors]
@@ -103,7 +177,7 @@ class Moments(Sums):
         return [np.concatenate([first, origin]), *rest]
 
 
-def explained_shares(totals: Floats) -> tuple[Floats, Floats]:
+def _explained_shares(totals: Floats) -> tuple[Floats, Floats]:
     """Return each column's R², and its variance times its weight."""
     weight, total, squares, errors, _ = totals
     if not weight.all() or np.isnan(errors).any():
@@ -115,14 +189,72 @@ def explained_shares(totals: Floats) -> tuple[Floats, Floats]:
     return shares, variance * varies
 
 
-class R2(Summed):
-    """The share of the target's variance that is explained, averaged over a table's columns."""
+class R2Score(SumMetric):
+    """The share of the target's variance that is explained. `num_regressors` adjusts it."""
 
     direction = "max"
+    class_aggregation: str | None = "uniform_average"
+    num_regressors = 0
     _sums_class = Moments
 
+    def __init__(
+        self,
+        class_aggregation: str | None = "uniform_average",
+        num_regressors: int = 0,
+        name: str = "r2_score",
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        choices = ["uniform_average", "variance_weighted_average", None]
+        check_choice("class_aggregation", class_aggregation, choices)
+        check_count("num_regressors", num_regressors, 0)
+        self.class_aggregation, self.num_regressors = class_aggregation, num_regressors
+        self._several = class_aggregation is None
+
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
-        return (moments(spec.values(y_pred), y_true, weight),)
+        rows = (
+            len(y_pred) if weight is None else (weight != 0).reshape(len(weight), -1).any(1).sum()
+        )
+        return _moments(estimates(y_pred, spec, self.name), y_true, weight), rows
 
     def _finish(self, *totals: Floats) -> Any:
-        return explained_shares(totals[0])[0].mean()
+        (shares, variances), rows = _explained_shares(totals[0]), totals[1]
+        if 0 < self.num_regressors < rows - 1:  # With fewer rows, Keras too leaves it as it is.
+            shares = 1 - (1 - shares) * (rows - 1) / (rows - self.num_regressors - 1)
+        if self.class_aggregation is None:
+            return shares
+        by_variance = self.class_aggregation != "uniform_average" and variances.any()
+        return np.average(shares, weights=variances if by_variance else None)
+
+
+class MSE(MeanSquaredError):
+    """The preset that "mse" names."""
+
+    _empty = math.nan
+
+
+class RMSE(RootMeanSquaredError):
+    """The preset that "rmse" names."""
+
+    _empty = math.nan
+
+
+class MAE(MeanAbsoluteError):
+    """The preset that "mae" names."""
+
+    _empty = math.nan
+
+
+class MAPE(MeanAbsolutePercentageError):
+    """The preset that "mape" names. A direct call takes `y_true` and `y_pred` by keyword."""
+
+    _empty, _order = math.nan, "keywords"
+
+
+class R2(R2Score):
+    """The preset that "r2" names. A direct call takes `y_true` and `y_pred` by keyword."""
+
+    _empty, _order = math.nan, "keywords"
+
+    def __init__(self, name: str | None = None) -> None:
+        SumMetric.__init__(self, name)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kerastorch._base.tree import map_tensors
 from kerastorch._devices.transfer import to_float64
+from kerastorch.losses._order import checks_order, keywords_needed
 from kerastorch.losses._spec import OutputSpec, differ_by_a_column
 from kerastorch.metrics._base import Metric
 from kerastorch.metrics._resolve import resolve_metric
@@ -26,7 +27,7 @@ class Rescaled(Metric):
 
     Example:
         >>> metric = Rescaled("mae", scale=10, mean=150)
-        >>> metric.update_state(torch.tensor([0.5]), torch.tensor([1.0]))
+        >>> metric.update_state(y_true=[1.0], y_pred=[0.5])
         >>> metric.name, metric.result()
         ('mae', 5.0)
     """
@@ -49,9 +50,17 @@ class Rescaled(Metric):
     def reset_state(self) -> None:
         self._inner.reset_state()
 
-    def update_state(self, y_pred: Any, y_true: Any, sample_weight: Any = None) -> None:
+    def _check_order(self, first: Any, second: Any) -> None:
+        if getattr(self._inner, "_order", None) != "symmetric":
+            raise keywords_needed(f"Rescaled({self.name!r}).update_state")
+
+    @checks_order
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        """Take in one batch. Unless `metric` is symmetric, pass the first two by keyword."""
         weight = None if sample_weight is None else torch.as_tensor(sample_weight)
-        self._update(torch.as_tensor(y_pred), torch.as_tensor(y_true), weight, OutputSpec())
+        self._update(
+            torch.as_tensor(y_pred).detach(), torch.as_tensor(y_true), weight, OutputSpec()
+        )
 
     def result(self) -> Any:
         return self._inner.result()
@@ -65,13 +74,13 @@ class Rescaled(Metric):
     def _update(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
         if differ_by_a_column(y_pred, y_true):
             y_true = y_true.reshape(y_pred.shape)
-        y_pred, y_true = map_tensors(self._in_own_units, (y_pred, y_true))
+        y_pred, y_true = map_tensors(self._rescaled, (y_pred, y_true))
         self._inner._update(y_pred, y_true, map_tensors(to_float64, weight), spec)
 
     def _merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         return self._inner._merged(states)
 
-    def _in_own_units(self, values: Tensor) -> Tensor:
+    def _rescaled(self, values: Tensor) -> Tensor:
         values = to_float64(values)  # In float32, a large mean would swallow the errors.
         if self.scale.size == self.mean.size == 1:
             return values * float(self.scale.item()) + float(self.mean.item())

@@ -7,8 +7,8 @@ from typing import Any
 
 from kerastorch._base.messages import find_name, look_up, plain_name
 from kerastorch._base.tree import describe
-from kerastorch.losses._functions import snake_case, warn_of_names
 from kerastorch.losses._keras_arguments import refuse_keras_object
+from kerastorch.losses._order import snake_case
 from kerastorch.losses._resolve import find_loss, known_loss, name_of, resolve_loss
 from kerastorch.metrics._adapters import FunctionMetric, ScipyMetric, SklearnMetric, TorchMetric
 from kerastorch.metrics._base import Metric
@@ -37,7 +37,7 @@ _SPELLINGS: dict[str, Callable[..., Metric]] = {
     "mape mean_absolute_percentage_error": MAPE,
     "r2 r2_score": R2,
     "perplexity": Perplexity,
-    "cosine_similarity cosine": CosineSimilarity,
+    "cosine_similarity cosine": partial(CosineSimilarity, axis=None),
 }
 NAMES = {name: make for names, make in _SPELLINGS.items() for name in names.split()}
 
@@ -75,8 +75,6 @@ def resolve_metric(metric: Any) -> Metric:
         )
     if isinstance(metric, Metric):
         metric.name = metric.name or snake_case(type(metric).__name__)
-        if not metric._takes_target_first():
-            warn_of_names(metric.update_state)
         return metric
     if isinstance(metric, type):
         raise TypeError(f"The metric {metric.__name__} is a class. Pass {metric.__name__}().")

@@ -46,6 +46,9 @@ class Sums:
             if self._held > _MOST_HELD:
                 self.totals()
 
+    def is_empty(self) -> bool:
+        return not (self._rows or self._blocks or self._totals)
+
     def _close_block(self) -> None:
         size = sum(value.numel() if torch.is_tensor(value) else 8 for value in self._rows[0])
         self._blocks += ([_stacked(column) for column in zip(*self._rows, strict=True)],)

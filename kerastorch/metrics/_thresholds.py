@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerastorch._base.messages import warn
 from kerastorch.losses._keras_arguments import checked_share
 from kerastorch.losses._spec import OutputSpec, align
 from kerastorch.metrics._base import position_weights
 from kerastorch.metrics._sums import Floats
 
 Thresholds = float | Sequence[float] | None
+_UNBOUNDED = ("logits", "log_probabilities", "margins")
 
 
 def by_label(values: Tensor, spec: OutputSpec) -> Tensor:
@@ -32,7 +32,7 @@ def weights_to_count(values: Tensor, weight: Any, kept: Tensor | None) -> Tensor
     return counts if counts.is_floating_point() else counts.long()
 
 
-class Table(NamedTuple):
+class ScoreMatrix(NamedTuple):
     """A batch with a row for each position, and a column for each class or label."""
 
     raw: Tensor
@@ -42,22 +42,35 @@ class Table(NamedTuple):
     user: str
 
     def probabilities(self) -> Tensor:
-        if self.spec.scale not in ("logits", "log_probabilities"):
-            return self.raw
-        return self.spec.probabilities(self.raw, self.spec.kind or "binary", self.user)
+        return probabilities(self.raw, self.spec)
 
 
-def as_table(
+def probabilities(raw: Tensor, spec: OutputSpec) -> Tensor:
+    """Margins count as logits, since both say yes above 0. An unknown scale is left as it is."""
+    if spec.scale not in _UNBOUNDED:
+        return raw
+    return raw.softmax(1) if spec.kind == "categorical" else raw.sigmoid()
+
+
+def is_binary(y_pred: Tensor, y_true: Tensor, spec: OutputSpec, user: str) -> bool:
+    """Where the loss does not tell, each output that has a target is a yes or a no, as in Keras."""
+    may_be_softmax = spec.scale in _UNBOUNDED and not spec.keras
+    if spec.kind != "categorical" and not may_be_softmax and y_pred.numel() == y_true.numel():
+        return True
+    return spec.kind_for(y_pred, y_true, user) == "binary"
+
+
+def as_matrix(
     y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec, user: str, labelled: bool = False
-) -> Table:
+) -> ScoreMatrix:
     """`labelled` says that the columns will be told apart, and not only added up."""
-    is_known = spec.scale in ("logits", "log_probabilities") or y_pred.numel() != y_true.numel()
-    if spec.kind == "categorical" or (is_known and spec.kind_for(y_pred, y_true, user) != "binary"):
+    if not is_binary(y_pred, y_true, spec, user):
         scores, labels, kept = spec.labels(y_pred, y_true)
         raw = scores.movedim(1, -1).flatten(0, -2)
         truth = labels.reshape(-1, 1) == torch.arange(raw.shape[1], device=raw.device)
         counts = weights_to_count(labels, weight, kept).reshape(-1, 1).expand(raw.shape)
-        return Table(raw, truth, counts, replace(spec, kind="categorical"), user)
+        spec = spec if spec.kind == "categorical" else replace(spec, kind="categorical")
+        return ScoreMatrix(raw, truth, counts, spec, user)
     truth, kept = spec.flags(y_pred, y_true, user)
     if labelled and truth.ndim > 2 and spec.class_axis is None and truth.shape[1] > 1:
         if not spec.keras:
@@ -68,21 +81,17 @@ def as_table(
         spec = replace(spec, class_axis=-1)
     counts = weights_to_count(truth, weight, kept)
     raw, truth, counts = (by_label(one, spec) for one in (y_pred, truth, counts))
-    return Table(raw, truth, counts, spec, user)
+    return ScoreMatrix(raw, truth, counts, spec, user)
 
 
-def above(table: Table, threshold: float, or_at: bool = False) -> Tensor:
-    """Return which outputs say yes. Under one of Keras's loss classes, they are read raw."""
-    is_probability = 0 < threshold < 1
-    is_raw = table.spec.keras and table.spec.scale == "logits"
-    if is_raw and is_probability and not torch.compiler.is_compiling():
-        warn(
-            f"{table.user} compares logits with its threshold of {threshold}, as in Keras, "
-            "since the loss has from_logits=True. For a probability of 0.5, give it a "
-            "threshold of 0, or pass the metric by name."
-        )
-    scores = table.probabilities() if is_probability and not table.spec.keras else table.raw
-    return scores >= threshold if or_at else scores > threshold
+def are_probabilities(thresholds: Sequence[float]) -> bool:
+    """Keras's way to cut logits is a threshold of 0, which as a probability would mean nothing."""
+    return any(0 < one < 1 for one in thresholds)
+
+
+def scores_for(thresholds: Sequence[float], raw: Tensor, spec: OutputSpec) -> Tensor:
+    """Return the output on the scale of the thresholds."""
+    return probabilities(raw, spec) if are_probabilities(thresholds) else raw
 
 
 def column(values: Tensor, class_id: int | None, user: str) -> Tensor:
@@ -102,18 +111,20 @@ def checked_thresholds(thresholds: Thresholds) -> list[float] | None:
 
 
 def count_outcomes(
-    table: Table, thresholds: list[float] | None, top_k: int | None, class_id: int | None
+    matrix: ScoreMatrix, thresholds: list[float] | None, top_k: int | None, class_id: int | None
 ) -> Tensor:
     """Return true positives, predicted positives, positives and all, for each threshold."""
-    said = [above(table, one) for one in thresholds or [0.5] * (top_k is None)]
+    thresholds = thresholds or [0.5] * (top_k is None)
+    scores = scores_for(thresholds, matrix.raw, matrix.spec)
+    said = [scores > one for one in thresholds]
     if top_k is not None:
-        best = table.raw.topk(min(top_k, table.raw.shape[1]), dim=1).indices
-        among = torch.zeros_like(table.raw).scatter(1, best, 1.0) > 0
+        best = matrix.raw.topk(min(top_k, matrix.raw.shape[1]), dim=1).indices
+        among = torch.zeros_like(matrix.raw).scatter(1, best, 1.0) > 0
         said = [yes & among for yes in said] or [among]
-    truth, weight = (column(one, class_id, table.user) for one in (table.truth, table.weight))
+    truth, weight = (column(one, class_id, matrix.user) for one in (matrix.truth, matrix.weight))
     rows = []
     for yes in said:
-        predicted = weight * column(yes, class_id, table.user)
+        predicted = weight * column(yes, class_id, matrix.user)
         parts = (predicted * truth, predicted, weight * truth, weight)
         rows.append(torch.stack([part.sum() for part in parts]))
     return torch.stack(rows, 1)
@@ -165,6 +176,10 @@ class Overlap(NamedTuple):
         counts = weights_to_count(true, weight, valid if kept is None else valid & kept)
         return count_classes(predicted * valid, true * valid, counts, self.num_classes)
 
+    def cuts(self, is_binary: bool) -> bool:
+        """Say whether the output may be one probability a position."""
+        return is_binary and self.num_classes == 2 and self.sparse_y_pred
+
     def mean(self, counts: Floats) -> Any:
         hits, predicted, true = counts[:, list(self.target_class_ids)]
         union = predicted + true - hits
@@ -185,6 +200,7 @@ class Overlap(NamedTuple):
                 return scores.argmax(1), true.argmax(1), spec.kept_rows(true)
             return scores.argmax(1), true, spec.kept(true)
         true = y_true if self.sparse_y_true or same_size else y_true.argmax(self.axis)
-        if spec.kind == "binary":  # Cut to whole numbers, every probability would be class 0.
-            y_pred = y_pred > (0.5 if spec.scale == "probabilities" else 0)
+        if spec.kind == "binary" or self.num_classes == 2:
+            # Cut to whole numbers, every probability would be class 0.
+            y_pred = y_pred > (0 if spec.scale in _UNBOUNDED else 0.5)
         return y_pred.long(), align(y_pred, true).long(), None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kerastorch._devices.transfer import to_float64
 from kerastorch.losses._spec import Kind, OutputSpec, align, differ_by_a_column
+from kerastorch.metrics._base import estimates
 from kerastorch.metrics._classification import decide, predicted_and_true
 from kerastorch.metrics._thresholds import by_label
 from kerastorch.metrics._torchmetrics import stateful_parts
@@ -108,7 +109,7 @@ def prepare(wants: Wants, y_pred: Tensor, y_true: Tensor, spec: OutputSpec, user
         if spec.kind == "categorical" and "perplexity" not in user and wants.family != "raw":
             return _real_rows(*spec.labels(y_pred, y_true))
         return _in_one_shape(y_pred, y_true)
-    y_pred, y_true = _in_one_shape(spec.values(y_pred), y_true, wants.family == "image")
+    y_pred, y_true = _in_one_shape(estimates(y_pred, spec, user), y_true, wants.family == "image")
     if wants.family in ("regression", "image") and not y_true.is_floating_point():
         y_true = y_true.to(y_pred.dtype)
     if spec.kind == "binary":

@@ -123,7 +123,7 @@ def test_a_metric_subclass_is_reset_for_each_pass_and_may_take_keras_order():
 def test_a_subclass_of_one_of_our_metrics_still_reads_the_output_as_the_loss_does():
     class Counted(Accuracy):
         def update_state(self, y_pred, y_true, sample_weight=None):
-            super().update_state(y_pred, y_true, sample_weight)
+            super().update_state(y_true, y_pred, sample_weight)
 
     assert score([0.2, 0.7], [0, 1], "bce", [Counted()], from_logits=False)[1] == 1
 

@@ -112,20 +112,15 @@ def test_a_mean_and_a_sum_that_the_model_updates_give_kerass_history(weighted):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_on_its_own_each_class_takes_kerass_order_and_gives_its_value(task):
+def test_called_directly_each_class_takes_kerass_order_and_gives_its_value(task):
     _, last, targets, lines = TASKS[task]
     x = np.random.randn(48, 4).astype("float32")
     y = TARGETS[targets](x)
     output = keras.activations.get(last)(x[:, : 1 if targets == "flag" else 3])
     for line in lines.split():
-        if line in ("Precision()", "Recall()"):  # On their own they take logits, as released.
-            continue
         theirs, ours = (eval(line, {**vars(one.metrics), "torch": torch}) for one in (keras, kt))
         theirs.update_state(y, output)
-        if callable(ours):
-            ours.update_state(y, output)
-        else:
-            ours.update_state(y_true=y, y_pred=output)
+        ours.update_state(y, output)
         assert ours.result() == pytest.approx(np.squeeze(theirs.result().numpy()), rel=1e-4), line
 
 
@@ -133,6 +128,8 @@ def test_on_its_own_each_class_takes_kerass_order_and_gives_its_value(task):
 def test_the_arguments_have_kerass_order_and_defaults(name):
     theirs, ours = (defaults(getattr(one.metrics, name)) for one in (keras, kt))
     assert ours.keys() >= theirs.keys()
+    if "from_logits" not in theirs:  # It comes last, and by keyword.
+        ours.pop("from_logits", None)
     if name not in ("AUC", "IoU", "Precision", "Recall"):  # These keep their released ones.
         assert list(ours) == list(theirs)
         assert ours | {"name": None} == theirs | {"name": None}

@@ -237,7 +237,7 @@ def test_a_summed_metric_keeps_nothing_that_grows_with_the_rows():
     metric, sizes = ours.F1(), []
     for _ in range(2):
         for _ in range(300):
-            metric.update_state(torch.randn(8, 3), torch.randint(3, (8,)))
+            metric.update_state(torch.randint(3, (8,)), torch.randn(8, 3))
         metric.result()
         sizes.append(len(pickle.dumps(metric)))
     assert sizes[0] == sizes[1]

@@ -1,5 +1,6 @@
 """Every metric of NaN outputs is NaN."""
 
+import pickle
 from functools import partial
 
 import numpy as np
@@ -86,3 +87,17 @@ def test_nan_in_one_output_leaves_the_metrics_of_another():
     model.module.forward = lambda x: (x, x * torch.nan)
     found = model.evaluate([1.0, -1.0], [1, 0], verbose=0)[-2:]
     assert found == pytest.approx([1, np.nan], nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["Accuracy", "AUC", "F1", "F1Score", "Precision", "TrueNegatives", "MAE", "BinaryIoU"]
+)
+def test_nan_in_a_direct_call_lasts_through_a_copy_until_the_reset(name):
+    metric = getattr(kt.metrics, name)()
+    metric.update_state([0, 1], [np.nan, 1.0])
+    twin = getattr(kt.metrics, name)()
+    twin.load_state_dict(metric.state_dict())
+    for one in (twin, pickle.loads(pickle.dumps(metric))):
+        assert np.isnan(one([0, 1], [0.0, 1.0]))
+        one.reset_state()
+        assert np.isfinite(one([0, 1], [0.0, 1.0]))

@@ -82,3 +82,68 @@ def test_perplexity_is_of_all_real_tokens_at_any_batch_size(batch_size):
     expected = F.cross_entropy(output.mT, y).exp().item()
     found = score(output, y, "cross_entropy", ["perplexity"], batch_size, label_smoothing=0.2)
     assert found[1] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [("F1", sk.f1_score), ("IoU", sk.jaccard_score), ("Recall", sk.recall_score)],
+)
+def test_an_average_of_none_gives_a_value_for_each_class(name, reference, classes):
+    output, y = torch.randn(30, classes), torch.arange(30) % classes
+    found = score(output, y, "cross_entropy", [getattr(kt.metrics, name)(average=None)], 8)
+    assert found[1:] == pytest.approx(reference(y, output.argmax(1), average=None))
+
+
+def test_the_auc_of_each_label():
+    output, y = torch.randn(30, 3), torch.eye(3)[torch.arange(30) % 3]
+    found = score(output, y, "bce", [kt.metrics.AUC(None)], 8)
+    assert found[1:] == pytest.approx(sk.roc_auc_score(y, output, average=None))
+
+
+@pytest.mark.parametrize("lead", [22, 900])
+@pytest.mark.parametrize(
+    ("metric", "reference"),
+    [("auc", sk.roc_auc_score), ("average_precision", sk.average_precision_score)],
+)
+def test_scores_of_several_classes_do_not_tie_where_one_is_far_ahead(metric, reference, lead):
+    output, y = torch.randn(60, 3), torch.arange(60) % 3
+    output = output + torch.eye(3)[y] + torch.tensor([lead, 0, 0])
+    exact = output.double()
+    odds = [exact[:, k] - exact[:, torch.arange(3) != k].logsumexp(1) for k in range(3)]
+    expected = np.mean([reference(y == k, one) for k, one in enumerate(odds)])
+    assert score(output, y, "cross_entropy", [metric], 8)[1] == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_auc_of_two_probabilities_tells_tiny_ones_apart():
+    assert kt.metrics.AUC()([0, 1], torch.tensor([[1, 1e-10], [1, 2e-10]])) == 1
+
+
+@pytest.mark.parametrize("function", [sk.average_precision_score, sk.brier_score_loss])
+def test_a_positive_label_of_0_gets_the_scores_of_class_0(function):
+    logit, y = torch.randn(30, 1), np.arange(30) % 3 // 2
+    expected = pytest.approx(function(y, (-logit[:, 0]).sigmoid().numpy(), pos_label=0), rel=1e-5)
+    metrics = [partial(function, pos_label=0)]
+    assert score(logit, y, "bce", metrics, 8)[1] == expected
+    assert score(torch.cat([0 * logit, logit], 1), y, "cross_entropy", metrics, 8)[1] == expected
+
+
+def test_beside_several_quantiles_the_metrics_score_the_median():
+    output, y = torch.randn(20, 3), torch.randn(20)
+    loss, median = kt.losses.Quantile([0.1, 0.5, 0.9]), output[:, 1]
+    error = sk.mean_absolute_error(y, median)
+    pairs = [
+        *((one, error) for one in ("mae", kt.metrics.MeanAbsoluteError(name="a"), F.l1_loss)),
+        ("r2", sk.r2_score(y, median)),
+        ("huber", F.huber_loss(median, y).item()),
+        (sk.median_absolute_error, sk.median_absolute_error(y, median)),
+        (
+            partial(sk.mean_pinball_loss, alpha=0.9),
+            sk.mean_pinball_loss(y, output[:, 2], alpha=0.9),
+        ),
+    ]
+    metrics, expected = zip(*pairs, strict=True)
+    found = score(output, y, loss, [*metrics, kt.losses.Quantile([0.1, 0.5, 0.9])], 8)
+    assert found[1:] == pytest.approx([*expected, found[0]], rel=1e-5)
+    with pytest.raises(ValueError, match="Add 0.5 to them"):
+        score(output[:, :2], y, kt.losses.Quantile([0.1, 0.9]), ["mae"])

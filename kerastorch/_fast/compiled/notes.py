@@ -9,7 +9,7 @@ from kerastorch._base.tree import leaves, map_leaves, map_tensors
 from kerastorch._data.batch import Batch
 from kerastorch._engine.tracker import Key, Tracker
 from kerastorch._fast.compiled.compiler import Output
-from kerastorch.metrics._base import BuiltIn, Summed
+from kerastorch.metrics._base import SumMetric
 
 Note = tuple[str, Any, tuple[Any, ...]]  # What to call, for which key or metric, and with what.
 
@@ -22,8 +22,7 @@ class RecordingTracker(Tracker):
         self.notes: list[Note] = []
         # Any other metric is Python of its own, and gets the outputs after the step.
         self.sums_metrics = all(
-            isinstance(one.metric, Summed) and type(one.metric).update_state is BuiltIn.update_state
-            for one in self.metrics
+            isinstance(one.metric, SumMetric) and one.metric._is_plain() for one in self.metrics
         )
 
     def add(self, key: Key, mean: Any, count: Any) -> None:
@@ -36,13 +35,16 @@ class RecordingTracker(Tracker):
             return
         head = None
         for index, tracked in enumerate(self.metrics):
-            assert isinstance(tracked.metric, Summed)
+            assert isinstance(tracked.metric, SumMetric)
             if head is not tracked.head:
                 head = tracked.head
                 output, target, weights = head.pick(y_pred, y, weight, size)
                 self._probe(head, output.detach(), target)
             row = tracked.metric._statistics(
-                output.detach(), target, weights if tracked.weighted else None, tracked.head.spec
+                output.detach(),
+                target,
+                weights if tracked.weighted else None,
+                tracked.metric._told(head.spec),
             )
             self.notes.append(("sum", index, own_outputs(row)))
 

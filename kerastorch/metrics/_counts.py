@@ -7,43 +7,67 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerastorch._base.messages import check_choice, check_count, check_number, warn
+from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch.losses._keras_arguments import checked_share
 from kerastorch.losses._spec import OutputSpec
-from kerastorch.metrics._keras import KerasMetric
+from kerastorch.metrics._base import SumMetric
 from kerastorch.metrics._sums import Floats
 from kerastorch.metrics._thresholds import (
     Overlap,
     Thresholds,
-    above,
-    as_table,
+    are_probabilities,
+    as_matrix,
     checked_thresholds,
     column,
     count_classes,
     count_outcomes,
+    scores_for,
     share,
 )
 
 
-class _Counting(KerasMetric):
+class _Counting(SumMetric):
     direction: Literal["min", "max"] = "max"
     _of_classes = True
+    _assumed = "probabilities"
+
+    def __init__(self, name: str | None, dtype: Any, from_logits: bool | None) -> None:
+        super().__init__(name, dtype)
+        self._set_from_logits(from_logits)
+
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        return True
 
 
 class _Outcome(_Counting):
     _signs: tuple[int, ...]  # Of true positives, predicted positives, positives and all.
 
     def __init__(
-        self, thresholds: Thresholds = None, name: str | None = None, dtype: Any = None
+        self,
+        thresholds: Thresholds = None,
+        name: str | None = None,
+        dtype: Any = None,
+        *,
+        from_logits: bool | None = None,
     ) -> None:
-        """A list of `thresholds` gives a count for each."""
-        super().__init__(name, dtype)
+        """Count one outcome.
+
+        Args:
+            thresholds: A probability (0.5 unless given), or a list that gives a count for each.
+            name: The log key.
+            dtype: Only float32, for Keras's sake.
+            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
+        """
+        super().__init__(name, dtype, from_logits)
         self.thresholds = checked_thresholds(thresholds)
         self._several = len(self.thresholds or ()) > 1
 
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        return are_probabilities(self.thresholds or [0.5])
+
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
-        table = as_table(y_pred, y_true, weight, spec, self.name)
-        return (count_outcomes(table, self.thresholds, None, None),)
+        matrix = as_matrix(y_pred, y_true, weight, spec, self.name)
+        return (count_outcomes(matrix, self.thresholds, None, None),)
 
     def _finish(self, *totals: Floats) -> Any:
         return (np.array(self._signs) @ totals[0]).squeeze()
@@ -91,10 +115,10 @@ class _BestAt(_Counting):
         self.num_thresholds, self.class_id = num_thresholds, class_id
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
-        table = as_table(y_pred, y_true, weight, spec, self.name, self.class_id is not None)
+        matrix = as_matrix(y_pred, y_true, weight, spec, self.name, self.class_id is not None)
         p, truth, counts = (
             column(one, self.class_id, self.name).flatten()
-            for one in (table.probabilities(), table.truth, table.weight)
+            for one in (matrix.probabilities(), matrix.truth, matrix.weight)
         )
         # How many of the evenly spaced thresholds each output is above.
         steps = self.num_thresholds - 1
@@ -127,8 +151,10 @@ class PrecisionAtRecall(_BestAt):
         class_id: int | None = None,
         name: str | None = None,
         dtype: Any = None,
+        *,
+        from_logits: bool | None = None,
     ) -> None:
-        super().__init__(name, dtype)
+        super().__init__(name, dtype, from_logits)
         self._configure(recall, num_thresholds, class_id)
 
 
@@ -144,8 +170,10 @@ class RecallAtPrecision(_BestAt):
         class_id: int | None = None,
         name: str | None = None,
         dtype: Any = None,
+        *,
+        from_logits: bool | None = None,
     ) -> None:
-        super().__init__(name, dtype)
+        super().__init__(name, dtype, from_logits)
         self._configure(precision, num_thresholds, class_id)
 
 
@@ -161,8 +189,10 @@ class SensitivityAtSpecificity(_BestAt):
         class_id: int | None = None,
         name: str | None = None,
         dtype: Any = None,
+        *,
+        from_logits: bool | None = None,
     ) -> None:
-        super().__init__(name, dtype)
+        super().__init__(name, dtype, from_logits)
         self._configure(specificity, num_thresholds, class_id)
 
 
@@ -178,15 +208,24 @@ class SpecificityAtSensitivity(_BestAt):
         class_id: int | None = None,
         name: str | None = None,
         dtype: Any = None,
+        *,
+        from_logits: bool | None = None,
     ) -> None:
-        super().__init__(name, dtype)
+        super().__init__(name, dtype, from_logits)
         self._configure(sensitivity, num_thresholds, class_id)
 
 
 class FBetaScore(_Counting):
     """The F-score in which recall counts `beta` times as much as precision.
 
-    With `average=None` there is one a class. With `threshold=None`, a row's highest score says yes.
+    Args:
+        average: "micro", "macro", "weighted", or `None` for one value a class.
+        beta: The weight of recall.
+        threshold: The probability above which an output says yes. With `None`, a row's highest
+            score does, and a single output does above 0.5.
+        name: The log key.
+        dtype: Only float32, for Keras's sake.
+        from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
     """
 
     def __init__(
@@ -196,26 +235,28 @@ class FBetaScore(_Counting):
         threshold: float | None = None,
         name: str = "fbeta_score",
         dtype: Any = None,
+        *,
+        from_logits: bool | None = None,
     ) -> None:
-        super().__init__(name, dtype)
+        super().__init__(name, dtype, from_logits)
         check_choice("average", average, [None, "micro", "macro", "weighted"])
         check_number("beta", beta, positive=True)
         self.average, self.beta, self._several = average, beta, average is None
         self.threshold = None if threshold is None else checked_share("threshold", threshold)
 
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        if self.threshold is None:
+            return y_pred.numel() == len(y_pred)
+        return are_probabilities([self.threshold])
+
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
-        table = as_table(y_pred, y_true, weight, spec, self.name, labelled=True)
-        if self.threshold is not None:
-            yes = above(table, self.threshold)
-        else:
-            yes = table.raw >= table.raw.amax(1, keepdim=True)
-            if yes.shape[1] == 1:
-                warn(
-                    f"{self.name} takes each row's highest score for a yes, as in Keras, so a "
-                    "single output always says yes. Pass threshold=0.5."
-                )
-        flags = (yes & table.truth, yes, table.truth)
-        return (torch.stack([(flag * table.weight).sum(0) for flag in flags]),)
+        matrix = as_matrix(y_pred, y_true, weight, spec, self.name, labelled=True)
+        if self.threshold is None and matrix.raw.shape[1] > 1:
+            yes = matrix.raw >= matrix.raw.amax(1, keepdim=True)
+        else:  # As its row's highest score, a single output would always say yes.
+            threshold = 0.5 if self.threshold is None else self.threshold
+            yes = scores_for([threshold], matrix.raw, matrix.spec) > threshold
+        return ((torch.stack([yes & matrix.truth, yes, matrix.truth]) * matrix.weight).sum(1),)
 
     def _finish(self, *totals: Floats) -> Any:
         counts = totals[0].sum(1, keepdims=True) if self.average == "micro" else totals[0]
@@ -236,8 +277,10 @@ class F1Score(FBetaScore):
         threshold: float | None = None,
         name: str = "f1_score",
         dtype: Any = None,
+        *,
+        from_logits: bool | None = None,
     ) -> None:
-        super().__init__(average, 1.0, threshold, name, dtype)
+        super().__init__(average, 1.0, threshold, name, dtype, from_logits=from_logits)
 
 
 class MeanIoU(_Counting):
@@ -255,12 +298,17 @@ class MeanIoU(_Counting):
         sparse_y_true: bool = True,
         sparse_y_pred: bool = True,
         axis: int = -1,
+        *,
+        from_logits: bool | None = None,
     ) -> None:
-        super().__init__(name, dtype)
+        super().__init__(name, dtype, from_logits)
         check_count("num_classes", num_classes)
         self.num_classes, self.target_class_ids = num_classes, list(range(num_classes))
         self.ignore_class, self.axis = ignore_class, axis
         self.sparse_y_true, self.sparse_y_pred = sparse_y_true, sparse_y_pred
+
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        return Overlap.of(self).cuts(is_binary)
 
     def _choose(self, target_class_ids: Sequence[int]) -> None:
         self.target_class_ids = list(target_class_ids)
@@ -314,11 +362,17 @@ class BinaryIoU(MeanIoU):
         threshold: float = 0.5,
         name: str | None = None,
         dtype: Any = None,
+        *,
+        from_logits: bool | None = None,
     ) -> None:
-        super().__init__(2, name, dtype)
+        super().__init__(2, name, dtype, from_logits=from_logits)
         self._choose(target_class_ids)
         self.threshold = float(threshold)
 
+    def _depends_on_scale(self, y_pred: Tensor, is_binary: bool, spec: OutputSpec) -> bool:
+        return are_probabilities([self.threshold])
+
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
-        table = as_table(y_pred, y_true, weight, spec, self.name)
-        return (count_classes(above(table, self.threshold, True), table.truth, table.weight, 2),)
+        matrix = as_matrix(y_pred, y_true, weight, spec, self.name)
+        yes = scores_for([self.threshold], matrix.raw, matrix.spec) >= self.threshold
+        return (count_classes(yes, matrix.truth, matrix.weight, 2),)
