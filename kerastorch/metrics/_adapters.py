@@ -86,7 +86,10 @@ class FunctionMetric(SumMetric):
             return total_and_count(values, weight)
         if weight is not None:
             raise cannot_weigh(self.name, "it returns one number for the batch")
-        return values.reshape(()) * rows, rows
+        count, mean = self._call.count(y_pred, y_true, spec, rows), values.reshape(())
+        if isinstance(count, Tensor):  # A mean of no tokens is NaN.
+            mean = torch.where(count > 0, mean, 0)
+        return mean * count, count
 
 
 class ScipyMetric(RowMetric):

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from kerastorch import losses
 from kerastorch._devices.transfer import device_of, move
-from kerastorch.losses._base import Loss
-from kerastorch.losses._named import cross_entropy, line_up
+from kerastorch.losses._base import LossAdapter
+from kerastorch.losses._classification import cross_entropy
+from kerastorch.losses._loss import line_up
 from kerastorch.losses._spec import OutputSpec, align
 from kerastorch.losses._sum import SumLoss
 from kerastorch.losses._torch import TorchLoss
@@ -23,7 +24,7 @@ from kerastorch.metrics._sums import Floats
 class LossMetric(SumMetric):
     direction, _empty = "min", math.nan
 
-    def __init__(self, loss: Loss, name: str) -> None:
+    def __init__(self, loss: LossAdapter, name: str) -> None:
         super().__init__(name)
         self._loss = loss
         self._per_sample = loss.per_sample

@@ -11,7 +11,7 @@ from torch import Tensor
 from kerastorch._base.messages import check_choice, check_count
 from kerastorch._devices.transfer import to_float64
 from kerastorch._migrations.metrics import cosine_state, moment_totals
-from kerastorch.losses._named import EPSILON
+from kerastorch.losses._loss import EPSILON
 from kerastorch.losses._spec import OutputSpec, align, spread
 from kerastorch.metrics._base import SumMetric, estimates, total_and_count
 from kerastorch.metrics._sums import Floats, Sums

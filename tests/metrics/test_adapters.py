@@ -157,3 +157,12 @@ def test_two_partials_of_one_function_are_told_apart_by_their_names():
     micro.__name__ = "micro"
     expected = [function(y, output.argmax(1)) for function in (macro, micro)]
     assert score(output, y, "cross_entropy", [macro, micro])[1:] == pytest.approx(expected)
+
+
+def test_a_functions_mean_over_real_tokens_is_that_of_the_whole_data():
+    def hits(y_true, y_pred):
+        return (y_pred.argmax(-1) == y_true)[y_true != -100].float().mean()
+
+    output, y = torch.randn(6, 4, 3), torch.randint(3, (6, 4))
+    y[1, 1:], y[2:4], y[5, 3] = -100, -100, -100
+    assert score(output, y, "cross_entropy", [hits], 2)[1] == pytest.approx(hits(y, output).item())
