@@ -233,7 +233,7 @@ class CompiledStep:
 
 def _compute(step: Any, default: Any, x: Any, y: Any, weight: Any) -> tuple[Any, Any, Any]:
     """The eager step without its update: the loss, its parts, and the tracker's notes."""
-    with step.strategy.precision.autocast(caches=step.is_default):
+    with step.strategy.precision.autocast(caches=step.options.is_default):
         result = default(step.model, (x, y, weight))
     parts = step.parts_of(result["loss"])
     step.record(result, step.batch.size)
