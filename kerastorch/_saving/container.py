@@ -23,6 +23,7 @@ from torch import Tensor
 
 from kerastorch._base.files import LoadError, Location, local_copy
 from kerastorch._devices.transfer import NoFloat64Error
+from kerastorch._saving import limits
 from kerastorch._saving import tensors as layout
 from kerastorch._saving.draft import Draft
 
@@ -44,6 +45,11 @@ def write(
     """Write a local file. Tensors are named `group/name`, and `links` gives some a second name."""
     index = layout.describe(tensors)
     text = json.dumps({**document, "tensors": index}, allow_nan=False).encode()
+    if len(text) > limits.MANIFEST_BYTES:
+        raise ValueError(
+            f"The model's lists, texts and other Python values take {len(text)} bytes, and a file "
+            f"holds {limits.MANIFEST_BYTES}. Keep such data in arrays, or use save_weights."
+        )
     # On a thread of its own, where Ctrl-C cannot make one of HDF5's writes fail.
     with ThreadPoolExecutor(1) as pool:
         draft, offsets = _start(pool, _draft_directory, len(text), index, links).result()
@@ -240,6 +246,8 @@ def _read_directory(
 
     def contents(name: str) -> bytes:
         offset, size = locate(name)
+        if size > limits.MANIFEST_BYTES:
+            raise LoadError(f"{path} has a {name} of more than {limits.MANIFEST_BYTES} bytes.")
         file.seek(offset)
         return file.read(size)
 

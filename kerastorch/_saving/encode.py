@@ -16,11 +16,10 @@ from torch import Tensor, nn
 
 from kerastorch._base.urls import Url
 from kerastorch._devices import shards
-from kerastorch._saving import container, generators, names, objects, rows
+from kerastorch._saving import container, generators, inert, limits, names, objects, rows
 from kerastorch._saving.objects import Unstorable
 from kerastorch._saving.tensors import sparse_parts, viewed_parameter, why_unstorable
 
-MAX_DEPTH = 128  # A level of modules takes two: the module, and its table of children.
 MAPPINGS = {cls.__name__: cls for cls in (dict, OrderedDict, Counter, defaultdict)}
 FACTORIES = {cls.__name__: cls for cls in (dict, list, set, int, float)}
 TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
@@ -43,6 +42,8 @@ class Encoder:
         self._named: dict[str, Any] = {}
         self._records: dict[str, Any] = {}  # The classes of enums and named tuples.
         self._functions = {id(value): name for name, value in names.function_table().items()}
+        # Each `Model` that was met, by id, with the prefix of its sections. They are the caller's.
+        self.models: dict[int, tuple[str, Any]] = {}
         self._problems: list[str] = []
         self._data_only = False
 
@@ -55,14 +56,14 @@ class Encoder:
         self._sections[section] = self._encode(value, section, 0)
         return self._problems
 
-    def add_weights(self, weights: Mapping[str, Any]) -> None:
+    def add_weights(self, weights: Mapping[str, Any], prefix: str = "") -> None:
         """Store a `state_dict`. It comes first, so that its tensors get its keys as their names."""
-        if problems := self.add("weights", dict(weights)):
+        if problems := self.add(f"{prefix}weights", dict(weights)):
             raise ValueError(
                 f"The weights cannot be stored as data: {'; '.join(problems[:3])}. Use "
                 "save_weights('weights.pt'), which stores whatever torch.save does."
             )
-        for key, value in weights.items():
+        for key, value in () if prefix else weights.items():
             if isinstance(value, Tensor) and f"weights/{key}" not in self._tensors:
                 entry = self._table[self._seen[id(value)][0]]
                 if "dataset" in entry:
@@ -89,10 +90,12 @@ class Encoder:
             return value
         if isinstance(value, nn.Module):
             value = objects.unwrap(value)
+        elif cls is inert.Held:
+            value = value.__wrapped__
         if id(value) in self._seen:
             return {"ref": self._seen[id(value)][0]}
-        if depth >= MAX_DEPTH:
-            return self._give_up(f"nested more than {MAX_DEPTH} deep", where)
+        if depth >= limits.DEPTH:
+            return self._give_up(f"nested more than {limits.DEPTH} deep", where)
         if (node := self._immutable(value, where, depth + 1)) is not None:
             return node
         position = len(self._table)
@@ -121,6 +124,8 @@ class Encoder:
             return {cls.__name__: repr(value)}
         if cls in (tuple, frozenset, torch.Size):
             return {cls.__name__: self._each(value, where, depth)}
+        if cls is range and value[limits.VALUES :]:
+            return self._give_up(f"a range of more than {limits.VALUES} numbers", where)
         if cls in (slice, range):
             return {cls.__name__: self._each((value.start, value.stop, value.step), where, depth)}
         if cls is bytes:
@@ -149,6 +154,11 @@ class Encoder:
             return {"method": name, "of": self._encode(owner, where, depth)}
         if isinstance(value, type) or (inspect.isroutine(value) and hasattr(value, "__qualname__")):
             return self._by_name(value, where)
+        if names.is_model(cls):
+            if self._data_only:
+                return self._give_up("a Model", where)
+            prefix = f"{where}#{len(self.models)}:"
+            return {"model": self.models.setdefault(id(value), (prefix, value))[0]}
         return None
 
     def _noted(self, cls: type) -> str:

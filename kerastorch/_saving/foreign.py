@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from kerastorch._base.files import LoadError, Location
 from kerastorch._base.messages import warn
-from kerastorch._saving import container
+from kerastorch._saving import container, limits
 from kerastorch._saving.names import derives_from, imported
 from kerastorch.exceptions import FileWarning
 
@@ -26,7 +26,6 @@ _FOLDER_FILES = (
     "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors",
     "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin",
 )  # fmt: skip
-_MAX_COMPRESSION = 100  # Torch compresses nothing, and weights would hardly shrink.
 # What scripts keep beside their weights: arguments, paths and NumPy scores.
 _BYSTANDERS = (
     "argparse.Namespace", "types.SimpleNamespace", "numpy.dtype", "numpy.ndarray",
@@ -89,7 +88,7 @@ def _check_archive(file: BinaryIO) -> None:
     with zipfile.ZipFile(file) as archive:
         entries = archive.infolist()
         declared = sum(entry.file_size for entry in entries)
-        if declared > _MAX_COMPRESSION * size:
+        if declared > limits.COMPRESSION * size:
             raise ValueError(f"it declares {declared} bytes in {size}")
         # Torch reads nothing of an entry that has the mark of a folder, and says nothing either.
         if any(entry.file_size and entry.external_attr & 0x10 for entry in entries):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from kerastorch._base.files import LoadError, PathLike, as_path
 from kerastorch._base.messages import warn
+from kerastorch._base.tree import leaves
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.settings import Settings
 from kerastorch._migrations.attributes import rename_hidden
-from kerastorch._saving import container, objects, snapshot, variables, weight_files
+from kerastorch._saving import container, inert, objects, snapshot, variables, weight_files
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.names import CustomObjects, MissingObjectError, by_name, imported
+from kerastorch._saving.plain import NotPlainError, expect
 from kerastorch._saving.snapshot import SavedModel
 from kerastorch._saving.weights import (
     assign,
@@ -25,10 +28,12 @@ from kerastorch._saving.weights import (
     undone_on_error,
     weights_to_save,
 )
-from kerastorch._saving.writing import OBJECT_ARGUMENTS
+from kerastorch._saving.writing import OBJECT_ARGUMENTS, without_functions
 from kerastorch.exceptions import AdviceWarning, FileWarning
 from kerastorch.optimizers._scheduling import note_step
 from kerastorch.schedules import Schedule
+
+Start = Callable[[Any, nn.Module], Learner]
 
 # Arguments of compile that make no sense without another.
 _DEPENDENTS = {
@@ -38,19 +43,16 @@ _DEPENDENTS = {
 }
 
 
-def _open(path: PathLike, custom_objects: CustomObjects, device: torch.device) -> Decoder:
-    decoder = Decoder(as_path(path), custom_objects, device)
-    if "module" not in decoder:
-        raise LoadError(f"{path} holds only weights. Use Model(net).load_weights(path).")
-    return decoder
+_ONLY_WEIGHTS = "{} holds only weights. Use Model(net).load_weights(path)."
 
 
+@inert.opening()
 def load_model(
     asked: type[Any],
     path: PathLike,
     device: torch.device,
     custom_objects: CustomObjects,
-    start: Callable[[Any, nn.Module], Learner],
+    start: Start,
     compile: bool = True,
 ) -> Any:
     """Build the model in a file. `load` was called on the class `asked`, and `start` is the
@@ -58,15 +60,12 @@ def load_model(
     """
     base = imported("kerastorch:Model")
     known = {asked.__name__: asked} if asked is not base else {}
-    decoder = _open(path, known | by_name(custom_objects), device)
-    try:
-        module, cls, attributes = map(decoder.get, ("module", "class", "attributes"))
-    except MissingObjectError as error:
-        raise MissingObjectError(
-            f"{error} To load the weights and training state without it, build the network "
-            "yourself and call Model(net).load(path)."
-        ) from error.__cause__
+    decoder = Decoder(as_path(path), known | by_name(custom_objects), device)
+    if "module" not in decoder:
+        raise LoadError(_ONLY_WEIGHTS.format(path))
     with container.reading(decoder.path):
+        with _needed():
+            cls = decoder.get("class", type)
         if not issubclass(cls, asked):
             if cls is not base or asked.__init__ is not base.__init__:
                 raise LoadError(
@@ -74,16 +73,38 @@ def load_model(
                     f"or build a {asked.__name__} and call its load(path)."
                 )
             cls = asked
-        model = objects.allocate(cls)
-        rename_hidden(attributes, cls, base)
-        objects.put_together(model, attributes)
+        decoder.adopt_model(model := objects.allocate(cls))
+        _build_models(decoder, set(), start, compile)
+    if missing := snapshot.of(model).learner.missing:
+        warn(missing, FileWarning)
+    return model
+
+
+def _build_models(decoder: Decoder, done: set[str], start: Start, compile: bool) -> None:
+    """Fill each `Model` that is still blank. One may lead to more, such as its teacher."""
+    while blank := [item for item in decoder.models().items() if item[0] not in done]:
+        prefix, model = blank[0]
+        done.add(prefix)
+        own = decoder.within(prefix)
+        with _needed():
+            module, attributes = own.get("module", nn.Module), dict(own.get("attributes", dict))
+        rename_hidden(attributes, type(model), imported("kerastorch:Model"))
+        objects.put_together(model, inert.hold(model, attributes, is_ours=False))
         subject = SavedModel(model, start(model, module))
         if compile:
-            _compile(subject.learner, decoder)
-        _set_training_state(subject, decoder)
-    if subject.learner.missing:
-        warn(subject.learner.missing, FileWarning)
-    return model
+            _compile(subject.learner, own)
+        _set_training_state(subject, own)
+
+
+@contextmanager
+def _needed() -> Iterator[None]:
+    try:
+        yield
+    except MissingObjectError as error:
+        raise MissingObjectError(
+            f"{error} To load the weights and training state without it, build the network "
+            "yourself and call Model(net).load(path)."
+        ) from error.__cause__
 
 
 def load_weights(learner: Learner, path: PathLike, strict: bool = True) -> list[str]:
@@ -110,6 +131,7 @@ def _real_keys(module: nn.Module, plain: Collection[str]) -> set[str]:
     return {key for key in module.state_dict() if plain_key(key, names) in plain}
 
 
+@inert.opening()
 def load_into(
     subject: SavedModel, path: PathLike, custom_objects: CustomObjects, compile: bool = True
 ) -> None:
@@ -118,41 +140,51 @@ def load_into(
             "compile=False is for Model.load(path), which builds a model. To take only the "
             "weights into this one, use load_weights(path)."
         )
-    decoder = _open(path, custom_objects, subject.learner.device)
-    subject.learner.lock.exclusive(restore, subject, decoder)
+    learner = subject.learner
+    decoder = Decoder(as_path(path), custom_objects, learner.device)
+    if "module" in decoder:
+        return learner.lock.exclusive(restore, subject, decoder)
+    try:
+        weight_files.read(decoder.path)
+    except NotPlainError:  # Then load_weights cannot read it.
+        return learner.lock.exclusive(_restore_weights, learner, decoder)
+    raise LoadError(_ONLY_WEIGHTS.format(path))
 
 
+def _restore_weights(learner: Learner, decoder: Decoder) -> None:
+    with undone_on_error(learner.module), container.reading(decoder.path):
+        left_out = decoder.get("left_out", list) if "left_out" in decoder else []
+        assign(learner.module, decoder.get("weights", dict), decoder.path, True, left_out)
+
+
+@inert.opening()
 def restore(subject: SavedModel, decoder: Decoder, then: Callable[[], None] = lambda: None) -> None:
     """Put a file into a model, and call `then`. If anything fails, the model is as it was.
 
     The model keeps its own loss, metrics and optimizer objects if the saved state fits them.
+    The `Model`s in its attributes get their part of the file in the same way.
     """
     learner, path = subject.learner, decoder.path
-    compiled = learner.setup is not None and not learner.missing
-    with _all_or_nothing(subject):
+    with ExitStack() as undo:
         with container.reading(path):
-            assign(learner.module, decoder.get("weights"), path, strict=True)
-            # The file's optimizer is to hold this model's parameters, and not copies of them.
-            decoder.adopt("weights", weights_to_save(learner.module))
-            decoder.adopt("parts", snapshot.parts(subject))
-            saved, own = decoder.get("signature"), snapshot.signature(subject)
-            misfit = saved["loss"] and snapshot.difference(saved, own, "optimizer", "scheduler")
-            if (misfit or not compiled) and learner.run is None:
-                _compile(learner, decoder)
-            if misfit and compiled and (learner.missing or learner.run is not None):
-                raise LoadError(
-                    f"The training state in {path} does not fit this model ({misfit}). Compile it "
-                    "as the saved one was, or use load_weights(path)."
-                )
-            _set_training_state(subject, decoder)
-            _set_helpers(subject, decoder)
-            loose = decoder.get("variables")
+            prefixes = decoder.get("models", dict) if "models" in decoder else {}
+            inner = snapshot.inner_models(subject).items()
+            pairs = [(one, decoder.within(prefixes[at])) for at, one in inner if at in prefixes]
+            pairs.append((subject, decoder))
+            for one, own in pairs:
+                own.adopt_model(one.model)
+                undo.enter_context(_all_or_nothing(one))
+            known = set(decoder.models())
+            *_, misfit = [_put_into(one, own) for one, own in pairs]
+            _build_models(decoder, known, partial(_start, learner.device), compile=True)
+            loose = [(one, own.get("variables", dict)) for one, own in pairs]
         then()
         with container.reading(path):
-            variables.put_back(subject, loose, same_run=learner.run is not None)
+            for one, values in loose:
+                variables.put_back(one, values, same_run=one.learner.run is not None)
     if learner.missing:
         warn(learner.missing, FileWarning)
-    elif misfit and compiled:
+    elif misfit:
         warn(
             f"The model is now compiled as the saved one was ({misfit}). To keep your own "
             "settings, use load_weights(path).",
@@ -160,11 +192,41 @@ def restore(subject: SavedModel, decoder: Decoder, then: Callable[[], None] = la
         )
 
 
+def _start(device: torch.device, model: Any, module: nn.Module) -> Learner:
+    imported("kerastorch:Model").__init__(model, module, device)
+    return snapshot.of(model).learner
+
+
+def _put_into(subject: SavedModel, decoder: Decoder) -> str | None:
+    """Restore one model, but for its variables. If it had to be compiled anew, say why."""
+    learner, path, module = subject.learner, decoder.path, subject.learner.module
+    compiled = learner.setup is not None and not learner.missing
+    weights = decoder.get("weights", dict)
+    names = plain_names(module)
+    learner.widen_like(weights, {plain_key(k, names): p for k, p in module.named_parameters()})
+    assign(module, weights, path, strict=True)
+    # The file's optimizer is to hold this model's parameters, and not copies of them.
+    decoder.adopt("weights", weights_to_save(module))
+    decoder.adopt("parts", snapshot.parts(subject))
+    saved, own = decoder.get("signature", dict), snapshot.signature(subject)
+    misfit = saved["loss"] and snapshot.difference(saved, own, "optimizer", "scheduler")
+    if (misfit or not compiled) and learner.run is None:
+        _compile(learner, decoder)
+    if misfit and compiled and (learner.missing or learner.run is not None):
+        raise LoadError(
+            f"The training state in {path} does not fit this model ({misfit}). Compile it "
+            "as the saved one was, or use load_weights(path)."
+        )
+    _set_training_state(subject, decoder)
+    _set_helpers(subject, decoder)
+    return misfit if misfit and compiled else None
+
+
 def _compile(learner: Learner, decoder: Decoder) -> None:
     """Compile as the file says. If a part is missing, do without it, so that predict still can."""
     needs = []
     if "compile" in decoder:
-        arguments = decoder.get("compile")
+        arguments = dict(decoder.get("compile", dict))
         saved = {*arguments, *filter(decoder.__contains__, OBJECT_ARGUMENTS)}
         for name in filter(decoder.__contains__, OBJECT_ARGUMENTS):
             try:
@@ -175,10 +237,13 @@ def _compile(learner: Learner, decoder: Decoder) -> None:
         _check_built(arguments, decoder)
         try:
             learner.compile(Settings(**{k: v for k, v in arguments.items() if k in saved}))
+        except LoadError:
+            raise
         except (ValueError, TypeError) as error:
             learner.setup = None
             needs = needs or [f"Cannot compile as {decoder.path} was: {error}"]
-    learner.missing = decoder.get("missing") if "compile" in decoder or not learner.setup else None
+    is_files = "compile" in decoder or not learner.setup
+    learner.missing = decoder.get("missing", str | None) if is_files else None
     if needs:
         learner.missing = (
             f"The model can predict, but fit and evaluate need more. {' '.join(needs)} Or call "
@@ -194,18 +259,26 @@ def _check_built(arguments: dict[str, Any], decoder: Decoder) -> None:
         given = arguments[name]
         for one in given.values() if isinstance(given, Mapping) else [given]:
             if one is not None and not isinstance(one, kind):
-                raise LoadError(f"{decoder.path} gives {one!r} as its {name}, which is none.")
+                raise LoadError(
+                    f"{decoder.path} gives a {type(one).__name__} as its {name}, which is none."
+                )
+    for name in arguments.keys() - OBJECT_ARGUMENTS:
+        if any(map(callable, leaves(arguments[name]))):
+            raise LoadError(f"{decoder.path} gives something to call as its {name}.")
 
 
 def _set_training_state(subject: SavedModel, decoder: Decoder) -> None:
     learner = subject.learner
     try:
-        training = dict(decoder.get("training"))
+        training = dict(decoder.get("training", dict))
     except MissingObjectError as error:
         learner.missing = f"{error} The model can predict; to train it, call compile() first."
         return
     frozen, names = set(training["frozen"]), plain_names(learner.module)
     training |= {"frozen": [real for real in names if names[real] in frozen], "history": None}
+    if "updater" in training:  # A function in there would take the place of a method.
+        schedulers = without_functions(expect(training["updater"]["schedulers"], dict))
+        training["updater"] = training["updater"] | {"schedulers": schedulers}
     if training.get("untouched"):
         training["untouched"] = _real_keys(learner.module, set(training["untouched"]))
     if decoder.get("signature")["loss"] != snapshot.describe_loss(subject):
@@ -224,11 +297,18 @@ def _set_training_state(subject: SavedModel, decoder: Decoder) -> None:
 
 def _set_helpers(subject: SavedModel, decoder: Decoder) -> None:
     for name, helper in snapshot.helpers(subject).items():
+        if f"helper.{name}" not in decoder:
+            continue
         try:
-            if f"helper.{name}" in decoder:
-                helper.load_state_dict(decoder.get(f"helper.{name}"))
+            state = decoder.get(f"helper.{name}")
         except MissingObjectError as error:
-            warn(f"{error} The model's {name} stays as it is.")
+            raise MissingObjectError(
+                f"{error} The model's {name} would not match the rest. To take only the weights, "
+                "use load_weights(path)."
+            ) from error.__cause__
+        helper.load_state_dict(
+            without_functions(state) if isinstance(helper, LRScheduler) else state
+        )
 
 
 @contextmanager

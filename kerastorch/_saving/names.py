@@ -153,6 +153,10 @@ def holds_code(cls: type) -> bool:
     )
 
 
+def is_model(cls: type) -> bool:
+    return derives_from(cls, "kerastorch:Model")
+
+
 def is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 

@@ -7,11 +7,12 @@ methods and generated classes. `libraries` knows the same of other packages.
 import inspect
 import types
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
@@ -73,7 +74,7 @@ def take_apart(value: Any) -> tuple[type, dict[str, Any]]:
     cls = type(value)
     own = getattr(value, "__dict__", {})
     attributes = {name: item for name, item in own.items() if name not in _DERIVED}
-    attributes |= {name: getattr(value, name) for name in _slots(cls) if hasattr(value, name)}
+    attributes |= {name: getattr(value, name) for name in slots(cls) if hasattr(value, name)}
     if isinstance(value, nn.Module):
         cls = shards.class_of(value)
         cls = cls.__bases__[0] if parametrize.is_parametrized(value) else cls
@@ -117,12 +118,13 @@ def put_together(value: Any, attributes: dict[str, Any]) -> None:
     """Fill `value`, fresh from `allocate`, with what `take_apart` gave."""
     cls = type(value)
     for name, item in attributes.items():
-        if shadows_method(cls, name) or name in _DERIVED:
+        is_hook = isinstance(value, Optimizer) and name.startswith("_optimizer_")
+        if shadows_method(cls, name) or name in _DERIVED or is_hook:
             raise LoadError(f"it replaces {cls.__name__}.{name}, which a file may not do")
         # Transformers takes "owner/name" here as a kernel to download and run.
         if name.endswith("_implementation_internal") and "/" in str(item):
             raise LoadError(f"it asks transformers to download the kernel {item!r}")
-    for name in _slots(cls):
+    for name in slots(cls):
         if name in attributes:
             object.__setattr__(value, name, attributes.pop(name))
     if isinstance(value, nn.Module):
@@ -148,7 +150,7 @@ def allocate(cls: type) -> Any:
     return value
 
 
-def _slots(cls: type) -> list[str]:
+def slots(cls: type) -> list[str]:
     return [
         name
         for base in cls.__mro__
@@ -192,6 +194,7 @@ def _is_dispensable(table: str, hook: Any) -> bool:
 
 def _put_module_together(module: nn.Module, attributes: dict[str, Any]) -> None:
     cls = type(module)
+    check_tables(attributes)
     hooks = attributes.pop("_forward_pre_hooks", [])
     if any("_hooks" in name and name in attributes for name in _BLANK_MODULE) or not all(
         derives_from(type(hook), *TORCH_HOOKS) for hook in hooks
@@ -207,10 +210,22 @@ def _put_module_together(module: nn.Module, attributes: dict[str, Any]) -> None:
     for hook in hooks:  # Registered anew, since a hook's number is unique only in its process.
         nn.Module.register_forward_pre_hook(module, hook)
     if isinstance(module, nn.RNNBase):
-        # References to a dead tensor make the first forward collect the weights itself.
-        count = len(module._flat_weights_names)
-        weights = [module._parameters.get(name) for name in module._flat_weights_names]
-        vars(module).update(
-            _flat_weights=weights, _flat_weight_refs=[weakref.ref(torch.empty(0))] * count
-        )
+        forget_flat_weights(module)
     libraries.put_back(module)
+
+
+def check_tables(attributes: Mapping[str, Any]) -> None:
+    """Refuse a module whose children, parameters or buffers are something else."""
+    for name, kind in (("_modules", nn.Module), ("_parameters", Tensor), ("_buffers", Tensor)):
+        table = attributes.get(name, {})
+        if not isinstance(table, dict) or not all(
+            isinstance(key, str) and isinstance(one, kind | None) for key, one in table.items()
+        ):
+            raise ValueError(f"one of its modules has something else among its {name[1:]}")
+
+
+def forget_flat_weights(module: Any) -> None:
+    """Have a recurrent layer's first forward collect its weights, by dead references."""
+    weights = [module._parameters.get(name) for name in module._flat_weights_names]
+    references = [weakref.ref(torch.empty(0))] * len(weights)
+    vars(module).update(_flat_weights=weights, _flat_weight_refs=references)

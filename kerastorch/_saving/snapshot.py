@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from kerastorch._devices.shards import class_of
 from kerastorch._engine.learner import Learner
+from kerastorch._saving.names import imported, is_model
 from kerastorch._saving.objects import unwrap
 from kerastorch._saving.weights import plain_names
 
@@ -36,6 +37,30 @@ def attributes(subject: SavedModel) -> dict[str, Any]:
     return {k: value for k, value in own if value is not subject.learner and k != "stop_training"}
 
 
+def of(model: Any) -> SavedModel:
+    """Return what is saved of a `Model`."""
+    imported("kerastorch:Model").module.fget(model)  # One from a pickle is built on first use.
+    return SavedModel(model, next(one for one in vars(model).values() if type(one) is Learner))
+
+
+def inner_models(subject: SavedModel) -> dict[str, SavedModel]:
+    """Return the `Model`s among the attributes, such as teachers, and theirs, by their places."""
+    found, seen = {}, {id(subject.model)}
+
+    def visit(place: str, value: Any, depth: int) -> None:
+        if is_model(type(value)) and id(value) not in seen:
+            seen.add(id(value))
+            found[place] = of(value)
+            visit(place, attributes(found[place]), 0)
+        elif type(value) in (dict, list, tuple) and depth < 3:
+            for key, item in value.items() if type(value) is dict else enumerate(value):
+                if not isinstance(item, int | float | str):
+                    visit(f"{place}.{key}", item, depth + 1)
+
+    visit("", attributes(subject), 0)
+    return found
+
+
 def helpers(subject: SavedModel) -> dict[str, Any]:
     """Return the attributes that have a `state_dict` of their own, such as a teacher network."""
     module, setup = subject.learner.module, subject.learner.setup
@@ -43,7 +68,9 @@ def helpers(subject: SavedModel) -> dict[str, Any]:
     return {
         name: value
         for name, value in attributes(subject).items()
-        if hasattr(value, "load_state_dict") and not any(value is one for one in known)
+        if not is_model(type(value))
+        and hasattr(value, "load_state_dict")
+        and not any(value is one for one in known)
     }
 
 

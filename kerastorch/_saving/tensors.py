@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kerastorch._base.strides import is_dense
+from kerastorch._saving import limits
 
 DTYPES = {
     str(value).removeprefix("torch."): value
@@ -91,9 +92,7 @@ def describe(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
 
 def byte_count(entry: Mapping[str, Any]) -> int:
     """Return the size of the data that an index entry declares."""
-    shape = entry["shape"]
-    if len(shape) > 32 or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
-        raise ValueError(f"{shape!r:.80} is no shape")
+    limits.check_shape(shape := entry["shape"])
     return int(math.prod(shape)) * DTYPES[entry["dtype"]].itemsize
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from kerastorch._base.files import HDF5_SUFFIXES, TORCH_SUFFIXES, LoadError, Location, local_copy
 from kerastorch._saving import container, foreign
-from kerastorch._saving.decode import Decoder
 from kerastorch._saving.encode import Encoder
+from kerastorch._saving.plain import NotPlainError, PlainDecoder, expect
 from kerastorch._saving.tensors import to_bytes
 
 # The keys under which other tools' formats hold what is ours.
@@ -60,10 +60,15 @@ def read(path: Location) -> WeightFile:
                 left_out = _keys(ours.get(_LEFT_OUT, {}).get("keys", []))
                 note = json.loads(ours.get(_NOTE, {}).get("json", "null"))
             return WeightFile(weights, left_out, note, remark)
-        decoder = Decoder(path, file=file)
+        decoder = PlainDecoder(path, file=file)
     with container.reading(path):
-        weights = decoder.get("weights")
-        _keys(list(dict.keys(weights)))
+        try:
+            weights = decoder.get("weights", dict)
+        except NotPlainError as error:
+            raise NotPlainError(
+                f"{error} If a layer's extra state is such an object, use model.load(path)."
+            ) from None
+        _keys(list(weights))
         left_out = _keys(decoder.get("left_out")) if "left_out" in decoder else []
         return WeightFile(weights, left_out, decoder.get("note"))
 
@@ -74,15 +79,16 @@ def read_note(path: Location) -> Any:
     All of the file is checked, since a damaged one must not keep its place with its score.
     """
     try:
-        return read(path).note
+        try:
+            return read(path).note
+        except NotPlainError:  # Sound, with an object as some layer's extra state.
+            return PlainDecoder(path).get("note")
     except (LoadError, FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
 
 
 def _keys(value: Any) -> list[str]:
-    if type(value) is not list or not all(type(key) is str for key in value):
-        raise ValueError("the names of its weights are not text")
-    return value
+    return [expect(key, str) for key in expect(value, list)]
 
 
 def _write_torch(content: WeightFile, local: Path) -> None:

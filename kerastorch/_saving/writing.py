@@ -1,9 +1,13 @@
 """Saving a whole model, or its weights. `docs/file-format.md` lists the sections."""
 
+import itertools
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from torch.optim.lr_scheduler import LRScheduler
 
 from kerastorch._base.files import PathLike, model_path, weights_path
 from kerastorch._base.messages import warn
@@ -64,8 +68,50 @@ def save_model(
         warn(message, FileWarning)
 
 
+@dataclass
+class _Unstored:
+    """Descriptions of what is not data, by what the file will lack for it."""
+
+    network: list[str] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)
+    state: list[str] = field(default_factory=list)
+
+
 def _write_model(subject: SavedModel, note: Any, run: Any, at_start: Any, local: Path) -> list[str]:
     """Write the file, and return what the user should know before it is loaded."""
+    encoder, lost = Encoder(_PACKERS.setdefault(subject.learner, {})), _Unstored()
+    encoder.models[id(subject.model)] = "", subject.model
+    _add_model(encoder, lost, "", subject, run, at_start)
+    for place in itertools.count(1):  # One that it holds, such as a teacher, may hold more.
+        if place == len(encoder.models):
+            break
+        prefix, model = list(encoder.models.values())[place]
+        _add_model(encoder, lost, prefix, snapshot.of(model))
+    inner = {place: id(one.model) for place, one in snapshot.inner_models(subject).items()}
+    prefixes = {k: encoder.models[one][0] for k, one in inner.items() if one in encoder.models}
+    encoder.add("models", prefixes)
+    encoder.add("note", note)
+    if run is not None and lost.state:
+        raise TypeError(
+            f"A backup holds plain data and tensors, but {_listed(lost.state)}. Keep it out of the "
+            "logs and of what state_dict returns."
+        )
+    encoder.write(local)
+    # A backup is put into a model that the script has built.
+    return _warnings(lost, encoder) if run is None else []
+
+
+def _add_model(
+    encoder: Encoder,
+    lost: _Unstored,
+    prefix: str,
+    subject: SavedModel,
+    run: Any = None,
+    at_start: Any = None,
+) -> None:
+    def add(section: str, value: Any, data_only: bool = False) -> list[str]:
+        return encoder.add(prefix + section, value, data_only)
+
     model, learner = subject
     setup, training = learner.setup, learner.state_dict()
     names = plain_names(learner.module)
@@ -74,59 +120,51 @@ def _write_model(subject: SavedModel, note: Any, run: Any, at_start: Any, local:
         training["untouched"] = [plain_key(key, names) for key in training["untouched"]]
     history = training.pop("history")
     if setup is not None:
-        training["updater"]["schedulers"] = _without_functions(training["updater"]["schedulers"])
+        training["updater"]["schedulers"] = without_functions(training["updater"]["schedulers"])
 
-    encoder = Encoder(_PACKERS.setdefault(learner, {}))
-    encoder.add_weights(weights_to_save(learner.module))
+    encoder.add_weights(weights_to_save(learner.module), prefix)
     # These come first, and on their own, as they must load even where the classes cannot.
-    in_state = encoder.add("training", training, data_only=True)
+    lost.state += add("training", training, data_only=True)
     for name, helper in snapshot.helpers(subject).items():
-        in_state += encoder.add(f"helper.{name}", helper.state_dict(), data_only=True)
-    in_state += encoder.add("history", history, data_only=True)
+        state = helper.state_dict()
+        state = without_functions(state) if isinstance(helper, LRScheduler) else state
+        lost.state += add(f"helper.{name}", state, data_only=True)
+    lost.state += add("history", history, data_only=True)
     if run is not None:
-        in_state += encoder.add("run", run, data_only=True)
-    attributes = snapshot.attributes(subject)
-    in_network = encoder.add("module", learner.module)
-    in_network += encoder.add("class", type(model))
-    in_network += encoder.add("attributes", without_shadows(type(model), attributes))
-    in_settings = []
+        lost.state += add("run", run, data_only=True)
+    lost.network += add("module", learner.module)
+    lost.network += add("class", type(model))
+    lost.network += add("attributes", without_shadows(type(model), snapshot.attributes(subject)))
     if setup is not None:
         # Loading then calls no class or factory, and a lambda that made an optimizer costs nothing.
         arguments = dict(vars(setup.settings))
         for name in OBJECT_ARGUMENTS:  # Apart, so that each can be missed without the others.
-            in_settings += encoder.add(name, arguments.pop(name)) if name in arguments else []
-        in_settings += encoder.add("compile", arguments)
-    encoder.add("missing", learner.missing)
-    encoder.add("parts", snapshot.parts(subject))
-    encoder.add("variables", variables.gather(subject, at_start))
-    encoder.add("signature", snapshot.signature(subject))
-    encoder.add("note", note)
-    if run is not None and in_state:
-        raise TypeError(
-            f"A backup holds plain data and tensors, but {_listed(in_state)}. Keep it out of the "
-            "logs and of what state_dict returns."
-        )
-    encoder.write(local)
+            lost.settings += add(name, arguments.pop(name)) if name in arguments else []
+        lost.settings += add("compile", arguments)
+    add("missing", learner.missing)
+    add("parts", snapshot.parts(subject))
+    add("variables", variables.gather(subject, at_start))
+    add("signature", snapshot.signature(subject))
 
-    if run is not None:  # A backup is put into a model that the script has built.
-        return []
+
+def _warnings(lost: _Unstored, encoder: Encoder) -> list[str]:
     messages = []
-    if in_network:
+    if lost.network:
         messages.append(
-            f"The weights and the training state are saved, but {_listed(in_network)}, which a "
+            f"The weights and the training state are saved, but {_listed(lost.network)}, which a "
             "file cannot hold. Model.load will refuse it: build the network and use "
             "Model(net).load(path)."
         )
-    elif in_settings:
+    elif lost.settings:
         messages.append(
-            f"The model is saved, but {_listed(in_settings)}, which a file cannot hold. It will "
+            f"The model is saved, but {_listed(lost.settings)}, which a file cannot hold. It will "
             "load and predict; to train on, compile it as now and call model.load(path)."
         )
     elif any(needs := encoder.needs()):
         messages.append(f"The model is saved, and loading it will need help: {_help(*needs)}.")
-    if in_state:
+    if lost.state:
         messages.append(
-            f"The model is saved, but part of its state will not load: {_listed(in_state)}."
+            f"The model is saved, but part of its state will not load: {_listed(lost.state)}."
         )
     return messages
 
@@ -137,12 +175,12 @@ def _help(custom: list[str], modules: list[str]) -> str:
     return ", and ".join(steps + [f"pass custom_objects=[{short}]"] * bool(custom))
 
 
-def _without_functions(state: Any) -> Any:
+def without_functions(state: Any) -> Any:
     """A scheduler's state is its attributes. The one that takes it up has its own functions."""
     if type(state) is list:
-        return [_without_functions(item) for item in state]
+        return [without_functions(item) for item in state]
     if type(state) is dict:
-        return {key: _without_functions(v) for key, v in state.items() if not callable(v)}
+        return {key: without_functions(v) for key, v in state.items() if not callable(v)}
     return state
 
 
