@@ -93,8 +93,7 @@ class Decoder(PlainDecoder):
                     raise MissingObjectError("it holds a Model, which its release could not save")
                 built = self._built[position] = objects.allocate(cls)
                 stored = {k: self._decode(item, depth) for k, item in node["attributes"].items()}
-                is_ours = any(base.__module__.startswith("kerastorch.") for base in cls.__mro__)
-                objects.put_together(built, inert.hold(built, stored, is_ours))
+                inert.fill(built, stored)
                 if isinstance(built, nn.Module):
                     self._count_modules(built)
                 return built

@@ -76,6 +76,10 @@ class Encoder:
         modules = {names.package_to_import(name) for name in named if name not in custom}
         return custom, sorted(filter(None, modules))
 
+    def is_plain(self) -> bool:
+        """Say whether the file names no class, and no function outside torch's few."""
+        return not (self._named or self._records)
+
     def write(self, path: Path) -> None:
         document = {
             "versions": names.versions(),

@@ -5,6 +5,7 @@ could lie where any code, ours or a library's, expects a dict, and that code wou
 constructor. No list of such places would stay complete, so the callables are held back instead.
 """
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 
 from kerastorch._base.files import LoadError
-from kerastorch._saving import objects
+from kerastorch._saving import names, objects
 
 # What gives each object back its own, when the outermost `opening` ends.
 _RELEASES: ContextVar[ExitStack | None] = ContextVar("releases", default=None)
@@ -53,17 +54,20 @@ class Held:
         return self.__wrapped__(*arguments, **keywords)
 
 
-def hold(owner: Any, attributes: dict[str, Any], is_ours: bool) -> dict[str, Any]:
-    """Return the attributes for `owner`, with stand-ins until the opening ends.
-
-    `compile` looks closely at the function in one of our losses or metrics, so those keep theirs.
-    """
-    releases = _RELEASES.get()
+def fill(owner: Any, attributes: dict[str, Any]) -> None:
+    """Give a bare object its attributes, with stand-ins for callables until the opening ends."""
+    releases, cls = _RELEASES.get(), type(owner)
     assert releases is not None
+    # `compile` looks closely at the function in one of our losses or metrics, so those keep theirs.
+    is_ours = any(base.__module__.startswith("kerastorch.") for base in cls.__mro__)
+    is_ours &= not names.is_model(cls)
+    if hasattr(owner, "__dict__") and names.copies_itself(cls):
+        vars(owner)["__deepcopy__"] = functools.partial(_copy, owner)
+        releases.callback(vars(owner).pop, "__deepcopy__", None)
     if isinstance(owner, nn.Module):
         # Torch calls this in place of `forward`. Moving an LSTM reads its parametrized weights.
         is_weight = isinstance(owner, ParametrizationList)
-        refusal = functools.partial(_refuse, f"{type(owner).__name__}.forward")
+        refusal = functools.partial(_refuse, f"{cls.__name__}.forward")
         vars(owner)["_compiled_call_impl"] = (lambda: None) if is_weight else refusal
         releases.callback(_wake, owner)
     held = {}
@@ -71,9 +75,18 @@ def hold(owner: Any, attributes: dict[str, Any], is_ours: bool) -> dict[str, Any
         if callable(value) and not isinstance(value, nn.Module):
             is_named = isinstance(value, type | functools.partial) or inspect.isroutine(value)
             if name in _METHOD_NAMES or (is_named and not is_ours):
-                held[name] = Held(value, f"{type(owner).__name__}.{name}")
+                held[name] = Held(value, f"{cls.__name__}.{name}")
                 releases.callback(_give_back, owner, name, held[name])
-    return attributes | held
+    objects.put_together(owner, attributes | held)
+
+
+def _copy(owner: Any, memo: dict[int, Any]) -> Any:
+    """Copy an object as it was rebuilt, with none of its class's code."""
+    cls, attributes = objects.take_apart(owner)
+    twin = memo[id(owner)] = objects.allocate(cls)
+    own = {k: one.__wrapped__ if type(one) is Held else one for k, one in attributes.items()}
+    fill(twin, copy.deepcopy(own, memo))
+    return twin
 
 
 def _refuse(name: str, /, *arguments: Any, **keywords: Any) -> None:

@@ -1,6 +1,7 @@
 """Loading a whole model: as a new `Model`, or into one that exists."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -89,7 +90,7 @@ def _build_models(decoder: Decoder, done: set[str], start: Start, compile: bool)
         with _needed():
             module, attributes = own.get("module", nn.Module), dict(own.get("attributes", dict))
         rename_hidden(attributes, type(model), imported("kerastorch:Model"))
-        objects.put_together(model, inert.hold(model, attributes, is_ours=False))
+        inert.fill(model, attributes)
         subject = SavedModel(model, start(model, module))
         if compile:
             _compile(subject.learner, own)
@@ -279,6 +280,8 @@ def _set_training_state(subject: SavedModel, decoder: Decoder) -> None:
     if "updater" in training:  # A function in there would take the place of a method.
         schedulers = without_functions(expect(training["updater"]["schedulers"], dict))
         training["updater"] = training["updater"] | {"schedulers": schedulers}
+        for state in expect(training["updater"]["optimizers"], dict).values():
+            _check_optimizer_state(expect(state, dict)["state"])
     if training.get("untouched"):
         training["untouched"] = _real_keys(learner.module, set(training["untouched"]))
     if decoder.get("signature")["loss"] != snapshot.describe_loss(subject):
@@ -295,6 +298,16 @@ def _set_training_state(subject: SavedModel, decoder: Decoder) -> None:
             note_step(optimizer)  # A resumed epoch may end, and step a scheduler, with no batch.
 
 
+def _check_optimizer_state(value: Any) -> None:
+    """Torch's optimizers copy whatever can be iterated in their state by calling its class."""
+    if type(value).__module__ not in ("builtins", "collections", "numpy", "torch"):
+        if isinstance(value, Iterable) and not isinstance(value, torch.Tensor):
+            raise ValueError(f"it has a {type(value).__name__} in an optimizer's state")
+    elif isinstance(value, dict | list | tuple | set | frozenset | deque):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_optimizer_state(item)
+
+
 def _set_helpers(subject: SavedModel, decoder: Decoder) -> None:
     for name, helper in snapshot.helpers(subject).items():
         if f"helper.{name}" not in decoder:
@@ -306,6 +319,8 @@ def _set_helpers(subject: SavedModel, decoder: Decoder) -> None:
                 f"{error} The model's {name} would not match the rest. To take only the weights, "
                 "use load_weights(path)."
             ) from error.__cause__
+        if isinstance(helper, Optimizer):
+            _check_optimizer_state(expect(state, dict)["state"])
         helper.load_state_dict(
             without_functions(state) if isinstance(helper, LRScheduler) else state
         )

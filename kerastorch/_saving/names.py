@@ -157,6 +157,16 @@ def is_model(cls: type) -> bool:
     return derives_from(cls, "kerastorch:Model")
 
 
+def copies_itself(cls: type) -> bool:
+    """Tell whether `deepcopy` would run code that is neither Python's nor a known library's."""
+    hooks = {"__new__", "__setstate__", "__reduce__", "__reduce_ex__", "__deepcopy__"}
+    known = (*_LIBRARIES, "torchmetrics", "builtins", "types", "typing")
+    return any(
+        base.__module__.partition(".")[0] not in known and not hooks.isdisjoint(vars(base))
+        for base in cls.__mro__
+    )
+
+
 def is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 

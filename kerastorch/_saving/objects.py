@@ -32,6 +32,7 @@ _DERIVED = {
     "_is_full_backward_hook",
     "_kernel_funcs",
     "_output_capturing_hooks_installed",
+    "__deepcopy__",
     "__orig_class__",
 }
 _OF_SHARDING = ("_is_fsdp_", "_fsdp_", "__composable_api_", units.ATTRIBUTE)

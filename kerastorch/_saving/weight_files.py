@@ -29,8 +29,8 @@ class WeightFile(NamedTuple):
     remark: str | None = None  # What else another tool's checkpoint has.
 
 
-def write(content: WeightFile, suffix: str, local: Path) -> None:
-    """Write a local file in the format that `suffix` names."""
+def write(content: WeightFile, suffix: str, local: Path) -> bool:
+    """Write a local file in the format that `suffix` names, and say whether `read` can take it."""
     if suffix in HDF5_SUFFIXES:
         encoder = Encoder()
         encoder.add_weights(content.weights)
@@ -38,10 +38,9 @@ def write(content: WeightFile, suffix: str, local: Path) -> None:
             encoder.add("left_out", list(content.left_out))
         encoder.add("note", content.note)
         encoder.write(local)
-    elif suffix in TORCH_SUFFIXES:
-        _write_torch(content, local)
-    else:
-        _write_safetensors(content, local)
+        return encoder.is_plain()
+    (_write_torch if suffix in TORCH_SUFFIXES else _write_safetensors)(content, local)
+    return True
 
 
 def read(path: Location) -> WeightFile:

@@ -38,7 +38,7 @@ def save_weights(
     """
     path = weights_path(path)
 
-    def fill(local: Path) -> None:
+    def fill(local: Path) -> bool:
         weights, left_out = weights_to_save(learner.module), []
         if trainable_only:
             names = plain_names(learner.module)
@@ -52,9 +52,14 @@ def save_weights(
                 "no parameter requires a gradient. Unfreeze what was trained, or save all weights."
             )
         weights.update({key: shards.whole(value) for key, value in weights.items()})
-        weight_files.write(WeightFile(weights, left_out, note), path.suffix.lower(), local)
+        return weight_files.write(WeightFile(weights, left_out, note), path.suffix.lower(), local)
 
-    gate.write(learner, path, fill)
+    if not gate.write(learner, path, fill):
+        warn(
+            "The weights are saved, but a layer's extra state is an object, and load_weights reads "
+            "only plain data. Load them with model.load(path).",
+            FileWarning,
+        )
 
 
 def save_model(

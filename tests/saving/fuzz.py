@@ -43,6 +43,9 @@ class Tripwire(nn.Module):
     def __setstate__(self, state):
         tripwire()
 
+    def __iter__(self):
+        return iter(())
+
     def forward(self, *arguments, **keywords):
         tripwire()
 
@@ -79,7 +82,9 @@ def build(kind):
         model = kt.Model(net)
         schedule = kt.schedules.WarmupCosine()
         metrics = ["accuracy", kt.metrics.SparseTopKCategoricalAccuracy(1), kt.metrics.AUC()]
-        model.compile("adam", "cross_entropy", metrics, scheduler=schedule, regularizers="l2")
+        model.compile(
+            "adam", "cross_entropy", metrics, scheduler=schedule, regularizers={"0.*": "l2"}
+        )
         return model
     nn.utils.parametrizations.weight_norm(net[0])
     net[1].cell, net[1].activation = nn.LSTM(1, 1), torch.tanh
@@ -162,13 +167,21 @@ def bomb(manifest, draw):
     return draw.choice([node, node, circle, {"range": [0, 2**62, 1]}])
 
 
+def is_reference(node):
+    return isinstance(node, dict) and "ref" in node
+
+
 def change(manifest, draw):
-    part = manifest[draw.choice(["sections", "tensors", *["objects"] * 10])]
-    if isinstance(part, list):  # Or the long lists of numbers would get most of the changes.
-        part = draw.choice(part) if draw.random() < 0.9 else part
-    if not isinstance(part, dict | list) or not part:
-        return
-    holder, key = draw.choice(list(places(part)))
+    if draw.random() < 0.5:  # A whole value, which leaves the manifest well formed.
+        found = places([manifest["sections"], manifest["objects"]])
+        holder, key = draw.choice([at for at in found if is_reference(at[0][at[1]])])
+    else:
+        part = manifest[draw.choice(["sections", "tensors", *["objects"] * 6])]
+        if isinstance(part, list):  # Or the long lists of numbers would get most of the changes.
+            part = draw.choice(part) if draw.random() < 0.9 else part
+        if not isinstance(part, dict | list) or not part:
+            return
+        holder, key = draw.choice(list(places(part)))
     match draw.randrange(12):
         case 0:
             del holder[key]
@@ -250,7 +263,9 @@ def main():
     signal.signal(signal.SIGALRM, give_up)
     counts, end = collections.Counter(), time.monotonic() + asked.seconds
     with tempfile.TemporaryDirectory() as folder:
-        for seed, outcome in run(folder, itertools.islice(itertools.count(asked.seed), asked.cases)):
+        for seed, outcome in run(
+            folder, itertools.islice(itertools.count(asked.seed), asked.cases)
+        ):
             signal.alarm(SECONDS_A_CASE)
             if outcome not in ("loaded", "refused"):
                 print(f"Case {seed}: {outcome}", flush=True)
