@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ from kerastorch._base.every import Every
 from kerastorch._base.random import get_random_state, set_random_state
 from kerastorch._data.batch import Batch, Source
 from kerastorch._data.cursor import Cursor
+from kerastorch._data.fingerprints import Fingerprint, fingerprint
 from kerastorch._engine.clock import Clock
 from kerastorch._engine.protocols import Hooks, Progress, Trainer
 from kerastorch._engine.step import Step
@@ -59,6 +60,8 @@ class Run:
         self.learner, self.model = self.step.learner, self.step.model
         self._workers = self.step.strategy.workers
         self.window = self.step.updater.accumulation_steps
+        self.is_first_fit = self.learner.history is None
+        self._fingerprints: dict[str, Fingerprint | None] = {}
         self._has_called = False
         self._begins_batches = self.hooks.listens("on_train_batch_begin")
         self._by_batch = self._begins_batches or self.hooks.listens("on_train_batch_end")
@@ -87,6 +90,22 @@ class Run:
     def end_interval(self) -> None:
         """Note that the running means were reported. Since step 1, they would lag ever more."""
         self.ends_interval = self.may_be_endless()
+
+    def would_be_over(self, state: Mapping[str, Any]) -> bool:
+        """Say whether a resume from this `state_dict` would leave nothing to train."""
+        steps = state.get("clock", {}).get("steps_before", 0)
+        is_done = state["epoch"] >= self.epochs or steps >= (self.max_steps or math.inf)
+        return not state["batches_done"] and bool(is_done or state["stopped"])
+
+    def sources(self) -> dict[str, Source]:
+        """Return the training data under "", and each validation set under its prefix."""
+        return {"": self.cursor.source, **{one.prefix: one.source for one in self.validations}}
+
+    def fingerprint(self, name: str) -> Fingerprint | None:
+        """Return that of one of the `sources`. First ask before a callback may rewrite it."""
+        if name not in self._fingerprints:
+            self._fingerprints[name] = fingerprint(self.sources()[name], self.learner.device)
+        return self._fingerprints[name]
 
     def epoch_length(self) -> int | None:
         """Return the batches that this epoch will have, as far as one can tell."""

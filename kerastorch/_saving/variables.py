@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kerastorch._base.tree import leaves
 from kerastorch._base.undo import refill
 from kerastorch._devices.shards import class_of
 from kerastorch._saving import generators, snapshot
@@ -16,30 +17,38 @@ from kerastorch._saving.objects import shadows_method
 from kerastorch._saving.snapshot import SavedModel
 from kerastorch._saving.tensors import to_bytes, viewed_parameter, why_unstorable
 
-_SELF = "."  # The Model itself among its submodules, none of whose names can start with this.
+SELF = "."  # The Model itself among its submodules, none of whose names can start with this.
 # These are as often a configuration or data that the script shares, which a load must leave alone.
-_SHARED = (list, dict, np.ndarray, *generators.KINDS)
+_SHARED = (list, tuple, dict, str, type(None), np.ndarray, *generators.KINDS)
 Digests = dict[tuple[str, str], Any]
 
 
-def _owners(subject: SavedModel, losses: bool = True) -> dict[str, Any]:
-    owners: dict[str, Any] = {**snapshot.parts(subject), _SELF: subject.model}
+def owners(subject: SavedModel, losses: bool = True) -> dict[str, Any]:
+    """Return the submodules, the `Model` and the parts of its losses, by name."""
+    found: dict[str, Any] = {**snapshot.parts(subject), SELF: subject.model}
     for key, loss in subject.learner.modules().items() if losses else ():
         if key:
-            owners |= dict(loss.named_modules(prefix=_SELF + key))
-    return owners
+            found |= dict(loss.named_modules(prefix=SELF + key))
+    return found
 
 
-def _variables(owner: Any) -> dict[str, Any]:
+def variables_of(owner: Any) -> dict[str, Any]:
     own = vars(owner).items()
     return {k: value for k, value in own if k != "stop_training" and _is_variable(k, value, owner)}
 
 
+def is_state(value: Any) -> bool:
+    """Say whether a variable is a tensor, or tensors in a row, such as an LSTM's `(h, c)`."""
+    if type(value) in (tuple, list):
+        return any(map(is_state, value))
+    return isinstance(value, Tensor)
+
+
 def digests(subject: SavedModel) -> Digests:
     return {
-        (name, key): _digest(value)
-        for name, owner in _owners(subject).items()
-        for key, value in _variables(owner).items()
+        (name, key): digest(value)
+        for name, owner in owners(subject).items()
+        for key, value in variables_of(owner).items()
         if type(value) in _SHARED
     }
 
@@ -48,13 +57,16 @@ def gather(subject: SavedModel, at_start: Digests | None = None) -> dict[str, An
     """With the digests from the start of a fit, also the shared values that it has changed."""
 
     def has_changed(name: str, key: str, value: Any) -> bool:
-        return at_start is not None and at_start.get((name, key)) != _digest(value)
+        if at_start is None:
+            return False
+        # A state that was just reset may have moved on in the model that this is put into.
+        return value is None or is_state(value) or at_start.get((name, key)) != digest(value)
 
     found = {}
-    for name, owner in _owners(subject).items():
+    for name, owner in owners(subject).items():
         kept = {
             key: value
-            for key, value in _variables(owner).items()
+            for key, value in variables_of(owner).items()
             if type(value) not in _SHARED or has_changed(name, key, value)
         }
         trainable = {}
@@ -69,7 +81,8 @@ def gather(subject: SavedModel, at_start: Digests | None = None) -> dict[str, An
 def put_back(subject: SavedModel, saved: Mapping[str, Any], same_run: bool) -> None:
     """Except in the very same run, a model keeps the loss and the shared values that it has."""
     busy = bool(subject.learner.steps)  # A pass that is under way has set the modes it needs.
-    for name, owner in _owners(subject, losses=same_run).items():
+    filled = set(map(id, subject.learner.module.state_dict(keep_vars=True).values()))
+    for name, owner in owners(subject, losses=same_run).items():
         kind, values, trainable = saved.get(name, (None, {}, {}))
         if kind != class_of(owner).__name__:
             continue
@@ -78,17 +91,19 @@ def put_back(subject: SavedModel, saved: Mapping[str, Any], same_run: bool) -> N
             holder = vars(owner)["_buffers"] if is_buffer else vars(owner)
             allowed = isinstance(value, Tensor) if is_buffer else _is_variable(key, value, owner)
             stays = (type(value) in _SHARED and not same_run) or (busy and key == "training")
+            stays |= value is None and not _is_data(holder.get(key))
             if allowed and not stays:
-                holder[key] = _updated(holder.get(key), value, subject.learner.device)
+                holder[key] = _updated(holder.get(key), value, subject.learner.device, filled)
         if isinstance(owner, nn.Module):
             for key, parameter in owner.named_parameters(recurse=False):
                 parameter.requires_grad = trainable.get(key, parameter.requires_grad)
 
 
-def _digest(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        items = enumerate(value) if isinstance(value, list) else value.items()
-        return [(key, _digest(item)) for key, item in items]
+def digest(value: Any) -> Any:
+    """Return something small that differs if a variable's value does."""
+    if isinstance(value, list | tuple | dict):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return [(key, digest(item)) for key, item in items]
     if isinstance(value, torch.Generator):
         value = value.get_state()
     if isinstance(value, Tensor):
@@ -99,16 +114,16 @@ def _digest(value: Any) -> Any:
 def _is_variable(key: str, value: Any, owner: object) -> bool:
     # A module's private flags and tables, such as "hooks are installed", describe that very object.
     private = isinstance(owner, nn.Module) and key.startswith("_")
-    if private and type(value) in (bool, list, dict):
+    if private and type(value) in (bool, str, list, dict):
         return False
-    return _is_data(value) and not shadows_method(type(owner), key)
+    return (type(value) is str or _is_data(value)) and not shadows_method(type(owner), key)
 
 
 def _is_data(value: Any, depth: int = 0) -> bool:
     kind = type(value)
-    if kind in (list, dict):
-        plain_keys = kind is list or all(type(key) in (str, int) for key in value)
-        items = value if kind is list else value.values()
+    if kind in (list, tuple, dict):
+        plain_keys = kind is not dict or all(type(key) in (str, int) for key in value)
+        items = value.values() if kind is dict else value
         # An empty one may be for the module to fill with what is not data.
         can_be_data = bool(value) and plain_keys and depth < 4
         return can_be_data and all(_is_data(item, depth + 1) for item in items)
@@ -118,24 +133,33 @@ def _is_data(value: Any, depth: int = 0) -> bool:
         return bool(value.dtype.kind in "biufc")
     if kind in generators.KINDS:
         return generators.state_of(value) is not None
-    return kind in (bool, int, float, torch.Generator)
+    return kind in (bool, int, float, type(None), torch.Generator)
 
 
-def _updated(old: Any, new: Any, device: torch.device) -> Any:
-    """Return `new`, in `old`'s own memory where it fits, since others may refer to that."""
+def _updated(old: Any, new: Any, device: torch.device, filled: set[int]) -> Any:
+    """Return `new`, in `old`'s own memory where it fits, since others may refer to that.
+
+    `filled` has the ids of the tensors that already hold another value from the file.
+    """
     if isinstance(new, Tensor):
-        return _updated_tensor(old, new) if isinstance(old, Tensor) else new.to(device)
+        return _updated_tensor(old, new, filled) if isinstance(old, Tensor) else new.to(device)
+    if isinstance(new, list | tuple):
+        earlier = dict(enumerate(old)) if type(old) is type(new) else {}
+        if isinstance(new, tuple):  # Training has replaced it, and the old may be a first state.
+            filled.update(map(id, leaves(old)))
+        items = [_updated(earlier.get(i), item, device, filled) for i, item in enumerate(new)]
+        new = type(new)(items)
+    elif isinstance(new, dict):
+        earlier = old if type(old) is dict else {}
+        new = {key: _updated(earlier.get(key), item, device, filled) for key, item in new.items()}
     if type(old) is not type(new):
         return new
     if isinstance(new, torch.Generator):
         return old.set_state(new.get_state()) if old.device.type == new.device.type else old
     if type(new) in generators.KINDS:
         return generators.set_state(old, generators.state_of(new))
-    if isinstance(new, list):
-        earlier = dict(enumerate(old))
-        old[:] = [_updated(earlier.get(index), item, device) for index, item in enumerate(new)]
-    elif isinstance(new, dict):
-        refill(old, {key: _updated(old.get(key), item, device) for key, item in new.items()})
+    if isinstance(new, list | dict):
+        refill(old, new)
     elif isinstance(new, np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
         if old.flags.writeable:
             old[...] = new
@@ -144,9 +168,13 @@ def _updated(old: Any, new: Any, device: torch.device) -> Any:
     return old
 
 
-def _updated_tensor(old: Tensor, new: Tensor) -> Tensor:
+def _updated_tensor(old: Tensor, new: Tensor, filled: set[int]) -> Tensor:
     dense = old.layout == new.layout == torch.strided and old.is_contiguous()
-    if dense and old.shape == new.shape and old.is_leaf and not old.is_inference():
-        old.detach().copy_(new.detach())
-        return old
-    return new.to(old.device, old.dtype)
+    new = new.to(old.device, old.dtype)
+    if not (dense and old.shape == new.shape and old.is_leaf and not old.is_inference()):
+        return new
+    if id(old) in filled:  # As after `self.h = self.c = torch.zeros(...)`.
+        return old if torch.equal(old, new) else new
+    filled.add(id(old))
+    old.detach().copy_(new.detach())
+    return old

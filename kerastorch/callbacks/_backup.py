@@ -1,10 +1,8 @@
 """Training that survives a kill."""
 
-import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any, Literal
 
 from torch.nn.parameter import is_lazy
@@ -12,16 +10,22 @@ from torch.nn.parameter import is_lazy
 from kerastorch._base.every import Every, check_frequency
 from kerastorch._base.files import (
     LoadError,
+    Location,
     PathLike,
     as_path,
-    check_writable,
+    list_folder,
     mirror,
+    remove,
     remove_unfinished,
 )
 from kerastorch._base.messages import warn
 from kerastorch._base.termination import putting_off_sigterm
+from kerastorch._saving.backups import DamagedBackupError, backup_files
+from kerastorch._saving.gate import NonFiniteError, discard
+from kerastorch._saving.locks import lock_folder
 from kerastorch.callbacks._base import Callback, say
 from kerastorch.callbacks._checkpoint import ModelCheckpoint
+from kerastorch.exceptions import FileWarning
 
 _SPARE = "kerastorch-best-"
 _IN_LONG_EPOCHS = Every(minutes=30)  # A run by steps may be all one epoch.
@@ -32,13 +36,20 @@ class BackupAndRestore(Callback):
 
     Run the same script again after a crash, and `fit` goes on at the batch where the backup was
     made, with the data order, random states, running metrics, callbacks and history of that moment.
-    Give each `fit` a `backup_dir` of its own. When a fit finishes, its backup is removed, unless
-    `delete_checkpoint=False`. `double_checkpoint` also keeps the backup before the latest, in
-    case the disk damages that one.
+    An edit to the script takes effect, or is refused by name. A run that diverges leaves its last
+    sound backup as it is.
 
-    `save_freq` is an `Every` or a number of batches. Under `max_steps`, "epoch" also means every
-    30 minutes. `TimeLimit`, `fit_state.pause()` and SIGTERM each get a backup at the end of the
-    step. The signal then takes its usual course.
+    `TimeLimit`, `fit_state.pause()` and SIGTERM each get a backup at the end of the step. The
+    signal then takes its usual course.
+
+    Args:
+        backup_dir: A folder or a URL. Give each `fit` its own. While a run has a folder, another is
+            refused. At a URL the newest run takes over, and the older stops at its next backup.
+        save_freq: "epoch", an `Every` or a number of batches. Under `max_steps`, "epoch" also means
+            every 30 minutes.
+        double_checkpoint: Also keep the backup before the latest, in case the disk damages that.
+        delete_checkpoint: Remove the backup when the fit finishes. If it stays, the same script
+            trains nothing when it runs again.
     """
 
     changes_logs_or_data = False
@@ -58,85 +69,79 @@ class BackupAndRestore(Callback):
         self.backup_dir, self.save_freq = backup_dir, save_freq
         self.double_checkpoint, self.delete_checkpoint = double_checkpoint, delete_checkpoint
 
-    def _files(self) -> list[Path]:
-        folder = as_path(self.backup_dir)
-        return [folder / "kerastorch-backup.h5", folder / "kerastorch-backup-previous.h5"]
-
-    def _spares(self) -> list[tuple[ModelCheckpoint, Path]]:
-        """Say where each best checkpoint is kept too: in a rerun, an earlier fit may replace it.
-
-        The score is in the name, or a kill could pair one backup with the spare of the next.
-        """
-        folder = as_path(self.backup_dir)
-        found = [one for one in self.fit_state.callbacks if isinstance(one, ModelCheckpoint)]
-        return [(one, folder / f"{_SPARE}{index}.{one.best}") for index, one in enumerate(found)]
-
-    def _put_best_files_back(self) -> None:
-        for index, (checkpoint, spare) in enumerate(self._spares()):
-            if checkpoint.best_path and not checkpoint.wrote(checkpoint.best_path):
-                # The backup before a damaged one has only that one's. Version 0.1 named no score.
-                plain = spare.with_name(f"{_SPARE}{index}")
-                found = (spare, *spare.parent.glob(f"{plain.name}.*"))
-                mirror(next(filter(Path.exists, found), plain), checkpoint.best_path)
-
-    def _remove_spares(self, but: Collection[Path] = ()) -> None:
-        folder = as_path(self.backup_dir)
-        for path in set(folder.glob(f"{_SPARE}[0-9]*")).difference(but):
-            if re.fullmatch(rf"{_SPARE}\d+(\.-?([\d.e+-]+|inf))?", path.name):
-                path.unlink(missing_ok=True)
-        for index in range(len(self._spares())):
-            remove_unfinished(folder / f"{_SPARE}{index}")
-
-    def _structure(self) -> dict[str, Any]:
-        """Describe what a rerun builds, and a backup has to fit."""
-        tensors = self.model.module.state_dict(keep_vars=True).items()
-        shapes = {k: None if is_lazy(v) else getattr(v, "shape", None) for k, v in tensors}
-        groups = [group for one in self.model.optimizers.values() for group in one.param_groups]
-        return {**shapes, "the optimizer's groups": [len(group["params"]) for group in groups]}
-
     def idle_hooks(self) -> list[Any]:
         return [] if self._counts_batches() else [BackupAndRestore.on_train_batch_end]
 
     def _counts_batches(self) -> bool:
         return not isinstance(self.save_freq, str | Every)
 
+    def _take_lock(self, logs: Any = None) -> None:
+        """Called before any callback's `on_train_begin`."""
+
+        def take() -> None:
+            self._made_folder = not as_path(self.backup_dir).exists()
+            self._lock = lock_folder(as_path(self.backup_dir))
+
+        self._has_begun = self._is_spent = False
+        self._on_worker_zero(take)
+
+    def _on_worker_zero(self, function: Callable[[], None]) -> None:
+        """Have every worker fail if `function` does, or the others would wait for ever."""
+        problem = None
+        try:
+            if self.model.worker_rank == 0:
+                function()
+        except Exception as error:
+            problem = str(error)
+            raise
+        finally:
+            problem = self.fit_state.gather(problem)[0]
+        if problem is not None:
+            raise RuntimeError(problem)
+
     def on_train_begin(self, logs: Any = None) -> None:
-        state, latest = self.fit_state, self._files()[0]
-        self._due, self._resumed_from = False, None
+        state = self.fit_state
+        self._due = self._has_failed = self._is_damaged = False
+        self._resumed_from: Location | None = None
+        self._mirrored: list[Location] = []
         self._backups, self._built = state.open_backups(), self._structure()
-        self._made_folder = not latest.parent.exists()
-        if self.model.worker_rank == 0:
-            check_writable(latest)
+        state.watch_for_divergence()
         if isinstance(self.save_freq, Every):
             state.call_every(self.save_freq, self._back_up_soon)
         elif self.save_freq == "epoch" and state.max_steps is not None:
             state.call_every(_IN_LONG_EPOCHS, self._back_up_soon)
         state.call_at_pause(self._pause)
         self._undo = ExitStack()
+        self._undo.callback(self._backups.close)
         self._signals = self._undo.enter_context(
             putting_off_sigterm(self._on_signal, state.loaders)
         )
-        found = state.gather([path for path in self._files() if path.exists()])[0]
-        for path in found:
-            try:
-                self._backups.restore(path)
-            except LoadError as error:
-                if path is found[-1]:
-                    raise LoadError(
-                        f"{error} If training changed the model's structure, go on from "
-                        f"Model.load({str(path)!r}). To start again, delete the file."
-                    ) from error
-                warn(f"{error} Resuming from the backup before it.")
-                if self.model.worker_rank == 0:
-                    path.unlink()  # Or the next backup would keep it in place of the sound one.
-                continue
-            if self.model.worker_rank == 0:
-                self._put_best_files_back()
-            self._resumed_from = path if state.batch else None
-            if self.params.get("verbose"):
-                place = f"epoch {state.epoch + 1}, batch {state.batch + 1}"
-                say(self.model, f"Resuming at {place}, from {path}.")
-            return
+        found = state.gather([path for path in backup_files(self.backup_dir) if path.exists()])[0]
+        if found:
+            self._resume(*found)
+        self._has_begun = True
+
+    def _resume(self, path: Location, previous: Location | None = None) -> None:
+        state = self.fit_state
+        try:
+            self._backups.restore(path)
+        except DamagedBackupError as error:
+            if previous is None:
+                raise LoadError(f"{error} To start again, delete the file.") from error
+            warn(f"{error} Resuming from the backup before it.", FileWarning)
+            self._is_damaged = True
+            return self._resume(previous)
+        except LoadError as error:
+            raise LoadError(
+                f"{error} If training changed the model's structure, go on from "
+                f"Model.load({str(path)!r}). To start again, delete the file."
+            ) from error
+        if self.model.worker_rank == 0:
+            self._put_best_files_back()
+        self._resumed_from = path if state.batch else None
+        if self.params.get("verbose"):
+            place = f"epoch {state.epoch + 1}, batch {state.batch + 1}"
+            say(self.model, f"Resuming at {place}, from {path}.")
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # The other callbacks have just begun this epoch for the second time. Undo that, or one
@@ -170,53 +175,108 @@ class BackupAndRestore(Callback):
             say(self.model, f"Paused after step {self.fit_state.step}. Run again to go on.")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self.save_freq == "epoch" or self._due or self._keeps_the_end():
-            self._back_up()
-
-    def _keeps_the_end(self) -> bool:
-        """Say whether the run is over and its backup stays, so that a rerun can skip it all."""
-        if self.delete_checkpoint or not isinstance(self.save_freq, Every):
-            return False
         state = self.fit_state
         is_last = state.step == state.max_steps or state.epoch >= self.params["epochs"]
-        return any(state.gather(is_last or self.model.stop_training))
+        is_last = any(state.gather(is_last or self.model.stop_training))
+        # A backup that stays has to be of the end, so that a rerun can skip it all.
+        if self.save_freq == "epoch" or self._due or (is_last and not self.delete_checkpoint):
+            self._back_up()
+        elif is_last:  # Before EarlyStopping puts sound weights back.
+            self._has_failed = any(state.gather(state.has_diverged()))
 
     def on_train_end(self, logs: Any = None) -> None:
+        if self._has_failed and self.params.get("verbose"):
+            say(self.model, f"The run has diverged, so its backup stays in {self.backup_dir}.")
         # A signal is about to end the script, before it has saved what it trained.
-        if not self.delete_checkpoint or self._signals or self.model.worker_rank > 0:
-            return
-        for path in reversed(self._files()):
-            path.unlink(missing_ok=True)
+        stays = self._has_failed or not self.delete_checkpoint or self._signals
+        self._on_worker_zero(lambda: None if stays else self._remove_backup())
+
+    def _remove_backup(self) -> None:
+        self._lock.check()
+        for path in reversed(backup_files(self.backup_dir)):
+            if not discard(path, self.model.module):
+                return
             remove_unfinished(path)
         self._remove_spares()
-        if self._made_folder:
-            with suppress(OSError):  # Someone else's files are in it.
-                as_path(self.backup_dir).rmdir()
+        self._is_spent = True
 
     def release_resources(self) -> None:
-        if "_backups" in vars(self) and not self.fit_state.is_fitting:
-            del self._backups  # It holds the run, and so the data.
-            vars(self).pop("_undo", ExitStack()).close()
+        if self.fit_state.is_fitting:  # A callback has called evaluate or predict.
+            return
+        vars(self).pop("_backups", None)  # It holds the run, and so the data.
+        # Last, since a signal that was put off may end the process.
+        with vars(self).pop("_undo", ExitStack()):
+            if lock := vars(self).pop("_lock", None):
+                lock.release(self._has_begun)
+                if self._is_spent and self._made_folder:
+                    with suppress(OSError):  # Someone else's files are in it.
+                        as_path(self.backup_dir).rmdir()
 
     def _back_up(self) -> None:
-        (latest, previous), self._due = self._files(), False
-        if self.model.worker_rank == 0:
-            self._warn_of_new_structure(latest)
-            for checkpoint, spare in self._spares():
-                if checkpoint.best_path is not None:
-                    mirror(checkpoint.best_path, spare)
-            if self.double_checkpoint and latest.exists():
-                os.replace(latest, previous)
-        self._backups.write(latest)
-        if self.model.worker_rank == 0:
-            self._remove_spares(but=[spare for _, spare in self._spares()])
+        state, self._due = self.fit_state, False
+        self._has_failed = any(state.gather(state.has_diverged()))
+        if self._has_failed:
+            return
+        self._on_worker_zero(self._make_way)
+        with suppress(NonFiniteError):  # The gate knows the old file, so it sees more than we do.
+            self._backups.write(backup_files(self.backup_dir)[0])
+            self._is_damaged = False
+            spares = [spare for one, spare in self._spares() if one.best_path is not None]
+            if self.model.worker_rank == 0 and spares != self._mirrored:
+                self._remove_spares(but=spares)
+                self._mirrored = spares
 
-    def _warn_of_new_structure(self, path: Path) -> None:
+    def _make_way(self) -> None:
+        latest, previous = backup_files(self.backup_dir)
+        self._lock.check()
+        self._warn_of_new_structure(latest)
+        for checkpoint, spare in self._spares():
+            if checkpoint.best_path is not None and spare not in self._mirrored:
+                mirror(checkpoint.best_path, spare)
+        if self.double_checkpoint and not self._is_damaged:
+            mirror(latest, previous)
+
+    def _spares(self) -> list[tuple[ModelCheckpoint, Location]]:
+        """Say where each best checkpoint is kept too: in a rerun, an earlier fit may replace it.
+
+        The score is in the name, or a kill could pair one backup with the spare of the next.
+        """
+        folder = as_path(self.backup_dir)
+        found = [one for one in self.fit_state.callbacks if isinstance(one, ModelCheckpoint)]
+        return [(one, folder / f"{_SPARE}{index}.{one.best}") for index, one in enumerate(found)]
+
+    def _spares_in_folder(self, index: str = r"\d+") -> list[Location]:
+        pattern = rf"{_SPARE}{index}(\.-?([\d.e+-]+|inf))?"  # Format 1 named no score.
+        found = list_folder(as_path(self.backup_dir))
+        return [path for path in found if re.fullmatch(pattern, path.name)]
+
+    def _put_best_files_back(self) -> None:
+        for index, (checkpoint, spare) in enumerate(self._spares()):
+            # The backup before a damaged one has only that one's.
+            if found := self._spares_in_folder(str(index)):
+                checkpoint._put_back(spare if spare in found else found[0])
+
+    def _remove_spares(self, but: Collection[Location] = ()) -> None:
+        for path in self._spares_in_folder():
+            if path not in but:
+                remove(path)
+        for index in range(len(self._spares())):
+            remove_unfinished(as_path(self.backup_dir) / f"{_SPARE}{index}")
+
+    def _structure(self) -> dict[str, Any]:
+        """Describe what a rerun builds, and a backup has to fit."""
+        tensors = self.model.module.state_dict(keep_vars=True).items()
+        shapes = {k: None if is_lazy(v) else getattr(v, "shape", None) for k, v in tensors}
+        groups = [group for one in self.model.optimizers.values() for group in one.param_groups]
+        return {**shapes, "the optimizer's groups": [len(group["params"]) for group in groups]}
+
+    def _warn_of_new_structure(self, path: Location) -> None:
         built, now = self._built, self._structure()
         changed = [k for k in now if k not in built or built[k] not in (None, now[k])]
         self._built = now
         if changed:
             warn(
                 f"Training has changed {changed[0]}, so this backup will not fit the model that "
-                f"the script builds. To resume, fit Model.load({str(path)!r}) in its place."
+                f"the script builds. To resume, fit Model.load({str(path)!r}) in its place.",
+                FileWarning,
             )

@@ -4,36 +4,70 @@ import math
 import re
 import string
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from kerastorch._base.every import Every, check_frequency
-from kerastorch._base.files import PathLike, as_path, check_writable, model_path, weights_path
+from kerastorch._base.files import (
+    Location,
+    PathLike,
+    as_path,
+    check_writable,
+    mirror,
+    model_path,
+    stamp,
+    weights_path,
+)
 from kerastorch._base.messages import check_count, suggest
+from kerastorch._saving.gate import NonFiniteError, discard, set_aside
 from kerastorch.callbacks._base import Callback, ModelLike, report, validates_by_clock
-from kerastorch.callbacks._monitor import Monitor, check_monitor
+from kerastorch.callbacks._monitor import Monitor, check_monitor, ranks_alike
 
 
-def _stamp(path: Path) -> list[int] | None:
-    """Tell the file that we wrote from one that someone has since put in its place."""
-    with suppress(OSError):
-        found = path.stat()
-        return [found.st_size, found.st_mtime_ns]
-    return None
+class _Score(TypedDict, total=False):
+    """The note in a best checkpoint. Earlier releases wrote only the first two keys."""
+
+    owner: list[str]  # The training's id, and the monitor.
+    best: float
+    mode: str
+    basis: str | None  # See `FitState.basis_of`.
+
+
+def _as_score(note: Any) -> _Score:
+    """Return an empty one for a file with no note, or with someone else's."""
+    is_ours = isinstance(note, dict) and isinstance(note.get("owner"), list)
+    score: _Score = note if is_ours and isinstance(note.get("best"), float) else {}
+    return score
+
+
+def _is_better(note: Any, other: Any) -> bool:
+    """Say whether one file is known to be better than another, on the same key and data."""
+    one, two = _as_score(note), _as_score(other)
+    scales = [(s.get("owner", [])[1:], s.get("mode"), s.get("basis")) for s in (one, two)]
+    if one.get("basis") is None or scales[0] != scales[1]:
+        return False
+    return one["best"] > two["best"] if one.get("mode") == "max" else one["best"] < two["best"]
 
 
 class ModelCheckpoint(Callback):
-    """Save the model after each epoch, or every `save_freq`: an `Every` or a number of batches.
+    """Save the model after each epoch, or only when it is the best so far.
 
-    `filepath` may hold `{epoch}`, `{batch}` and `{step}`, all counted from 1, and any log key, as
-    in `"{epoch:02d}-{val_loss:.2f}.h5"`. With `save_best_only`, it saves only when `monitor` is the
-    best so far for this model, over all its fits and restarts, and beats any
-    `initial_value_threshold`. Under `validation_freq=Every(...)`, it then looks at each validation.
+    A model that has diverged never replaces a file.
 
-    `keep=n` keeps the latest `n` files, or under `save_best_only` the best `n`. It deletes only
-    files that it wrote, and only after it has written a newer one. `trainable_only` saves the
-    weights alone, without the frozen ones.
+    Args:
+        filepath: A path or a URL. It may hold `{epoch}`, `{batch}` and `{step}`, all counted from
+            1, and any log key, as in `"{epoch:02d}-{val_loss:.2f}.h5"`.
+        monitor: The log key by which `save_best_only` judges.
+        verbose: 1 prints each decision.
+        save_best_only: Save only when `monitor` is the best so far for this model, over all its
+            fits and restarts. Another run's `best.h5` is set aside as `best.previous.h5`, unless
+            it is known to be worse. Under `validation_freq=Every(...)`, each validation counts.
+        save_weights_only: Save as `save_weights` does, in the format of the extension.
+        mode: "min" or "max", or "auto" to tell from the metric.
+        save_freq: "epoch", an `Every` or a number of batches.
+        initial_value_threshold: A value that the best has to beat too.
+        keep: Keep only the latest few files, or under `save_best_only` the best few. It deletes
+            only files that it wrote, and only after it has written a newer one.
+        trainable_only: Save only the weights that training changes.
     """
 
     changes_logs_or_data = False
@@ -41,6 +75,7 @@ class ModelCheckpoint(Callback):
     trainable_only = False
     _batches_seen = 0
     _kept: tuple[dict[str, Any], ...] = ()  # Under `keep`: the best or the latest first.
+    _written: tuple[str, Any] | None = None  # The last best file, and its stamp.
 
     def __init__(
         self,
@@ -61,7 +96,7 @@ class ModelCheckpoint(Callback):
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
         self.save_freq, self.initial_value_threshold = save_freq, initial_value_threshold
         self.best: float | None = None
-        self._best_path: Path | None = None
+        self._best_path: Location | None = None
         self._check()
 
     def _check(self) -> None:
@@ -118,7 +153,7 @@ class ModelCheckpoint(Callback):
 
     def set_model(self, model: ModelLike) -> None:
         if getattr(self, "model", model) is not model:
-            self.best = self._best_path = None
+            self.best = self._best_path = self._written = None
             self._batches_seen, self._kept = 0, ()
         super().set_model(model)
 
@@ -128,8 +163,11 @@ class ModelCheckpoint(Callback):
         if isinstance(self.save_freq, Every) and not self.save_freq.epochs:
             self.fit_state.call_every(self.save_freq, self._save_step)
         self._known, self._has_read_file = list(self.fit_state.log_keys), False
+        self.fit_state.watch_for_divergence()
         if self.save_best_only:
             self._monitor = Monitor(self)
+            writes = self.model.worker_rank == 0
+            self._basis = self.fit_state.basis_of(self.monitor) if writes else None
         unknown = [] if self.fit_state.sees_only_log_keys(self) else self._keys()
         self._path(dict.fromkeys(unknown, _Anything()))
         if self.model.worker_rank == 0:
@@ -160,7 +198,7 @@ class ModelCheckpoint(Callback):
     def _save(self, epoch: int, batch: int, logs: Mapping[str, Any]) -> None:
         logs = self._agreed(dict(logs))
         path = self._path({"step": self.fit_state.step, **logs, "epoch": epoch + 1, "batch": batch})
-        value, note, news, is_best = None, None, "saving", False
+        value, news, is_best = None, "saving", False
         if self.save_best_only:
             if (value := self._monitor.read(logs)) is None:
                 return
@@ -172,44 +210,98 @@ class ModelCheckpoint(Callback):
             if not (is_best or (passes and self._ranks(value, path))):
                 report(self, epoch, news)
                 return
-            note, news = {"owner": self._owner(), "best": value}, f"{news}; saving"
+            news = f"{news}; saving"
+        # A good score is better evidence than one batch's loss. A new name costs no older file.
+        is_lost = self.fit_state.has_diverged(by_loss=value is None)
+        is_lost = is_lost and (self.save_best_only or self.keep or self._agreed(path.exists()))
+        if is_lost or not self._agreed(self._write(path, value)):
+            report(self, epoch, "the model has diverged, and is not saved")
+            return
         report(self, epoch, f"{news} to {path}")
-        if self.model.worker_rank == 0 or self.fit_state.is_sharded:
-            only = self.trainable_only
-            self.fit_state.save(path, self.save_weights_only, note, trainable_only=only)
         if is_best or not self.save_best_only:
             self.best, self._best_path = value, path if is_best else None
         if self.keep is not None:
             self._keep(path, value)
 
+    def _write(self, path: Location, value: float | None) -> bool:
+        """Say whether the gate let it through."""
+        state, is_first = self.fit_state, self.model.worker_rank == 0
+        note = None if value is None else self._score(value)
+        if note is not None and is_first:
+            self._make_way(path, note)
+        try:
+            if is_first or state.is_sharded:
+                state.save(path, self.save_weights_only, note, trainable_only=self.trainable_only)
+        except NonFiniteError:
+            return False
+        if note is not None and is_first:
+            self._written = str(path), stamp(path)
+        return True
+
+    def _score(self, value: float) -> _Score:
+        owner, mode = [self.fit_state.training_id, self.monitor], self._monitor.direction
+        return {"owner": owner, "best": value, "mode": mode, "basis": self._basis}
+
+    def _make_way(self, path: Location, new: _Score) -> None:
+        """Set a file aside before `new` replaces it, unless that is known to lose nothing."""
+        if (found := stamp(path)) is None or self._written == (str(path), found):
+            return
+        old = _as_score(self.fit_state.read_note(path))
+        is_ours = self._is_of_this_training(old) and (
+            self._ranks_with(old) or old["best"] == self.best
+        )
+        if is_ours and "best" in new and not self._monitor.beats(old["best"], new["best"]):
+            return
+        if not _is_better(new, old):
+            set_aside(path, _is_better)
+
+    def _put_back(self, spare: Location) -> None:
+        """After a resume, make `best_path` this training's best again, from a backup's copy."""
+        path, read = self._best_path, self.fit_state.read_note
+        if path is None or not self.save_best_only or stamp(path) == stamp(spare):
+            return
+        if not self._is_of_this_training(_as_score(read(path))):
+            self._make_way(path, _as_score(read(spare)))
+            mirror(spare, path)
+
+    def _is_of_this_training(self, score: _Score) -> bool:
+        return score.get("owner") == [self.fit_state.training_id, self.monitor]
+
+    def _ranks_with(self, score: _Score) -> bool:
+        """Say whether an earlier score of this training may be set against those of this fit."""
+        bases = {score.get("basis"), self._basis} - {None}
+        return len(bases) < 2 and ranks_alike(self, score)
+
     def _agreed(self, value: Any) -> Any:
         """Sharded workers save together, so all must decide as worker 0 does."""
         return self.fit_state.gather(value)[0] if self.fit_state.is_sharded else value
 
-    def _ranks(self, value: float, path: Path) -> bool:
+    def _ranks(self, value: float, path: Location) -> bool:
         """Say whether a value is among the best `keep`, and would replace no better file."""
         ahead = [one for one in self._kept if not self._monitor.beats(value, one["value"])]
         return len(ahead) < (self.keep or 0) and all(one["path"] != str(path) for one in ahead)
 
-    def _keep(self, path: Path, value: float | None) -> None:
+    def _keep(self, path: Location, value: float | None) -> None:
         kept = [one for one in self._kept if one["path"] != str(path)]
         place = (
             0 if value is None else sum(not self._monitor.beats(value, k["value"]) for k in kept)
         )
-        kept.insert(place, {"path": str(path), "value": value, "stamp": _stamp(path)})
+        kept.insert(place, {"path": str(path), "value": value, "stamp": stamp(path)})
         self._kept = tuple(kept[: self.keep])
         for one in kept[self.keep :] if self.model.worker_rank == 0 else ():
-            if _stamp(old := Path(one["path"])) == one["stamp"]:
-                old.unlink(missing_ok=True)
+            if stamp(old := as_path(one["path"])) == one["stamp"]:
+                discard(old, self.model.module)
 
-    def _consider_file(self, path: Path) -> None:
+    def _consider_file(self, path: Location) -> None:
         """Take up the score of a file that this model wrote before it was saved and loaded."""
         if not self._has_read_file:
-            self._has_read_file, note = True, self._agreed(self._own_note(path))
-            if note and self._monitor.beats(note["best"], self.best):
-                self.best, self._best_path = note["best"], path
+            self._has_read_file, score = True, _as_score(self.fit_state.read_note(path))
+            counts = self._is_of_this_training(score) and self._ranks_with(score)
+            best = self._agreed(score["best"] if counts else None)
+            if best is not None and self._monitor.beats(best, self.best):
+                self.best, self._best_path = best, path
 
-    def _path(self, logs: Mapping[str, Any]) -> Path:
+    def _path(self, logs: Mapping[str, Any]) -> Location:
         # In an epoch with no validation, a validation value is "nan".
         values = {**dict.fromkeys(self._known, math.nan), "epoch": 1, "batch": 1, "step": 1, **logs}
         for key in self._keys():
@@ -218,7 +310,7 @@ class ModelCheckpoint(Callback):
                     f"ModelCheckpoint's filepath holds {{{key}}}, but this run has only "
                     f"{list(values)}.{suggest(key, values)} For a brace itself, write it twice."
                 )
-        return Path(_Fields().vformat(str(as_path(self.filepath)), (), values))
+        return as_path(_Fields().vformat(str(as_path(self.filepath)), (), values))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -226,6 +318,7 @@ class ModelCheckpoint(Callback):
             "path": self._best_path,
             "filepath": str(self.filepath),
             "monitor": self.monitor,
+            "mode": self.mode,
             "batches_seen": self._batches_seen,
             "kept": list(self._kept),
         }
@@ -233,7 +326,8 @@ class ModelCheckpoint(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         seen = state.get("batches_seen")
         self._batches_seen = self.fit_state.total_batches if seen is None else seen
-        if self.save_best_only and state.get("monitor", self.monitor) != self.monitor:
+        self._written = None  # It may be better than the best that the backup knows.
+        if self.save_best_only and not ranks_alike(self, state):
             return  # Its scores are of something else.
         self.best, self._best_path = state["best"], state["path"]
         self._kept = tuple(state.get("kept", ())) if state["filepath"] == str(self.filepath) else ()
@@ -244,26 +338,14 @@ class ModelCheckpoint(Callback):
             self._best_path = path if fits else None
 
     @property
-    def best_path(self) -> Path | None:
+    def best_path(self) -> Location | None:
         """Under `save_best_only`, the file of the best model so far."""
         return self._best_path
 
     @property
-    def kept_paths(self) -> list[Path]:
+    def kept_paths(self) -> list[Location]:
         """Under `keep`, the files that are kept, with the best or the latest first."""
-        return [Path(one["path"]) for one in self._kept]
-
-    def wrote(self, path: Path) -> bool:
-        """Say whether this training wrote the file as its best."""
-        return self._own_note(path) is not None
-
-    def _own_note(self, path: Path) -> dict[str, Any] | None:
-        """Return a file's note, if it shows that this training wrote the file as its best."""
-        note = self.fit_state.read_note(path)
-        return note if isinstance(note, dict) and note.get("owner") == self._owner() else None
-
-    def _owner(self) -> list[str]:
-        return [self.fit_state.training_id, self.monitor]
+        return [as_path(one["path"]) for one in self._kept]
 
 
 class _Fields(string.Formatter):
@@ -271,6 +353,10 @@ class _Fields(string.Formatter):
 
     def get_field(self, field_name: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
         return kwargs[field_name], field_name
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        """Keep a value, such as the text `../x`, from changing the folder."""
+        return re.sub(r"[/\\:\0]|^~|^\.*$", "_", format(value, format_spec))
 
 
 class _Anything:

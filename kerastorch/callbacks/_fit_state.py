@@ -1,5 +1,7 @@
 """What a callback can know of the training, and do to it, besides calling the model."""
 
+import math
+import zlib
 from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +14,8 @@ from kerastorch._devices.shards import is_sharded
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.run import Run
 from kerastorch._saving import Backups, SavedModel, read_note, save_model, save_weights
+from kerastorch._saving.gate import non_finite
+from kerastorch._saving.snapshot import describe_loss
 from kerastorch.callbacks._stopwatch import Stopwatch
 
 T = TypeVar("T")
@@ -25,6 +29,8 @@ class FitState:
 
     def __init__(self, model: object, learner: Learner) -> None:
         self._subject, self._learner = SavedModel(model, learner), learner
+        self._non_finite: set[str] | None = None  # The weights that were so from the start.
+        self._had_finite_loss = False
 
     @property
     def _run(self) -> Run:
@@ -101,6 +107,47 @@ class FitState:
     def call_before_next_batch(self, function: Callable[[], None]) -> None:
         """Have `function` called once, when the callbacks are done and training goes on."""
         self._run.before_next_batch.append(function)
+
+    def watch_for_divergence(self) -> None:
+        """From `on_train_begin`: get ready for `has_diverged`. Any number of callbacks may."""
+        if self._note_start not in self._run.before_next_batch:
+            self.call_before_next_batch(self._note_start)  # By then a backup has been restored.
+
+    def _note_start(self) -> None:
+        self._non_finite, self._had_finite_loss = non_finite(self._learner.module), self.step > 0
+
+    def has_diverged(self, *, by_loss: bool = True) -> bool:
+        """Say whether training has made a weight NaN or infinite. If `is_sharded`, all must ask.
+
+        Args:
+            by_loss: Also count this worker's latest loss, where that has ceased to be finite.
+                Weights can be finite, and yet so large that every output overflows.
+        """
+        if self._non_finite is None:
+            return False
+        loss = self.batch_loss if by_loss else None
+        is_lost = loss is not None and not math.isfinite(loss)
+        self._had_finite_loss |= loss is not None and not is_lost
+        # Under loss scaling, a batch that overflows is skipped, and training goes on.
+        is_news = self._had_finite_loss and not any(self._run.step.updater.scalers.values())
+        is_lost &= is_news or bool(self._run.model.stop_training)
+        is_lost = any(self.gather(is_lost)) if self.is_sharded else is_lost
+        return bool(non_finite(self._learner.module) - self._non_finite) or is_lost
+
+    def basis_of(self, key: str) -> str | None:
+        """Return a text that is equal in two runs only if their values of a log key compare.
+
+        It stands for the loss and the data that the value is over, and is `None` for a stream.
+        """
+        run, setup = self._run, self._learner.compiled()
+        names = [name for name in run.sources() if name and key.startswith(name)]
+        found = [run.fingerprint(name) for name in sorted(names, key=len)[-1:] or run.sources()]
+        checksums = [one and one["checksum"] for one in found]
+        steps = [one.steps for one in run.validations if one.prefix in names]
+        smoothing = setup.settings.label_smoothing
+        loss = [describe_loss(self._subject), setup.objective.weights(), smoothing]
+        basis = repr([checksums, steps, loss if key.endswith("loss") else None])
+        return None if None in checksums else f"{zlib.crc32(basis.encode()):08x}"
 
     def pause(self) -> None:
         """Write a backup at the end of this step, and return from `fit` with `history.paused`."""

@@ -127,6 +127,9 @@ class CallbackList:
         for hook in HOOKS:
             listening = (one for one in self.callbacks if _has_work(one, hook))
             self._hooks[hook] = [getattr(one, hook) for one in listening]
+        # First of all, so that a second run is refused before it has touched the first one's logs.
+        backups = (one for one in self.callbacks if isinstance(one, BackupAndRestore))
+        self._hooks["on_train_begin"][:0] = [one._take_lock for one in backups]
 
     def stops(self, flag: str) -> bool:
         """Say whether the model's `stop_evaluating` or `stop_predicting` is set, and clear it."""

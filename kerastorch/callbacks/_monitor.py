@@ -39,6 +39,7 @@ class Monitor:
                 f"{self.owner} monitors {key!r}, but cannot tell whether higher or lower is "
                 "better. Pass mode='max' or mode='min'."
             )
+        self.direction: str = direction
         self._sign = 1 if direction == "max" else -1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,6 +75,13 @@ class Monitor:
         if self.key.startswith("val_") and not self._validates:
             fix = " Pass validation_data or validation_split to fit(), or monitor 'loss'."
         raise ValueError(f"{self.owner} monitors {self.key!r}, but this run logs only {keys}.{fix}")
+
+
+def ranks_alike(callback: Any, state: Mapping[str, Any]) -> bool:
+    """Say whether the scores in a saved state are of a callback's key and direction."""
+    key, modes = callback.monitor, (callback.mode, state.get("mode"))
+    directions = {direction_of(key) if mode == "auto" else mode for mode in modes} - {None}
+    return state.get("monitor", key) == key and len(directions) < 2
 
 
 def check_monitor(key: str, mode: str, min_delta: float = 0.0) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from kerastorch._base.messages import check_count
 from kerastorch.callbacks._base import Callback, report, say, validates_by_clock
-from kerastorch.callbacks._monitor import Monitor, check_monitor
+from kerastorch.callbacks._monitor import Monitor, check_monitor, ranks_alike
 
 
 class EarlyStopping(Callback):
@@ -55,6 +55,8 @@ class EarlyStopping(Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._reset()
         self._monitor = Monitor(self, self.min_delta)
+        if self.restore_best_weights:
+            self.fit_state.watch_for_divergence()
 
     def on_validation_result(self, logs: Any = None) -> None:
         if validates_by_clock(self):
@@ -70,6 +72,10 @@ class EarlyStopping(Callback):
         if value is None or epoch < self.start_from_epoch:
             return
         self.wait += 1
+        # A score can look good all the same: it may be from before the last update.
+        keeps = self.restore_best_weights and self._monitor.beats(value, self.best)
+        if keeps and self.fit_state.has_diverged(by_loss=False):
+            value = math.nan
         report(self, epoch, self._monitor.describe(value, self.best))
         if self._monitor.beats(value, self.best):
             self.best, self.best_epoch, self.best_step = value, epoch, step
@@ -108,11 +114,12 @@ class EarlyStopping(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         names = ("best", "best_epoch", "best_step", "wait", "stopped_epoch", "_best_weights")
-        return {name: getattr(self, name) for name in ("monitor", *names)}
+        return {name: getattr(self, name) for name in ("monitor", "mode", *names)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("monitor", self.monitor) == self.monitor:
-            vars(self).update({name: state[name] for name in self.state_dict() if name in state})
+        if ranks_alike(self, state):
+            names = self.state_dict().keys() - {"mode"}
+            vars(self).update({name: state[name] for name in names if name in state})
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, Any]:

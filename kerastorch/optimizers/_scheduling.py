@@ -67,6 +67,9 @@ class SchedulerDriver:
     def lengthen(self, steps: int) -> None:
         """Follow a resumed run whose end has moved."""
 
+    def follow_edit(self) -> None:
+        """Follow a resumed run whose schedule has other options than the backup's."""
+
     def count_call(self, batch: int | None) -> None:
         """Hear of a call of `update` in the run's `batch`, or None if each batch makes one."""
 
@@ -186,6 +189,7 @@ class FactorDriver(SchedulerDriver):
     def __init__(self, schedule: Schedule, optimizer: Optimizer, per_update: bool) -> None:
         self.scheduler, self.per_update, self._optimizer = schedule, per_update, optimizer
         self.steps_done, self._total = 0, getattr(schedule, "total_steps", None)
+        self._planned = self._total  # By the script, whatever total a backup brings.
         # The run's total counts updates up to `_start`, and from there steps of `_pace` updates.
         # `_skipped` steps before it were never taken, as with initial_epoch on a fresh model.
         self._start, self._skipped, self._pace = 0, 0, 1.0
@@ -205,7 +209,14 @@ class FactorDriver(SchedulerDriver):
         self._absorb(as_peak=step == 0 or not goes_on)
         self._start, self._pace = (place, 1.0) if place == self.steps_done else (0, 1.0)
         self._skipped = place - self._start
-        self.steps_done, self._total = place, total
+        self.steps_done, self._total, self._planned = place, total, total
+        self._apply()
+
+    def follow_edit(self) -> None:
+        self._absorb()
+        self._total = self._planned
+        if getattr(self.scheduler, "total_steps", None):
+            self._pace = 1.0
         self._apply()
 
     def lengthen(self, steps: int) -> None:

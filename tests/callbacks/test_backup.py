@@ -324,7 +324,7 @@ def test_data_that_differs_by_rounding_or_that_a_callback_rewrites_is_the_same_d
     assert counter.batches == 4
 
 
-def test_a_rate_that_was_set_by_hand_and_differs_from_the_backups_gets_a_warning(tmp_path):
+def test_a_rate_that_was_set_by_hand_and_differs_from_the_backups_takes_effect(tmp_path):
     def at(rate):
         model = build()
         model.learning_rate = rate
@@ -332,8 +332,8 @@ def test_a_rate_that_was_set_by_hand_and_differs_from_the_backups_gets_a_warning
 
     crash(at(0.1), 5, BackupAndRestore(tmp_path, 1))
     crash(at(0.1), 1, BackupAndRestore(tmp_path, 1))
-    with pytest.warns(UserWarning, match="rate in the backup.*0.1 in the file, 0.01 here"):
-        assert fit(at(0.01), BackupAndRestore(tmp_path, 1)).learning_rate == 0.1
+    assert crash(at(0.01), 1, BackupAndRestore(tmp_path, 1)).learning_rate == 0.01
+    assert fit(at(0.01), BackupAndRestore(tmp_path, 1)).learning_rate == 0.01
 
 
 def test_a_schedule_stretches_over_epochs_that_are_added_on_resuming(tmp_path):
@@ -363,7 +363,7 @@ class Errors(kt.metrics.Metric):
 
     def update_state(self, y_pred, y_true, sample_weight=None):
         self.parts["rows"] += len(y_true)
-        self.parts.setdefault("ours", kt.metrics.Accuracy()).update_state(y_pred, y_true)
+        self.parts.setdefault("ours", kt.metrics.Accuracy()).update_state(y_true, y_pred)
         self.theirs.update(y_pred.cpu(), y_true.cpu())
 
     def result(self):
@@ -437,7 +437,7 @@ def test_a_rerun_of_an_earlier_stage_does_not_cost_the_best_checkpoint(
             backup = BackupAndRestore(folder / str(stage))
             model.compile("adam", "cross_entropy")
             fit(model, score, best, Crash(after if stage else None), backup)
-        assert [path.name for path in folder.iterdir() if path.is_file()] == [name]
+        assert all(path.name.startswith("best.") for path in folder.iterdir() if path.is_file())
         assert not list(folder.glob("*/*"))
         model.load_weights(folder / name)
         return model.module.state_dict()

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from kerastorch import Model
+from kerastorch._base.files import as_path, list_folder
 from kerastorch.callbacks import BackupAndRestore, LambdaCallback, ModelCheckpoint
 
 X, Y = torch.linspace(0, 1, 6).reshape(6, 1), torch.zeros(6, 1)
@@ -121,10 +122,83 @@ def test_the_best_survives_a_run_resumed_by_loading_a_checkpoint(tmp_path, sourc
     assert score_in(tmp_path / "best.h5") == 0.05
 
 
-def test_a_new_model_replaces_the_better_file_of_an_earlier_run(tmp_path):
-    for score in (0.1, 0.5):
-        fit(build(), [score], ModelCheckpoint(tmp_path / "best.h5", save_best_only=True))
-    assert score_in(tmp_path / "best.h5") == 0.5
+FORMATS = ["best.h5", "best.weights.h5", "best.pt", "best.safetensors"]
+
+
+def best_at(path, **options):
+    only = not str(path).endswith("best.h5")
+    return ModelCheckpoint(path, save_best_only=True, save_weights_only=only, **options)
+
+
+def scores_in(folder):
+    return {path.name: score_in(path) for path in list_folder(as_path(folder))}
+
+
+@pytest.fixture(params=["disk", "url"])
+def folder(request, tmp_path):
+    return str(tmp_path) if request.param == "disk" else request.getfixturevalue("memory_url")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_another_runs_file_is_set_aside_unless_it_is_known_to_be_worse(folder, name):
+    def run(*scores):
+        fit(build(), scores, best_at(f"{folder}/{name}"))
+        return {k.removesuffix(name[4:]): v for k, v in scores_in(folder).items()}
+
+    assert run(9, 5) == {"best": 5}
+    assert run(4) == {"best": 4}
+    assert run(8, 3) == {"best": 3, "best.previous": 4}
+    assert run(7) == {"best": 7, "best.previous": 3}
+    assert run(8) == {"best": 8, "best.previous": 3, "best.previous.2": 7}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"validation_data": (X + 1, Y)},
+        {"validation_data": [(X, Y)]},
+        {"validation_batch_size": 2, "validation_steps": 1},
+        {"loss": "mae"},
+        {"monitor": "loss"},
+        {"mode": "max"},
+    ],
+    ids=lambda other: list(other)[-1],
+)
+def test_a_score_on_another_scale_does_not_show_that_a_file_is_worse(tmp_path, other):
+    fit(build(), [90], best_at(tmp_path / "best.h5"))
+    model, other = build(), dict(other)
+    model.compile("sgd", other.pop("loss", "mse"))
+    own = {name: other.pop(name) for name in ("monitor", "mode") if name in other}
+    fit(model, [1], best_at(tmp_path / "best.h5", **own), **other)
+    assert scores_in(tmp_path) == {"best.h5": 1, "best.previous.h5": 90}
+
+
+def test_a_file_with_no_score_is_set_aside(tmp_path):
+    fit(build(), [7]).save(tmp_path / "best.h5")
+    fit(build(), [3, 2], best_at(tmp_path / "best.h5"))
+    assert scores_in(tmp_path) == {"best.h5": 2, "best.previous.h5": 7}
+
+
+def test_keep_deletes_neither_another_runs_files_nor_what_it_set_aside(folder):
+    fit(build(), [2, 1], best_at(f"{folder}/{{epoch}}.pt", keep=1))
+    fit(build(), [9, 8, 7], best_at(f"{folder}/{{epoch}}.pt", keep=1))
+    assert scores_in(folder) == {"2.previous.pt": 1, "3.pt": 7}
+
+
+def test_a_loaded_model_on_other_validation_data_starts_with_no_score(tmp_path):
+    fit(build(), [1], best_at(tmp_path / "best.h5"))
+    loaded = Model.load(tmp_path / "best.h5")
+    fit(loaded, [5], best_at(tmp_path / "best.h5"), validation_data=(X + 1, Y))
+    assert scores_in(tmp_path) == {"best.h5": 5, "best.previous.h5": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "name"), [("../x", ".._x"), ("..", "_"), ("", "_"), ("/etc", "_etc"), ("a b", "a b")]
+)
+def test_a_text_in_a_field_cannot_change_the_folder(tmp_path, text, name):
+    adder = LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(tag=text))
+    fit(build(), [1], adder, ModelCheckpoint(tmp_path / "run" / "{tag}" / "m.h5"))
+    assert names(tmp_path) == [f"run/{name}/m.h5"]
 
 
 def test_verbose_says_what_was_saved_and_what_was_not(tmp_path, capsys):
