@@ -403,7 +403,7 @@ def test_uint8_images_are_not_rescaled_but_get_a_warning():
 
 
 def test_channels_last_images_are_not_transposed_but_explained():
-    with pytest.raises(RuntimeError, match="channels first"):
+    with pytest.raises(RuntimeError, match=r"channels are last: pass x.transpose\(0, 3, 1, 2\)"):
         kt.Model(nn.Conv2d(3, 1, 2)).predict(np.ones((2, 8, 8, 3)))
 
 
