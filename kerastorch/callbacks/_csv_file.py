@@ -156,7 +156,7 @@ class CsvFile:
         with self._lock:
             kept = self._kept
             if kept is None:
-                with retrying(local.open, "a+b") as file:
+                with retrying(lambda: local.open("a+b")) as file:
                     if self._append(file, rows, replaced):
                         return
                 kept = self._read(local)

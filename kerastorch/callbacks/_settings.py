@@ -95,6 +95,8 @@ def unlogged(settings: Mapping[str, Any], logged: Mapping[str, Any], step: int) 
         name = key if latest is None else prefix + latest
         if name not in logged:
             found[key] = value
-        elif str(logged[name]) != str(value) and f"{prefix}{step}" not in logged:
+        elif f"{prefix}{step}" not in logged and str(logged[name]) not in map(
+            str, (value, plain(value))
+        ):
             found[f"{prefix}{step}"] = value
     return found

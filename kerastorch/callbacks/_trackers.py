@@ -72,8 +72,7 @@ class RemoteLogger(Logger):
         return run.run_id
 
     def log_settings(self, settings: dict[str, Any]) -> None:
-        # A user's own object is known by its text.
-        named = {str(key): _by_value(value) for key, value in settings.items()}
+        named = {str(k): plain(v) if hasattr(v, "tolist") else v for k, v in settings.items()}
         self._put(
             Entry("settings", named, self._steps_before_fit + self.fit_state.step, time.time())
         )
@@ -96,7 +95,7 @@ class RemoteLogger(Logger):
     def state_dict(self) -> dict[str, Any]:
         waiting = self._outbox.waiting() if self._outbox else self._waiting
         # As one text, since a file stores thousands of small records slowly.
-        return {**super().state_dict(), "waiting": json.dumps(waiting, default=str)}
+        return {**super().state_dict(), "waiting": json.dumps(waiting, skipkeys=True, default=str)}
 
     def _take_up(self, state: dict[str, Any]) -> None:
         super()._take_up(state)
@@ -117,12 +116,6 @@ class RemoteLogger(Logger):
 
     def _open_run(self, run_id: str | None) -> RemoteRun:
         raise NotImplementedError
-
-
-def _by_value(value: Any) -> Any:
-    found = plain(value)
-    is_named = isinstance(found, str) and not hasattr(value, "__name__")
-    return str(value) if is_named and type(value).__str__ is not object.__str__ else found
 
 
 class MLflow(RemoteLogger):

@@ -7,12 +7,14 @@ import types
 import numpy as np
 import pytest
 import torch
+from sklearn.model_selection import cross_val_score
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import kerastorch as kt
 from kerastorch import Every
 from kerastorch.callbacks import (
     BackupAndRestore,
+    CSVLogger,
     EarlyStopping,
     LambdaCallback,
     Logger,
@@ -24,6 +26,7 @@ from kerastorch.callbacks import (
 )
 from kerastorch.exceptions import TrackerWarning
 from kerastorch.optimizers.schedules import CosineDecay
+from kerastorch.sklearn import TorchClassifier, train_together
 from tests.long_runs.jobs import AtBatch, X, Y, build, weights
 from tests.long_runs.test_steps import by_steps, scores
 
@@ -141,7 +144,8 @@ def mlflow(tmp_path_factory):
 class TestMLflow:
     def test_a_paused_and_a_crashed_run_go_on_in_one_run(self, mlflow, tmp_path):
         def run(*more):
-            logger = MLflow("resumed", run_name="a", log_freq=1, settings={"mAP@0.5": 1})
+            settings = {"mAP@0.5": 1, "own": types.SimpleNamespace(width=3)}
+            logger = MLflow("resumed", run_name="a", log_freq=1, settings=settings)
             return by_steps(build(), logger, BackupAndRestore(tmp_path), *more, every=4)
 
         def status():
@@ -160,6 +164,7 @@ class TestMLflow:
             "optimizer": "Adam",
             "max_steps": "12",
             "mAP_0.5": "1",
+            "own": "namespace(width=3)",
         }.items() <= found.data.params.items()
         loss, val = (client.get_metric_history(found.info.run_id, k) for k in ("loss", "val_loss"))
         assert sorted(one.step for one in loss) == list(range(1, 13))
@@ -291,6 +296,16 @@ class TestWandB:
         (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
         rows = ask("history", path, "--keys", "loss")["rows"]
         assert [row["fit/step"] for row in rows] == [7, 14, 21, 28]
+
+    def test_fits_that_train_together_get_a_run_each_and_lose_no_row(self, ask, tmp_path):
+        loggers = [WandB(dir=str(tmp_path)), CSVLogger(tmp_path / "log.csv")]
+        with train_together():
+            estimator = TorchClassifier(callbacks=loggers, epochs=2)
+            cross_val_score(estimator, X.numpy(), Y.numpy(), cv=2, error_score="raise")
+        files = tmp_path.glob("wandb/offline-run-*/*.wandb")
+        assert [len(ask("history", path, "--keys", "loss")["rows"]) for path in files] == [2, 2]
+        lines = (tmp_path / "log.csv").read_text().splitlines()
+        assert sorted(line[0] for line in lines[1:]) == ["0", "0", "1", "1"]
 
     def test_fits_that_overlap_get_a_run_each(self, ask, tmp_path):
         inner = AtBatch([2], lambda _: build().fit(X, Y, 4, 1, 0, [WandB(dir=str(tmp_path))]))
