@@ -5,4 +5,7 @@ as in "format-2/models/fitted", and the other finds the keys that are no longer 
 "/next epoch/loss/0". A comment gives the reason, and the changelog lists the change.
 """
 
-CORRECTED: list[tuple[str, str]] = []
+CORRECTED: list[tuple[str, str]] = [
+    # The bias of an exponential weight average is corrected. An older backup goes on as it began.
+    (r"/(runs/stateful callbacks|objects/callback WeightAveraging)$", r"/val_\w+/|^/weights/"),
+]
