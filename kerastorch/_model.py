@@ -41,7 +41,7 @@ from kerastorch._summary import summary_of
 from kerastorch.callbacks import Callback, History
 from kerastorch.callbacks._history import with_model
 from kerastorch.exceptions import PerformanceWarning
-from kerastorch.losses._probabilities import Probabilities
+from kerastorch.losses._heads import Probabilities
 from kerastorch.optimizers._groups import get_rate
 from kerastorch.optimizers.schedules import LearningRateSchedule
 from kerastorch.typing import (

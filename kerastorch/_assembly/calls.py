@@ -39,7 +39,7 @@ from kerastorch._families import Pass
 from kerastorch.callbacks._display import Display
 from kerastorch.callbacks._list import CallbackList
 from kerastorch.losses._class_weights import ClassWeights
-from kerastorch.losses._probabilities import Probabilities
+from kerastorch.losses._heads import Probabilities
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from kerastorch._base.messages import check_choice, check_number
 from kerastorch._base.tree import describe
 from kerastorch._engine.settings import Settings
 from kerastorch._families import Family
-from kerastorch.losses._base import Loss, Term
+from kerastorch.losses._base import LossAdapter, Term
 from kerastorch.losses._heads import Head
 from kerastorch.losses._own import ModuleLoss
 from kerastorch.losses._resolve import resolve_loss, smooth_labels, spec_for
@@ -39,7 +39,7 @@ def _by_output(argument: str, given: Any, names: list[str | None]) -> dict[str |
     return dict(zip(names, given, strict=True))
 
 
-def _head(name: str | None, loss: Loss | None, settings: Settings) -> Head:
+def _head(name: str | None, loss: LossAdapter | None, settings: Settings) -> Head:
     from_logits, axis, ignored = settings.spec_arguments(name)
     shift = settings.shift_labels
     shift = shift.get(name, False) if isinstance(shift, Mapping) else shift

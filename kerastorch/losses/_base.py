@@ -56,9 +56,6 @@ class LossAdapter:
             )
 
 
-Loss = LossAdapter
-
-
 def mean_of(total: Tensor, count: Tensor | int) -> Term:
     """Divide, giving 0 rather than NaN when everything in the batch is ignored."""
     if isinstance(count, int):

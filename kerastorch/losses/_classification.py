@@ -460,7 +460,7 @@ class Dice(_OfEitherKind):
         0.3333
     """
 
-    axis: int | Sequence[int] | None = None
+    axis: Any = None
 
     def __init__(
         self,

@@ -1,40 +1,16 @@
 """Calling a user's loss or metric function with its arguments in the right order and shape."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kerastorch._base.messages import plain_name, warn
 from kerastorch._base.tree import describe
 from kerastorch.losses._base import LossAdapter, Term, weighted_mean
-from kerastorch.losses._order import chosen_trial, snake_case, target_first_by_name
-from kerastorch.losses._spec import OutputSpec, differ_by_a_column, parameter_names
+from kerastorch.losses._order import chosen_trial, target_first_by_name
+from kerastorch.losses._spec import OutputSpec, differ_by_a_column
 from kerastorch.losses._trials import Padding, Trial, find_padding
-
-__all__ = ["FunctionLoss", "UserFunction", "snake_case"]
-_TARGET = re.compile(r"y?(target|label|true|truth|actual|real|gt|groundtruth|observed|obs)s?|yt")
-_PREDICTION = re.compile(r"y?(pred|predicted|prediction|hat|logit|prob|proba)s?|yp|yh")
-
-
-def sounds_swapped(first: str, second: str) -> bool:
-    """Say whether two names are those of a target and a prediction, in that order."""
-    first, second = plain_name(first), plain_name(second)
-    swapped = _TARGET.fullmatch(first) or _PREDICTION.fullmatch(second)
-    return bool(swapped or (first, second) == ("t", "p")) and not _PREDICTION.fullmatch(first)
-
-
-def warn_of_names(function: Any) -> None:
-    """Warn if a function that gets the prediction first seems to expect the target."""
-    names = parameter_names(function)
-    if sounds_swapped(*[*names, "", ""][:2]):
-        title = getattr(function, "__qualname__", type(function).__name__).split("<locals>.")[-1]
-        warn(
-            f"{title} takes ({', '.join(names)}), but is given the prediction first. "
-            f"Swap its parameters, or rename {names[0]} to y_true to get the target first."
-        )
 
 
 class UserFunction:

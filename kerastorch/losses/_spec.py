@@ -1,6 +1,5 @@
 """What a module's output means, and how it lines up with a target."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -31,19 +30,6 @@ def differ_by_a_column(y_pred: Any, y_true: Any) -> bool:
     longer, shorter = (y_pred, y_true) if y_pred.ndim > y_true.ndim else (y_true, y_pred)
     shape = tuple(shorter.shape)
     return tuple(longer.shape) in ((*shape, 1), (*shape[:1], 1, *shape[1:]))
-
-
-def parameter_names(function: Any) -> list[str]:
-    try:
-        return list(inspect.signature(getattr(function, "forward", function)).parameters)
-    except (TypeError, ValueError):
-        return []
-
-
-def takes_target_first(function: Any) -> bool:
-    """Say whether a callable has Keras's order of arguments, `(y_true, y_pred)`."""
-    names = parameter_names(function)
-    return names[:1] == ["y_true"] or names[1:2] == ["y_pred"]
 
 
 def spread(weight: Tensor, values: Tensor) -> Tensor:

@@ -1,16 +1,19 @@
 """Trying a user's function on the side, with no effect on it, the device or the random state."""
 
 import copy
+import inspect
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from types import CellType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kerastorch._base.random import keeping_random_state
@@ -40,34 +43,43 @@ class _Sandbox(TorchFunctionMode):
         return result
 
 
-def _copied(value: Any) -> Any:
-    """Return a copy that a call may change, with the variables that a function closes over."""
-    if isinstance(value, FunctionType) and value.__closure__:
-        cells = tuple(map(_copied_cell, value.__closure__))
-        twin = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
-        twin.__kwdefaults__ = value.__kwdefaults__
-        return twin
-    return _deep_copy(value)
+class _SharingWeights(TorchFunctionMode):
+    """Keeps `deepcopy` from a network's large parameters, and from tensors that it cannot copy."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A Parameter copies itself with clone.
+        is_large = func is Tensor.clone and args[0].numel() > 2**16
+        if is_large or (func is Tensor.__deepcopy__ and args[0].grad_fn is not None):
+            return args[0]
+        return func(*args, **(kwargs or {}))
 
 
-def _copied_cell(cell: CellType) -> CellType:
-    try:
-        return CellType(_deep_copy(cell.cell_contents))
-    except ValueError:  # It has no value yet.
-        return cell
-
-
-def _deep_copy(value: Any) -> Any:
-    owner = getattr(value, "__self__", value)
-    parts = list(owner.modules()) if isinstance(owner, nn.Module) else []
-    held = [one for part in parts for one in (*part.parameters(False), *vars(part).values())]
-    # Large tensors are a network's weights or the data, and torch copies none that has a grad_fn.
-    tensors = (one for one in (owner, *held) if isinstance(one, Tensor))
-    shared = {id(one): one for one in tensors if one.numel() > 2**16 or one.grad_fn}
-    try:
-        return copy.deepcopy(value, shared)
-    except Exception:  # It holds a lock or a file, say.
+def _copied(value: Any, memo: dict[int, Any]) -> Any:
+    """Return a copy that a call may change. That of a function has copies of its variables."""
+    if isinstance(value, partial) and isinstance(value.func, FunctionType):
+        memo[id(value.func)] = _copied(value.func, memo)
+    if id(value) in memo or not isinstance(value, FunctionType):
+        try:
+            with _SharingWeights():
+                return copy.deepcopy(value, memo)
+        except Exception:  # It is a Python module, or holds a lock or a file.
+            return value
+    if (value.__module__ or "").partition(".")[0] in ("torch", "kerastorch", "numpy"):
         return value
+    outer, cells = dict(value.__globals__), [CellType() for _ in value.__closure__ or ()]
+    twin = memo[id(value)] = FunctionType(value.__code__, outer, None, None, tuple(cells))
+    twin.__defaults__ = _copied(value.__defaults__, memo)
+    twin.__kwdefaults__ = _copied(value.__kwdefaults__, memo)
+    vars(twin).update(vars(value))
+    for cell, original in zip(cells, value.__closure__ or (), strict=True):
+        with suppress(ValueError):  # A variable that has no value yet.
+            cell.cell_contents = _copied(original.cell_contents, memo)
+    with suppress(ValueError):
+        for name, used in inspect.getclosurevars(value).globals.items():
+            # Not another file's functions, which would lead through all of a library.
+            if not isinstance(used, FunctionType) or used.__globals__ is value.__globals__:
+                outer[name] = _copied(used, memo)
+    return twin
 
 
 class Trial:
@@ -101,13 +113,13 @@ class Trial:
         y_true, y_pred = map_tensors(vary_true, self.y_true), map_tensors(vary_pred, self.y_pred)
         if (result := self.run(y_true, y_pred, _Sandbox(0))) is _FAILED:
             return None
-        slopes = self.run(y_true, y_pred, _Sandbox(0), gradient=True) if gradient else _FAILED
+        slopes: Any = self.run(y_true, y_pred, _Sandbox(0), True) if gradient else _FAILED
         return [*leaves(result), *([] if slopes is _FAILED else slopes)]
 
     def run(self, y_true: Any, y_pred: Any, sandbox: _Sandbox, gradient: bool = False) -> Any:
         tensors = (leaf for leaf in leaves(self.y_pred) if isinstance(leaf, Tensor))
         device = next((tensor.device for tensor in tensors), CPU)
-        function = _copied(self.function)
+        function = _copied(self.function, {})
         with keeping_random_state(device), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             # Copies, since the function may write to its arguments.
@@ -135,7 +147,8 @@ def _varied(how: str, seed: int, tensor: Tensor) -> Tensor:
     elif how == "markers":
         values = np.resize(_MARKERS, size)
     else:
-        values = generator.uniform(*((0.05, 0.95) if how == "shares" else (-20, 20)), size)
+        low, high = (0.05, 0.95) if how == "shares" else (-20, 20)
+        values = generator.uniform(low, high, size)
     return torch.from_numpy(values).to(tensor.dtype).reshape(tensor.shape)
 
 
@@ -167,7 +180,8 @@ def _are_close(*pair: Any) -> bool:
     return np.allclose(one, other, rtol=1e-4, atol=1e-7 + 1e-5 * scale, equal_nan=True)
 
 
-class Padding(NamedTuple):
+@dataclass(frozen=True)
+class Padding:
     """The targets that a function leaves out of its mean."""
 
     labels: tuple[int, ...] = ()
@@ -192,13 +206,16 @@ def find_padding(trial: Trial, ignored: int) -> Padding:
     y_true, half = y_true.cpu(), -(-5 // y_true[0].numel())  # Rows enough for 5 targets.
     if y_true.dtype is torch.bool or y_true.is_complex():
         return Padding()
-    candidates = [ignored]
-    if not y_true.is_floating_point():
-        candidates = list(dict.fromkeys([ignored, -100, -1]))
-        if y_true[0].numel() > 1:  # Every worker makes as many calls, as each may be a collective.
-            candidates += [0, 1, 255, int(y_true[..., -1].flatten().mode().values)]
-        limits = torch.iinfo(y_true.dtype)
-        candidates = [label for label in candidates if limits.min <= label <= limits.max]
+    if y_true.is_floating_point() or y_true[0].numel() == 1:
+        # These are seldom padded, so a function is not tried until its batch shows it.
+        markers = [ignored] if y_true.is_floating_point() else [ignored, -100, -1]
+        candidates = [label for label in set(markers) if (y_true.double() == label).any()]
+    else:  # Every worker makes as many calls, as each may be a collective.
+        last, limits = int(y_true[..., -1].flatten().mode().values), torch.iinfo(y_true.dtype)
+        markers = [*{ignored, -100, -1, 0, 1, 255}, last]
+        candidates = [label for label in markers if limits.min <= label <= limits.max]
+    if not candidates:
+        return Padding()
     output = _varied("shares", 0, torch.empty(2 * half, *y_pred.shape[1:], dtype=y_pred.dtype))
     found: dict[int, int] = {}
     for label in candidates:

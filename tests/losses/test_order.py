@@ -132,6 +132,42 @@ def test_trying_a_function_leaves_its_state_and_the_random_state_alone():
     assert unnamed.calls == 4
 
 
+CALLS, STEP = [], 0
+
+
+def note(rows):
+    CALLS.append(rows)
+
+
+def annealed(a, b):
+    global STEP
+    STEP += 1
+    note(len(a))
+    return F.cross_entropy(a.mT, b) * STEP
+
+
+@pytest.mark.parametrize("loss", [annealed, partial(annealed)])
+def test_the_globals_of_a_function_see_only_the_real_batches(loss):
+    step, calls = STEP, len(CALLS)
+    score(torch.randn(3, 5, 4), torch.randint(4, (3, 5)), loss)
+    assert (STEP - step, CALLS[calls:]) == (1, [3])
+
+
+def test_a_function_may_read_a_large_module_and_a_tensor_of_the_last_batch():
+    class Penalized(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.calls = nn.Embedding(300, 300), 0
+            self.last = self.table.weight.sum()
+
+        def forward(self, a, b):
+            self.calls += 1
+            return (a - b).square().mean() + 0 * self.table.weight.sum()
+
+    loss = Penalized()
+    assert (score(OUTPUT, TARGET, loss), loss.calls) == (18.5, 1)
+
+
 def test_what_a_function_closes_over_sees_only_the_real_batches():
     seen, count = [], 0
 
