@@ -58,9 +58,6 @@ def fill(owner: Any, attributes: dict[str, Any]) -> None:
     """Give a bare object its attributes, with stand-ins for callables until the opening ends."""
     releases, cls = _RELEASES.get(), type(owner)
     assert releases is not None
-    # `compile` looks closely at the function in one of our losses or metrics, so those keep theirs.
-    is_ours = any(base.__module__.startswith("kerastorch.") for base in cls.__mro__)
-    is_ours &= not names.is_model(cls)
     if hasattr(owner, "__dict__") and names.copies_itself(cls):
         vars(owner)["__deepcopy__"] = functools.partial(_copy, owner)
         releases.callback(vars(owner).pop, "__deepcopy__", None)
@@ -70,6 +67,16 @@ def fill(owner: Any, attributes: dict[str, Any]) -> None:
         refusal = functools.partial(_refuse, f"{cls.__name__}.forward")
         vars(owner)["_compiled_call_impl"] = (lambda: None) if is_weight else refusal
         releases.callback(_wake, owner)
+    objects.put_together(owner, held_back(owner, attributes))
+
+
+def held_back(owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return what `owner` is to hold until the opening ends, when it gets `attributes` instead."""
+    releases, cls = _RELEASES.get(), type(owner)
+    assert releases is not None
+    # `compile` looks closely at the function in one of our losses or metrics, so those keep theirs.
+    is_ours = any(base.__module__.startswith("kerastorch.") for base in cls.__mro__)
+    is_ours &= not names.is_model(cls)
     held = {}
     for name, value in attributes.items():
         if callable(value) and not isinstance(value, nn.Module):
@@ -77,7 +84,7 @@ def fill(owner: Any, attributes: dict[str, Any]) -> None:
             if name in _METHOD_NAMES or (is_named and not is_ours):
                 held[name] = Held(value, f"{cls.__name__}.{name}")
                 releases.callback(_give_back, owner, name, held[name])
-    objects.put_together(owner, attributes | held)
+    return attributes | held
 
 
 def _copy(owner: Any, memo: dict[int, Any]) -> Any:

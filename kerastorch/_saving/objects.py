@@ -7,7 +7,7 @@ methods and generated classes. `libraries` knows the same of other packages.
 import inspect
 import types
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -203,16 +203,22 @@ def _put_module_together(module: nn.Module, attributes: dict[str, Any]) -> None:
         raise LoadError(f"it puts a hook on {cls.__name__} that is not one of torch's own")
     parametrized = attributes.get("_modules", {}).get("parametrizations")
     if isinstance(parametrized, nn.ModuleDict):
-        # This has torch generate the subclass and its properties. The stand-ins go just below.
-        for name in parametrized:
-            nn.Module.register_buffer(module, name, torch.empty(0))
-            parametrize.register_parametrization(module, name, nn.Identity(), unsafe=True)
+        module.__class__ = parametrized_class(cls, parametrized)
     vars(module).update(attributes)
     for hook in hooks:  # Registered anew, since a hook's number is unique only in its process.
         nn.Module.register_forward_pre_hook(module, hook)
     if isinstance(module, nn.RNNBase):
         forget_flat_weights(module)
     libraries.put_back(module)
+
+
+def parametrized_class(cls: type, names: Iterable[str]) -> Any:
+    """Return the subclass that torch generates for a module whose `names` are parametrized."""
+    blank = allocate(cls)
+    for name in names:
+        nn.Module.register_buffer(blank, name, torch.empty(0))
+        parametrize.register_parametrization(blank, name, nn.Identity(), unsafe=True)
+    return type(blank)
 
 
 def check_tables(attributes: Mapping[str, Any]) -> None:

@@ -22,6 +22,7 @@ from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch._base.tree import map_leaves
 from kerastorch._base.undo import refill
 from kerastorch._migrations.estimators import upgrade_estimator
+from kerastorch._saving.plain import expect
 from kerastorch.losses import OutputSpec
 from kerastorch.sklearn import _building as building
 from kerastorch.sklearn._backups import FitBackups
@@ -212,6 +213,10 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
     def _stored_state(self) -> dict[str, Any]:
         state = super()._stored_state()
         return {**state, "_fitted": dict(vars(self._fitted))} if "_fitted" in state else state
+
+    def _check_loaded(self) -> None:
+        super()._check_loaded()
+        expect(self._fitted, Fitted)
 
     def _loaded(self, device: Any) -> None:
         super()._loaded(device)

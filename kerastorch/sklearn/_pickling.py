@@ -2,14 +2,14 @@
 
 import multiprocessing
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from kerastorch._saving.objects import parametrized_class
 from kerastorch.sklearn._copying import Memo, copied, reports_to_this_process
 
 
@@ -39,7 +39,7 @@ def from_pickle(state: Mapping[str, Any]) -> dict[str, Any]:
     if state.pop("_home_process", os.getpid()) != os.getpid() and multiprocessing.parent_process():
         state["_has_left_its_process"] = True
     for module in state.pop("_parametrized", ()):
-        _parametrize_again(module)
+        module.__class__ = parametrized_class(type(module), module.parametrizations)
     return state
 
 
@@ -61,20 +61,3 @@ def _without_parametrizations(memo: Mapping[int, Any]) -> list[nn.Module]:
 
 def _is_parametrized(value: Any) -> bool:
     return isinstance(value, nn.Module) and parametrize.is_parametrized(value)
-
-
-def _parametrize_again(module: nn.Module) -> None:
-    """Undo `_without_parametrizations`."""
-    names = list(module.get_submodule("parametrizations")._modules)
-    with _blank(module):  # Torch generates the class and its properties for these stand-ins.
-        for name in names:
-            nn.Module.register_buffer(module, name, torch.empty(0))
-            parametrize.register_parametrization(module, name, nn.Identity(), unsafe=True)
-
-
-@contextmanager
-def _blank(module: nn.Module) -> Iterator[None]:
-    held = module.__dict__
-    object.__setattr__(module, "__dict__", dict(vars(nn.Module())))
-    yield
-    object.__setattr__(module, "__dict__", held)

@@ -7,7 +7,6 @@ function that is missing costs one parameter, and not the whole file.
 import copy
 import datetime
 import inspect
-import sys
 from collections.abc import Mapping
 from decimal import Decimal
 from functools import partial
@@ -23,7 +22,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import nn, optim
 
 from kerastorch import LoadError, Model
+from kerastorch._base.files import as_path
 from kerastorch._base.messages import warn
+from kerastorch._saving import container, inert, names, objects
+from kerastorch._saving.plain import expect
 from kerastorch.callbacks import Callback
 from kerastorch.exceptions import FileWarning
 from kerastorch.metrics import Metric
@@ -44,6 +46,12 @@ _FROM_TEXT: dict[Any, Any] = {
 _COLLECTIONS = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
 _SPLITTERS = (BaseCrossValidator, BaseShuffleSplit)
 _PARTS = (nn.Module, optim.Optimizer, optim.lr_scheduler.LRScheduler, Model)
+_PACKAGES = ("kerastorch", "torch", "sklearn")
+_OUR_MODULES = tuple(
+    f"kerastorch{part}" for part in ("", ".losses", ".optimizers", ".regularizers")
+)
+_FUNCTION_MODULES = ("torch.nn.functional", "sklearn.metrics", "kerastorch.losses")
+_PUBLIC_MODULES = (*_FUNCTION_MODULES, "sklearn.model_selection")  # Private ones may move.
 
 
 class Storable(BaseEstimator):  # type: ignore[misc]
@@ -51,6 +59,9 @@ class Storable(BaseEstimator):  # type: ignore[misc]
         """Write the fitted estimator to one HDF5 file, with no pickle.
 
         It holds the parameters, the labels, any scaling and all that `Model.save` does.
+
+        Args:
+            path: A file's path or a URL.
         """
         self._check_fitted()
         model = copy.copy(self._stored_model())  # It shares all but its attributes.
@@ -71,25 +82,31 @@ class Storable(BaseEstimator):  # type: ignore[misc]
         device: Device | None = None,
         custom_objects: Any = None,
     ) -> AnyEstimator:
-        """Return the estimator that `save` wrote. `device` replaces the one that it was given.
+        """Return the estimator that `save` wrote.
 
-        `custom_objects` is as for `Model.load`. A parameter that needs more is only missed by
-        `fit`.
+        Args:
+            path: A file's path or a URL.
+            device: Replaces the saved `device`, if it is given.
+            custom_objects: As for `Model.load`. If only a parameter needs one that is not here, the
+                estimator predicts, and `fit` asks for that parameter.
         """
-        model = Model.load(path, "cpu", custom_objects)
-        stored = vars(model).pop(_ATTRIBUTE, None)
-        if stored is None:
-            raise LoadError(f"{path} holds a Model, and no estimator. Use Model.load(path).")
-        if stored["version"] > _VERSION:
-            raise LoadError(f"{path} is from a later release. Upgrade kerastorch to open it.")
-        if not isinstance(custom_objects, Mapping):
-            custom_objects = {one.__name__: one for one in custom_objects or ()}
-        own = {} if cls.__module__.startswith("kerastorch.") else {cls.__name__: cls}
-        estimator = _Reader(model, {**own, **custom_objects}).read(stored["estimator"])
-        if not isinstance(estimator, cls):
-            found = type(estimator).__name__
-            raise LoadError(f"{path} holds a {found}, not a {cls.__name__}. Use {found}.load.")
-        estimator._loaded(device)
+        known = {} if cls.__module__.startswith("kerastorch.") else {cls.__name__: cls}
+        with inert.opening():
+            model = Model.load(path, "cpu", custom_objects)
+            if (stored := vars(model).pop(_ATTRIBUTE, None)) is None:
+                raise LoadError(f"{path} holds a Model, and no estimator. Use Model.load(path).")
+            with container.reading(as_path(path)):
+                if expect(stored, dict)["version"] > _VERSION:
+                    raise LoadError(f"{path} is of a later release. Upgrade kerastorch to open it.")
+                reader = _Reader(model, known | names.by_name(custom_objects))
+                estimator = expect(reader.read(stored["estimator"]), Storable)
+                if not isinstance(estimator, cls):
+                    name = type(estimator).__name__
+                    raise LoadError(
+                        f"{path} holds a {name}, not a {cls.__name__}. Use {name}.load."
+                    )
+                estimator._check_loaded()
+            estimator._loaded(device)
         return estimator
 
     def _check_fitted(self) -> None:
@@ -104,6 +121,10 @@ class Storable(BaseEstimator):  # type: ignore[misc]
         # The callbacks that ran hold open files and spare weights.
         return {k: [] if k == "callbacks_" else value for k, value in vars(self).items()}
 
+    def _check_loaded(self) -> None:
+        """Refuse attributes that are not what `_loaded` takes them for."""
+        expect(self._stored_model(), Model)
+
     def _loaded(self, device: Any) -> None:
         """Finish loading. The model is on the CPU."""
         if device is not None:
@@ -114,21 +135,8 @@ _OBJECTS = (Storable, Callback, Metric, Schedule, *_SPLITTERS)
 
 
 def _name_of(value: Any) -> str:
-    module = getattr(value, "__module__", None) or "builtins"
-    if module.partition(".")[0] in ("kerastorch", "sklearn"):  # Their private modules may move.
-        public = module.partition("._")[0]
-        module = public if _imported(f"{public}:{value.__qualname__}") is value else module
-    elif module == "torch._C._nn" or getattr(nn.functional, value.__name__, None) is value:
-        return f"torch.nn.functional:{value.__name__}"
-    return f"{'__main__' if module == '__mp_main__' else module}:{value.__qualname__}"
-
-
-def _imported(name: str) -> Any:
-    module, _, qualified = name.partition(":")
-    found: Any = sys.modules.get(module)
-    for part in qualified.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found
+    public = (f"{module}:{value.__name__}" for module in _PUBLIC_MODULES)
+    return next((name for name in public if names.imported(name) is value), names.name_of(value))
 
 
 class _Writer:
@@ -242,11 +250,13 @@ class _Reader:
             case "text":
                 return {cls.__name__: make for cls, make in _FROM_TEXT.items()}[parts[0]](parts[1])
             case "dtype":
-                return np.dtype(parts[0])
+                return np.dtype(expect(parts[0], str))
             case "array":
-                items = self.read(parts[2])
+                items, dtype = self.read(parts[2]), np.dtype(expect(parts[0], str))
                 flat = np.fromiter(items, object) if isinstance(items, list) else items
-                return flat.astype(parts[0]).reshape(parts[1])[()]
+                # A width that the file declares could ask for any amount of memory.
+                flat = expect(flat, np.ndarray).astype(dtype if dtype.kind in "mMO" else dtype.kind)
+                return flat.reshape(parts[1])[()]
             case "partial":
                 function, arguments, keywords = self.read(parts[0])
                 return partial(function, *arguments, **keywords)
@@ -259,27 +269,32 @@ class _Reader:
         raise LoadError(parts[0] if kind == "lost" else f"it has the unknown kind {kind!r}")
 
     def _object(self, cls: type, stored: Any) -> Any:
+        if _runs_code(expect(cls, type)) and cls not in self._custom.values():
+            raise _needs(names.name_of(cls))
         value: Any = object.__new__(cls)
         if isinstance(value, Storable):
             params, earlier = map(self._parameters, stored[:2])
             state = {**params, **self.read(stored[2])}
+            for name in state:
+                if objects.shadows_method(cls, name) or name == "_parametrized":
+                    raise LoadError(f"it replaces {cls.__name__}.{name}, which a file may not do")
             if "_fitted" in state:
                 # The same objects, or going on would take them for changes.
                 lost = {k: params[k] for k in params if isinstance(earlier.get(k), LoadError)}
                 state["_fitted"]["params"] = earlier | lost
         else:
             state = self.read(stored)
-        if hasattr(value, "__setstate__"):
-            value.__setstate__(state)
-        else:  # A class with slots gives them second in a pair.
-            for part in state if isinstance(state, tuple) else [state]:
-                for name, item in (part or {}).items():
-                    object.__setattr__(value, name, item)
+        if hasattr(cls, "__setstate__"):
+            cls.__setstate__(value, inert.held_back(value, state) if type(state) is dict else state)
+            return value
+        for part in state if isinstance(state, tuple) else [state]:  # Slots come second in a pair.
+            for name, item in inert.held_back(value, expect(part or {}, dict)).items():
+                object.__setattr__(value, name, item)
         return value
 
     def _parameters(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         params = {}
-        for name, node in stored.items():
+        for name, node in expect(stored, dict).items():
             try:
                 params[name] = self.read(node)
             except LoadError as error:
@@ -289,19 +304,28 @@ class _Reader:
     def _find(self, name: str) -> Any:
         """Return what the caller has passed, or what is imported and of a kind that is a part."""
         module, _, qualified = name.partition(":")
-        full, short, found = f"{module}.{qualified}", qualified.rpartition(".")[2], _imported(name)
+        found = names.imported(name)
         if isinstance(found, type):
-            is_part = issubclass(found, (*_OBJECTS, *_PARTS)) or module in _OUR_PARTS
+            is_part = issubclass(found, (*_OBJECTS, *_PARTS)) or module in _OUR_MODULES
         else:
-            is_part = callable(found) and module in ("torch.nn.functional", "sklearn.metrics")
-        if is_part and module.partition(".")[0] in ("kerastorch", "torch", "sklearn"):
+            is_part = callable(found) and module in _FUNCTION_MODULES
+        if is_part and module.partition(".")[0] in _PACKAGES:
             return found
-        for key in (full, qualified, short):
+        for key in (f"{module}.{qualified}", qualified, qualified.rpartition(".")[2]):
             if key in self._custom:
                 return self._custom[key]
         if is_part:
             return found
-        raise LoadError(f"it needs {full}, so load it with custom_objects={{{short!r}: {short}}}")
+        raise _needs(name)
 
 
-_OUR_PARTS = tuple(f"kerastorch{part}" for part in ("", ".losses", ".optimizers", ".regularizers"))
+def _runs_code(cls: type) -> bool:
+    """Say whether rebuilding or dropping an instance would run code that is the user's."""
+    bases = (one for one in cls.__mro__ if one.__module__.partition(".")[0] not in _PACKAGES)
+    return any(hook in vars(base) for base in bases for hook in ("__setstate__", "__del__"))
+
+
+def _needs(name: str) -> LoadError:
+    full = name.replace(":", ".")
+    short = full.rpartition(".")[2]
+    return LoadError(f"it needs {full}, so load it with custom_objects={{{short!r}: {short}}}")

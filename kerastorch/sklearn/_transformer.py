@@ -24,6 +24,7 @@ from torch import nn
 from kerastorch import Model
 from kerastorch._base.messages import check_choice, suggest
 from kerastorch._base.tree import describe
+from kerastorch._saving.plain import expect
 from kerastorch.sklearn._estimator import TorchEstimator
 from kerastorch.sklearn._inputs import DatasetRows, Inputs, count_rows, take_rows, wrap_dataset
 from kerastorch.sklearn._rows import with_groups_request
@@ -157,6 +158,9 @@ class TorchTransformer(
     def _stored_model(self) -> Model:
         model: Model = self.estimator_.model_
         return model
+
+    def _check_loaded(self) -> None:
+        expect(self.estimator_, TorchEstimator)._check_loaded()
 
     def _loaded(self, device: Any) -> None:
         self.estimator_._loaded(device)
