@@ -1,6 +1,5 @@
 """`Learner`: all that a model holds from one call to the next. It is what is saved."""
 
-import copy
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -68,13 +67,14 @@ class TrainingRecord:
     def record(self) -> dict[str, Any]:
         """Return the fields as they are now, with each set as a sorted list."""
         values = {one.name: getattr(self, one.name) for one in fields(self)}
-        return {k: sorted(v) if isinstance(v, set) else copy.copy(v) for k, v in values.items()}
+        values |= {k: v.copy() for k, v in values.items() if type(v) in (list, dict)}
+        return {k: sorted(v) if isinstance(v, set) else v for k, v in values.items()}
 
     def load_record(self, saved: Mapping[str, Any]) -> None:
         """Take the fields up. One that an earlier release did not have gets its default."""
         for name, default in vars(TrainingRecord()).items():
-            setattr(self, name, copy.copy(saved.get(name, default)))
-        self.frozen = set(self.frozen)
+            value = saved.get(name, default)
+            setattr(self, name, value if default is None else type(default)(value))
         self.untouched = None if self.untouched is None else set(self.untouched)
 
 
