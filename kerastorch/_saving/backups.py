@@ -6,11 +6,12 @@ from typing import Any
 
 from kerastorch._base.files import LoadError, Location, PathLike, as_path, retrying
 from kerastorch._engine.run import Run
-from kerastorch._saving import loading, names, scripts, snapshot, variables
+from kerastorch._saving import inert, loading, names, scripts, snapshot, variables
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.snapshot import SavedModel
 from kerastorch._saving.writing import save_model
 
+_IN_HISTORY = "See the section 'history'."
 _FIX = "Give each fit a backup_dir of its own, or delete the file to start again."
 
 
@@ -20,10 +21,11 @@ def backup_files(folder: PathLike) -> tuple[Location, Location]:
     return folder / "kerastorch-backup.h5", folder / "kerastorch-backup-previous.h5"
 
 
+@inert.opening()
 def read_run(path: Location) -> Mapping[str, Any] | None:
     """Return a backup's place in its run, or None if there is no such backup to be read."""
     with suppress(LoadError, FileNotFoundError, NotADirectoryError):
-        place: Mapping[str, Any] = Decoder(path).get("run")
+        place: Mapping[str, Any] = Decoder(path).get("run", dict)
         return place
     return None
 
@@ -55,8 +57,18 @@ class Backups:
             if self._run.step.strategy.workers.rank == 0:
                 scripts.update(self._script, self._subject)
                 place["script"] = self._script
+                self._leave_history_out(place["callbacks"])
                 save_model(self._subject, path, self._signature, place, self._digests)
 
+    def _leave_history_out(self, callbacks: list[list[Any]]) -> None:
+        """It is all that grows with the run, and the file has it once already."""
+        history: Any = self._run.learner.history
+        keys = history.state_dict().keys()
+        for entry in callbacks:
+            if entry[0] == type(history).__name__ and getattr(entry[1], "keys", set)() == keys:
+                entry[1] = _IN_HISTORY
+
+    @inert.opening()
     def restore(self, path: Location) -> None:
         """Put a backup into the model and its fit, from `on_train_begin` or `on_epoch_begin`.
 
@@ -69,7 +81,10 @@ class Backups:
             raise DamagedBackupError(*error.args) from error
         if "run" not in decoder:
             raise ValueError(f"{path} is a saved model, not a backup. {_FIX}")
-        place = decoder.get("run")
+        place = decoder.get("run", dict)
+        for entry in place["callbacks"]:
+            if isinstance(entry[1], str) and entry[1] == _IN_HISTORY:
+                entry[1] = decoder.get("history")
         if self._edits is None or self._edits[0] != path:
             self._edits = path, self._compare(decoder, place)
         loading.restore(self._subject, decoder, then=lambda: run.load_state_dict(place))

@@ -182,7 +182,7 @@ def compare(saved: Record, own: Record, subject: SavedModel, run: Run, workers: 
     for key, sketched in own["constants"].items():
         is_other = not fingerprints.is_close(sketched, saved["constants"].get(key, sketched))
         # With no seed, a module's tensor may differ because it is random, as its weights do.
-        is_chosen = is_seeded or key[0] == "scalar" or _is_of_a_loss(key)
+        is_chosen = is_seeded or _is_of_a_loss(key) or (key[0] == "scalar" and run.is_first_fit)
         if is_other and is_chosen and not has_trained:
             refusals.append(f"a model with other values in {_name(key)}. Seed what is random")
     _compare_rates(saved, own, run, has_trained, edits)

@@ -121,8 +121,10 @@ def difference(saved: Mapping[str, Any], own: Mapping[str, Any], *kinds: str) ->
     for kind in kinds:
         for name in {**saved[kind], **own[kind]}:
             there, here = saved[kind].get(name, "absent"), own[kind].get(name, "absent")
+            # Training widens half-precision weights, and earlier releases did not.
+            is_same = len({re.sub("'b?float16'", "'float32'", one) for one in (there, here)}) == 1
             # Another torch may have other options, and a used optimizer shows no first ones.
-            if there != here and not (kind == "options" and "absent" in (there, here)):
+            if not is_same and not (kind == "options" and "absent" in (there, here)):
                 which = f"{kind} {name!r}" if name not in ("", "optimizer") else kind
                 return f"{which}: {there} in the file, {here} here"
     return None
