@@ -717,7 +717,15 @@ class Model:
         )
 
     def save(self, path: PathLike | None = None, *, filepath: PathLike | None = None) -> None:
-        """Write the whole model, with its optimizer and history, to one HDF5 file."""
+        """Write the whole model, with its optimizer and history, to one HDF5 file.
+
+        The file holds one moment's model, whatever other threads do. Weights that have diverged
+        never replace a file's finite ones: that is a `ValueError`.
+
+        Args:
+            path: A path or an fsspec URL that ends in `.h5`, `.hdf5` or `.keras`.
+            filepath: Keras's name for `path`.
+        """
         path = _saving.one_path(path, filepath)
         _learner(self).write(_saving.save_model, SavedModel(self, _learner(self)), path, state=True)
 
@@ -732,8 +740,11 @@ class Model:
     ) -> None:
         """Write the module's weights as HDF5, safetensors or a torch file, by the extension.
 
-        `trainable_only` leaves out what is frozen and that this model has never trained. The file
-        loads strictly into the same network.
+        Args:
+            path: A path or an fsspec URL that ends in `.h5`, `.safetensors`, `.pt` or `.pth`.
+            trainable_only: Leave out what is frozen and was never trained by this model. The
+                file loads strictly into a network that has the same first weights.
+            filepath: Keras's name for `path`.
         """
         save = partial(_saving.save_weights, trainable_only=trainable_only)
         _learner(self).write(save, _learner(self), _saving.one_path(path, filepath))
@@ -746,9 +757,16 @@ class Model:
         skip_mismatch: bool = False,
         filepath: PathLike | None = None,
     ) -> list[str]:
-        """Read weights of any of those kinds. `strict=False` skips misfits, and returns them.
+        """Read weights from a file of ours, of torch's or of Hugging Face's, as plain data.
 
-        So does Keras's `skip_mismatch=True`.
+        Args:
+            path: A path or an fsspec URL. The format is told from the content.
+            strict: Refuse a file with missing, extra or mis-shaped entries. False skips them.
+            skip_mismatch: Keras's way to say `strict=False`.
+            filepath: Keras's name for `path`.
+
+        Returns:
+            The names that were skipped.
         """
         path, strict = _saving.one_path(path, filepath), strict and not skip_mismatch
         return _saving.load_weights(_learner(self), path, strict)
@@ -767,5 +785,4 @@ class Model:
         )
         x = next(source.batches()).x
         inputs, keywords = learner.family_for(x).bind(x)
-        export = partial(_saving.export_module, self.module, path, inputs, keywords, dynamic_axes)
-        learner.write(learner.lock.exclusive, learner.family.in_mode, False, export)
+        learner.write(_saving.export_module, learner, path, inputs, keywords, dynamic_axes)

@@ -96,7 +96,7 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     target = _target(path)
     with _temporary_beside(target) as temporary:
         yield temporary
-        with temporary.open("r+b") as file:
+        with retrying(temporary.open, "r+b") as file:
             _sync(file.fileno())
         with suppress(OSError):  # There is no old file, or the file system has no modes.
             shutil.copymode(target, temporary)

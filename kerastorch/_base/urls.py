@@ -136,7 +136,7 @@ class Url:
     def _resolve(self) -> tuple[Any, str]:
         """Return the file system and the path within it."""
         try:
-            system, path = fsspec.url_to_fs(self.text)
+            system, path = fsspec.core.url_to_fs(self.text)
         except ImportError as error:
             protocol = self.text.partition("://")[0].rpartition("::")[2]
             package = known_implementations.get(protocol, {}).get("class", "").partition(".")[0]

@@ -21,7 +21,7 @@ from typing import Any, BinaryIO, TypeVar
 import torch
 from torch import Tensor
 
-from kerastorch._base.files import LoadError, Location, local_copy
+from kerastorch._base.files import LoadError, Location, local_copy, retrying
 from kerastorch._devices.transfer import NoFloat64Error
 from kerastorch._saving import limits
 from kerastorch._saving import tensors as layout
@@ -111,7 +111,7 @@ def opened(path: Location) -> Iterator[BinaryIO]:
     """Open a saved file once, so that all reads are of one file even if it is replaced."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the path of a saved file.")
-    with local_copy(path) as local, local.open("rb") as file:
+    with local_copy(path) as local, retrying(local.open, "rb") as file:
         yield file
 
 

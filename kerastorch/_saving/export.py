@@ -6,7 +6,9 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from inspect import Parameter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +16,12 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.passes import move_to_device_pass
 
-from kerastorch._base.files import Location, PathLike, as_path, atomic_write
+from kerastorch._base.files import PathLike, as_path
 from kerastorch._devices.precision import at_least_float32, autocast_needed_by
 from kerastorch._devices.shards import is_sharded
 from kerastorch._engine.casts import IntegerCasts
+from kerastorch._engine.learner import Learner
+from kerastorch._saving import gate
 from kerastorch._saving.objects import unwrap
 
 _ONNX_LIMIT = 2**31 - 2**24  # Protocol buffers end at 2 GiB; the graph needs some of that.
@@ -34,7 +38,7 @@ def check_exportable(module: nn.Module) -> None:
 
 
 def export_module(
-    module: nn.Module,
+    learner: Learner,
     path: PathLike,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -50,7 +54,17 @@ def export_module(
         )
     if suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ImportError("Exporting to .onnx needs `pip install onnx onnxscript`.")
-    module = unwrap(module)
+
+    def fill(local: Path) -> None:
+        write = partial(_write, unwrap(learner.module), args, kwargs, dynamic_axes, suffix, local)
+        learner.family.in_mode(False, write)
+
+    gate.write(learner, path, fill)
+
+
+def _write(
+    module: nn.Module, args: Any, kwargs: Any, dynamic_axes: DynamicAxes, suffix: str, local: Path
+) -> None:
     if autocast_needed_by(module):  # It runs only under autocast, which is tied to one device.
         module = copy.deepcopy(module).float()
         args, kwargs = _map(at_least_float32, (tuple(args), dict(kwargs)))
@@ -78,9 +92,9 @@ def export_module(
         if suffix == ".onnx":
             named = len(inputs) == len(args) + len(kwargs)
             labels = [axes for _, axes in free]
-            _write_onnx(program, path, _names(inputs) if named else None, _names(output), labels)
+            _write_onnx(program, local, _names(inputs) if named else None, _names(output), labels)
         else:
-            with atomic_write(path) as temporary, temporary.open("wb") as file:
+            with local.open("wb") as file:
                 torch.export.save(program, file)
 
 
@@ -176,7 +190,7 @@ def _names(values: Any) -> list[str] | None:
 
 def _write_onnx(
     program: ExportedProgram,
-    path: Location,
+    local: Path,
     inputs: list[str] | None,
     outputs: list[str] | None,
     labels: list[dict[int, str]],
@@ -203,5 +217,4 @@ def _write_onnx(
         for axis in value.type.tensor_type.shape.dim:
             if axis.dim_param and axis.dim_param in symbols:
                 axis.dim_param = symbols[axis.dim_param]
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(model.SerializeToString())
+    local.write_bytes(model.SerializeToString())

@@ -61,6 +61,13 @@ def test_a_diverged_model_may_be_kept_where_nothing_is_lost(tmp_path):
     assert kt.load_model(path).module[3].weight.isnan().any()
 
 
+def test_an_export_is_guarded_too(tmp_path):
+    model, x = kt.Model(nn.Sequential(nn.Linear(4, 3))), table()[0]
+    model.export(tmp_path / "m.pt2", x)
+    with pytest.raises(ValueError, match="holds NaN"):
+        spoil(model).export(tmp_path / "m.pt2", x)
+
+
 def test_another_networks_file_is_guarded_too(tmp_path):
     kt.Model(nn.Linear(1, 1)).save(tmp_path / "m.h5")
     with pytest.raises(ValueError, match="holds NaN"):
