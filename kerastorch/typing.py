@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from kerastorch._base.urls import Url
 from kerastorch.metrics import Metric
 from kerastorch.optimizers import Optimizer as KerasOptimizer
 from kerastorch.schedules import Schedule
@@ -62,6 +63,6 @@ LossLike: TypeAlias = _Loss | Sequence[_Loss] | Mapping[str, _Loss]
 MetricsLike: TypeAlias = _Metrics | Sequence[_Metrics] | Mapping[str, _Metrics]
 #: "auto", a name, a GPU's number or a `torch.device`; or a list of these, one for each worker.
 Device: TypeAlias = str | int | torch.device | Sequence[str | int | torch.device]
-PathLike: TypeAlias = str | os.PathLike[str]
+PathLike: TypeAlias = str | os.PathLike[str] | Url
 #: "auto", 0, 1 or 2. Any `int` passes a type checker, since it often comes from a command line.
 Verbose: TypeAlias = Literal["auto"] | int

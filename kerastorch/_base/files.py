@@ -96,7 +96,7 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     target = _target(path)
     with _temporary_beside(target) as temporary:
         yield temporary
-        with retrying(temporary.open, "r+b") as file:
+        with retrying(lambda: temporary.open("r+b")) as file:
             _sync(file.fileno())
         with suppress(OSError):  # There is no old file, or the file system has no modes.
             shutil.copymode(target, temporary)
@@ -126,7 +126,7 @@ def append(path: PathLike, data: bytes) -> None:
     path = as_path(path)
     if isinstance(path, Path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with retrying(path.open, "ab") as file:
+        with retrying(lambda: path.open("ab")) as file:
             file.write(data)
         return
     # Not fsspec's mode "ab", which some buckets take for "wb".

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -62,7 +63,7 @@ def write(
         file.write(struct.pack(f"<{len(checksums)}I", *checksums))
 
 
-def read(file: BinaryIO, path: Location) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read(file: BufferedReader, path: Location) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return a file's document and its tensors, on the CPU, having checked every byte of them."""
     kind = identify(file)
     if kind != "hdf5":
@@ -107,11 +108,11 @@ def reading(path: Location) -> Iterator[None]:
 
 
 @contextmanager
-def opened(path: Location) -> Iterator[BinaryIO]:
+def opened(path: Location) -> Iterator[BufferedReader]:
     """Open a saved file once, so that all reads are of one file even if it is replaced."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the path of a saved file.")
-    with local_copy(path) as local, retrying(local.open, "rb") as file:
+    with local_copy(path) as local, retrying(lambda: local.open("rb")) as file:
         yield file
 
 

@@ -4,8 +4,9 @@ import copy
 import math
 from collections import deque
 from contextlib import nullcontext
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ class PlainDecoder:
     """
 
     def __init__(
-        self, path: Location, device: torch.device = CPU, file: BinaryIO | None = None
+        self, path: Location, device: torch.device = CPU, file: BufferedReader | None = None
     ) -> None:
         self.path, self._device, self._prefix = path, device, ""
         with nullcontext(file) if file else container.opened(path) as opened:
@@ -211,7 +212,7 @@ def expect(value: Any, kind: Any) -> Any:
 
 
 def _numpy_dtype(code: str) -> np.dtype[Any]:
-    dtype = np.dtype(expect(code, str))
+    dtype: np.dtype[Any] = np.dtype(expect(code, str))
     if dtype.kind not in "biufcSU":
         raise ValueError(f"it has an array of the type {code!r}")
     return dtype
