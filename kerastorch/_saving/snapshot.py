@@ -46,18 +46,16 @@ def of(model: Any) -> SavedModel:
 def inner_models(subject: SavedModel) -> dict[str, SavedModel]:
     """Return the `Model`s among the attributes, such as teachers, and theirs, by their places."""
     found, seen = {}, {id(subject.model)}
-
-    def visit(place: str, value: Any, depth: int) -> None:
+    queue: list[tuple[str, Any, int]] = [("", attributes(subject), 0)]
+    for place, value, depth in queue:
         if is_model(type(value)) and id(value) not in seen:
             seen.add(id(value))
             found[place] = of(value)
-            visit(place, attributes(found[place]), 0)
+            queue.append((place, attributes(found[place]), 0))
         elif type(value) in (dict, list, tuple) and depth < 3:
             for key, item in value.items() if type(value) is dict else enumerate(value):
                 if not isinstance(item, int | float | str):
-                    visit(f"{place}.{key}", item, depth + 1)
-
-    visit("", attributes(subject), 0)
+                    queue.append((f"{place}.{key}", item, depth + 1))
     return found
 
 

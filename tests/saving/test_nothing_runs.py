@@ -70,8 +70,8 @@ def test_an_object_cannot_pass_for_a_section(path, section, way):
 
 def test_an_object_cannot_pass_for_a_dict_that_is_deep_inside(path):
     with edited(path) as manifest:
-        value_of(manifest, manifest["sections"]["training"], "losses")[1] = impostor(manifest)
-        value_of(manifest, manifest["sections"]["training"], "columns")[1] = impostor(manifest)
+        pair = value_of(manifest, manifest["sections"]["training"], "updater", "progress")
+        pair[1] = impostor(manifest)
     with pytest.raises(kt.LoadError, match="would call its SimpleNamespace.keys"):
         kt.load_model(path)
 
