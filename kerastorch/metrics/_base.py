@@ -185,6 +185,11 @@ class BuiltIn(Metric):
         super().__init__(name)
         self.reset_state()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.reset_state.__module__ != __name__:  # It has more state, which we cannot join.
+            cls._mergeable = False
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_saw_nan": bool(self._saw_nan)}
 

@@ -80,7 +80,7 @@ class Sums:
     def load_state_dict(self, *states: list[torch.Tensor]) -> None:
         """Start from the sum of `states`, of which there is one a worker."""
         parts = zip(*(state for state in states if state), strict=True)
-        columns = [torch.stack(column).numpy() for column in parts]
+        columns = [torch.stack(column).cpu().numpy() for column in parts]
         self._rows, self._blocks, self._held = [], (), 0
         with np.errstate(invalid="ignore", over="ignore"):
             self._totals = self._added(columns) if columns else []

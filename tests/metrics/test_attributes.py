@@ -10,8 +10,8 @@ from tests.plain import Echo, compiled
 
 
 class Holds(kt.Model):
-    def __init__(self, module):
-        super().__init__(module)
+    def __init__(self, module, device=None):
+        super().__init__(module, device)
         self.tracker, self.error = kt.metrics.Mean(name="loss"), kt.metrics.MeanAbsoluteError()
 
     def test_step(self, batch):
@@ -157,3 +157,31 @@ def test_a_line_of_kerass_own_step_is_told_what_to_use(line, fix):
 
     with pytest.raises(AttributeError, match=fix):
         compiled(Echo(), "adam", "mse", cls=Ported).fit(X, Y, verbose=0)
+
+
+class Largest(kt.metrics.Metric):
+    def reset_state(self):
+        self.largest = 0.0
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.largest = max(self.largest, y_true.max().item())
+
+    def result(self):
+        return self.largest
+
+
+class MeanAndLargest(kt.metrics.Mean):
+    def reset_state(self):
+        super().reset_state()
+        self.largest = 0.0
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("cls", [Largest, MeanAndLargest])
+def test_a_state_that_workers_cannot_join_is_refused_before_training(cls):
+    model = Holds(Echo(), ["cpu", "cpu"])
+    model.compile("sgd", learning_rate=0.1)
+    model.largest = cls()
+    with pytest.raises(Exception, match=f"holds a {cls.__name__} .* only its share"):
+        model.fit(X + 1, Y, 2, verbose=0)
+    assert model.module.weight.item() == 1

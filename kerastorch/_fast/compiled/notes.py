@@ -10,6 +10,7 @@ from kerastorch._data.batch import Batch
 from kerastorch._engine.tracker import Key, Tracker
 from kerastorch._fast.compiled.compiler import Output
 from kerastorch.metrics._base import SumMetric
+from kerastorch.metrics._sums import Sums
 
 Note = tuple[str, Any, tuple[Any, ...]]  # What to call, for which key or metric, and with what.
 
@@ -46,7 +47,9 @@ class RecordingTracker(Tracker):
                 weights if tracked.weighted else None,
                 tracked.metric._told(head.spec),
             )
-            self.notes.append(("sum", index, own_outputs(row)))
+            # A stack adds up the "sum" notes of its steps, which would spoil the origins of R².
+            call = "sum" if tracked.metric._sums_class is Sums else "row"
+            self.notes.append((call, index, own_outputs(row)))
 
 
 def own_outputs(values: Any) -> Any:
