@@ -32,6 +32,8 @@ from kerastorch.metrics._nans import nan_probes
 from kerastorch.metrics._sums import Floats, Sums
 from kerastorch.metrics._torchmetrics import get_state, is_torchmetric, set_state
 
+# How a direct call by position is kept from giving another number with its arguments swapped.
+OrderGuard = Literal["checked", "symmetric", "keywords"]
 _NAMED_ORDERS: "WeakKeyDictionary[type, bool | None]" = WeakKeyDictionary()
 _INNER = "inner metrics"  # A key that no attribute can have.
 
@@ -175,8 +177,7 @@ class BuiltIn(Metric):
     _per_sample = True
     _target_first = True  # A subclass has its parent's order, unless its names say otherwise.
     _assumed: Scale | None = None  # What a direct call is taken to give. Presets take logits.
-    # How a direct call by position is kept from giving another number with its arguments swapped.
-    _order: Literal["checked", "symmetric", "keywords"] = "checked"
+    _order: OrderGuard = "checked"
     _saw_nan: bool | Tensor = False  # In a direct call. The tracker watches compiled metrics.
     _handed: tuple[Tensor, OutputSpec] | None = None  # While a compiled subclass has a batch.
 

@@ -13,12 +13,13 @@ from kerastorch._devices.transfer import to_float64
 from kerastorch._migrations.metrics import cosine_state, moment_totals
 from kerastorch.losses._loss import EPSILON
 from kerastorch.losses._spec import OutputSpec, align, spread
-from kerastorch.metrics._base import SumMetric, estimates, total_and_count
+from kerastorch.metrics._base import OrderGuard, SumMetric, estimates, total_and_count
 from kerastorch.metrics._sums import Floats, Sums
 
 
 class _MeanError(SumMetric):
-    direction, _order = "min", "symmetric"
+    direction = "min"
+    _order: OrderGuard = "symmetric"
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         y_pred = estimates(y_pred, spec, self.name)
@@ -59,7 +60,7 @@ class MeanAbsoluteError(_MeanError):
 class MeanAbsolutePercentageError(_MeanError):
     """The mean absolute error, in percent of the target."""
 
-    _order = "checked"
+    _order: OrderGuard = "checked"
 
     def _error(self, difference: Tensor, y_true: Tensor) -> Tensor:
         return 100 * difference.abs() / y_true.abs().clamp(min=EPSILON)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -158,7 +159,7 @@ class Overlap(NamedTuple):
 
     @classmethod
     def of(cls, metric: Any) -> "Overlap":
-        return cls(*(getattr(metric, name) for name in cls._fields))
+        return cls(*[getattr(metric, name) for name in cls._fields])
 
     def check(self) -> None:
         ids, classes = self.target_class_ids, self.num_classes
@@ -169,12 +170,16 @@ class Overlap(NamedTuple):
 
     def tally(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Tensor:
         predicted, true, kept = self._labels(y_pred, y_true, spec)
-        valid = (true >= 0) & (true < self.num_classes)
-        valid = valid & (predicted >= 0) & (predicted < self.num_classes)
+        masks = [] if kept is None else [kept]
+        if spec.kind != "categorical":  # No loss has checked the labels.
+            masks += [(one >= 0) & (one < self.num_classes) for one in (true, predicted)]
         if self.ignore_class is not None:
-            valid = valid & (true != self.ignore_class)
-        counts = weights_to_count(true, weight, valid if kept is None else valid & kept)
-        return count_classes(predicted * valid, true * valid, counts, self.num_classes)
+            masks.append(true != self.ignore_class)
+        valid = reduce(torch.logical_and, masks) if masks else None
+        if valid is not None:
+            predicted, true = predicted * valid, true * valid
+        counts = weights_to_count(true, weight, valid)
+        return count_classes(predicted, true, counts, self.num_classes)
 
     def cuts(self, is_binary: bool) -> bool:
         """Say whether the output may be one probability a position."""
@@ -189,8 +194,8 @@ class Overlap(NamedTuple):
         same_size = y_pred.numel() == y_true.numel()
         dense = spec.kind == "categorical" or y_pred.numel() > y_true.numel()
         if dense or not (self.sparse_y_pred or spec.kind == "binary"):
-            axis = spec.class_axis if self.axis == -1 else self.axis
-            scores, true = replace(spec, class_axis=axis).classes(y_pred, y_true)
+            spec = spec if self.axis == -1 else replace(spec, class_axis=self.axis)
+            scores, true = spec.classes(y_pred, y_true)
             if scores.shape[1] > self.num_classes:
                 raise ValueError(
                     f"An IoU has num_classes={self.num_classes}, but the module gives "

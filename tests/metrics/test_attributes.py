@@ -10,7 +10,7 @@ from tests.plain import Echo, compiled
 
 
 class Holds(kt.Model):
-    def __init__(self, module, device=None):
+    def __init__(self, module, device="auto"):
         super().__init__(module, device)
         self.tracker, self.error = kt.metrics.Mean(name="loss"), kt.metrics.MeanAbsoluteError()
 
