@@ -82,6 +82,7 @@ class CosineSimilarity(SumMetric):
     """
 
     direction, _order = "max", "symmetric"
+    axis: int | None = None
 
     def __init__(
         self, name: str = "cosine_similarity", dtype: Any = None, axis: int | None = -1
