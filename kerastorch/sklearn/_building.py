@@ -9,7 +9,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy import special
 from torch import nn
 from torch.optim import Optimizer
 
@@ -183,27 +182,6 @@ def moves_with_targets(loss: Any, width: int, n_targets: int) -> bool:
     model.compile(None, copied(loss, "cpu"))
     here, there = (model.test_on_batch(outputs + by, targets + by) for by in (0, 3))
     return math.isclose(cast(float, here), cast(float, there), rel_tol=1e-3)
-
-
-def check_output(model: Model, first: Any, scores: NDArray[Any], loss: Any, params: Any) -> None:
-    """Refuse a classifier whose loss would take its output, and make false probabilities of it.
-
-    For a loss that is an object, `Model` only warns, as it then does what a plain loop would.
-    """
-    meaning = meaning_of(loss, params["from_logits"])
-    if meaning.scale == "log_probabilities":
-        totals = special.logsumexp(scores.astype(np.float64), axis=1)
-        if (np.abs(totals) > 0.1).any():
-            raise ValueError(
-                "The loss takes log-probabilities, but the module gives values such as "
-                f"{scores[0, :4].astype(float).round(3).tolist()}, which are none. End it in "
-                "log_softmax. Or leave loss out, with from_logits=False if it ends in a softmax."
-            )
-    guessed = params["from_logits"] is params["model_class"] is None
-    if guessed and meaning.scale == "logits" and not isinstance(loss, str):
-        named = Model(model.module, model.device)
-        named.compile(None, "bce" if meaning.kind == "binary" else "cross_entropy")
-        named.predict_proba(first, verbose=0)
 
 
 def compile_model(model: Model, params: Mapping[str, Any], loss: Any) -> None:

@@ -12,9 +12,8 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
-from kerastorch import Model
 from kerastorch._base.messages import check_number
-from kerastorch.sklearn._building import build_loss, check_output, meaning_of
+from kerastorch.sklearn._building import build_loss, meaning_of
 from kerastorch.sklearn._estimator import NO_DATA, TorchEstimator
 from kerastorch.sklearn._rows import Rows
 
@@ -247,9 +246,16 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
                 "rows yourself, and pass them as X_val and y_val."
             )
 
-    def _inspect(self, model: Model, first: Any, output: Any, params: dict[str, Any]) -> Any:
+    def _inspect(self, output: Any, params: dict[str, Any]) -> Any:
         loss = self._choose_loss(self._fitted.width, build_loss(params))
-        check_output(model, first, self._as_scores(output), loss, params)
+        if meaning_of(loss, params["from_logits"]).scale == "log_probabilities":
+            scores = self._as_scores(output).astype(np.float64)
+            if (np.abs(special.logsumexp(scores, axis=1)) > 0.1).any():
+                raise ValueError(
+                    "The loss takes log-probabilities, but the module gives values such as "
+                    f"{scores[0, :4].round(3).tolist()}, which are none. End it in log_softmax. Or "
+                    "leave loss out, with from_logits=False if it ends in a softmax."
+                )
         return loss
 
     def _choose_loss(self, width: int, asked: Any) -> Any:

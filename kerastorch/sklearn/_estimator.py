@@ -245,8 +245,8 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         """Return encoded targets as the loss takes them."""
 
     @abstractmethod
-    def _inspect(self, model: Model, first: Any, output: Any, params: dict[str, Any]) -> Any:
-        """Learn from a new model's output for the `first` rows, and return the loss."""
+    def _inspect(self, output: Any, params: dict[str, Any]) -> Any:
+        """Learn from a new model's output for the first rows, and return the loss."""
 
     def _metrics(self, asked: Any) -> Any:
         """Return the metrics as `compile` takes them."""
@@ -455,7 +455,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         first = first.stacked(2) if isinstance(first, DatasetRows) else first
         output = model.predict(first, verbose=0)
         fitted.width = self._as_scores(output).shape[1]
-        loss = self._inspect(model, first, output, params)
+        loss = self._inspect(output, params)
         fitted.meaning = building.meaning_of(loss, params["from_logits"])
         building.compile_model(model, {**params, "metrics": self._metrics(params["metrics"])}, loss)
         self.history_, self.model_ = {}, model

@@ -12,7 +12,6 @@ from sklearn.metrics import r2_score
 from sklearn.utils import check_array
 from torch import nn
 
-from kerastorch import Model
 from kerastorch._base.messages import check_choice, warn
 from kerastorch.exceptions import AdviceWarning
 from kerastorch.losses import Quantile
@@ -177,7 +176,7 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
         is_deep = isinstance(output, np.ndarray) and output.ndim > 2
         return as_scores(output.reshape(len(output), -1) if is_deep else output)
 
-    def _inspect(self, model: Model, first: Any, output: Any, params: dict[str, Any]) -> Any:
+    def _inspect(self, output: Any, params: dict[str, Any]) -> Any:
         asked, loss, width = params["scale_target"], build_loss(params), self._fitted.width
         self._has_variances = isinstance(loss, nn.GaussianNLLLoss)
         self._is_split = isinstance(output, tuple | list)

@@ -28,8 +28,14 @@ _MOST_COPIES = 5  # On average. With more, holding out all of a row's would leav
 
 
 class _Averaging(WeightAveraging):
+    """Keeps its bias towards the first weights, since those are the fitted linear model."""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        self._mass = 1.0
+
     def on_train_end(self, logs: Any = None) -> None:
-        """Do not warn after a short run: what remains of the start is the linear model."""
+        """Do not warn that nothing was averaged: `epochs=0` asks for the linear model."""
 
 
 def _is_auto(value: Any) -> bool:
