@@ -23,3 +23,5 @@ def set_state(metric: Any, state: dict[str, Any]) -> None:
     for part, values in zip(stateful_parts(metric), state["parts"], strict=True):
         for name, value in values.items():
             setattr(part, name, map_tensors(torch.clone, value))
+        # Or `compute` would give the result that it has cached, or warn that it has seen no data.
+        part._computed, part._update_count = None, max(part._update_count, 1)

@@ -67,8 +67,10 @@ def test_a_log_by_steps_starts_the_means_again_too(tmp_path):
         assert_covers({key: float(value) for key, value in row.items()}, *span)
 
 
-def test_a_stream_that_ends_has_the_whole_epoch_in_its_row():
-    history = still().fit(Stream(ends=True), max_steps=24, verbose=0, **VALIDATED)
+@pytest.mark.parametrize("every", [4, 5])
+def test_a_stream_that_ends_has_the_whole_epoch_in_its_row(every):
+    options = VALIDATED | {"validation_freq": Every(steps=every)}
+    history = still().fit(Stream(ends=True), max_steps=24, verbose=0, **options)
     for row in history.rows:
         assert_covers(row, 0, 12)
 
