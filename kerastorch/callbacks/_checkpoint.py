@@ -213,7 +213,7 @@ class ModelCheckpoint(Callback):
             news = f"{news}; saving"
         # A good score is better evidence than one batch's loss. A new name costs no older file.
         is_lost = self.fit_state.has_diverged(by_loss=value is None)
-        is_lost = is_lost and (self.save_best_only or self.keep or self._agreed(path.exists()))
+        is_lost = is_lost and bool(self.save_best_only or self.keep or self._agreed(path.exists()))
         if is_lost or not self._agreed(self._write(path, value)):
             report(self, epoch, "the model has diverged, and is not saved")
             return

@@ -3,13 +3,13 @@
 import math
 import zlib
 from collections.abc import Callable, Container
-from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.utils.data import DataLoader
 
 from kerastorch._base.every import Every
+from kerastorch._base.files import PathLike, as_path
 from kerastorch._devices.shards import is_sharded
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.run import Run
@@ -281,7 +281,7 @@ class FitState:
 
     def save(
         self,
-        path: Path,
+        path: PathLike,
         weights_only: bool = False,
         note: Any = None,
         *,
@@ -289,7 +289,8 @@ class FitState:
     ) -> None:
         """Save from this worker alone, or if `is_sharded` from all, of which worker 0 writes.
 
-        An HDF5 file also keeps the plain data `note`.
+        The file also keeps the plain data `note`. Weights that have diverged do not replace
+        finite ones: that is a `ValueError`.
         """
         learner, only = self._learner, trainable_only
         with learner.gathered(state=not (weights_only or only)):
@@ -300,9 +301,9 @@ class FitState:
             else:
                 save_model(self._subject, path, note)
 
-    def read_note(self, path: Path) -> Any:
+    def read_note(self, path: PathLike) -> Any:
         """Return the note that a file was saved with, or `None`."""
-        return read_note(path)
+        return read_note(as_path(path))
 
     def open_backups(self) -> Backups:
         """Return what writes and restores backups of this fit. Call it from `on_train_begin`."""
