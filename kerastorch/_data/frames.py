@@ -57,7 +57,7 @@ class FrameReader:
                 self.read_by_position[place] = names
         if self._training and not place.startswith("sample_weight"):
             self._check_validation_agrees(place, wanted)
-            if not _is_numbered(wanted) or _is_numbered(self._known.get(place, [])):
+            if not is_numbered(wanted) or is_numbered(self._known.get(place, [])):
                 self._known[place] = wanted
         if wanted == names:
             return list(range(len(names)))
@@ -93,11 +93,11 @@ class FrameReader:
 
     def _is_another_table(self, place: str, names: list[str], wanted: list[str]) -> bool:
         """Say whether the names have nothing to tell, so that the columns go by position."""
-        if _is_numbered(names) and _is_numbered(wanted):
+        if is_numbered(names) and is_numbered(wanted):
             return True
         if set(wanted) <= set(names):
             return False
-        if _is_numbered(names) or _is_numbered(wanted):
+        if is_numbered(names) or is_numbered(wanted):
             return True
         if self._training and not set(map(plain_name, names)) & set(map(plain_name, wanted)):
             return True  # Transfer to a new task.
@@ -132,7 +132,7 @@ class FrameReader:
             )
 
 
-def _is_numbered(names: list[str]) -> bool:
+def is_numbered(names: list[str]) -> bool:
     """Say whether these are the names that pandas or polars gives to an array's columns."""
     return all(name in (str(index), f"column_{index}") for index, name in enumerate(names))
 

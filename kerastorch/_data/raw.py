@@ -1,0 +1,122 @@
+"""Data that a preprocessor has yet to turn into tensors."""
+
+from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from kerastorch._base.tree import describe
+from kerastorch._data.readers import (
+    ArrayReader,
+    Rows,
+    _is_from,
+    _is_sparse,
+    as_reader,
+    blocks_of,
+    is_array,
+    is_frame,
+)
+
+_OBJECT_BYTES = 256  # A guess at a sentence's size, or a cell's.
+
+
+def as_raw(value: Any) -> Any:
+    """Return a list or a series as a NumPy array that has lost no value, and the rest as it is."""
+    if _is_from(value, "pandas", "Series", "Index") or _is_from(value, "polars", "Series"):
+        array = np.asarray(value.to_numpy())
+        if array.dtype.kind != "f" or str(value.dtype).lower().startswith("float"):
+            return array
+        value = value.to_list()  # Integers with a gap, which floats would round.
+    if not isinstance(value, list | tuple | range):
+        return value
+    if len(value) and isinstance(value[0], torch.Tensor):
+        return torch.stack(list(value))
+    array = np.array(value, dtype=object)
+    kinds = set(map(type, array.flat))
+    if not all(issubclass(kind, Real | np.bool_) for kind in kinds):
+        return array
+    numbers = np.array(value)
+    is_rounded = numbers.dtype.kind == "f" and any(issubclass(kind, Integral) for kind in kinds)
+    return array if is_rounded and (np.abs(numbers) > 2**53).any() else numbers
+
+
+class RawReader:
+    """Hands out some rows of an array, a frame or a list, which may hold anything."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name, self.values = name, as_raw(value)
+        if not (is_array(self.values) and len(getattr(self.values, "shape", ()))):
+            raise TypeError(
+                f"{name} must be an array, tensor, frame or list with one entry a sample, but got "
+                f"{describe(value)}. Put a single sample in a list."
+            )
+        self.shape: tuple[int, ...] = tuple(self.values.shape)
+        dtype = getattr(self.values, "dtype", None)
+        is_object = getattr(dtype, "kind", None) == "O"
+        item_bytes = _OBJECT_BYTES if is_object else getattr(dtype, "itemsize", 8)
+        self.row_bytes = max(1, int(np.prod(self.shape[1:])) * item_bytes)
+        self._numbers: ArrayReader | None = None
+        is_stored = _is_from(value, "h5py", "Dataset") or isinstance(value, np.memmap)
+        if torch.is_tensor(self.values) or _is_sparse(value) or np.ma.is_masked(value):
+            self._numbers = as_reader(name, self.values, lambda _, frame: frame)
+        elif not (is_stored or is_frame(value)):
+            self.values = np.asarray(self.values)
+        self.in_ram = not (is_stored or _is_sparse(value))
+
+    def take(self, rows: Rows) -> Any:
+        if self._numbers is not None:
+            return self._numbers.take(rows)
+        index, values = rows if isinstance(rows, slice) else rows.numpy(), self.values
+        if is_frame(values):
+            return getattr(values, "iloc", values)[index]
+        if isinstance(values, np.ndarray):
+            return np.array(values[index], order="C")  # A copy, which a user's code may write to.
+        values = values.asstr() if values.dtype.kind == "O" else values
+        if isinstance(index, slice):
+            return values[index]
+        unique, inverse = np.unique(index, return_inverse=True)  # As h5py needs them.
+        return values[unique][inverse]
+
+    def blocks(self, rows: range | torch.Tensor | None = None) -> Iterator[Any]:
+        rows = range(self.shape[0]) if rows is None else rows
+        return map(self.take, blocks_of(rows, self.row_bytes))
+
+
+def map_paired(function: Any, preprocessors: Any, data: Any, name: str, other: Any = None) -> Any:
+    """Return `data` with `function(preprocessor, part, its name)` for each part that has one.
+
+    `other(its name, part)` replaces each of the remaining parts.
+    """
+    if preprocessors is None or data is None:
+        return data if other is None else other(name, data)
+    if not isinstance(preprocessors, Mapping | tuple | list):
+        return function(preprocessors, data, name)
+    if isinstance(preprocessors, Mapping):
+        if not (isinstance(data, Mapping) or is_frame(data)):
+            raise ValueError(
+                f"The preprocessors have the keys {list(preprocessors)}, but {name} is "
+                f"{describe(data)}. Pass a dict with those keys."
+            )
+        keys = list(data if isinstance(data, Mapping) else data.columns)
+        if missing := [key for key in preprocessors if key not in keys]:
+            raise ValueError(
+                f"{name} lacks {missing}, for which the model has preprocessors. It has {keys}."
+            )
+        # A frame's other columns are no inputs, as one of them may be the target.
+        keys = keys if isinstance(data, Mapping) else list(preprocessors)
+        return {
+            key: map_paired(function, preprocessors.get(key), data[key], f"{name}[{key!r}]", other)
+            for key in keys
+        }
+    if not isinstance(data, tuple | list) or len(data) != len(preprocessors):
+        raise ValueError(
+            f"There are {len(preprocessors)} preprocessors for {name}, but it is {describe(data)}. "
+            "Pass a tuple with one entry for each. None stands for a part that needs none."
+        )
+    parts = [
+        map_paired(function, one, data[index], f"{name}[{index}]", other)
+        for index, one in enumerate(preprocessors)
+    ]
+    return getattr(data, "_make", tuple)(parts)
