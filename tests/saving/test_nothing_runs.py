@@ -70,9 +70,9 @@ def test_an_object_cannot_pass_for_a_section(path, section, way):
 
 def test_an_object_cannot_pass_for_a_dict_that_is_deep_inside(path):
     with edited(path) as manifest:
-        pair = value_of(manifest, manifest["sections"]["training"], "updater", "progress")
-        pair[1] = impostor(manifest)
-    with pytest.raises(kt.LoadError, match="would call its SimpleNamespace.keys"):
+        keys = ("updater", "optimizers", "optimizer", "state")
+        value_of(manifest, manifest["sections"]["training"], *keys)[1] = impostor(manifest)
+    with pytest.raises(kt.LoadError, match="would call its SimpleNamespace.items"):
         kt.load_model(path)
 
 
