@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from kerastorch._base.files import LoadError, Location, PathLike, as_path, retrying
+from kerastorch._base.files import LoadError, Location, PathLike, as_path
 from kerastorch._engine.run import Run
 from kerastorch._saving import inert, loading, names, scripts, snapshot, variables
 from kerastorch._saving.decode import Decoder
@@ -76,7 +76,7 @@ class Backups:
         """
         run, self._is_refused = self._run, True
         try:
-            decoder = retrying(Decoder, path, None, run.learner.device)
+            decoder = Decoder(path, device=run.learner.device)
         except LoadError as error:
             raise DamagedBackupError(*error.args) from error
         if "run" not in decoder:
