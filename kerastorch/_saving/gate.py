@@ -19,7 +19,7 @@ from kerastorch._base.files import LoadError, Location
 from kerastorch._devices import shards
 from kerastorch._engine.learner import Learner
 from kerastorch._saving import weight_files
-from kerastorch._saving.weights import plain_key, plain_names
+from kerastorch._saving.weights import plain_key, plain_names, weights_to_save
 
 T = TypeVar("T")
 # Other buffers are infinite on purpose: masks, and the bounds of an observer that has seen nothing.
@@ -71,6 +71,22 @@ def set_aside(path: Location, is_better: Callable[[Any, Any], bool]) -> Location
         aside = next(name for name in names if not name.exists())
     files.mirror(path, aside)
     return aside
+
+
+def holds_weights_of(path: Location, module: nn.Module) -> bool:
+    """Say whether all of a sound file's weights are a module's, as after a seeded rerun."""
+    if shards.is_sharded(module):
+        return False
+    now = weights_to_save(module)
+    for key, saved in weight_files.read(path).weights.items():
+        ours = now.get(key)
+        is_plain = {type(saved), type(ours)} <= {
+            Tensor,
+            nn.Parameter,
+        } and saved.layout == torch.strided
+        if not (is_plain and ours is not None and torch.equal(saved, ours.detach().cpu())):
+            return False
+    return True
 
 
 def non_finite(module: nn.Module) -> set[str]:

@@ -6,6 +6,8 @@ import string
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
+from torch import nn
+
 from kerastorch._base.every import Every, check_frequency
 from kerastorch._base.files import (
     Location,
@@ -18,7 +20,7 @@ from kerastorch._base.files import (
     weights_path,
 )
 from kerastorch._base.messages import check_count, suggest
-from kerastorch._saving.gate import NonFiniteError, discard, set_aside
+from kerastorch._saving.gate import NonFiniteError, discard, holds_weights_of, set_aside
 from kerastorch.callbacks._base import Callback, ModelLike, report, validates_by_clock
 from kerastorch.callbacks._monitor import Monitor, check_monitor, ranks_alike
 
@@ -228,7 +230,7 @@ class ModelCheckpoint(Callback):
         state, is_first = self.fit_state, self.model.worker_rank == 0
         note = None if value is None else self._score(value)
         if note is not None and is_first:
-            self._make_way(path, note)
+            self._make_way(path, note, self.model.module)
         try:
             if is_first or state.is_sharded:
                 state.save(path, self.save_weights_only, note, trainable_only=self.trainable_only)
@@ -242,8 +244,8 @@ class ModelCheckpoint(Callback):
         owner, mode = [self.fit_state.training_id, self.monitor], self._monitor.direction
         return {"owner": owner, "best": value, "mode": mode, "basis": self._basis}
 
-    def _make_way(self, path: Location, new: _Score) -> None:
-        """Set a file aside before `new` replaces it, unless that is known to lose nothing."""
+    def _make_way(self, path: Location, new: _Score, module: nn.Module | None = None) -> None:
+        """Set a file aside, unless it is known that its successor's score or weights cover it."""
         if (found := stamp(path)) is None or self._written == (str(path), found):
             return
         old = _as_score(self.fit_state.read_note(path))
@@ -251,6 +253,9 @@ class ModelCheckpoint(Callback):
             self._ranks_with(old) or old["best"] == self.best
         )
         if is_ours and "best" in new and not self._monitor.beats(old["best"], new["best"]):
+            return
+        is_tied = "best" in old and old["best"] == new.get("best")
+        if is_tied and module is not None and holds_weights_of(path, module):
             return
         if not _is_better(new, old):
             set_aside(path, _is_better)

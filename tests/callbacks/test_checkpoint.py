@@ -173,6 +173,14 @@ def test_a_score_on_another_scale_does_not_show_that_a_file_is_worse(tmp_path, o
     assert scores_in(tmp_path) == {"best.h5": 1, "best.previous.h5": 90}
 
 
+@pytest.mark.parametrize(("seed", "count"), [(0, 2), (1, 4)])
+def test_a_file_with_the_same_score_is_set_aside_only_if_its_weights_differ(tmp_path, seed, count):
+    for one in (0, seed):
+        torch.manual_seed(one)
+        fit(build(), [2, 1], best_at(tmp_path / "{epoch}.pt"))
+    assert len(names(tmp_path)) == count
+
+
 def test_a_file_with_no_score_is_set_aside(tmp_path):
     fit(build(), [7]).save(tmp_path / "best.h5")
     fit(build(), [3, 2], best_at(tmp_path / "best.h5"))

@@ -80,11 +80,7 @@ def test_death_at_any_change_to_the_disk_leaves_the_promised_files(tmp_path, mon
     assert torn
     for moment in dict.fromkeys([*torn[:2], *moments[5::10]]):
         monkeypatch.chdir(moment)
-        resumes = Path("backup/kerastorch-backup.h5").exists()
-        model, _ = job(here)
-        for aside in () if resumes else here.glob("best/*.previous.pt"):  # Those of the dead run.
-            aside.unlink()
-        assert outcome(here, model) == unbroken, moment.name
+        assert outcome(here, job(here)[0]) == unbroken, moment.name
 
 
 def test_keep_needs_a_field():
