@@ -45,6 +45,7 @@ from kerastorch.losses._heads import Probabilities
 from kerastorch.optimizers._groups import get_rate
 from kerastorch.optimizers.schedules import LearningRateSchedule
 from kerastorch.typing import (
+    ClassWeight,
     Data,
     Device,
     LossLike,
@@ -410,7 +411,7 @@ class Model:
         validation_split: float = 0.0,
         validation_data: Data | None = None,
         shuffle: bool = True,
-        class_weight: Mapping[int, float] | Literal["balanced"] | None = None,
+        class_weight: ClassWeight | None = None,
         sample_weight: Data | None = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
@@ -559,7 +560,7 @@ class Model:
         x: Data,
         y: Data | None = None,
         sample_weight: Data | None = None,
-        class_weight: Mapping[int, float] | None = None,
+        class_weight: ClassWeight | None = None,
         return_dict: bool = False,
     ) -> Scores:
         """Train on all of `x` as one batch, and return its values as `evaluate` does."""

@@ -14,6 +14,7 @@ from kerastorch.optimizers import Optimizer as KerasOptimizer
 from kerastorch.schedules import Schedule
 
 __all__ = [
+    "ClassWeight",
     "Data",
     "Device",
     "LossLike",
@@ -61,6 +62,8 @@ SchedulerLike: TypeAlias = _Scheduler | Mapping[str, _Scheduler]
 LossLike: TypeAlias = _Loss | Sequence[_Loss] | Mapping[str, _Loss]
 #: Names, `Metric`s, functions or torchmetrics objects; or a list or a dict of those by output.
 MetricsLike: TypeAlias = _Metrics | Sequence[_Metrics] | Mapping[str, _Metrics]
+#: A weight for each label, or "balanced"; or a dict of those by output.
+ClassWeight: TypeAlias = Literal["balanced"] | Mapping[Any, float | str | Mapping[Any, float]]
 #: "auto", a name, a GPU's number or a `torch.device`; or a list of these, one for each worker.
 Device: TypeAlias = str | int | torch.device | Sequence[str | int | torch.device]
 PathLike: TypeAlias = str | os.PathLike[str] | Url

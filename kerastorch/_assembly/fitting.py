@@ -40,7 +40,7 @@ class FitArguments:
     callbacks: Any
     validation_split: float
     validation_data: Any
-    class_weight: Mapping[int, float] | str | None
+    class_weight: Mapping[Any, Any] | str | None
     initial_epoch: int
     steps_per_epoch: int | None
     validation_steps: int | None

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def warn(message: str, category: type[KerastorchWarning] = KerastorchWarning) -> None:
+def warn(message: str, category: type[KerastorchWarning]) -> None:
     """Warn, pointing at the user's line rather than at ours."""
     level, frame = 1, inspect.currentframe()
     while frame is not None and (
