@@ -367,7 +367,7 @@ class Model:
         weighted_metrics: MetricsLike = None,
         from_logits: bool | Mapping[str, bool] | None = None,
         class_axis: int | Mapping[str, int] | None = None,
-        ignore_index: int | Mapping[str, int] = -100,
+        ignore_index: float | Mapping[str, float] = -100,
         label_smoothing: float | Mapping[str, float] = 0.0,
         precision: str = "float32",
         gradient_accumulation_steps: int = 1,
@@ -385,6 +385,7 @@ class Model:
         take logits, unless `from_logits=False`. With `loss=None` the module's own loss is used.
         `learning_rate`, `weight_decay` and `regularizers` may have name patterns or module classes
         as keys: `{"backbone.*": 1e-5, "*": 1e-3}`.
+        `ignore_index=float("nan")` leaves missing targets out of the loss and the metrics.
         `from_logits`, `class_axis` and `ignore_index` may each map outputs' names to values.
         `shift_labels` says whether each position predicts the next token. `validation_metrics`
         are computed only in `evaluate` and validation.

@@ -265,6 +265,8 @@ class Assembly:
         form = self.learner.batch_format(strategy, asked.y, asked.training)
         form.check_finite, form.takes_samples = asked.check_finite, family.takes_samples
         form.parameters = tuple(family.signature.parameters)
+        if method != "predict_step":
+            form.without_missing = self.learner.compiled().objective.without_missing
         if family.takes_labels and method != "predict_step":
             loss = self.learner.compiled().objective.losses[0].loss
             is_ours = not self.overrides(method, "compute_loss")

@@ -192,7 +192,7 @@ def _labels(head: Head, blocks: Iterator[Any], is_certain: bool) -> Labels | Non
         if not is_certain and (y.is_floating_point() or y.shape[1] > 1):
             return None
         if y.shape[1] == 1:
-            parts.append(y[:, 0].double().round().long())
+            parts.append(y[:, 0].double().nan_to_num(head.spec.ignore_index).round().long())
         elif y.min() >= 0 and ((y.double().sum(1) - 1).abs() < 0.01).all():
             parts.append(y.double().argmax(1))
         else:  # Tokens, pixels or tags, among which rare ones are always missing somewhere.

@@ -45,7 +45,9 @@ def checks_for(
     pairs = zip(checks.heads, checks.spans, strict=True)
     may_shift = learner.family.predicts_next_token() if checks.heads else False
     return checks, tuple(
-        head.spec for head, span in pairs if not (span.has_ignored or head.next_token or may_shift)
+        head.spec
+        for head, span in pairs
+        if not (span.has_ignored or head.spec.skips_nan or head.next_token or may_shift)
     )
 
 

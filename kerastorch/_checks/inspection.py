@@ -114,6 +114,8 @@ class TargetRange:
         self.axes = _axes(target) if self.axes is None else self.axes
         values = target.to(torch.int16) if target.element_size() == 1 else target
         low, high = (value.item() for value in values.aminmax())
+        if math.isnan(low):  # Missing targets.
+            return self.include(values[~values.isnan()], spec)
         if low <= spec.ignore_index <= high:
             kept = values[values != spec.ignore_index]
             if kept.numel() < values.numel():

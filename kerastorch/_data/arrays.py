@@ -10,7 +10,7 @@ import torch
 
 from kerastorch._base.messages import warn
 from kerastorch._base.tree import leaves, named_leaves, with_leaves
-from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite
+from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite, is_finite
 from kerastorch._data.order import RowOrder, own_generators, share_rows
 from kerastorch._data.readers import (
     BLOCK_BYTES,
@@ -54,22 +54,32 @@ class AlignedArrays:
                     "A list of arrays means several inputs or targets: if it holds one array a "
                     "sample, join them with numpy.stack."
                 )
-        if form.check_finite:
-            self._check_finite(form.dtype)
+        if form.check_finite or self.weight is not None:
+            self._check_finite(form)
 
     def __len__(self) -> int:
         return self.rows
 
-    def _check_finite(self, dtype: torch.dtype) -> None:
+    def _check_finite(self, form: BatchFormat) -> None:
         """Check what is in RAM. The rest is checked as it is read, to save a pass over the disk."""
         # What is finite as a float64 may not be as a float32.
-        dtype = torch.promote_types(dtype, torch.float32)
-        for reader in self.readers:
+        dtype = torch.promote_types(form.dtype, torch.float32)
+        targets, has_gaps = leaves(self.y), False
+        for reader in self.readers if form.check_finite else targets:
             for start, block in reader.blocks_to_check():
                 if not (block.is_floating_point() or block.is_complex()):
                     break
                 narrow = block.to(dtype.to_complex() if block.is_complex() else dtype)
-                check_finite(reader.name, narrow, start)
+                if reader in targets:
+                    has_gaps = has_gaps or not is_finite(narrow)
+                else:
+                    check_finite(reader.name, narrow, start)
+        start = 0
+        for y, weight in (
+            read_in_blocks((self.y, self.weight), range(self.rows)) if has_gaps else ()
+        ):
+            form.check_targets("y", y, weight, start)
+            start += len(leaves(y)[0])
 
     def sample_shapes(self) -> Any:
         """Return the inputs' and the targets' nesting, with the shape of one row for each array."""
@@ -183,13 +193,16 @@ class Arrays(Source):
         return batch
 
     def _take(self, rows: Rows) -> list[torch.Tensor]:
-        taken = []
-        for index, reader in enumerate(self._readers):
-            values = reader.take(rows)
-            if self.form.check_finite and isinstance(reader, StoredReader):
+        arrays, form = self.arrays, self.form
+        taken = [reader.take(rows) for reader in self._readers]
+        for reader, values in zip(self._readers, taken, strict=True):
+            if isinstance(reader, StoredReader) and reader in leaves(arrays.y):
+                form.check_targets(
+                    "y", *with_leaves((arrays.y, arrays.weight), taken[arrays.inputs :])
+                )
+            elif isinstance(reader, StoredReader) and form.check_finite:
                 check_finite(reader.name, values)
-            taken.append(self.form.place(values, is_input=index < self.arrays.inputs))
-        return taken
+        return [form.place(one, index < arrays.inputs) for index, one in enumerate(taken)]
 
     def _assemble(self, values: Sequence[torch.Tensor], size: int) -> Batch:
         arrays = self.arrays

@@ -10,12 +10,14 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from kerastorch._base.tree import describe
+from kerastorch._base.tree import describe, leaves, named_leaves
 from kerastorch._data.frames import FrameReader
 from kerastorch._data.graphs import is_batch_object, target_of
 from kerastorch._devices.device import CPU
 from kerastorch._devices.transfer import send
 from kerastorch._devices.workers import ONE_PROCESS, Workers
+
+_MISSING = " To leave missing targets out, pass ignore_index=float('nan') to compile()."
 
 
 @dataclass(slots=True)
@@ -79,6 +81,19 @@ class BatchFormat:
     takes_samples: bool = False  # A list of images is one input, as for a detector.
     parameters: tuple[str, ...] = ()  # Of `forward`.
     activations: Callable[[int], int] = int  # How many numbers a table's row of this width makes.
+    # From targets and weights to the targets without those NaNs that will not count.
+    without_missing: Callable[[Any, Any], Any] | None = None
+
+    def check_targets(self, name: str, y: Any, weight: Any, first_row: int | None = None) -> None:
+        """Refuse NaN that would count. The model learns here of any that a weight of 0 hides."""
+        if y is None or not (self.check_finite or weight is not None):
+            return
+        if first_row is None and all(is_finite(one) for one in leaves(y) if _is_on_cpu(one)):
+            return
+        y = y if self.without_missing is None else self.without_missing(y, weight)
+        for path, leaf in named_leaves(y, name) if self.check_finite else ():
+            if isinstance(leaf, torch.Tensor):
+                check_finite(path, self.cast(leaf, is_input=False), first_row, _MISSING)
 
     def take_target(self, x: Any, y: Any) -> tuple[Any, Any]:
         """Move the entry named by `target_key` from `x` to `y`."""
@@ -118,10 +133,20 @@ class BatchFormat:
         return next((one.dtype for one in tensors if one.is_complex()), like_floats)
 
 
-def check_finite(name: str, tensor: torch.Tensor, first_row: int | None = None) -> None:
-    # A sum is much cheaper than a mask, and is finite only if every value is.
+def _is_on_cpu(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """A sum is much cheaper than a mask, and is finite only if every value is. It may overflow."""
     may_hold_nan = tensor.is_floating_point() or tensor.is_complex()
-    if not may_hold_nan or tensor.layout != torch.strided or tensor.sum().isfinite():
+    return not may_hold_nan or tensor.layout != torch.strided or bool(tensor.sum().isfinite())
+
+
+def check_finite(
+    name: str, tensor: torch.Tensor, first_row: int | None = None, advice: str = ""
+) -> None:
+    if is_finite(tensor):
         return
     bad = (~torch.atleast_1d(tensor).isfinite()).nonzero()
     if len(bad):
@@ -129,7 +154,7 @@ def check_finite(name: str, tensor: torch.Tensor, first_row: int | None = None) 
         raise ValueError(
             f"{name} holds NaN or infinity{where}, which would make the loss and the weights NaN. "
             "Drop or fill such values (sklearn.impute.SimpleImputer), or pass "
-            "check_finite=False if your module and loss handle them."
+            f"check_finite=False if your module and loss handle them.{advice}"
         )
 
 

@@ -199,13 +199,14 @@ class Stream(Source):
         if not isinstance(y, torch.Tensor) or y.dtype is torch.float64:
             batch.read_exact = None if y is None else partial(_itself, y)
         batch.x = self._place("x", batch.x)
+        self.form.check_targets("A batch's y", y, batch.weight)
         batch.y = self._place("y", batch.y)
         batch.weight = self._place("sample_weight", batch.weight)
         return batch
 
     def _place(self, name: str, part: Any) -> Any:
         form = self.form
-        if form.check_finite:
+        if form.check_finite and name != "y":
             for path, leaf in named_leaves(part, f"A batch's {name}"):
                 if isinstance(leaf, torch.Tensor) and leaf.is_cpu:
                     check_finite(path, leaf)

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from kerastorch._base.messages import check_choice, check_number
-from kerastorch._base.tree import describe
+from kerastorch._base.tree import describe, map_tensors
 from kerastorch._engine.settings import Settings
 from kerastorch._families import Family
 from kerastorch.losses._base import LossAdapter, Term
@@ -129,6 +130,20 @@ class Objective:
 
     def ignored(self) -> tuple[int, ...]:
         return tuple({head.spec.ignore_index for head in self.losses})
+
+    def without_missing(self, y: Any, weight: Any) -> Any:
+        """Return the targets with 0 for each NaN that no loss and no metric will count."""
+        masks: dict[int, Tensor | bool] = {}
+        for head in self.heads:
+            with suppress(ValueError):  # They are not arranged by output, which the loss explains.
+                mask, key = head.excused(y, weight), id(head.target(y))
+                masks[key] = masks.get(key, True) & (False if mask is None else mask)
+
+        def filled(target: Tensor) -> Tensor:
+            mask = masks.get(id(target))
+            return target.masked_fill(mask, 0) if isinstance(mask, Tensor) else target
+
+        return map_tensors(filled, y)
 
     def loss_keys(self) -> list[str]:
         return [f"{head.name}_loss" if self.several else "loss" for head in self.losses]

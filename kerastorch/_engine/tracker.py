@@ -167,7 +167,7 @@ class Tracker:
         for tracked in self.metrics + self._whole:
             metric = tracked.metric
             if head is not tracked.head:
-                head = tracked.head
+                head, spec = tracked.head, tracked.head.metric_spec()
                 output, target, weights = head.pick(y_pred, y, weight, size)
                 output = map_tensors(Tensor.detach, output)
                 if not is_filler:
@@ -176,7 +176,7 @@ class Tracker:
             if self.workers.count > 1 and not metric._mergeable:
                 self._measure_everyones(tracked, None if is_filler else rows, output)
             elif not is_filler:
-                metric._update(*rows, head.spec)
+                (metric._update_known if spec.skips_nan else metric._update)(*rows, spec)
 
     def _probe(self, head: Head, output: Any, target: Any) -> None:
         for probe in nan_probes(output, target, head.spec):
@@ -189,10 +189,14 @@ class Tracker:
     def _measure_everyones(self, tracked: Tracked, rows: Any, output: Any) -> None:
         """Give each worker's metric all rows, since we cannot know how to join its state."""
         device = output.device if isinstance(output, Tensor) else torch.device("cpu")
-        for part in self.workers.gather(map_tensors(Tensor.cpu, rows)):
+        head, metric = tracked.head, tracked.metric
+        own = map_tensors(Tensor.cpu, rows), head.has_weightless_nan
+        for part, has_nan in self.workers.gather(own):
+            head.has_weightless_nan |= has_nan
             if part is not None:
-                moved = map_tensors(lambda tensor: tensor.to(device), part)
-                tracked.metric._update(moved[0], moved[1], moved[2], tracked.head.spec)
+                moved, spec = map_tensors(lambda one: one.to(device), part), head.metric_spec()
+                update = metric._update_known if spec.skips_nan else metric._update
+                update(moved[0], moved[1], moved[2], spec)
 
     def means(self) -> Logs:
         """Return this worker's losses and custom values, which are cheap to read."""

@@ -1,11 +1,13 @@
 """What every kind of loss is reduced to: a value, and how much of the data it stands for."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kerastorch._base.tree import describe
+from kerastorch._base.tree import describe, leaves
+from kerastorch.losses._missing import known_part, weighing_entries
 from kerastorch.losses._spec import Kind, OutputSpec, Scale, spread
 
 
@@ -34,9 +36,38 @@ class LossAdapter:
     symmetric = False  # Known to give the same with output and target swapped.
     takes_trees = False
     label = "The loss"
+    _is_entrywise: bool | None = None  # `known_part` finds that out.
 
     def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
         raise NotImplementedError
+
+    def term_of_known(
+        self, y_pred: Any, y_true: Tensor, weight: Any, spec: OutputSpec, size: int
+    ) -> Term:
+        """Return `term` without the missing targets, for a loss that cannot mask them."""
+        spec = replace(spec, skips_nan=False)
+
+        def mean(loss: LossAdapter, output: Any, target: Tensor) -> Tensor:
+            return loss.term(output, target, None, spec, len(target)).value
+
+        known = known_part(self, mean, y_pred, y_true, weight)
+        reduction = getattr(self.module, "reduction", None)
+        summed = reduction == "sum"
+        if not len(known.y_true):
+            empty = (one.flatten()[:0].sum().real for one in leaves(y_pred) if torch.is_tensor(one))
+            value, count = torch.stack(list(empty)).sum(), torch.zeros(())
+        else:
+            with weighing_entries(self.label, known):
+                value, count, summed = self.term(  # type: ignore[assignment]
+                    *known[:2], known.masked_weight(), spec, len(known.y_true)
+                )
+        if summed:
+            return Term(value, size, summed)
+        # As a tensor, since a plain number would say that the count follows the rows.
+        count = torch.as_tensor(count).to(value.device)
+        if known.mask is None or reduction == "mean_with_sample_weight":
+            return Term(value, count)
+        return mean_of(value * count, known.mask.sum())
 
     def smooth(self, amount: float) -> bool:
         """Take `compile`'s label_smoothing, or say that it does not apply."""

@@ -29,10 +29,10 @@ def guess_labels(y: Tensor, spec: OutputSpec) -> Tensor:
     """Return the labels that count, judging by the targets alone whether they are one-hot."""
     axis = spec.class_axis or spec.found_axis or -1
     if y.ndim > 1 and y.shape[axis] > 1 and spec.kind != "binary":
-        sums = y.sum(axis)
-        if y.min() >= 0 and (sums <= 1.01).all():
+        sums = y.sum(axis).nan_to_num()
+        if not (y < 0).any() and (sums <= 1.01).all():
             return torch.where(sums > 0, y.float().argmax(axis), spec.ignore_index)
-    return y.round().long() if y.is_floating_point() else y.long()
+    return y.nan_to_num(spec.ignore_index).round().long() if y.is_floating_point() else y.long()
 
 
 def count_labels(targets: Iterable[Any], spec: OutputSpec) -> Counter[int]:

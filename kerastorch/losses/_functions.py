@@ -84,6 +84,8 @@ class FunctionLoss(LossAdapter):
         self._call = UserFunction(function, target_first, gradient=True)
 
     def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
+        if spec.can_miss(y_true):
+            return self.term_of_known(y_pred, y_true, weight, spec, size)
         values = self.values(y_pred, y_true)
         if values.ndim and (len(values) == size or values.numel() > 1):
             return weighted_mean(values, weight)

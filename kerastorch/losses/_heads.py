@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from kerastorch._devices.precision import at_least_float32
 from kerastorch.losses._base import LossAdapter, Term
 from kerastorch.losses._ctc import check_torch_ctc
 from kerastorch.losses._own import ModuleLoss, entry, is_tokens
-from kerastorch.losses._spec import OutputSpec
+from kerastorch.losses._spec import OutputSpec, differ_by_a_column, spread
 from kerastorch.losses._sum import SumLoss
 
 _ELEMENTWISE: dict[str, Any] = {"sigmoid": torch.sigmoid, "exp": torch.exp, "linear": torch.clone}
@@ -42,6 +42,11 @@ def _has_prompt(logits: Any, y: Any) -> bool:
     return is_sequence and bool(logits.shape[1] > y.shape[1] != logits.shape[2])
 
 
+def _weightless_nan(y: Tensor, weight: Tensor) -> Tensor:
+    weight = weight.reshape(y.shape) if differ_by_a_column(y, weight) else weight
+    return y.isnan() & spread(weight.to(y.device) == 0, y)
+
+
 @dataclass
 class Head:
     name: str | None  # None for the whole output.
@@ -56,11 +61,31 @@ class Head:
     is_given_labels: bool = False  # The module's forward names `labels`.
     outputs: list[str] = field(default_factory=list)  # The names of all that have a loss.
     may_be_ctc: bool = True  # Until a training batch shows that a user's loss is not.
+    has_weightless_nan: bool = False  # The data has had a missing target whose weight is 0.
 
     @property
     def parts(self) -> dict[str, float]:
         """The weight of each loss in a sum of losses, which count by different things."""
         return self.loss.weights if isinstance(self.loss, SumLoss) else {}
+
+    def metric_spec(self) -> OutputSpec:
+        """Return how metrics read this output. Most have no weights to say what is missing."""
+        if not self.has_weightless_nan:
+            return self.spec
+        return replace(self.spec, skips_nan=True, may_ignore=True)
+
+    def excused(self, y: Any, weight: Any) -> Tensor | None:
+        """Return which entries of this output's target are missing and will not count."""
+        y, weight = self.target(y), self.target(weight, "sample_weight")
+        if not isinstance(y, Tensor):
+            return None
+        if self.spec.skips_nan:
+            return y.isnan()
+        if not isinstance(weight, Tensor):
+            return None
+        weightless = _weightless_nan(y, weight)
+        self.has_weightless_nan |= bool(weightless.any())
+        return weightless
 
     def output(self, y_pred: Any) -> Any:
         if self.name is not None:
@@ -155,6 +180,8 @@ class Head:
             output, y = y_pred, self._own_labels(y_pred, y)
         else:
             output, y, weight = self.pick(y_pred, y, weight, size)
+            if self.has_weightless_nan and weight is not None and isinstance(y, Tensor):
+                y = y.masked_fill(_weightless_nan(y, weight), 0)
             if isinstance(output, Tensor) and not output.numel():  # A graph with no training node.
                 parts = loss.parts.values() if isinstance(loss, SumLoss) else [loss]
                 ways = [getattr(part.module, "reduction", None) for part in parts]

@@ -143,7 +143,7 @@ def line_up(y_pred: Tensor, y_true: Tensor, spec: OutputSpec) -> LinedUp:
             "'huber' and 'smooth_l1' take that. Pass one of them, or a function of your own."
         )
     if spec.kind == "regression":
-        return y_pred, align(y_pred, y_true).to(y_pred.dtype), None
+        return spec.without_missing(y_pred, align(y_pred, y_true).to(y_pred.dtype))
     if spec.kind == "categorical":
         scores, target = spec.classes(y_pred, y_true)
         if target.ndim == scores.ndim:
@@ -218,6 +218,8 @@ class ClassLoss(LossAdapter):
     def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
         loss, kept = self.loss, None
         is_mean = loss.reduction != "sum"
+        if spec.skips_nan and spec.can_miss(y_true) and not self._masks():
+            return self.term_of_known(y_pred, y_true, weight, spec, size)
         if self._own_call is not None:
             values = self._own_call.values(y_pred, y_true)
             if is_mean and weight is None and not values.ndim:
@@ -235,3 +237,7 @@ class ClassLoss(LossAdapter):
             values, kept = values.expand(size), None
         term = reduced(values, weight, kept, loss.reduction)
         return term if is_mean else term._replace(count=size)
+
+    def _masks(self) -> bool:
+        is_formula = isinstance(self.loss, FormulaLoss) or self.kind == "regression"
+        return is_formula and self._own_call is None

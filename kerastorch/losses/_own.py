@@ -87,6 +87,11 @@ class ModuleLoss(LossAdapter):
                 "The module's own loss is one number for the batch, so sample_weight and "
                 "class_weight cannot be applied to it. Pass a loss to compile()."
             )
+        if spec.skips_nan:
+            raise ValueError(
+                "ignore_index=nan cannot reach the loss that the module computes itself. Pass a "
+                "loss to compile(), such as loss='mse' or loss='binary_cross_entropy'."
+            )
         if y_true is None or self.summed:
             return Term(loss.reshape(()), size, self.summed)
         labels = y_true.long()

@@ -10,8 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kerastorch._base.messages import check_number
-from kerastorch.losses._base import Term
-from kerastorch.losses._loss import EPSILON, MEAN, FormulaLoss, LinedUp, Loss, Reduction, Values
+from kerastorch.losses._base import Term, weighted_mean
+from kerastorch.losses._loss import (
+    EPSILON,
+    MEAN,
+    FormulaLoss,
+    LinedUp,
+    Loss,
+    Reduction,
+    Values,
+    line_up,
+)
 from kerastorch.losses._order import keywords_needed
 from kerastorch.losses._spec import Kind, OutputSpec, Scale, align
 
@@ -27,17 +36,21 @@ class _Distance(_Regression):
     _symmetric = True
 
     def _lined_up(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec, _: float) -> LinedUp:
-        y_true = align(y_pred, y_true)
+        y_true, known = align(y_pred, y_true), None
+        if spec.skips_nan:
+            y_pred, y_true, known = spec.without_missing(y_pred, y_true)
         if y_pred.is_complex() or y_true.is_complex():
             error = (y_pred - y_true).abs()
-            return error, torch.zeros_like(error), None
-        return y_pred, y_true.to(y_pred.dtype), None
+            return error, torch.zeros_like(error), known
+        return y_pred, y_true.to(y_pred.dtype), known
 
     def _formula(self, scores: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
         return self._kernel(scores, target, reduction="none")
 
     def _fused(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec, smoothing: float) -> Term:
-        scores, target, _ = self._lined_up(y_pred, y_true, spec, smoothing)
+        scores, target, known = self._lined_up(y_pred, y_true, spec, smoothing)
+        if known is not None:
+            return weighted_mean(self._formula(scores, target, spec), None, known)
         return Term(self._kernel(scores, target, reduction="mean"), scores.numel())
 
     def _kernel(self, scores: Tensor, target: Tensor, /, *, reduction: str) -> Tensor:
@@ -145,6 +158,11 @@ class CosineSimilarity(_Regression):
         super().__init__(reduction, name, dtype)
         self.axis = axis
 
+    def _lined_up(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec, _: float) -> LinedUp:
+        scores, target, known = line_up(y_pred, y_true, spec)
+        axis = (spec.class_axis or -1) if self._is_preset else self.axis
+        return scores, target, None if known is None else known.any(axis)
+
     def _formula(self, scores: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
         if self._is_preset:
             return -spec.cosines(scores, target)
@@ -205,5 +223,6 @@ class Quantile(Loss):
                 "quantile, as in losses.Quantile([0.1, 0.5, 0.9]) for three."
             )
         target = align(columns[0], y_true).to(y_pred.dtype)
+        _, target, known = spec.without_missing(columns[0], target)
         errors = zip(self.quantiles, (target - column for column in columns), strict=True)
-        return torch.stack([torch.maximum(q * e, (q - 1) * e) for q, e in errors]).mean(0), None
+        return torch.stack([torch.maximum(q * e, (q - 1) * e) for q, e in errors]).mean(0), known

@@ -1,7 +1,9 @@
 """From what `compile` was given as a loss to something that gives a `Term`."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -184,8 +186,12 @@ def spec_for(
     """Return what an output means, from its loss and `compile`'s three arguments for it."""
     check_choice("from_logits", from_logits, [None, True, False])
     check_choice("class_axis", axis, [None, -1, 1, 2, 3, 4, -2, -3])
+    skips_nan = isinstance(ignored, Real) and math.isnan(ignored)
+    ignored = -100 if skips_nan else ignored
     if isinstance(ignored, bool) or not hasattr(ignored, "__index__"):
-        raise ValueError(f"ignore_index must be a whole number, but got {ignored!r}.")
+        raise ValueError(
+            f"ignore_index must be a whole number or float('nan'), but got {ignored!r}."
+        )
     loss = loss or LossAdapter()
     scale, asked = loss.scale, from_logits
     if asked is not None and scale != "margins":
@@ -213,7 +219,13 @@ def spec_for(
     ignored = ignored if loss.ignore_index is None else loss.ignore_index
     axis = loss.class_axis or axis
     return OutputSpec(
-        loss.kind, scale, axis, int(ignored), keras=loss.keras, quantiles=loss.quantiles
+        loss.kind,
+        scale,
+        axis,
+        int(ignored),
+        keras=loss.keras,
+        quantiles=loss.quantiles,
+        skips_nan=skips_nan,
     )
 
 

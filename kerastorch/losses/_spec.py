@@ -59,9 +59,15 @@ class OutputSpec:
     # The loss or metric has one of Keras's names, so classes are last where two axes fit.
     keras: bool = False
     quantiles: tuple[float, ...] = ()  # Where the last axis has a column for each of several.
+    skips_nan: bool = False  # A target of NaN is missing, and does not count.
 
     def classes(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
         """Return scores as `(N, C, ...)`, and either labels `(N, ...)` or floats `(N, C, ...)`."""
+        if (known := self.known(y_true)) is not None:
+            if y_true.shape == y_pred.shape:  # An empty row is padding.
+                y_true = y_true.where(known.all(self._axis(y_pred, y_true.nan_to_num()), True), 0)
+            else:
+                y_true = y_true.where(known, self.ignore_index)
         if y_pred.ndim == 2 and y_true.ndim == 1 and y_pred.shape[1] > 1:
             return y_pred, y_true if y_true.dtype is torch.int64 else y_true.long()
         axis = self._axis(y_pred, y_true)
@@ -115,9 +121,32 @@ class OutputSpec:
 
     def kept_flags(self, target: Tensor) -> Tensor | None:
         # Where 0 pads another output's tokens, it is still one of a binary output's two answers.
-        return None if self.ignore_index in (0, 1) else self.kept(target)
+        return self.known(target) if self.ignore_index in (0, 1) else self.kept(target)
+
+    def kept_values(self, target: Tensor) -> Tensor | None:
+        """Return which entries count in a distance. In regression, -100 is a value like others."""
+        return self.kept_flags(target) if self.kind == "binary" else self.known(target)
+
+    def can_miss(self, target: Any) -> bool:
+        is_tensor = self.skips_nan and isinstance(target, Tensor) and target.ndim > 0
+        return is_tensor and (target.is_floating_point() or target.is_complex())
+
+    def known(self, target: Tensor) -> Tensor | None:
+        """Return which entries are not missing, or `None` if none can be."""
+        return ~target.isnan() if self.skips_nan and self.can_miss(target) else None
+
+    def without_missing(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor, Any]:
+        """Return both with 0 where the target is missing, and `known`.
+
+        Masking only the result would not do: the gradient would be 0 times NaN.
+        """
+        if not self.skips_nan or (known := self.known(y_true)) is None:
+            return y_pred, y_true, None
+        return y_pred.where(known, 0), y_true.where(known, 0), known
 
     def kept(self, target: Tensor) -> Tensor | None:
+        if self.skips_nan and (known := self.known(target)) is not None:
+            return known & (target != self.ignore_index)
         if not self.may_ignore or target.dtype is torch.bool:
             return None
         if target.dtype is torch.uint8 and self.ignore_index < 0:

@@ -80,7 +80,7 @@ class SumLoss(LossAdapter):
         if spec.kind == "binary" and values.numel() == y_true.numel():
             y_true = y_true.reshape(values.shape)
             if (kept := spec.kept_flags(y_true)) is not None:  # Padding adds no error.
-                term = part.term(values * kept, y_true * kept, weight, as_values, size)
+                term = part.term(values * kept, y_true.where(kept, 0), weight, as_values, size)
                 share = kept.sum() / kept.numel()
                 if term.summed:
                     return term

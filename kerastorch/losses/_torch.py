@@ -86,6 +86,8 @@ class TorchLoss(LossAdapter):
 
     def term(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec, size: int) -> Term:
         module = self.module
+        if spec.can_miss(y_true) and (self.ignore_index is None or y_true.shape == y_pred.shape):
+            return self.term_of_known(y_pred, y_true, weight, spec, size)
         arguments = self._arguments(y_pred, y_true, spec)
         one_hot = self.class_axis is not None and y_true.shape == y_pred.shape
         count = self._count(arguments, spec.may_ignore or one_hot)

@@ -32,7 +32,9 @@ from kerastorch.metrics._nans import finite
 from kerastorch.metrics._thresholds import by_label
 from kerastorch.metrics._torchmetrics import get_state, set_state, stateful_parts
 from kerastorch.metrics._torchmetrics_inputs import (
+    MASKED,
     check_can_be_fed,
+    ignored_label,
     prepare,
     wants_of,
     with_plain_masks,
@@ -62,6 +64,7 @@ class FunctionMetric(SumMetric):
     """The mean of a function that returns one value a sample, or one a batch."""
 
     _per_sample, _empty = False, math.nan
+    _masks_nan, _weighs_entries = False, True
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(name_of(function))
@@ -112,7 +115,7 @@ class ScipyMetric(RowMetric):
                 f"{tuple(y_pred.shape)}. Choose the column in a subclass of Metric."
             )
         y_true = align(y_pred, y_true).flatten()
-        kept = spec.kept_flags(y_true) if spec.kind == "binary" else None
+        kept = spec.kept_values(y_true)
         kept = torch.ones_like(y_true, dtype=torch.bool) if kept is None else kept
         self._keep(y_pred.flatten(), y_true, kept)
 
@@ -122,6 +125,11 @@ class ScipyMetric(RowMetric):
             return np.nan
         result = self._function(y_pred[weight], y_true[weight].astype(np.float64))
         return getattr(result, "statistic", result)
+
+
+def _whole_rows(kept: Tensor | None, true: Tensor) -> Tensor | None:
+    """Return which rows count: those with no padding, and with a target that is not missing."""
+    return None if kept is None else (kept | true.isnan()).all(1) & kept.any(1)
 
 
 class SklearnMetric(RowMetric):
@@ -161,6 +169,17 @@ class SklearnMetric(RowMetric):
         self._several = not averaged or str(options.get("multioutput")) == "raw_values"
         is_cost = original.endswith(("_loss", "_error", "_deviance", "bouldin_score"))
         self.direction = "min" if is_cost else "max"
+        by_column = self._regression or original in ("roc_auc_score", "average_precision_score")
+        self._averages_columns = (
+            by_column
+            and options.get("average", "macro") == "macro"
+            and str(options.get("multioutput", "uniform_average")) == "uniform_average"
+        )
+
+    def _update_known(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
+        is_masked = self._averages_columns or spec.kind == "categorical"
+        update = Metric._update_known if self._of_features or not is_masked else RowMetric._update
+        update(self, y_pred, y_true, weight, spec)
 
     def _add(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> None:
         if weight is not None and not self._takes_weights:
@@ -174,12 +193,11 @@ class SklearnMetric(RowMetric):
             quantile = getattr(self._function, "keywords", {}).get("alpha", 0.5)
             guess = estimates(y_pred, spec, self.name, quantile) if self._regression else y_pred
             guess, true = by_label(guess, spec), by_label(align(guess, y_true), spec)
-            kept = spec.kept_flags(true) if spec.kind == "binary" else None
-            kept = None if kept is None else kept.all(1)
+            kept = _whole_rows(spec.kept_values(true), true)
         else:
             guess, true, kept = self._classify(y_pred, y_true, spec)
         if self._is_array is None:
-            is_whole = weight is None and (kept is None or bool(kept.all()))
+            is_whole = weight is None and (kept is None or bool(kept.all())) and not spec.skips_nan
             self._is_array = self._try(guess, true, self._regression and is_whole)
         rows = true[:, 0]
         weight = None if weight is None else weight.flatten()
@@ -210,8 +228,12 @@ class SklearnMetric(RowMetric):
             guess = guess.long() if kind == "binary" else guess.reshape(-1, 1)
         self._classes = classes or 2
         if kind == "binary":
-            kept = None if kept is None else by_label(kept, spec).all(1)
-            return by_label(guess, spec), by_label(true.long(), spec), kept
+            known = spec.known(align(y_pred, y_true))
+            true = by_label(
+                true.long() if known is None else true.float().where(known, math.nan), spec
+            )
+            kept = _whole_rows(None if kept is None else by_label(kept, spec), true)
+            return by_label(guess, spec), true, kept
         return guess, true.reshape(-1, 1), None if kept is None else kept.flatten()
 
     def _try(self, guess: Tensor, true: Tensor, as_they_are: bool) -> bool:
@@ -247,6 +269,16 @@ class SklearnMetric(RowMetric):
 
     def _finish(self, y_pred: Any, y_true: Any, weight: Any) -> Any:
         y_pred, y_true, weight = y_pred[weight > 0], y_true[weight > 0], weight[weight > 0]
+        if self._averages_columns and y_true.shape[1] > 1 and (gaps := np.isnan(y_true)).any():
+            # The function would average its columns, so here each has the rows that it knows.
+            scores = [
+                self._finish(y_pred[:, [index]], y_true[:, [index]], weight * ~missing)
+                for index, missing in enumerate(gaps.T)
+                if len(np.unique(y_true[~missing, index])) > self._ranks
+            ]
+            return np.mean(scores) if scores else np.nan
+        if not len(weight):
+            return np.nan
         factor = 1.0
         if np.isnan(y_pred).any() or not (self._ranks or np.isfinite(y_pred).all()):
             # scikit-learn would raise. The log still needs the result's shape.
@@ -332,6 +364,17 @@ class TorchMetric(Metric):
         if not self._tried:
             self._try()
             self._tried = True
+
+    def _update_known(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
+        wanted = {(wants.family, wants.task) for _, wants in self._fed}
+        if not spec.can_miss(y_true) or spec.scale is None:
+            super()._update_known(y_pred, y_true, weight, spec)
+        elif wanted == {("classification", "Multilabel")} and spec.kind != "categorical":
+            self._update(y_pred, y_true.nan_to_num(ignored_label(self.metric)), weight, spec)
+        elif wanted <= MASKED and spec.kind != "regression":
+            self._update(y_pred, y_true, weight, spec)
+        else:
+            super()._update_known(y_pred, y_true, weight, spec)
 
     def _try(self) -> None:
         """Refuse a result that cannot be logged now, and not after a whole pass."""

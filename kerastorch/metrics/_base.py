@@ -17,6 +17,7 @@ from kerastorch._base.tree import describe, named_leaves
 from kerastorch._devices.precision import at_least_float32
 from kerastorch._migrations.metrics import metric_attributes
 from kerastorch.losses._keras_arguments import check_dtype
+from kerastorch.losses._missing import known_part, needs_whole_rows, weighing_entries
 from kerastorch.losses._order import (
     check_call_order,
     check_probabilities,
@@ -72,6 +73,9 @@ class Metric:
     _several = False  # Its result is a vector, so its name is not its log key.
     _of_classes = False  # Shows that the targets are labels, where the loss does not.
     _target_first: bool | None = None  # Where the names of update_state's parameters do not tell.
+    _masks_nan = False  # It leaves missing targets out by itself.
+    _weighs_entries = False  # It is a mean of values, which may be one for each entry.
+    _is_entrywise: bool | None = None  # `known_part` finds that out.
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or self.name or snake_case(type(self).__name__)
@@ -134,6 +138,24 @@ class Metric:
             is_first = self._target_first
         self.update_state(*((y_true, y_pred) if is_first else (y_pred, y_true)), **options)
 
+    def _update_known(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
+        """`_update`, for targets of which some may be missing."""
+        if not spec.can_miss(y_true):
+            return self._update(y_pred, y_true, weight, spec)
+        spec = replace(spec, skips_nan=False)
+
+        def score(metric: Metric, output: Any, target: Tensor) -> Any:
+            metric.reset_state()
+            metric._update(output, target, None, spec)
+            return metric.result()
+
+        known = known_part(self, score, y_pred, y_true, weight)
+        if known.mask is not None and not self._weighs_entries:
+            raise needs_whole_rows(f"the metric {self.name!r}")
+        with weighing_entries(f"the metric {self.name!r}", known):
+            if len(known.y_true):
+                self._update(*known[:2], known.masked_weight(), spec)
+
     def _log_names(self) -> list[str]:
         """Return the names of its values, as far as they are known before it has any."""
         return [self.name]
@@ -175,6 +197,7 @@ class BuiltIn(Metric):
     from_logits: bool | None = None
     _mergeable = True
     _per_sample = True
+    _masks_nan = True
     _target_first = True  # A subclass has its parent's order, unless its names say otherwise.
     _assumed: Scale | None = None  # What a direct call is taken to give. Presets take logits.
     _order: OrderGuard = "checked"
@@ -253,6 +276,10 @@ class BuiltIn(Metric):
         spec.targets_checked = told.targets_checked
         if must_check:  # Only now, so that a metric that assumes nothing has raised its own error.
             self._check_scale(y_pred, y_true, told)
+
+    def _update_known(self, y_pred: Any, y_true: Any, weight: Any, spec: OutputSpec) -> None:
+        update = self._update if self._masks_nan and self._is_plain() else super()._update_known
+        update(y_pred, y_true, weight, spec)
 
     def _is_plain(self) -> bool:
         """Say whether `update_state` is ours, so that `_add` may be called in its place."""

@@ -36,7 +36,9 @@ class LossMetric(SumMetric):
         if isinstance(loss, TorchLoss):
             y_pred = estimates(y_pred, spec, self.name) if spec.quantiles else y_pred
             ignored = -100 if loss.ignore_index is None else loss.ignore_index
-            spec = OutputSpec(loss.kind, loss.scale, loss.class_axis, ignored)
+            spec = OutputSpec(
+                loss.kind, loss.scale, loss.class_axis, ignored, skips_nan=spec.skips_nan
+            )
             if (place := device_of(loss.module)) not in (None, y_pred.device):
                 move([loss.module], place or y_pred.device, y_pred.device)
         elif loss.fixed_scale and loss.scale in ("logits", "probabilities"):
@@ -130,13 +132,14 @@ class _OfLoss(SumMetric):
         read = replace(spec, kind=loss._kind, scale=loss._scale)
         ignored = getattr(loss, "ignore_class", None)
         if ignored is not None and y_true.shape != y_pred.shape:
-            y_true = y_true.long().masked_fill(y_true.long() == ignored, spec.ignore_index)
+            y_true = y_true if spec.can_miss(y_true) else y_true.long()
+            y_true = y_true.masked_fill(y_true == ignored, spec.ignore_index)
         if loss._kind == "categorical":
             read.class_axis = spec.class_axis if getattr(loss, "axis", -1) == -1 else loss.axis  # type: ignore[assignment]
             if spec.kind != "categorical":  # No loss has checked that they are classes.
                 replace(read, kind=None).labels(y_pred, y_true)
         values, kept = loss._values(y_pred, y_true, read)
-        if kept is None and spec.kind == "binary" and loss._by_element:
+        if spec.kind == "binary" and loss._by_element:
             kept = spec.kept_flags(align(y_pred, y_true))
         return total_and_count(values if kept is None else values.where(kept, 0), weight, kept)
 

@@ -56,7 +56,7 @@ class Sum(_OfValues):
 class MeanMetricWrapper(SumMetric):
     """The mean of `fn(y_true, y_pred, **kwargs)`, which returns one value a sample."""
 
-    _per_sample = False
+    _per_sample, _masks_nan, _weighs_entries = False, False, True
 
     def __init__(
         self, fn: Callable[..., Any], name: str | None = None, dtype: Any = None, **kwargs: Any

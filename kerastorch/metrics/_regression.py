@@ -11,9 +11,15 @@ from torch import Tensor
 from kerastorch._base.messages import check_choice, check_count
 from kerastorch._devices.transfer import to_float64
 from kerastorch._migrations.metrics import cosine_state, moment_totals
-from kerastorch.losses._loss import EPSILON
+from kerastorch.losses._loss import EPSILON, LinedUp
 from kerastorch.losses._spec import OutputSpec, align, spread
-from kerastorch.metrics._base import OrderGuard, SumMetric, estimates, total_and_count
+from kerastorch.metrics._base import (
+    OrderGuard,
+    SumMetric,
+    estimates,
+    position_weights,
+    total_and_count,
+)
 from kerastorch.metrics._sums import Floats, Sums
 
 
@@ -24,7 +30,7 @@ class _MeanError(SumMetric):
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         y_pred = estimates(y_pred, spec, self.name)
         y_true = align(y_pred, y_true)
-        kept = spec.kept_flags(y_true) if spec.kind == "binary" else None
+        kept = spec.kept_values(y_true)
         if not (y_true.is_floating_point() or y_true.is_complex()):
             y_true = y_true.to(y_pred.dtype)
         errors = self._error(y_pred - y_true, y_true)
@@ -66,10 +72,10 @@ class MeanAbsolutePercentageError(_MeanError):
         return 100 * difference.abs() / y_true.abs().clamp(min=EPSILON)
 
 
-def _aligned(y_pred: Tensor, y_true: Tensor, spec: OutputSpec, user: str) -> tuple[Tensor, Tensor]:
+def _aligned(y_pred: Tensor, y_true: Tensor, spec: OutputSpec, user: str) -> LinedUp:
     _check_real(y_pred, y_true)
     y_pred = estimates(y_pred, spec, user)
-    return y_pred, align(y_pred, y_true).to(y_pred.dtype)
+    return spec.without_missing(y_pred, align(y_pred, y_true).to(y_pred.dtype))
 
 
 class CosineSimilarity(SumMetric):
@@ -94,10 +100,13 @@ class CosineSimilarity(SumMetric):
         super().load_state_dict(cosine_state(state, self.axis))
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
-        y_pred, y_true = _aligned(y_pred, y_true, spec, self.name)
+        y_pred, y_true, known = _aligned(y_pred, y_true, spec, self.name)
         if self.axis not in (None, spec.class_axis or -1):
             spec = replace(spec, class_axis=self.axis)
-        return total_and_count(spec.cosines(y_pred, y_true), weight)
+        kept = (
+            None if known is None else known.any(-1 if spec.class_axis is None else spec.class_axis)
+        )
+        return total_and_count(spec.cosines(y_pred, y_true), weight, kept)
 
 
 class _Correlation(SumMetric):
@@ -109,17 +118,24 @@ class _Correlation(SumMetric):
         self._per_sample = axis != 0
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
-        y_pred, y_true = _aligned(y_pred, y_true, spec, self.name)
+        y_pred, y_true, known = _aligned(y_pred, y_true, spec, self.name)
         if self.axis != 0 and y_pred.shape[self.axis] == 1:
             raise ValueError(
                 f"{self.name} correlates along axis {self.axis}, but the output has shape "
                 f"{tuple(y_pred.shape)}. To correlate over the data, pass scipy.stats.pearsonr."
             )
-        means = [one.mean(self.axis, keepdim=True) for one in (y_pred, y_true)]
+
+        def mean(values: Tensor) -> Tensor:
+            if known is None:
+                return values.mean(self.axis, keepdim=True)
+            return (values * known).sum(self.axis, True) / known.sum(self.axis, True)
+
+        means = mean(y_pred), mean(y_true)
         a, b = y_pred - means[0], y_true - means[1]
-        covariance, first, second = (one.mean(self.axis) for one in (a * b, a * a, b * b))
-        gap = (means[0] - means[1]).squeeze(self.axis)
-        return total_and_count(covariance / self._scale(first, second, gap), weight)
+        scale = self._scale(mean(a * a), mean(b * b), means[0] - means[1])
+        values = (mean(a * b) / scale).squeeze(self.axis)
+        kept = None if known is None else known.sum(self.axis) > 1  # One pair has no correlation.
+        return total_and_count(values if kept is None else values.where(kept, 0), weight, kept)
 
     def _scale(self, first: Tensor, second: Tensor, gap: Tensor) -> Tensor:
         raise NotImplementedError
@@ -182,13 +198,13 @@ class Moments(Sums):
 def _explained_shares(totals: Floats) -> tuple[Floats, Floats]:
     """Return each column's R², and its variance times its weight."""
     weight, total, squares, errors, _ = totals
-    if not weight.all() or np.isnan(errors).any():
+    if not weight.any() or np.isnan(errors).any():
         return np.full_like(weight, math.nan), np.ones_like(weight)
-    variance = squares - total**2 / weight
+    variance = squares - total**2 / np.where(weight != 0, weight, 1)
     varies = variance > 1e-14 * squares
     # As in scikit-learn, a constant target scores 1 if it is met exactly, and else 0.
     shares = np.where(varies, 1 - errors / np.where(varies, variance, 1), errors == 0)
-    return shares, variance * varies
+    return np.where(weight != 0, shares, math.nan), variance * varies
 
 
 class R2Score(SumMetric):
@@ -214,10 +230,13 @@ class R2Score(SumMetric):
         self._several = class_aggregation is None
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
+        y_pred = estimates(y_pred, spec, self.name)
+        y_pred, y_true, known = spec.without_missing(y_pred, align(y_pred, y_true))
+        weight = weight if known is None else position_weights(known, weight, known)
         rows = (
             len(y_pred) if weight is None else (weight != 0).reshape(len(weight), -1).any(1).sum()
         )
-        return _moments(estimates(y_pred, spec, self.name), y_true, weight), rows
+        return _moments(y_pred, y_true, weight), rows
 
     def _finish(self, *totals: Floats) -> Any:
         (shares, variances), rows = _explained_shares(totals[0]), totals[1]
@@ -225,6 +244,8 @@ class R2Score(SumMetric):
             shares = 1 - (1 - shares) * (rows - 1) / (rows - self.num_regressors - 1)
         if self.class_aggregation is None:
             return shares
+        if (is_scored := totals[0][0] != 0).any():  # A column may have no target that is known.
+            shares, variances = shares[is_scored], variances[is_scored]
         by_variance = self.class_aggregation != "uniform_average" and variances.any()
         return np.average(shares, weights=variances if by_variance else None)
 

@@ -75,7 +75,10 @@ class Rescaled(Metric):
         if differ_by_a_column(y_pred, y_true):
             y_true = y_true.reshape(y_pred.shape)
         y_pred, y_true = map_tensors(self._rescaled, (y_pred, y_true))
-        self._inner._update(y_pred, y_true, map_tensors(to_float64, weight), spec)
+        update = self._inner._update_known if spec.skips_nan else self._inner._update
+        update(y_pred, y_true, map_tensors(to_float64, weight), spec)
+
+    _update_known = _update
 
     def _merged(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         return self._inner._merged(states)

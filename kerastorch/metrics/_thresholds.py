@@ -208,4 +208,5 @@ class Overlap(NamedTuple):
         if spec.kind == "binary" or self.num_classes == 2:
             # Cut to whole numbers, every probability would be class 0.
             y_pred = y_pred > (0 if spec.scale in _UNBOUNDED else 0.5)
-        return y_pred.long(), align(y_pred, true).long(), None
+        true = align(y_pred, true)
+        return y_pred.long(), true.long(), spec.known(true)

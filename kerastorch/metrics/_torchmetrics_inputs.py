@@ -18,6 +18,13 @@ from kerastorch.metrics._torchmetrics import stateful_parts
 Pair = tuple[Tensor, Tensor]
 _RANKS = ("AUROC", "AveragePrecision", "LogAUC", "EER", "RankingLoss", "CoverageError")
 
+# The families and tasks whose inputs `prepare` rids of padding and of missing targets.
+MASKED = {
+    ("classification", "Binary"),
+    ("classification", "Multiclass"),
+    ("segmentation", "one-hot"),
+}
+
 
 class Wants(NamedTuple):
     """Metrics that agree in this take the same inputs."""
@@ -51,6 +58,19 @@ def check_can_be_fed(metric: Any) -> None:
                 "compile() can give a metric only an output and its target. Update it yourself, "
                 "in a subclass of kerastorch.metrics.Metric or in your own test_step."
             )
+
+
+def ignored_label(metric: Any) -> int:
+    """Return the label that a multi-label metric leaves out. One that has none is given one."""
+    parts = _innermost(metric)
+    labels = {part.ignore_index for part in parts} - {None} or {-100}
+    if len(labels) > 1:
+        raise ValueError(
+            f"The metrics of one collection ignore {labels}. Give them one ignore_index."
+        )
+    for part in parts:
+        part.ignore_index = min(labels)
+    return int(min(labels))
 
 
 def wants_of(metric: Any) -> Wants:

@@ -354,7 +354,22 @@ def keras_optimizers():
     return found
 
 
+def missing_targets():
+    """Some workers' shares of a batch have no target at all."""
+    x, _, weight = data()
+    y, found = x[:, :3].masked_fill(x[:, 1:] > 0, torch.nan), {}
+    y[weight < 1] = torch.nan
+    for name, loss, window in [("name", "mse", 1), ("torch", nn.L1Loss(), 2)]:
+        model = kt.Model(network(), "cpu")
+        options = {"ignore_index": torch.nan, "gradient_accumulation_steps": window}
+        model.compile("sgd", loss, ["r2", Largest()], learning_rate=0.1, **options)
+        model.fit(x, y, 5, 2, shuffle=False, verbose=0)
+        found[name] = outcome(model)
+    return found
+
+
 ALIKE = [
+    missing_targets,
     everything,
     padding,
     padding_with_accumulation,

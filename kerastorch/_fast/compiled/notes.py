@@ -23,7 +23,10 @@ class RecordingTracker(Tracker):
         self.notes: list[Note] = []
         # Any other metric is Python of its own, and gets the outputs after the step.
         self.sums_metrics = all(
-            isinstance(one.metric, SumMetric) and one.metric._is_plain() for one in self.metrics
+            isinstance(one.metric, SumMetric)
+            and one.metric._is_plain()
+            and (one.metric._masks_nan or not one.head.metric_spec().skips_nan)
+            for one in self.metrics
         )
 
     def add(self, key: Key, mean: Any, count: Any) -> None:
@@ -45,7 +48,7 @@ class RecordingTracker(Tracker):
                 output.detach(),
                 target,
                 weights if tracked.weighted else None,
-                tracked.metric._told(head.spec),
+                tracked.metric._told(head.metric_spec()),
             )
             # A stack adds up the "sum" notes of its steps, which would spoil the origins of R².
             call = "sum" if tracked.metric._sums_class is Sums else "row"
