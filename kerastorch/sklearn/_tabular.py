@@ -1,25 +1,25 @@
 """`TabularClassifier` and `TabularRegressor`, and the folds of their members."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import validate_data
 
 from kerastorch import device_capabilities
 from kerastorch._base.messages import check_count, check_number
 from kerastorch.callbacks import EarlyStopping, WeightAveraging
 from kerastorch.networks import TabularEnsemble, TabularModel
 from kerastorch.sklearn._classifier import TorchClassifier
-from kerastorch.sklearn._estimator import Given, TorchEstimator
+from kerastorch.sklearn._estimator import Given
 from kerastorch.sklearn._regressor import TorchRegressor
 from kerastorch.sklearn._rows import Rows, check_some_weight, hold_out
-from kerastorch.sklearn._tabular_columns import RawTable, read_table
 from kerastorch.sklearn._tabular_encoding import encode, follow_tails, learn_encoding
 from kerastorch.sklearn._tabular_linear import LinearProblem, fit_linear
+from kerastorch.sklearn._tabular_reading import RawTable, TableEstimator
 
 _LOGITS_OF: dict[str, Any] = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
 _NEARLY_LINEAR = 0.1  # The share of the target's variance that the linear model may leave.
@@ -42,7 +42,7 @@ def _is_auto(value: Any) -> bool:
     return isinstance(value, str) and value == "auto"
 
 
-class TabularEstimator(TorchEstimator):
+class TabularEstimator(TableEstimator):
     """What the two change in `TorchClassifier` and `TorchRegressor`."""
 
     @available_if(lambda self: False)  # type: ignore[untyped-decorator]
@@ -78,11 +78,6 @@ class TabularEstimator(TorchEstimator):
             check_count("epochs, unless it is 'auto',", params["epochs"], 0)
         groups = None if has_folds else groups
         super()._check_values({**params, "epochs": 0}, held_out, groups, partial)
-
-    def _check_x(self, X: Any, reset: bool) -> RawTable:
-        table = read_table(X)
-        validate_data(self, X, reset=reset, skip_check_array=True)
-        return table
 
     def _split(self, rows: Rows, groups: Any, params: dict[str, Any]) -> tuple[Rows, Rows | None]:
         seed, count, total = self._fitted.seed, params["members"], len(rows.y)
@@ -155,6 +150,7 @@ class TabularEstimator(TorchEstimator):
             *(rows.x["numbers"], rows.x["levels"], self._encoding["n_levels"]),
             *(self._targets(rows.y), width, self._choose_loss(width, None)),
             *(weight.reshape(count, -1), trains),
+            groups=[one["levels"] for one in self._encoding["categories"]],
         )
         numbers, levels, bias, loss = fit_linear(problem)
         network.set_linear(numbers, levels, bias, math.sqrt(loss) if problem.loss == "mse" else 1.0)
@@ -183,7 +179,8 @@ class TabularEstimator(TorchEstimator):
     def _rows_a_batch(self) -> int:
         network: Any = self.model_.module
         widest = network.members * max(len(network.gain), network.weights[0].shape[1])
-        levels = len(self._encoding["categories"]) * len(network.linear_bias)
+        levels = sum(one.get("width", 1) for one in self._encoding["categories"])
+        levels *= len(network.linear_bias)
         return int(max(_VALUES_A_BATCH // (network.bin_slopes.numel() + widest + levels), 16))
 
     def _to_predict(self, X: Any) -> tuple[Any, int | None]:
@@ -213,14 +210,16 @@ def _joined(first: Rows, second: Rows) -> Rows:
 class TabularClassifier(TabularEstimator, TorchClassifier):
     """A classifier for a raw table, which needs no preprocessing and no tuning.
 
-    `X` is a pandas or polars frame, or an array, of numbers on any scale, text, categories,
-    booleans and dates, with any missing values. `y` is binary, multi-class or multi-label.
+    `X` is a pandas or polars frame, an array or a list of dicts, as `preprocessing.Table` reads it:
+    numbers on any scale, categories, dates and free text, with any missing or stray cells. `y` is
+    binary, multi-class or multi-label.
 
     It trains a `kerastorch.networks.TabularEnsemble`. Each member holds out another fold of the
     rows, starts from a regularised linear model, and is kept as it was when the loss on the
     held-out folds was least.
 
     Args:
+        column_types: Overrules how some columns are read, as in `preprocessing.Table`.
         members, width, depth, dropout: How many networks there are, and their hidden layers.
         sparsity: How strongly columns that add little are dropped from the hidden layers.
         epochs: The most to train for. "auto" is 100, and fewer above 3,000 rows. With 0 the model
@@ -234,6 +233,7 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
 
     Attributes:
         model_, history_, classes_: As for `TorchClassifier`.
+        columns_: For each column's name, how it was read and whether it is used.
         epochs_, batch_size_: What "auto" came to.
 
     Example:
@@ -246,6 +246,7 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
     def __init__(
         self,
         *,
+        column_types: Mapping[Any, str] | None = None,
         members: int = 8,
         width: int = 64,
         depth: int = 2,
@@ -287,6 +288,7 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
     def __init__(
         self,
         *,
+        column_types: Mapping[Any, str] | None = None,
         members: int = 8,
         width: int = 64,
         depth: int = 2,
@@ -318,8 +320,8 @@ def _rows_that_count(rows: Rows) -> tuple[Rows, NDArray[Any]]:
     weight = np.ones(len(rows.y)) if rows.weight is None else rows.weight
     places = np.flatnonzero(weight)
     inputs = np.zeros(len(places), np.int64)
-    for column in rows.x.columns:
-        values, ranks = np.unique(column.values[places], return_inverse=True)
+    for column in (one for each in rows.x.columns for one in np.atleast_2d(each.values.T)):
+        values, ranks = np.unique(column[places], return_inverse=True)
         inputs = np.unique(inputs * len(values) + ranks, return_inverse=True)[1]
         if inputs.max() + 1 == len(places):
             break

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 
-from kerastorch.sklearn._tabular_columns import RawColumn
+from kerastorch.preprocessing._table_records import Column
 
 Encoding = dict[str, Any]
 # These three are in units of a column's range, from its least ordinary value to its greatest.
@@ -19,20 +19,19 @@ _WILD = 20  # Beyond this, the value is a slip or a code such as -999, and count
 _TAIL = 100  # In place of both, above a long tail, if the target is nearly linear.
 _LONG = 10  # A long tail is so many times the distance between the quartiles.
 _FREQUENT_ROWS, _FREQUENT_LEVELS = 10, 256  # The hidden layers would memorise rarer levels.
+_WORD_ROWS = 4  # A word needs so many times a level's rows, or words would crowd the levels out.
 _FEW_VALUES = 32  # The network has a bin for each of so many.
 _JUMPS = 1.5  # Chance gives a median squared jump of 0.45 to 1 times the noise.
 _ROUGH = 0.2  # Values in no order give 0.9 times the variance of their means, and a curve about 0.
 
 
-def learn_encoding(columns: list[RawColumn], y: NDArray[Any]) -> Encoding:
+def learn_encoding(columns: list[Column], y: NDArray[Any]) -> Encoding:
     """Learn each column's scale or levels. Level 0 stands for all that were seen once or never."""
-    columns = [one.as_written() for one in columns]
-    kinds = [None if np.isnan(one.values).all() else one.kind for one in columns]
     numbers: list[dict[str, Any]] = []
     categories: list[dict[str, Any]] = []
     # An indicator for each of the commonest classes, or else ranks, which no outlier sways.
     targets = y[:, None] == np.argsort(-np.bincount(y))[:8] if y.ndim == 1 else rankdata(y, axis=0)
-    for place, part in enumerate(_parts(columns, kinds)):
+    for place, part in enumerate(_parts(columns)):
         source: dict[str, Any] = {"part": place}
         if part.kind == "number":
             scaling = _learn_scaling(part.values, y)
@@ -42,8 +41,11 @@ def learn_encoding(columns: list[RawColumn], y: NDArray[Any]) -> Encoding:
                 source["scaling"] = scaling
         part = _as_category(part, source)
         # The first count is of the missing values, which are a level too.
-        counts = np.bincount(np.nan_to_num(part.values + 1).astype(np.int64))
-        kept = np.flatnonzero((counts > 1) & (counts < counts.sum()))
+        counts = np.bincount(np.nan_to_num(part.values + 1).astype(np.int64).ravel())
+        if part.kind == "text":
+            source["width"], counts[0] = part.values.shape[1], 0
+        kept = np.flatnonzero((counts > 1) & (counts < len(y)))
+        counts = counts // _WORD_ROWS if part.kind == "text" else counts
         if len(kept):
             texts = [part.texts[index - 1] if index else None for index in kept.tolist()]
             categories.append({**source, "texts": texts, "counts": counts[kept]})
@@ -52,7 +54,7 @@ def learn_encoding(columns: list[RawColumn], y: NDArray[Any]) -> Encoding:
     for one in categories:
         one["levels"], numbered = np.split(numbered, [len(one["texts"])])
     return {
-        "kinds": kinds,
+        "kinds": [one.kind for one in columns],
         "numbers": numbers,
         "categories": categories,
         "n_levels": len(counts),
@@ -67,47 +69,43 @@ def follow_tails(encoding: Encoding) -> None:
             scaling["ceiling"] = scaling["high"] + _TAIL * (scaling["high"] - scaling["low"])
 
 
-def encode(encoding: Encoding, columns: list[RawColumn]) -> dict[str, NDArray[Any]]:
-    parts, rows = list(_parts(columns, encoding["kinds"])), len(columns[0].values)
+def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]:
+    parts, rows = list(_parts(columns)), len(columns[0].values)
     numbers = np.empty((rows, len(encoding["numbers"])), np.float32)
     for index, one in enumerate(encoding["numbers"]):
         values, scaling = parts[one["part"]].values, one["scaling"]
         values = np.where(_is_ordinary(values, scaling), values, scaling["median"])
         values = values.clip(scaling["floor"], scaling["ceiling"])
         numbers[:, index] = (values - scaling["mean"]) / scaling["scale"]
-    levels = np.empty((rows, len(encoding["categories"])), np.int64)
-    for index, one in enumerate(encoding["categories"]):
+    levels = [np.empty((rows, 0), np.int64)]
+    for one in encoding["categories"]:
         part = _as_category(parts[one["part"]], one)
         known = dict(zip(one["texts"], one["levels"].tolist(), strict=True))
         table = np.array([known.get(text, 0) for text in (None, *part.texts)])
-        levels[:, index] = table[np.nan_to_num(part.values + 1).astype(np.int64)]
-    return {"numbers": numbers, "levels": levels}
+        levels.append(table[np.nan_to_num(part.values + 1).astype(np.int64)])
+    return {"numbers": numbers, "levels": np.column_stack(levels)}
 
 
-def _as_kind(column: RawColumn, kind: Any) -> RawColumn:
-    column = column.as_written() if kind == "number" else column
-    if kind is None or np.isnan(column.values).all():  # An empty column's type means nothing.
-        return RawColumn(column.name, kind or "number", np.full(len(column.values), np.nan))
-    if (column.kind, kind) == ("number", "text"):
-        return column.as_text()
-    if column.kind != kind:
-        example = f", such as {column.texts[-1]!r}" if column.texts else ""
-        raise TypeError(
-            f"Column {column.name} has values of the kind {column.kind!r}{example}, but those "
-            f"in training were of the kind {kind!r}. Convert it to the type that it had then."
-        )
-    return column
+def column_of_parts(encoding: Encoding) -> NDArray[Any]:
+    """Return for each of `_parts` the place of the column that it comes from."""
+    counts = [5 if kind == "date" else 1 for kind in encoding["kinds"]]
+    return np.repeat(np.arange(len(counts)), counts)
 
 
-def _parts(columns: list[RawColumn], kinds: list[Any]) -> Iterator[RawColumn]:
+def used_columns(encoding: Encoding) -> set[int]:
+    parts = [one["part"] for one in (*encoding["numbers"], *encoding["categories"])]
+    return set(column_of_parts(encoding)[parts].tolist())
+
+
+def _parts(columns: list[Column]) -> Iterator[Column]:
     """Yield the columns, with each date as a trend, a season, a time of day and a weekday."""
-    for column in map(_as_kind, columns, kinds):
+    for column in columns:
         days = column.values
         if column.kind == "date":
             season = 2 * np.pi * np.floor(days) / 365.2425
             for values in (days, np.sin(season), np.cos(season), (days % 1).round(8)):
-                yield RawColumn(column.name, "number", values)
-            yield RawColumn(column.name, "text", np.floor(days) % 7, list("4560123"))
+                yield Column(column.name, "number", values)
+            yield Column(column.name, "category", np.floor(days) % 7, list("4560123"))
         else:
             yield column
 
@@ -164,7 +162,7 @@ def _acts_as_code(values: NDArray[Any], targets: NDArray[Any]) -> bool:
     """Say whether the target jumps from one value to the next, as it does for a shop's number."""
     known = np.isfinite(values)
     distinct, level, counts = np.unique(values[known], return_inverse=True, return_counts=True)
-    if not _FEW_VALUES < len(counts) <= len(level) / 3 or (distinct % 1).any():
+    if not _FEW_VALUES < len(counts) <= len(level) / 2 or (distinct % 1).any():
         return False
     means = np.column_stack([np.bincount(level, one) / counts for one in targets[known].T])
     noise = ((targets[known] - means[level]) ** 2).sum() / (len(level) - len(counts))
@@ -173,9 +171,15 @@ def _acts_as_code(values: NDArray[Any], targets: NDArray[Any]) -> bool:
     return bool(beyond_chance and np.median(jumps) > _ROUGH * means.var(0).sum())
 
 
-def _as_category(column: RawColumn, source: dict[str, Any]) -> RawColumn:
+def _as_category(column: Column, source: dict[str, Any]) -> Column:
     """Return texts and codes as they are, and for other numbers whether they are missing."""
+    if column.kind != "number":
+        return column
     if "scaling" not in source:
-        return column.as_text()
+        distinct, places = np.unique(column.values, return_inverse=True)
+        texts = [str(int(one) if one.is_integer() else one) for one in distinct.tolist()]
+        return Column(
+            column.name, "category", np.where(np.isnan(column.values), np.nan, places), texts
+        )
     values = np.where(_is_ordinary(column.values, source["scaling"]), 0.0, np.nan)
-    return RawColumn(column.name, "text", values, ["present"])
+    return Column(column.name, "category", values, ["present"])

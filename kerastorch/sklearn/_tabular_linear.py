@@ -32,13 +32,15 @@ class LinearProblem:
     loss: str
     weight: Array  # One column, or one for each output.
     trains: Array  # Booleans, a column for each member. The other rows are its validation data.
+    groups: list[Array]  # The levels of each category, or the words of a text.
 
 
 def fit_linear(problem: LinearProblem) -> tuple[Array, Array, Array, float]:
     """Return the effects of the numbers and the levels, the bias, and the mean validation loss."""
     solver, width = _Solver(problem), problem.numbers.shape[1]
-    groups = [np.unique(column[column > 0]) for column in problem.levels.T]
-    rare = [g for g in groups if len(g) > max(_SPARSE_LEVELS, len(problem.y) / _SPARSE_ROWS)]
+    rare = [
+        g for g in problem.groups if len(g) > max(_SPARSE_LEVELS, len(problem.y) / _SPARSE_ROWS)
+    ]
     penalty = np.ones(width + 1 + problem.n_levels)  # For the numbers, the bias and the levels.
     shared = np.arange(len(penalty)) != width
     penalty[width] = 1e-3  # Enough to keep the bias of an absent class finite.

@@ -1,0 +1,90 @@
+"""The tabular estimators' side of `preprocessing.Table`: what was read, and what is used of it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.utils.validation import validate_data
+
+from kerastorch._migrations.tables import upgrade_table
+from kerastorch.preprocessing import Table
+from kerastorch.preprocessing._table_records import Column, ColumnInfos, describe_columns
+from kerastorch.sklearn._estimator import TorchEstimator
+from kerastorch.sklearn._inputs import DatasetRows, Inputs
+from kerastorch.sklearn._rows import Rows, check_some_weight
+from kerastorch.sklearn._tabular_encoding import Encoding, used_columns
+
+
+@dataclass
+class RawTable:
+    columns: list[Column]
+    folds: NDArray[Any] | None = None  # For each row, the member that validates on it.
+
+    def __len__(self) -> int:
+        return len(self.columns[0].values)
+
+    def take(self, index: NDArray[Any]) -> "RawTable":
+        return RawTable([replace(one, values=one.values[index]) for one in self.columns])
+
+
+class TableEstimator(TorchEstimator):
+    """An estimator whose `X` a `Table` reads. Its rows reach the later steps as a `RawTable`."""
+
+    _table: Table
+    _encoding: Encoding
+
+    @property
+    def columns_(self) -> ColumnInfos:
+        """For each column's name, how it was read and whether it is used. It prints as a table."""
+        self._check_fitted()
+        return describe_columns(self._table.rules)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _with_plain_table(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        upgrade_table(vars(self))
+        if "_table" in vars(self):
+            stored, self._table = vars(self)["_table"], Table()
+            self._table.column_types, self._table.rules = stored["column_types"], stored["rules"]
+
+    def _stored_state(self) -> dict[str, Any]:
+        return _with_plain_table(super()._stored_state())
+
+    def _train(self, *args: Any, **kwargs: Any) -> None:
+        super()._train(*args, **kwargs)
+        used = used_columns(self._encoding)
+        for place, rule in enumerate(self._table.rules):
+            if rule["used"] and place not in used:
+                rule |= {"used": False, "reason": "too few training rows differ or agree in it"}
+
+    def _check_x(self, X: Any, reset: bool) -> Any:
+        if isinstance(X, DatasetRows) and isinstance(X._parts(0)[0], dict):
+            X = [X._parts(row)[0] for row in range(len(X))]  # A list of records, not of samples.
+        frame = self._new_table()._read(dict(X) if isinstance(X, Inputs) else X)
+        if not reset:
+            return RawTable(self._table._columns(frame))
+        # scikit-learn keeps names only if all are text, and refuses a mix.
+        is_text = all(isinstance(name, str) for name in frame.columns)
+        unnamed = np.empty((0, frame.shape[1]))
+        validate_data(self, frame if is_text else unnamed, skip_check_array=True)
+        return frame
+
+    def _new_table(self) -> Table:
+        return Table(self._settings()["column_types"])
+
+    def _rows(self, x: Any, y: Any, weight: Any, suffix: str) -> Rows:
+        rows = super()._rows(x, y, weight, suffix)
+        if isinstance(x, RawTable):
+            return rows
+        check_some_weight("training", rows.weight)
+        counted = slice(None) if rows.weight is None else rows.weight > 0
+        self._table = self._new_table()
+        self._table._decide(x.iloc[counted], rows.y[counted])
+        return replace(rows, x=RawTable(self._table._columns(x)))
+
+
+def _with_plain_table(state: dict[str, Any]) -> dict[str, Any]:
+    return state | {"_table": state["_table"].state_dict()} if "_table" in state else state
