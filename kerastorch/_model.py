@@ -13,9 +13,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from kerastorch import _checks, _fast, _legacy, _pickling, _saving
-from kerastorch._assembly import fitting, single_call
+from kerastorch._assembly import adapting, fitting, single_call
 from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments
+from kerastorch._assembly.labels import ClassIds
 from kerastorch._assembly.loss_weights import LossWeights
 from kerastorch._base.every import Every
 from kerastorch._base.layers import find_layer
@@ -53,6 +54,7 @@ from kerastorch.typing import (
     OptimizerLike,
     Outputs,
     PathLike,
+    Preprocessors,
     SchedulerLike,
     Scores,
     Verbose,
@@ -146,6 +148,10 @@ class Model:
     `sync_batch_norm` replaces the module's BatchNorm layers by ones that see all workers' rows.
     `shard` divides the weights between the workers too: True, or the classes of the blocks.
 
+    `preprocessor` turns raw inputs into the module's, and `target_preprocessor` does the same for
+    the targets. Each is one of `kerastorch.preprocessing`, or a dict or tuple of them in the shape
+    of the data. `fit` adapts them on its training rows, and they are saved with the model.
+
     Example:
         >>> model = Model(torch.nn.Linear(3, 2), device="cpu")
         >>> model.compile("adam", "cross_entropy", ["accuracy"])
@@ -162,6 +168,8 @@ class Model:
         module: nn.Module = None,  # type: ignore[assignment]  # So that the error can say more.
         device: Device = "auto",
         *,
+        preprocessor: Preprocessors = None,
+        target_preprocessor: Preprocessors = None,
         sync_batch_norm: bool = False,
         shard: Shard = False,
         **unknown: NoReturn,
@@ -183,6 +191,8 @@ class Model:
                 PerformanceWarning,
             )
             module = module.module
+        preprocessor = adapting.checked("preprocessor", preprocessor)
+        target_preprocessor = adapting.checked("target_preprocessor", target_preprocessor)
         devices = resolve_devices(device, local_rank())
         # On a CPU torch has no such layer, and the script should run there all the same.
         if sync_batch_norm and devices[0].type not in ("cpu", "mps"):
@@ -191,6 +201,7 @@ class Model:
         distribute(module, shard, devices[0], workers, [self])
         learner = vars(self)[_LEARNER] = Learner(module, devices, workers, History)
         learner.shard = shard
+        learner.preprocessor, learner.target_preprocessor = preprocessor, target_preprocessor
         learner.move(devices, workers, self)
 
     if not TYPE_CHECKING:  # Or a type checker would accept any name.
@@ -216,6 +227,24 @@ class Model:
     @property
     def module(self) -> nn.Module:
         return _learner(self).module
+
+    @property
+    def preprocessor(self) -> Any:
+        """What turns raw inputs into the module's, nested as it was given, or None."""
+        return _learner(self).preprocessor
+
+    @preprocessor.setter
+    def preprocessor(self, value: Preprocessors) -> None:
+        _learner(self).preprocessor = adapting.checked("preprocessor", value)
+
+    @property
+    def target_preprocessor(self) -> Any:
+        """What turns raw targets into the module's, nested as it was given, or None."""
+        return _learner(self).target_preprocessor
+
+    @target_preprocessor.setter
+    def target_preprocessor(self, value: Preprocessors) -> None:
+        _learner(self).target_preprocessor = adapting.checked("target_preprocessor", value)
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -543,6 +572,31 @@ class Model:
         probabilities = Probabilities(setup.objective.losses if setup else None, activation)
         return _assembly(self).predict(data, verbose, steps, callbacks, probabilities, pad_value)
 
+    def predict_labels(
+        self,
+        x: Data,
+        batch_size: int | None = None,
+        verbose: Verbose = "auto",
+        steps: int | None = None,
+        callbacks: Callbacks = None,
+        *,
+        loader_options: Options = None,
+    ) -> Outputs:
+        """Return the most likely class of each sample. The arguments are those of `predict`.
+
+        The labels are those of `preprocessing.Labels`, of the image folder that the model trained
+        on, or of a Hugging Face model's `id2label`, and else ids from 0. A multi-label output gives
+        a 0 or a 1 for each label.
+
+        Example:
+            >>> Model(torch.nn.Identity()).predict_labels([[0.0, 2.0], [3.0, 1.0]], verbose=0)
+            array([1, 0])
+        """
+        data = DataArguments(x=x, batch_size=batch_size, loader_options=loader_options)
+        classes, steps = ClassIds(_learner(self)), as_count(steps)
+        ids = _assembly(self).predict(data, verbose, steps, callbacks, classes)
+        return classes.named(ids)
+
     def iter_predict(
         self,
         x: Data,
@@ -691,8 +745,8 @@ class Model:
         keras_names.refuse_shape(example)
         learner.lock.exclusive(learner.sync_frozen)
 
-        def run(x: Data) -> None:
-            next(_assembly(self).iterate(one_batch(x), None, alone=True))
+        def run(x: Data, is_raw: bool) -> None:
+            next(_assembly(self).iterate(one_batch(x, is_raw=is_raw), None, alone=True))
 
         if self.worker_rank == 0 or is_sharded(self.module):  # That runs only on all workers.
             text = learner.lock.exclusive(summary_of, learner, run, example, depth)

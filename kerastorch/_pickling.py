@@ -18,8 +18,9 @@ from kerastorch.callbacks import History
 from kerastorch.optimizers._scheduling import build_drivers
 from kerastorch.regularizers._penalty import penalty_for
 
-VERSION = 1
-_AS_THEY_ARE = ("missing", "history", "warned", "shard")  # Beside the `TrainingRecord`.
+VERSION = 2  # With preprocessors, which a release that reads version 1 would leave out.
+# Beside the `TrainingRecord`.
+_AS_THEY_ARE = ("missing", "history", "warned", "shard", "preprocessor", "target_preprocessor")
 
 
 def as_plain(learner: Learner) -> dict[str, Any]:
@@ -42,7 +43,8 @@ def as_plain(learner: Learner) -> dict[str, Any]:
             "rate_asked": updater.rate_asked,
         }
     weights = learner.family.weights_apart()
-    return {"version": VERSION, "weights": weights, **learner.record(), **plain}
+    version = VERSION if learner.preprocessors() else 1
+    return {"version": version, "weights": weights, **learner.record(), **plain}
 
 
 def from_plain(plain: dict[str, Any]) -> Learner:

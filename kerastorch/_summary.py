@@ -23,16 +23,16 @@ class _Calls:
 
 
 def summary_of(
-    learner: Learner, run: Callable[[Any], None], example: Any, depth: int | None
+    learner: Learner, run: Callable[[Any, bool], None], example: Any, depth: int | None
 ) -> str:
-    """`run` predicts on a batch. With no `example`, it gets a sample like the last fit's."""
+    """`run` predicts on a batch, raw or not. With no `example`, it is like the last fit's."""
     if example is not None:
-        return summarize(learner.module, lambda: run(example), depth)
+        return summarize(learner.module, lambda: run(example, True), depth)
     if learner.inputs is not None:
         sample = map_tensors(lambda empty: empty.new_ones(1, *empty.shape[1:]), learner.inputs)
         # A module may refuse made-up values, or a custom step may not have passed it these.
         with suppress(RuntimeError, ValueError, TypeError, IndexError, AssertionError):
-            text = summarize(learner.module, lambda: run(sample), depth)
+            text = summarize(learner.module, lambda: run(sample, False), depth)
             return text.replace("for this example", "for one sample")
     return summarize(learner.module, None, depth)
 

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from kerastorch._base.urls import Url
 from kerastorch.metrics import Metric
 from kerastorch.optimizers import Optimizer as KerasOptimizer
+from kerastorch.preprocessing import Preprocessor
 from kerastorch.schedules import Schedule
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "OptimizerLike",
     "Outputs",
     "PathLike",
+    "Preprocessors",
     "SchedulerLike",
     "Scores",
     "Verbose",
@@ -64,6 +66,8 @@ LossLike: TypeAlias = _Loss | Sequence[_Loss] | Mapping[str, _Loss]
 MetricsLike: TypeAlias = _Metrics | Sequence[_Metrics] | Mapping[str, _Metrics]
 #: A weight for each label, or "balanced"; or a dict of those by output.
 ClassWeight: TypeAlias = Literal["balanced"] | Mapping[Any, float | str | Mapping[Any, float]]
+#: One preprocessor, or a dict or tuple of them in the shape of the data. None skips a part.
+Preprocessors: TypeAlias = Preprocessor | Mapping[Any, Any] | Sequence[Any] | None
 #: "auto", a name, a GPU's number or a `torch.device`; or a list of these, one for each worker.
 Device: TypeAlias = str | int | torch.device | Sequence[str | int | torch.device]
 PathLike: TypeAlias = str | os.PathLike[str] | Url

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -12,10 +12,13 @@ import numpy as np
 from torch.nn.utils.rnn import PackedSequence
 
 from kerastorch import _checks, _fast
+from kerastorch._assembly.adapting import AsGiven, unadapted_if_untrained
+from kerastorch._assembly.labels import by_class_id
 from kerastorch._assembly.schedule_free import ScheduleFree
 from kerastorch._assembly.sharded import ShardedStep, check_settings
 from kerastorch._base.layers import activation_size, has_large_activations
 from kerastorch._base.messages import check_count
+from kerastorch._base.tree import leaves, map_leaves
 from kerastorch._data.arrays import few_rows
 from kerastorch._data.batch import Batch, BatchFormat, Source
 from kerastorch._data.class_names import for_training, renumbered
@@ -35,6 +38,12 @@ from kerastorch._engine.learner import Learner
 from kerastorch._engine.predictor import Predictor
 from kerastorch._engine.run import Validation
 from kerastorch._engine.step import Step, StepOptions
+from kerastorch._engine.target_units import (
+    RescalingTracker,
+    TargetUnits,
+    in_module_units,
+    scalers_of,
+)
 from kerastorch._families import Pass
 from kerastorch.callbacks._display import Display
 from kerastorch.callbacks._list import CallbackList
@@ -59,10 +68,31 @@ class Assembly:
         """Say whether code of the model's own may give a mapping of losses."""
         return self.overrides("compute_loss", "train_step")
 
-    def training(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def training(self) -> Iterator[None]:
         """Go round a call that trains, so that one which fails at once leaves no mark."""
         counters = self.learner.compiled().updater.counters
-        return forgetting_if_untrained(self.learner.columns, lambda: counters.batches_done)
+        with (
+            forgetting_if_untrained(self.learner.columns, lambda: counters.batches_done),
+            unadapted_if_untrained(self.learner, lambda: counters.batches_done),
+        ):
+            yield
+
+    def takes_targets_as_given(self) -> bool:
+        """Say whether steps run in the target's units, for a loss or metrics that need them.
+
+        The module's output is then turned back at once. A step of the user's may call the module
+        itself, so it always works in the module's units.
+        """
+        learner = self.learner
+        scalers = leaves(scalers_of(learner))
+        if not scalers or self.overrides("train_step", "test_step"):
+            return False
+        if learner.compiled().objective.module_loss and not self.overrides("compute_loss"):
+            return False
+        is_needed = self.overrides("compute_loss", "compute_metrics")
+        is_needed = is_needed or bool(TargetUnits(learner).heads_in_target_units())
+        return is_needed and all(one.takes == "tensors" for one in scalers)
 
     def train_on_batch(self, asked: DataArguments, class_weight: Any, return_dict: bool) -> Any:
         with self.training():
@@ -137,6 +167,8 @@ class Assembly:
         They go straight to the `Predictor`: a source and a loop would outlast a small module.
         """
         learner, strategy = self.learner, self.learner.strategy
+        if learner.preprocessors():
+            return None
         batch = few_rows(x, DEFAULT_BATCH_SIZE, learner.batch_format(strategy, None))
         if batch is None or strategy.workers.count > 1:
             return None
@@ -177,7 +209,11 @@ class Assembly:
             function = _checks.watching_activations(function, module, probabilities.guessed)
         strategy.synchronize(self.learner.modules().values())
         explain = _checks.explain_failure
-        return Predictor(self.learner, strategy, function, probabilities, explain), source
+        convert: Callable[[Any, int], Any] | None = probabilities
+        if convert is None and asked.is_raw and scalers_of(self.learner):
+            convert = TargetUnits(self.learner).restored
+        function = in_module_units(self.learner, function)
+        return Predictor(self.learner, strategy, function, convert, explain), source
 
     def step(
         self,
@@ -202,12 +238,15 @@ class Assembly:
         )
         weights = None
         if class_weight is not None and source is not None:
+            class_weight = by_class_id(learner, class_weight)
             weights = ClassWeights(class_weight, source.targets, setup.objective.heads)
         other = validation.step.checks if validation else None
         checks, unpadded = _checks.checks_for(
             self.model, learner, source, purpose, custom_step, is_default, other
         )
+        as_given = self.takes_targets_as_given()
         options = StepOptions(
+            unscales=as_given,
             is_default=is_default,
             adds_terms=self.adds_terms(),
             loss_options={"training": training} if is_told else {},
@@ -219,6 +258,13 @@ class Assembly:
         )
         kind = ShardedStep if isinstance(strategy, Sharded) else Step
         step = kind(learner, self.model, strategy, purpose, options, checks)
+        if scalers_of(learner):
+            step.terms = (units := TargetUnits(learner, as_given)).terms
+            units.check_losses()
+            if as_given:
+                step.call_module = units.calling(step.call_module)
+            elif step.tracker.metrics:
+                step.tracker = RescalingTracker(step.tracker, units)
         if not is_default:
             compiled = [one.metric for one in setup.objective.metrics]
             step.tracker.attributes = AttributeMetrics.of(
@@ -259,6 +305,25 @@ class Assembly:
         self, asked: DataArguments, strategy: Strategy, method: str
     ) -> tuple[DataArguments, BatchFormat]:
         """Return the arguments and the format for a source whose batches go to `method`."""
+        for place, one in self.learner.preprocessors().items():
+            if not one.adapted and asked.is_raw:
+                raise RuntimeError(
+                    f"The {type(one).__name__} of {place} has not been adapted yet. Call fit() "
+                    "first, load saved weights, or call its adapt(data) with the training rows."
+                )
+        asked, form = self.unchecked_format(asked, strategy, method)
+        if not asked.is_raw:
+            form.preprocessor = form.target_preprocessor = None
+        elif method != "predict_step" and self.takes_targets_as_given():
+            form.target_preprocessor = map_leaves(
+                lambda one: one if one.gives_ids else AsGiven(one), form.target_preprocessor
+            )
+        return asked, form
+
+    def unchecked_format(
+        self, asked: DataArguments, strategy: Strategy, method: str
+    ) -> tuple[DataArguments, BatchFormat]:
+        """Do the same for preprocessors that have yet to be adapted."""
         if method != "predict_step":
             asked = self._by_class_name(asked, method == "train_step")
         x, family = asked.x, self.learner.family_for(asked.x)
@@ -276,6 +341,7 @@ class Assembly:
         second = islice(family.signature.parameters.values(), 1, 2)
         form.second_input = next((one.name for one in second if one.default is None), None)
         several = isinstance(x, list | tuple) and asked.is_arrays() and not is_numbers(x)
+        several = several and form.preprocessor is None
         several = several and not (family.takes_samples or isinstance(x, PackedSequence))
         if several and not self.overrides(method) and not family.names_labels:
             family.bind(x)  # Now, since a list of rows would be read as that many columns.

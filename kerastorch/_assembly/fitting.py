@@ -10,8 +10,9 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from kerastorch import _checks
+from kerastorch._assembly import adapting
 from kerastorch._assembly.calls import Assembly
-from kerastorch._assembly.splitting import open_split
+from kerastorch._assembly.splitting import open_split, split
 from kerastorch._base.every import Every, check_frequency
 from kerastorch._base.messages import as_count, check_choice, check_count
 from kerastorch._base.tree import describe
@@ -23,6 +24,7 @@ from kerastorch._data.sources import (
     open_source,
     validation_arguments,
 )
+from kerastorch._devices.workers import Workers
 from kerastorch._engine import loops
 from kerastorch._engine.run import Run, Validation
 from kerastorch._engine.updater import Updater
@@ -101,8 +103,11 @@ def _fit(assembly: Assembly, arguments: FitArguments) -> History:
         raise RuntimeError("fit() was called while this model is in fit(). Use train_on_batch.")
     display = Display(arguments.verbose, strategy.workers.rank)
     hooks = CallbackList(arguments.callbacks, with_history=True)
+    _adapt(assembly, arguments, hooks)
     assembly.check_trainable(strategy, arguments.data)
     source, held_out = _open(assembly, arguments, hooks)
+    for one in held_out.values() if learner.preprocessors() else ():
+        adapting.check_held_out(learner, one, arguments.validation_steps)
     validations = [_validation(assembly, arguments, source, *one) for one in held_out.items()]
     _check_keys(learner.compiled().updater, validations)
     step = assembly.step(
@@ -171,6 +176,31 @@ def _check_keys(updater: Updater, validations: list[Validation]) -> None:
         )
 
 
+def _adapt(assembly: Assembly, fit: FitArguments, hooks: CallbackList) -> None:
+    learner = assembly.learner
+    if all(one.adapted for one in learner.preprocessors().values()):
+        return
+    asked, form = assembly.unchecked_format(fit.data, learner.strategy, "train_step")
+
+    def training_rows(form: BatchFormat) -> Any:
+        held_out = validation_arguments(
+            (asked.x,), asked, fit.validation_batch_size, fit.validation_loader_options
+        )
+        sides, objective = ((asked, form), (held_out, form)), learner.compiled().objective
+        resumes = partial(_resumes_plain_tail, hooks, form.workers)
+        return split(*sides, fit.validation_split, objective, resumes).rows[0]
+
+    counts_steps = fit.steps_per_epoch is not None or fit.max_steps is not None
+    choose_rows = training_rows if fit.validation_split else None
+    adapting.adapt(learner, asked, form, choose_rows, counts_steps)
+
+
+def _resumes_plain_tail(hooks: CallbackList, workers: Workers) -> bool:
+    saved = hooks.saved_run() if workers.rank == 0 else None
+    is_older = saved is not None and saved["workers"][0]["feed"].get("plain_tail", True)
+    return workers.from_rank_zero(bool(is_older))
+
+
 def _open(
     assembly: Assembly, fit: FitArguments, hooks: CallbackList
 ) -> tuple[Source, dict[str, Source]]:
@@ -178,6 +208,7 @@ def _open(
     strategy = assembly.learner.strategy
     asked, form = assembly.format(fit.data, strategy, "train_step")
     form.unchanging = not (hooks.may_change_data() or assembly.overrides("train_step"))
+    form.reads_again = True
 
     def held_out(data: Any) -> tuple[DataArguments, BatchFormat]:
         arguments = validation_arguments(
@@ -187,17 +218,13 @@ def _open(
             assembly.may_evaluate_in_bulk, fit.validation_steps
         )
         arguments, testing = assembly.format(arguments, strategy, "test_step")
-        testing.unchanging = form.unchanging
+        testing.unchanging, testing.reads_again = form.unchanging, True
         testing.frames.read_by_position = form.frames.read_by_position
         if not testing.key_required:
             testing.target_key = form.target_key
         return arguments, testing
 
-    def resumes_plain_tail() -> bool:
-        saved = hooks.saved_run() if strategy.workers.rank == 0 else None
-        is_older = saved is not None and saved["workers"][0]["feed"].get("plain_tail", True)
-        return strategy.workers.from_rank_zero(bool(is_older))
-
+    resumes_plain_tail = partial(_resumes_plain_tail, hooks, strategy.workers)
     sources = {}
     if fit.validation_split:
         objective = assembly.learner.compiled().objective

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from kerastorch._base.messages import check_choice
 from kerastorch._base.tree import named_leaves, with_leaves
+from kerastorch._data.raw import map_paired, preprocess
 from kerastorch._data.readers import is_frame
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.modes import switch
+from kerastorch._engine.target_units import restored
 
 
 def call(learner: Learner, x: Any, training: bool | None) -> Any:
@@ -19,6 +21,13 @@ def call(learner: Learner, x: Any, training: bool | None) -> Any:
     check_choice("training", training, [None, True, False])
     module, lock = learner.module, learner.lock
     form = learner.batch_format(learner.strategy, None)
+
+    step: Any = getattr(learner.this_thread, "step", None)
+    in_step = step is not None and step.batch is not None
+    # Within a step, the inputs are the module's already, and the output is in the step's units.
+    is_raw = not (in_step or getattr(learner.this_thread, "is_predicting", False))
+    if is_raw:
+        x = map_paired(preprocess, learner.preprocessor, x, "x")
 
     def as_input(place: str, value: Any) -> Any:
         if is_frame(value):
@@ -31,7 +40,10 @@ def call(learner: Learner, x: Any, training: bool | None) -> Any:
 
     def run() -> Any:
         with learner.strategy.precision.autocast():
-            return learner.forward(with_leaves(x, starmap(as_input, named_leaves(x, "x"))))
+            output = learner.forward(with_leaves(x, starmap(as_input, named_leaves(x, "x"))))
+        return (
+            restored(learner, output) if is_raw or (in_step and step.options.unscales) else output
+        )
 
     def run_training() -> Any:
         learner.note_resting_layers()
@@ -42,8 +54,7 @@ def call(learner: Learner, x: Any, training: bool | None) -> Any:
         finally:
             put_back()
 
-    step = getattr(learner.this_thread, "step", None)
-    if training is None and step is not None and step.batch is not None:
+    if training is None and in_step:
         return run()
     if training:
         return lock.exclusive(run_training)

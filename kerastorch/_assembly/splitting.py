@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,28 @@ def open_split(
     resumes_plain_tail: Callable[[], bool],
 ) -> tuple[Source, Source]:
     """Return sources for the two parts of the data, copying neither."""
+    data, plain, rows, plain_tail = split(
+        training, validation, share, objective, resumes_plain_tail
+    )
+    source = open_rows(data, rows[0], *training)
+    source.plain_tail = plain_tail
+    return source, open_rows(plain, rows[1], *validation)
+
+
+class Split(NamedTuple):
+    data: Any
+    unaugmented: Any
+    rows: tuple[Any, Any]  # For training, and for validation.
+    plain_tail: bool
+
+
+def split(
+    training: Side,
+    validation: Side,
+    share: float,
+    objective: Objective,
+    resumes_plain_tail: Callable[[], bool],
+) -> Split:
     asked, form = training
     data, cut = _cut(asked, form, share, validation[0])
     rows: tuple[Any, Any] = range(cut), range(cut, len(data))
@@ -50,6 +72,8 @@ def open_split(
             torch.from_numpy(np.flatnonzero(by_class)),
         )
     elif untrained:
+        if hasattr(labels := form.target_preprocessor, "classes"):
+            untrained = labels.inverse(untrained).tolist()
         raise ValueError(
             f"validation_split={share} holds out the last rows, and only they have the classes "
             f"{untrained}, which would never be trained on. "
@@ -60,9 +84,7 @@ def open_split(
                 "shuffle=True. Else split the data yourself, and pass validation_data."
             )
         )
-    source = open_rows(data, rows[0], asked, form)
-    source.plain_tail = plain_tail
-    return source, open_rows(plain, rows[1], *validation)
+    return Split(data, plain, rows, plain_tail)
 
 
 def _cut(

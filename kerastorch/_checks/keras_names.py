@@ -118,7 +118,7 @@ def refuse_arguments(module: object, unknown: Mapping[str, object]) -> None:
     if unknown:
         raise TypeError(
             f"Model got the unknown argument {next(iter(unknown))!r}. It takes module, device, "
-            "sync_batch_norm and shard."
+            "preprocessor, target_preprocessor, sync_batch_norm and shard."
         )
 
 

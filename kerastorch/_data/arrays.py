@@ -12,6 +12,7 @@ from kerastorch._base.messages import warn
 from kerastorch._base.tree import leaves, named_leaves, with_leaves
 from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite, is_finite
 from kerastorch._data.order import RowOrder, own_generators, share_rows
+from kerastorch._data.raw import RawReader, map_paired, preprocessed_readers
 from kerastorch._data.readers import (
     BLOCK_BYTES,
     ArrayReader,
@@ -33,7 +34,18 @@ class AlignedArrays:
 
     def __init__(self, x: Any, y: Any, weight: Any, form: BatchFormat) -> None:
         x, y = form.take_target(x, y)
-        self.x, self.y = as_readers("x", x, form.frames), as_readers("y", y, form.frames)
+        self.raw: list[tuple[Any, RawReader]] = []  # The parts that have a preprocessor, with it.
+
+        def preprocessed(preprocessor: Any, value: Any, name: str) -> Any:
+            self.raw.append((preprocessor, raw := RawReader(name, value)))
+            # A callback may write to an array. A list or a frame is read once in any case.
+            is_live = isinstance(value, np.ndarray | torch.Tensor) and not form.unchanging
+            return preprocessed_readers(preprocessor, raw, form.reads_again and not is_live)
+
+        plain = partial(as_readers, read_frame=form.frames)
+        self.x = map_paired(preprocessed, form.preprocessor, x, "x", plain)
+        self.y = map_paired(preprocessed, form.target_preprocessor, y, "y", plain)
+        self.fixed_shapes = all(one.fixed_shape for one, _ in self.raw)
         self.weight = as_readers("sample_weight", weight, form.frames)
         self.flat = isinstance(self.x, ArrayReader) and all(
             part is None or isinstance(part, ArrayReader) for part in (self.y, self.weight)
@@ -95,13 +107,11 @@ def read_in_blocks(nested: Any, rows: range | torch.Tensor) -> Iterator[Any]:
 
 
 class Arrays(Source):
-    in_memory = True
-
     def __init__(self, arrays: AlignedArrays, order: RowOrder) -> None:
         self.arrays, self.order, self.form = arrays, order, order.form
         self.steps, self.rows = order.steps(), order.count()
         self.generators = own_generators(order.sampler)
-        self._readers = arrays.readers
+        self._readers, self.in_memory = arrays.readers, arrays.fixed_shapes
         self._row_bytes = sum(reader.row_bytes for reader in arrays.readers)
         self._rounds = self.form.dtype is not torch.float64 and any(
             reader.values.dtype in (torch.float64, np.float64)

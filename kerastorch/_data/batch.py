@@ -81,6 +81,9 @@ class BatchFormat:
     takes_samples: bool = False  # A list of images is one input, as for a detector.
     parameters: tuple[str, ...] = ()  # Of `forward`.
     activations: Callable[[int], int] = int  # How many numbers a table's row of this width makes.
+    preprocessor: Any = None  # Each is one, or a dict or tuple of them, as `Model` got it.
+    target_preprocessor: Any = None
+    reads_again: bool = False  # The rows will be read more than once.
     # From targets and weights to the targets without those NaNs that will not count.
     without_missing: Callable[[Any, Any], Any] | None = None
 

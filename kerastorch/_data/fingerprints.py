@@ -25,7 +25,7 @@ from kerastorch._data.arrays import Arrays
 from kerastorch._data.batch import Source
 from kerastorch._data.datasets import Indexed
 from kerastorch._data.order import RowOrder
-from kerastorch._data.readers import ArrayReader, TensorReader
+from kerastorch._data.readers import ArrayReader, TensorReader, as_reader
 from kerastorch._data.wrappers import datasets_in, keeping_generators, stored_targets
 
 _SAMPLES = 32  # Those that are read from a dataset.
@@ -52,6 +52,10 @@ def fingerprint(source: Source, device: torch.device) -> Fingerprint | None:
         chosen = torch.from_numpy(_spread(rows, _SAMPLES))
         for reader in source.arrays.readers:  # By these, the same rows in a dataset compare.
             parts[f"samples of {reader.name}"] = _rows_of(reader, chosen)
+        for _, raw in source.arrays.raw:  # Data in other units is the same once it is standardised.
+            with suppress(TypeError, ValueError):  # It need not be numbers.
+                numbers = as_reader(raw.name, raw.take(chosen), _numeric_columns)
+                parts[f"raw {raw.name}"] = _rows_of(numbers, torch.arange(len(chosen)))
         return _summed_up(len(rows), parts, is_whole=True)
     if (dataset := dataset_of(source)) is None:
         return None
@@ -67,6 +71,11 @@ def fingerprint(source: Source, device: torch.device) -> Fingerprint | None:
     return _summed_up(len(rows), parts | steady, is_whole=0 < len(steady) == len(first))
 
 
+def _numeric_columns(name: str, frame: Any) -> NDArray[Any]:
+    columns = (np.asarray(frame[key]) for key in sorted(frame.columns, key=str))
+    return np.column_stack([column for column in columns if column.dtype.kind == "f"])
+
+
 def difference(saved: Fingerprint | None, now: Fingerprint | None) -> str | None:
     """Say in what two sets of data are known to differ."""
     if saved is None or now is None:
@@ -75,7 +84,7 @@ def difference(saved: Fingerprint | None, now: Fingerprint | None) -> str | None
         return f"{saved['rows']} rows in the backup, {now['rows']} here"
     for name, sketched in now["sketches"].items():
         if not is_close(sketched, saved["sketches"].get(name, sketched)):
-            return f"the values differ in {name.removeprefix('samples of ')}"
+            return f"the values differ in {name.removeprefix('samples of ').removeprefix('raw ')}"
     return None
 
 

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from kerastorch._base.tree import describe
+from kerastorch._base.tree import describe, leaves, named_leaves, with_leaves
 from kerastorch._data.readers import (
+    BLOCK_BYTES,
     ArrayReader,
     Rows,
+    StoredReader,
+    TensorReader,
     _is_from,
     _is_sparse,
     as_reader,
@@ -20,6 +23,7 @@ from kerastorch._data.readers import (
 )
 
 _OBJECT_BYTES = 256  # A guess at a sentence's size, or a cell's.
+_MOST_KEPT = 2**28  # Bytes of results that are kept, rather than made again in each epoch.
 
 
 def as_raw(value: Any) -> Any:
@@ -84,6 +88,96 @@ class RawReader:
         return map(self.take, blocks_of(rows, self.row_bytes))
 
 
+def preprocess(preprocessor: Any, rows: Any, name: str) -> Any:
+    """Return the result for some rows, or an error that says where in the data they are."""
+    try:
+        return preprocessor(rows)
+    except (ValueError, TypeError) as error:
+        error.args = (f"In {name}: {error}",)
+        raise
+
+
+class _Results:
+    """What a preprocessor gives for the latest rows, since each of its tensors has a reader."""
+
+    def __init__(self, preprocessor: Any, raw: RawReader) -> None:
+        self.preprocessor, self.raw = preprocessor, raw
+        self._latest: tuple[Rows | None, list[torch.Tensor | None]] = None, []
+
+    def of(self, rows: Rows) -> Any:
+        taken = self.raw.take(rows)
+        result = preprocess(self.preprocessor, taken, self.raw.name)
+        found = leaves(result)
+        if not found or not all(torch.is_tensor(t) and t.shape[:1] == (len(taken),) for t in found):
+            raise TypeError(
+                f"{type(self.preprocessor).__name__}.transform must return tensors with one entry "
+                f"a row, but gave {describe(result)} for {len(taken)} rows."
+            )
+        return result
+
+    def take(self, rows: Rows, index: int) -> torch.Tensor:
+        if self._latest[0] is not rows or self._latest[1][index] is None:
+            self._latest = rows, leaves(self.of(rows))
+        found = self._latest[1]
+        values, found[index] = found[index], None
+        return values  # type: ignore[return-value]
+
+
+class PreprocessedReader(StoredReader):
+    """One tensor of a preprocessor's result, which is made when its rows are asked for."""
+
+    def __init__(self, name: str, first: torch.Tensor, results: _Results, index: int) -> None:
+        super().__init__(name, first)
+        self._results, self._index = results, index
+        self.shape = (results.raw.shape[0], *self.shape[1:])
+        self.row_bytes = max(self.row_bytes, results.raw.row_bytes)
+        if not results.preprocessor.fixed_shape:
+            self.row_bytes = BLOCK_BYTES  # So that each batch is read by itself.
+
+    def take(self, rows: Rows) -> torch.Tensor:
+        return self._results.take(rows, self._index)
+
+    def blocks_to_check(self) -> Iterator[tuple[int, torch.Tensor]]:
+        start = 0
+        for block in self.blocks() if self._results.raw.in_ram else ():
+            yield start, block
+            start += len(block)
+
+
+def preprocessed_readers(preprocessor: Any, raw: RawReader, keeps: bool) -> Any:
+    """Return a reader for each tensor of the result. With `keeps`, it is made once if it fits."""
+    results, count = _Results(preprocessor, raw), raw.shape[0]
+    if not count:
+        raise ValueError(f"{raw.name} has no rows. Pass at least one sample.")
+    first = results.of(slice(0, 1))
+    named = list(named_leaves(first, raw.name))
+    size = sum(one.nbytes for _, one in named)
+    if not (keeps and raw.in_ram and preprocessor.fixed_shape and size * count <= _MOST_KEPT):
+        readers = (PreprocessedReader(*one, results, index) for index, one in enumerate(named))
+        return with_leaves(first, readers)
+    blocks = [
+        leaves(results.of(rows)) for rows in blocks_of(range(count), max(size, raw.row_bytes))
+    ]
+    joined = zip(named, zip(*blocks, strict=True), strict=True)
+    return with_leaves(first, (TensorReader(name, torch.cat(parts)) for (name, _), parts in joined))
+
+
+def _one_array(preprocessor: Any, data: Any, name: str) -> Any:
+    if isinstance(data, Mapping) and len(data) == 1:  # What a dict sample has beside its target.
+        data = next(iter(data.values()))
+    first = data[0] if isinstance(data, tuple | list) and data else None
+    is_several = is_array(first) and getattr(first, "ndim", 1) > 0
+    is_several = is_several and (isinstance(data, tuple) or preprocessor.takes == "tensors")
+    is_several = is_several or (isinstance(data, tuple) and isinstance(first, list))
+    if is_several or isinstance(data, Mapping):
+        raise ValueError(
+            f"{name} is {describe(data)}, which means several arrays, but it has one preprocessor. "
+            "Pass a dict or tuple of preprocessors in the same shape, with None for a part that "
+            "needs none. If it holds one array a sample, join them with numpy.stack."
+        )
+    return data
+
+
 def map_paired(function: Any, preprocessors: Any, data: Any, name: str, other: Any = None) -> Any:
     """Return `data` with `function(preprocessor, part, its name)` for each part that has one.
 
@@ -92,7 +186,7 @@ def map_paired(function: Any, preprocessors: Any, data: Any, name: str, other: A
     if preprocessors is None or data is None:
         return data if other is None else other(name, data)
     if not isinstance(preprocessors, Mapping | tuple | list):
-        return function(preprocessors, data, name)
+        return function(preprocessors, _one_array(preprocessors, data, name), name)
     if isinstance(preprocessors, Mapping):
         if not (isinstance(data, Mapping) or is_frame(data)):
             raise ValueError(

@@ -142,10 +142,16 @@ class TensorReader(ArrayReader):
 
 
 def _not_numbers(name: str, dtype: Any) -> TypeError:
-    return TypeError(
-        f"{name} holds {dtype} values, but a network needs numbers. Encode or drop it: "
-        "sklearn's LabelEncoder suits labels, and OneHotEncoder suits features."
-    )
+    if name.removeprefix("Column ").rpartition(" of ")[2].startswith("y"):
+        fix = "For class labels, pass Model(net, target_preprocessor=preprocessing.Labels())."
+    elif name.startswith("Column "):
+        fix = "Drop it, or pass Model(net, preprocessor=preprocessing.Table())."
+    else:
+        fix = (
+            "For sentences, pass Model(net, preprocessor=preprocessing.Text()). "
+            "preprocessing.Lookup() is for categories."
+        )
+    return TypeError(f"{name} holds {dtype} values, but a network needs numbers. {fix}")
 
 
 def _numeric(name: str, array: NDArray[Any]) -> NDArray[Any]:

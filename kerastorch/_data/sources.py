@@ -39,6 +39,7 @@ class DataArguments:
     loader_options: Mapping[str, Any] | None = None
     training: bool = False
     check_finite: bool = False
+    is_raw: bool = True  # False for inputs that are the module's already.
     # Says whether the result is the same at any batch size, and a large one fits in memory.
     allows_large_batches: Callable[[], bool] = bool
 
@@ -198,6 +199,7 @@ def _batch_size(data: Any, asked: DataArguments, form: BatchFormat) -> int:
         isinstance(data, AlignedArrays)
         and isinstance(data.x, ArrayReader)
         and len(data.x.shape) == 2
+        and data.fixed_shapes
     )
     width = data.x.shape[1] if is_table and asked.allows_large_batches() else None
     if not width or data.rows <= DEFAULT_BATCH_SIZE:

@@ -18,6 +18,7 @@ from kerastorch._base.tree import describe, leaves, map_leaves, named_leaves, wi
 from kerastorch._data.batch import Batch, BatchFormat, Source, check_finite, unpack
 from kerastorch._data.graphs import placed
 from kerastorch._data.order import own_generators, set_epoch
+from kerastorch._data.raw import map_paired, preprocess
 from kerastorch._data.readers import ReadFrame, as_reader, is_array
 from kerastorch._data.samples import is_images, is_records
 from kerastorch._data.sharding import drawing_alike, share_stream
@@ -59,6 +60,13 @@ def _count_rows(x: Any, y: Any) -> int:
         f"A batch must hold arrays with one entry a sample, but the data gave {describe(x)}. "
         "If it yields single samples, make it a Dataset or wrap it in a DataLoader."
     )
+
+
+def _is_raw_rows(item: Any, form: BatchFormat) -> bool:
+    """Say whether a batch is a list of sentences or categories, rather than `(x, y)`."""
+    if form.preprocessor is None or not isinstance(item, list | tuple):
+        return False
+    return all(one is None or isinstance(one, str | numbers.Number) for one in item)
 
 
 def _itself(value: Any) -> Any:
@@ -177,7 +185,8 @@ class Stream(Source):
     def read(self, item: Any) -> Batch:
         """Take one of the stream's items apart, still on the CPU."""
         by_sample = self.form.takes_samples
-        x, y, weight = (item, None, None) if by_sample and is_images(item) else unpack(item)
+        is_bare = is_images(item) if by_sample else _is_raw_rows(item, self.form)
+        x, y, weight = (item, None, None) if is_bare else unpack(item)
         x, y = self.form.take_target(x, y)
         if isinstance(y, numbers.Number) or getattr(y, "ndim", 1) == 0:
             raise ValueError(
@@ -185,6 +194,8 @@ class Stream(Source):
                 "rather than batches. Wrap it: DataLoader(data, batch_size=32)."
             )
         frames = self.form.frames
+        x = map_paired(preprocess, self.form.preprocessor, x, "x")
+        y = map_paired(preprocess, self.form.target_preprocessor, y, "y")
         x, y = as_tensors("x", x, frames), as_tensors("y", y, frames)
         weight = None if self.form.inputs_only else as_tensors("sample_weight", weight, frames)
         if self._weights and not self._weights.go_on_after(x, y, weight):

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from kerastorch._base.layers import BATCH_NORMS, first_parameter
-from kerastorch._base.tree import leaves, with_leaves
+from kerastorch._base.tree import leaves, named_leaves, with_leaves
 from kerastorch._data.batch import BatchFormat
 from kerastorch._data.frames import FrameReader
 from kerastorch._data.graphs import is_batch_object
@@ -34,6 +34,7 @@ from kerastorch._families import Family, GraphNetwork, family_of
 from kerastorch.optimizers._building import Construct, build_optimizers, construct_plainly
 from kerastorch.optimizers._recipe import moved_arguments
 from kerastorch.optimizers._scheduling import apply_rate_scales, build_drivers
+from kerastorch.preprocessing import Preprocessor
 from kerastorch.regularizers._penalty import Penalty, penalty_for
 
 T = TypeVar("T")
@@ -80,6 +81,8 @@ class TrainingRecord:
 
 class Learner(TrainingRecord):
     shard: Any = False  # As `Model` got it, for the workers that a fit starts.
+    preprocessor: Any = None  # Each is one, or a dict or tuple of them.
+    target_preprocessor: Any = None
 
     def __init__(
         self,
@@ -113,6 +116,22 @@ class Learner(TrainingRecord):
     @property
     def device(self) -> torch.device:
         return self.devices[0]
+
+    def preprocessors(self) -> dict[str, Preprocessor]:
+        """Return each preprocessor under its place in the data, such as "y" or "x['title']"."""
+        if self.preprocessor is None and self.target_preprocessor is None:
+            return {}
+        return dict(
+            chain(named_leaves(self.preprocessor, "x"), named_leaves(self.target_preprocessor, "y"))
+        )
+
+    def preprocessor_states(self) -> dict[str, dict[str, Any]]:
+        found = self.preprocessors().items()
+        return {k: {"class": type(one).__name__, "state": one.state_dict()} for k, one in found}
+
+    def load_preprocessors(self, states: Mapping[str, Mapping[str, Any]]) -> None:
+        for place, saved in states.items():
+            self.preprocessors()[place].load_state_dict(saved["state"])
 
     def family_for(self, x: Any) -> Family:
         return self.family if type(x) is torch.Tensor or not is_batch_object(x) else self._graphs
@@ -254,6 +273,7 @@ class Learner(TrainingRecord):
         frames = FrameReader(self.columns, self.module, dtype, training)
         form = BatchFormat(self.module, frames, strategy.device, dtype, self.target_key)
         form.least_rows, form.workers = 2 if norms else 1, strategy.workers
+        form.preprocessor, form.target_preprocessor = self.preprocessor, self.target_preprocessor
         if isinstance(y, str):
             form.target_key, form.key_required = y, True
         return form
@@ -302,6 +322,7 @@ class Learner(TrainingRecord):
         """Return what training has changed, other than the module's own tensors."""
         state = self.record()
         state["lineage"] = state.pop("training_id")  # As files spell it.
+        state["preprocessors"] = self.preprocessor_states()
         state["history"] = None if self.history is None else self.history.state_dict()
         if self.setup is not None:
             state["updater"] = self.setup.updater.state_dict()
@@ -312,6 +333,7 @@ class Learner(TrainingRecord):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.load_record({**state, "training_id": state["lineage"]})
+        self.load_preprocessors(state.get("preprocessors", {}))
         if state["history"] is not None:
             self.history = self.history or self._new_history()
             self.history.load_state_dict(state["history"])

@@ -50,6 +50,7 @@ class StepOptions:
     has_loss: bool = True  # Not every module has one in eval mode.
     same_shapes: bool = False  # Every row of the data has them.
     unpadded: tuple[OutputSpec, ...] = ()  # Outputs whose targets hold no ignore_index.
+    unscales: bool = False  # The loss goes through the inverse of a target's preprocessor.
     class_weights: ClassWeights | None = None  # Applied once the output shows the class axis.
     prepare: Callable[[Batch], None] | None = None  # Changes a batch before the model sees it.
 
@@ -71,6 +72,7 @@ class Step:
         self.objective, self.updater = setup.objective, setup.updater
         self.purpose, self.options, self.checks = purpose, options, checks
         self.call_module: Callable[[Any, Any], Any] = learner.forward
+        self.terms: Callable[[Any, Any, Any, int], list[Term]] = self.objective.terms
         copies = not learner.claim_metrics(self)
         self.tracker = Tracker(self.objective, strategy.workers, copies, training)
         self.casts: IntegerCasts | None = None  # Known from the first batch on.
@@ -212,7 +214,7 @@ class Step:
             if self._decides_shift:
                 self._decide_shift(x, y, y_pred)
             self.checks.loss_arguments(y_pred, y, size)
-            terms = self.objective.terms(y_pred, self._unrounded(y, y_pred), weight, size)
+            terms = self.terms(y_pred, self._unrounded(y, y_pred), weight, size)
             if self.objective.module_loss and (count := family.count(x, y, y_pred)) is not None:
                 terms = [terms[0]._replace(count=count)]
             total = self.objective.total(terms)

@@ -5,6 +5,7 @@ from typing import Any
 _TAKEN = (
     *("layers", "trainable", "trainable_weights", "get_layer"),
     *("count_params", "parameters", "loss_weights", "metrics_names"),
+    *("preprocessor", "target_preprocessor", "predict_labels"),
 )
 
 

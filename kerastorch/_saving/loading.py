@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from kerastorch._base.files import LoadError, PathLike, as_path
+from kerastorch._base.files import LoadError, Location, PathLike, as_path
 from kerastorch._base.messages import warn
 from kerastorch._base.tree import leaves
 from kerastorch._engine.learner import Learner
@@ -32,6 +32,7 @@ from kerastorch._saving.weights import (
 from kerastorch._saving.writing import OBJECT_ARGUMENTS, without_functions
 from kerastorch.exceptions import AdviceWarning, FileWarning
 from kerastorch.optimizers._scheduling import note_step
+from kerastorch.preprocessing import Preprocessor
 from kerastorch.schedules import Schedule
 
 Start = Callable[[Any, nn.Module], Learner]
@@ -95,6 +96,42 @@ def _build_models(decoder: Decoder, done: set[str], start: Start, compile: bool)
         if compile:
             _compile(subject.learner, own)
         _set_training_state(subject, own)
+        with _needed():
+            _adopt_preprocessors(subject.learner, own)
+
+
+def _adopt_preprocessors(learner: Learner, decoder: Decoder) -> None:
+    nested = decoder.get("preprocessors", list) if "preprocessors" in decoder else [None, None]
+    for one in leaves(nested):
+        expect(one, Preprocessor)
+    learner.preprocessor, learner.target_preprocessor = nested
+
+
+def _classes(states: Mapping[str, Any]) -> dict[str, str]:
+    return {place: one["class"] for place, one in states.items()}
+
+
+def _take_preprocessors(
+    learner: Learner, states: Mapping[str, Any], path: Location, strict: bool, is_whole: bool
+) -> list[str]:
+    """Load the states in a weights file, and return the names of those that were skipped."""
+    own, saved = _classes(before := learner.preprocessor_states()), _classes(states)
+    if strict and saved and saved != own:
+        raise LoadError(
+            f"The weights in {path} were trained with the preprocessors {saved}, but this model "
+            f"has {own or 'none'}. Build it with the same ones, as in Model(net, preprocessor=...,"
+            " target_preprocessor=...), or take what fits: load_weights(path, strict=False)."
+        )
+    fitting = {place: one for place, one in states.items() if own.get(place) == one["class"]}
+    if not is_whole:  # A new task has its own targets, and keeps whatever has been adapted for it.
+        ready = [k for k, one in learner.preprocessors().items() if one.adapted or k[0] == "y"]
+        fitting = {place: one for place, one in fitting.items() if place not in ready}
+    try:
+        learner.load_preprocessors(fitting)
+    except BaseException:
+        learner.load_preprocessors(before)
+        raise
+    return [f"the preprocessor of {place}" for place in states if place not in fitting]
 
 
 @contextmanager
@@ -116,6 +153,9 @@ def load_weights(learner: Learner, path: PathLike, strict: bool = True) -> list[
     def change() -> list[str]:
         with undone_on_error(module):
             skipped, left_out = assign(module, content.weights, path, strict, content.left_out)
+            skipped += _take_preprocessors(
+                learner, content.preprocessors, path, strict, not skipped
+            )
         if left_out:  # The rest differs from the network that such a file is put into.
             kept = _real_keys(module, {*left_out, *skipped})
             learner.untouched = kept if learner.untouched is None else kept & learner.untouched
@@ -156,6 +196,8 @@ def _restore_weights(learner: Learner, decoder: Decoder) -> None:
     with undone_on_error(learner.module), container.reading(decoder.path):
         left_out = decoder.get("left_out", list) if "left_out" in decoder else []
         assign(learner.module, decoder.get("weights", dict), decoder.path, True, left_out)
+        states = weight_files.preprocessors_in(decoder)
+        _take_preprocessors(learner, states, decoder.path, strict=True, is_whole=True)
 
 
 @inert.opening()
@@ -202,7 +244,7 @@ def _put_into(subject: SavedModel, decoder: Decoder) -> str | None:
     """Restore one model, but for its variables. If it had to be compiled anew, say why."""
     learner, path, module = subject.learner, decoder.path, subject.learner.module
     compiled = learner.setup is not None and not learner.missing
-    weights = decoder.get("weights", dict)
+    weights, own_states = decoder.get("weights", dict), learner.preprocessor_states()
     names = plain_names(module)
     learner.widen_like(weights, {plain_key(k, names): p for k, p in module.named_parameters()})
     assign(module, weights, path, strict=True)
@@ -220,6 +262,13 @@ def _put_into(subject: SavedModel, decoder: Decoder) -> str | None:
         )
     _set_training_state(subject, decoder)
     _set_helpers(subject, decoder)
+    states = weight_files.preprocessors_in(decoder)
+    if _classes(states) == _classes(own_states):
+        learner.load_preprocessors(states)
+    elif learner.run is None:
+        _adopt_preprocessors(learner, decoder)
+    else:
+        raise LoadError(f"{path} has other preprocessors than the model that is being fitted.")
     return misfit if misfit and compiled else None
 
 
@@ -292,7 +341,7 @@ def _set_training_state(subject: SavedModel, decoder: Decoder) -> None:
             training["history"] = decoder.get("history")
         except MissingObjectError as error:
             warn(f"{error} The model has no history.", FileWarning)
-    learner.load_state_dict(training)
+    learner.load_state_dict(training | {"preprocessors": {}})
     if learner.setup is not None and learner.setup.updater.counters.updates_done:
         for optimizer in learner.setup.updater.optimizers.values():
             note_step(optimizer)  # A resumed epoch may end, and step a scheduler, with no batch.
@@ -330,7 +379,7 @@ def _set_helpers(subject: SavedModel, decoder: Decoder) -> None:
 def _all_or_nothing(subject: SavedModel) -> Iterator[None]:
     learner = subject.learner
     held = learner.setup, learner.strategy, learner.missing, learner.history
-    training = learner.state_dict()
+    training, nested = learner.state_dict(), (learner.preprocessor, learner.target_preprocessor)
     with ExitStack() as stack:
         for one in (*learner.modules().values(), *snapshot.helpers(subject).values()):
             if isinstance(one, nn.Module):
@@ -339,5 +388,6 @@ def _all_or_nothing(subject: SavedModel) -> Iterator[None]:
             yield
         except BaseException:
             learner.setup, learner.strategy, learner.missing, learner.history = held
+            learner.preprocessor, learner.target_preprocessor = nested
             learner.load_state_dict(training | {"history": None})
             raise

@@ -98,6 +98,7 @@ _BASES = (
     "timm.scheduler.scheduler:Scheduler",
     "kerastorch:Model",
     "kerastorch.metrics:Metric",
+    "kerastorch.preprocessing:Preprocessor",
     "kerastorch.regularizers:Regularizer",
     "kerastorch.schedules:Schedule",
     "transformers.configuration_utils:PretrainedConfig",

@@ -22,6 +22,7 @@ from kerastorch._saving import libraries
 from kerastorch._saving.names import TORCH_HOOKS, derives_from, name_of
 from kerastorch.metrics._base import BuiltIn
 from kerastorch.optimizers._scheduling import StepTracker
+from kerastorch.preprocessing import Preprocessor
 
 _BLANK_MODULE = vars(nn.Module())
 # Made again on loading, or on first use.
@@ -90,6 +91,8 @@ def take_apart(value: Any) -> tuple[type, dict[str, Any]]:
         # That closure only tells new observers the device of the module.
         late = attributes["callable_args"]
         attributes["callable_args"] = {k: v for k, v in late.items() if k != "factory_kwargs"}
+    elif isinstance(value, Preprocessor):
+        attributes = value.__getstate__()
     elif isinstance(value, BuiltIn):  # What it has gathered may be the user's data.
         attributes = {k: item for k, item in attributes.items() if k not in ("_sums", "_parts")}
     elif isinstance(value, Optimizer):

@@ -80,6 +80,8 @@ def signature(subject: SavedModel) -> dict[str, dict[str, str]]:
         "layer": {name: _describe(part) for name, part in parts(subject).items()},
         **{kind: {} for kind in ("optimizer", "options", "scheduler", "loss", "metrics")},
     }
+    for place, one in subject.learner.preprocessors().items():
+        described["model"][f"preprocessor of {place}"] = _settings(one)
     if setup is None:
         return described
     for name, optimizer in setup.updater.optimizers.items():
@@ -126,6 +128,14 @@ def difference(saved: Mapping[str, Any], own: Mapping[str, Any], *kinds: str) ->
                 which = f"{kind} {name!r}" if name not in ("", "optimizer") else kind
                 return f"{which}: {there} in the file, {here} here"
     return None
+
+
+def _settings(preprocessor: object) -> str:
+    """Name the class and its simple arguments. What it has learnt is restored, not compared."""
+    names, own = inspect.signature(type(preprocessor)).parameters, vars(preprocessor)
+    simple = (bool, int, float, str, type(None))
+    shown = [f"{k}={own[k]!r:.40}" for k in names if k in own and type(own[k]) in simple]
+    return f"{type(preprocessor).__name__}({', '.join(shown)})"
 
 
 def _describe(part: nn.Module) -> str:

@@ -5,6 +5,7 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from kerastorch._saving.tensors import to_bytes
 
 # The keys under which other tools' formats hold what is ours.
 _LEFT_OUT, _NOTE, _CHECKSUMS = "kerastorch.left_out", "kerastorch.note", "kerastorch.checksums"
+# This one is among the weights, so that a reader that would do without it refuses the file.
+_PREPROCESSORS = "kerastorch.preprocessors"
 
 
 class WeightFile(NamedTuple):
@@ -27,6 +30,7 @@ class WeightFile(NamedTuple):
     left_out: Sequence[str] = ()  # The keys that it lacks on purpose.
     note: Any = None  # Such as a checkpoint's score: whatever JSON holds.
     remark: str | None = None  # What else another tool's checkpoint has.
+    preprocessors: Mapping[str, Any] = {}  # By place: each one's "class" and "state".
 
 
 def write(content: WeightFile, suffix: str, local: Path) -> bool:
@@ -36,15 +40,57 @@ def write(content: WeightFile, suffix: str, local: Path) -> bool:
         encoder.add_weights(content.weights)
         if content.left_out:
             encoder.add("left_out", list(content.left_out))
+        if content.preprocessors:
+            _add_preprocessors(encoder, content.preprocessors)
         encoder.add("note", content.note)
         encoder.write(local)
         return encoder.is_plain()
+    if content.preprocessors:  # As the bytes of a file of ours, since these formats hold less.
+        _add_preprocessors(encoder := Encoder(), content.preprocessors)
+        encoder.write(local)
+        data = torch.frombuffer(bytearray(local.read_bytes()), dtype=torch.uint8)
+        content.weights[_PREPROCESSORS] = data  # type: ignore[index]
     (_write_torch if suffix in TORCH_SUFFIXES else _write_safetensors)(content, local)
     return True
 
 
+def _add_preprocessors(encoder: Encoder, states: Mapping[str, Any]) -> None:
+    for place, one in states.items():
+        trial = Encoder()
+        if trial.add("state", one["state"]) or not trial.is_plain():
+            raise TypeError(
+                f"A weights file holds only plain data, but the {one['class']} of {place} has "
+                "other objects. Keep numbers, strings and arrays in it, or use model.save()."
+            )
+    encoder.add("preprocessor_states", dict(states))
+
+
+def preprocessors_in(decoder: PlainDecoder) -> dict[str, Any]:
+    """Return the state of each preprocessor in a file, under its place."""
+    states = decoder.get("preprocessor_states", dict) if "preprocessor_states" in decoder else {}
+    with container.reading(decoder.path):
+        return {
+            expect(place, str): {
+                "class": expect(expect(one, dict)["class"], str),
+                "state": expect(one["state"], dict),
+            }
+            for place, one in states.items()
+        }
+
+
 def read(path: Location) -> WeightFile:
     """Read a file of any kind that we know, going by its content."""
+    content = _read(path)
+    if not isinstance(data := content.weights.get(_PREPROCESSORS), Tensor):
+        return content
+    del content.weights[_PREPROCESSORS]  # type: ignore[attr-defined]
+    with TemporaryDirectory() as folder, container.reading(path):
+        (local := Path(folder, "preprocessors.h5")).write_bytes(data.numpy().tobytes())
+        with container.opened(local) as file:
+            return content._replace(preprocessors=preprocessors_in(PlainDecoder(path, file=file)))
+
+
+def _read(path: Location) -> WeightFile:
     if path.is_dir() or path.name.endswith(".index.json"):
         parts = [read(one) for one in foreign.files_of(path)]
         return WeightFile({key: value for part in parts for key, value in part.weights.items()})
@@ -69,7 +115,7 @@ def read(path: Location) -> WeightFile:
             ) from None
         _keys(list(weights))
         left_out = _keys(decoder.get("left_out")) if "left_out" in decoder else []
-        return WeightFile(weights, left_out, decoder.get("note"))
+        return WeightFile(weights, left_out, decoder.get("note"), None, preprocessors_in(decoder))
 
 
 def read_note(path: Location) -> Any:

@@ -52,7 +52,8 @@ def save_weights(
                 "no parameter requires a gradient. Unfreeze what was trained, or save all weights."
             )
         weights.update({key: shards.whole(value) for key, value in weights.items()})
-        return weight_files.write(WeightFile(weights, left_out, note), path.suffix.lower(), local)
+        content = WeightFile(weights, left_out, note, preprocessors=learner.preprocessor_states())
+        return weight_files.write(content, path.suffix.lower(), local)
 
     if not gate.write(learner, path, fill):
         warn(
@@ -123,7 +124,7 @@ def _add_model(
     training["frozen"] = sorted({names.get(name, name) for name in training["frozen"]})
     if training["untouched"]:
         training["untouched"] = [plain_key(key, names) for key in training["untouched"]]
-    history = training.pop("history")
+    history, preprocessor_states = training.pop("history"), training.pop("preprocessors")
     if setup is not None:
         training["updater"]["schedulers"] = without_functions(training["updater"]["schedulers"])
 
@@ -138,6 +139,9 @@ def _add_model(
     if run is not None:
         lost.state += add("run", run, data_only=True)
     lost.network += add("module", learner.module)
+    if preprocessor_states:
+        lost.state += add("preprocessor_states", preprocessor_states, data_only=True)
+        lost.network += add("preprocessors", [learner.preprocessor, learner.target_preprocessor])
     lost.network += add("class", type(model))
     lost.network += add("attributes", without_shadows(type(model), snapshot.attributes(subject)))
     if setup is not None:

@@ -35,6 +35,7 @@ class LossAdapter:
     per_sample = True  # Known not to depend on which rows share a batch.
     symmetric = False  # Known to give the same with output and target swapped.
     takes_trees = False
+    takes_scaled_targets = False  # It has the same minimum after both are shifted and scaled.
     label = "The loss"
     _is_entrywise: bool | None = None  # `known_part` finds that out.
 

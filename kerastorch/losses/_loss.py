@@ -44,6 +44,7 @@ class Loss(nn.Module):
     _kind: Kind | None = None
     _scale: Scale | None = None  # In a direct call.
     _per_sample = True
+    _by_error = False  # It depends on nothing but `y_pred - y_true`.
     _by_element = False  # `_values` has an axis left that Keras has averaged by then.
     _symmetric = False
     _as_keras = True  # In `compile` it has Keras's habits, and ignores from_logits.
@@ -204,6 +205,7 @@ class ClassLoss(LossAdapter):
             self.scale = "logits"
         self.ignore_index = getattr(loss, "ignore_class", None)
         self.per_sample, self.symmetric = loss._per_sample and not self.takes_trees, loss._symmetric
+        self.takes_scaled_targets = loss._by_error and not self.takes_trees
         if len(quantiles := getattr(loss, "_quantiles", ())) > 1:
             self.quantiles = quantiles
         # Keras's default of -1 leaves room for torch's layout, which has the classes on axis 1.

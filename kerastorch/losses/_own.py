@@ -67,7 +67,7 @@ def total_of(output: Any, weights: Mapping[str, float]) -> Any:
 
 class ModuleLoss(LossAdapter):
     per_sample = False
-    takes_trees = True
+    takes_trees = takes_scaled_targets = True
 
     def __init__(self, weights: Mapping[str, float], summed: bool = False) -> None:
         self.weights, self.summed = weights, summed

@@ -33,7 +33,7 @@ class _Regression(FormulaLoss):
 class _Distance(_Regression):
     """A function of the size of the error, for which torch has a kernel."""
 
-    _symmetric = True
+    _symmetric = _by_error = True
 
     def _lined_up(self, y_pred: Tensor, y_true: Tensor, spec: OutputSpec, _: float) -> LinedUp:
         y_true, known = align(y_pred, y_true), None
@@ -110,7 +110,7 @@ class MeanSquaredLogarithmicError(_Regression):
 class LogCosh(_Regression):
     """The mean of `log(cosh(y_pred - y_true))`."""
 
-    _name, _symmetric = "log_cosh", True
+    _name, _symmetric, _by_error = "log_cosh", True, True
 
     def _formula(self, scores: Tensor, target: Tensor, spec: OutputSpec) -> Tensor:
         error = scores - target
@@ -186,7 +186,7 @@ class Quantile(Loss):
         0.75
     """
 
-    _kind, _as_keras = "regression", False
+    _kind, _as_keras, _by_error = "regression", False, True
 
     def __init__(self, quantiles: float | Sequence[float] = 0.5) -> None:
         super().__init__()

@@ -43,6 +43,7 @@ class SumLoss(LossAdapter):
         self.keras = all(part.keras for part in every)
         self.per_sample = all(part.per_sample for part in every)
         self.symmetric = all(part.symmetric for part in every)
+        self.takes_scaled_targets = all(part.takes_scaled_targets for part in every)
         self.takes_trees = all(part.takes_trees for part in every)
 
     def smooth(self, amount: float) -> bool:

@@ -81,6 +81,7 @@ class TorchLoss(LossAdapter):
         if self.kind == "categorical" and not isinstance(module, nn.KLDivLoss):
             self.class_axis = 1
         self.symmetric = facts.kind == "regression" and facts.scale is None
+        self.takes_scaled_targets = self.symmetric or self._class is nn.GaussianNLLLoss
         if not getattr(module, "log_input", True):
             self.scale = None
 

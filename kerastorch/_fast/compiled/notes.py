@@ -22,7 +22,7 @@ class RecordingTracker(Tracker):
         vars(self).update(vars(tracker))
         self.notes: list[Note] = []
         # Any other metric is Python of its own, and gets the outputs after the step.
-        self.sums_metrics = all(
+        self.sums_metrics = type(tracker) is Tracker and all(
             isinstance(one.metric, SumMetric)
             and one.metric._is_plain()
             and (one.metric._masks_nan or not one.head.metric_spec().skips_nan)

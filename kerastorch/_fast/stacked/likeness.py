@@ -28,6 +28,8 @@ _RUNNING_TOTALS = ("_sums", "_parts")
 
 def survey(step: Step) -> tuple[Hashable, list[Slot]]:
     """Return all that the step's code may read besides its tensors, and where those are."""
+    if step.options.unscales:
+        raise Refusal("the loss is in the target's units, which differ from one fit to the next.")
     parts = [part for module in step.learner.modules().values() for part in parts_of(module)]
     known: dict[int, Hashable] = {id(part): index for index, part in enumerate(parts)}
     facts: list[Any] = []

@@ -1,0 +1,205 @@
+"""Adapting a model's preprocessors at the start of a fit, on the training rows alone."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+from kerastorch._base.tree import leaves, map_leaves
+from kerastorch._data.arrays import AlignedArrays, Arrays
+from kerastorch._data.batch import BatchFormat, Source
+from kerastorch._data.loaders import for_prediction, rows_to_predict, with_last_batch
+from kerastorch._data.sources import DataArguments, indexable, open_rows, open_source
+from kerastorch._data.streams import Stream
+from kerastorch._data.wrappers import changed, keeping_generators
+from kerastorch._devices.device import CPU
+from kerastorch._devices.workers import ONE_PROCESS
+from kerastorch._engine.learner import Learner
+from kerastorch.preprocessing import Preprocessor
+
+Rows = range | Tensor
+
+
+class _Feed(Preprocessor):
+    """Takes a preprocessor's place in a source, and shows it the rows while it is adapting."""
+
+    takes = "frames"
+
+    def __init__(self, inner: Preprocessor, adapting: list[Preprocessor]) -> None:
+        self._inner, self._adapting = inner, adapting
+
+    def is_fed(self) -> bool:
+        return self._inner in self._adapting
+
+    def __call__(self, rows: Any) -> Tensor:
+        if self.is_fed():
+            self._inner._update(rows)
+        return torch.zeros(len(rows), device=CPU)
+
+
+def adapt(
+    learner: Learner,
+    asked: DataArguments,
+    form: BatchFormat,
+    choose_rows: Callable[[BatchFormat], Rows] | None,
+    counts_steps: bool,
+) -> None:
+    """Adapt those that are not adapted. `choose_rows` makes the split, if there is to be one."""
+    waiting = [one for one in dict.fromkeys(learner.preprocessors().values()) if not one.adapted]
+    if not waiting:
+        return
+    adapting: list[Preprocessor] = []
+    blank = replace(form, device=CPU, check_finite=False, checks_weights=False, unchanging=False)
+    blank.preprocessor, blank.target_preprocessor = map_leaves(
+        lambda one: _Feed(one, adapting), (learner.preprocessor, learner.target_preprocessor)
+    )
+
+    def run(chosen: list[Preprocessor], rows: Rows | None) -> None:
+        read = _reader(asked, replace(blank, workers=ONE_PROCESS), rows, counts_steps, chosen[0])
+        for one in chosen:
+            one._begin()
+        adapting[:] = chosen
+        with keeping_generators(asked.x):
+            read()
+        adapting.clear()
+        for place, one in learner.preprocessors().items():
+            if one in chosen and not one._rows_seen:
+                raise ValueError(
+                    f"The {type(one).__name__} of {place} has nothing to adapt to, since the "
+                    f"data gives no {place}. Pass it, or leave that preprocessor out."
+                )
+        for one in chosen:
+            one._finish()
+
+    rows = None
+    if choose_rows is not None:
+        # Rows that are sorted by class are split class by class, so all labels need ids for now.
+        targets = leaves(learner.target_preprocessor)
+        if labels := [one for one in waiting if one.gives_ids and one in targets]:
+            run(labels, None)
+        ids = map_leaves(
+            lambda one: one if one.gives_ids else _Feed(one, []), learner.target_preprocessor
+        )
+        rows = choose_rows(replace(blank, target_preprocessor=ids))
+    run(waiting, rows)
+    if form.workers.count > 1:  # Data with random augmentation shows each worker other values.
+        learner.load_preprocessors(form.workers.from_rank_zero(learner.preprocessor_states()))
+
+
+def _reader(
+    asked: DataArguments,
+    form: BatchFormat,
+    rows: Rows | None,
+    counts_steps: bool,
+    first: Preprocessor,
+) -> Callable[[], object]:
+    """Return what reads each training row once, and in order wherever there is one."""
+    options = dict(asked.loader_options or {})
+    sampler = options.pop("sampler", None)
+    asked = replace(asked, shuffle=False, training=False, loader_options=options)
+    if (data := indexable(asked, form)) is None:
+        x = _each_row_once(asked.x) if isinstance(asked.x, DataLoader) else asked.x
+        source = open_source(replace(asked, x=x), form)
+    else:
+        rows = range(len(data)) if rows is None else rows
+        if sampler is not None:
+            with keeping_generators(sampler):
+                rows = torch.as_tensor(list(_rows_of(sampler, len(data))), device=CPU)
+        if isinstance(data, AlignedArrays):
+            blocks = (map(one, raw.blocks(rows)) for one, raw in data.raw if one.is_fed())
+            return lambda: [deque(each, maxlen=0) for each in blocks]
+        source = open_rows(data, rows, asked, form)
+    if isinstance(asked.x, Iterator) or (counts_steps and source.steps is None):
+        why = "can be read only once" if isinstance(asked.x, Iterator) else "may never end"
+        name = type(first).__name__
+        raise ValueError(
+            f"The model's {name} has to be adapted before training, but the data {why}. Adapt it "
+            f"on some training rows first: {name}(...).adapt(rows)."
+        )
+    return lambda: deque(source.targets(), maxlen=0)
+
+
+def _rows_of(sampler: Any, count: int) -> Any:
+    if isinstance(sampler, WeightedRandomSampler):  # A weight of 0 may hold a row out.
+        return sampler.weights.nonzero().flatten().tolist()
+    with suppress(ValueError):  # Then it picks some of the rows, in an order of its own.
+        return rows_to_predict(sampler, count)
+    return sorted(set(map(int, islice(sampler, 20 * count))))
+
+
+def _each_row_once(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Undo shuffling, sharding and `drop_last`, and leave the loader's own processes alone."""
+    loader = changed(with_last_batch(loader), persistent_workers=False)
+    batches: Any = loader.batch_sampler
+    if isinstance(getattr(batches, "sampler", None), WeightedRandomSampler):
+        rows = _rows_of(batches.sampler, 0)
+        return changed(loader, sampler=rows, batch_sampler=changed(batches, sampler=rows))
+    with suppress(ValueError), keeping_generators(loader):
+        return for_prediction(loader)
+    return loader
+
+
+def check_held_out(learner: Learner, source: Source, steps: int | None) -> None:
+    """Let the preprocessors refuse validation data now, rather than after an epoch."""
+    has_labels = any(one.gives_ids for one in leaves(learner.target_preprocessor))
+    if isinstance(source, Arrays) and has_labels:
+        deque(source.targets(), maxlen=0)
+    elif isinstance(source, Stream) and not isinstance(source.data, Iterator):
+        with keeping_generators(source.data):
+            targets: Any = source.targets()
+            deque(islice(targets, steps if has_labels else 1), maxlen=0)
+            targets.close()  # Now, since that resets the random state.
+
+
+@contextmanager
+def unadapted_if_untrained(learner: Learner, batches_done: Callable[[], int]) -> Iterator[None]:
+    """Undo the adapting if the block fails before it has trained: the fix may be other data."""
+    before, start = learner.preprocessor_states(), batches_done()
+    try:
+        yield
+    except BaseException:
+        if batches_done() == start:
+            learner.load_preprocessors(before)
+        raise
+
+
+class AsGiven(Preprocessor):
+    """Reads targets as their preprocessor would, with columns by name, and leaves their units."""
+
+    takes = "frames"
+
+    def __init__(self, inner: Preprocessor) -> None:
+        self._inner = inner
+
+    def __call__(self, rows: Any) -> Any:
+        values = self._inner._read(rows)
+        return values if values.is_floating_point() else values.double()
+
+
+def checked(argument: str, given: Any) -> Any:
+    """Return one of `Model`'s arguments, with tuples for lists, or say what is wrong with it."""
+    if isinstance(given, Mapping):
+        return {key: checked(argument, one) for key, one in given.items()}
+    if isinstance(given, tuple | list):
+        return tuple(checked(argument, one) for one in given)
+    if given is not None and not isinstance(given, Preprocessor):
+        raise TypeError(
+            f"{argument} is the class {given.__name__}. Build one: {given.__name__}()."
+            if isinstance(given, type)
+            else f"{argument} takes a kerastorch.preprocessing.Preprocessor, or a dict or tuple of "
+            f"them, but got {given!r}. For a step of your own, subclass Preprocessor. To keep "
+            f"some other value on the model, use another name, such as {argument}_."
+        )
+    is_scaler = given is not None and argument != "preprocessor" and not given.gives_ids
+    if is_scaler and type(given).inverse is Preprocessor.inverse:
+        raise TypeError(
+            f"{type(given).__name__} has no inverse(), so predict could not answer in the target's "
+            "units. Define it, or set gives_ids = True if the module's output is scores."
+        )
+    return given

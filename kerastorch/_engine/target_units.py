@@ -1,0 +1,182 @@
+"""Between the units of the module, which trains on preprocessed targets, and the target's own."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerastorch._base.tree import describe, leaves, map_leaves, map_tensors, with_batch_axis
+from kerastorch._devices.precision import at_least_float32
+from kerastorch._devices.transfer import to_float64
+from kerastorch._engine.learner import Learner
+from kerastorch._engine.tracker import Tracker
+from kerastorch.losses._base import Term
+from kerastorch.losses._heads import Head
+from kerastorch.metrics import MeanAbsoluteError, MeanSquaredError, R2Score, RootMeanSquaredError
+from kerastorch.preprocessing import Preprocessor
+
+Convert = Callable[[Preprocessor, Tensor], Tensor]
+
+
+def preprocessor_of(head: Head, nested: Any) -> Any:
+    """Return the one of a model's target preprocessors that is for this output, if any."""
+    if head.name is None or not isinstance(nested, Mapping | tuple):
+        return nested
+    if isinstance(nested, tuple):
+        nested = {f"output_{place}": one for place, one in enumerate(nested, 1)}
+    return nested.get(head.name)
+
+
+def scalers_of(learner: Learner) -> Any:
+    """Return the target preprocessors that change the units, nested as they are, or None."""
+    nested = map_leaves(lambda one: None if one.gives_ids else one, learner.target_preprocessor)
+    return nested if leaves(nested) else None
+
+
+def restored(learner: Learner, output: Any, size: int = 0) -> Any:
+    """Return the module's output for `size` rows in the target's units, by torch operations."""
+    return output if scalers_of(learner) is None else TargetUnits(learner).restored(output, size)
+
+
+def in_module_units(learner: Learner, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Return `predict_step`, such that a `self(x)` in it does not preprocess a second time."""
+
+    def call(batch: Any) -> Any:
+        before = getattr(learner.this_thread, "is_predicting", False)
+        learner.this_thread.is_predicting = True
+        try:
+            return function(batch)
+        finally:
+            learner.this_thread.is_predicting = before
+
+    return call if learner.preprocessors() else function
+
+
+def _convert(function: Convert, scalers: Any, values: Any) -> Any:
+    """Apply `function` to each part of an output, or of the targets, that has a preprocessor."""
+    if not leaves(scalers) or values is None:
+        return values
+    if isinstance(scalers, Preprocessor):
+        if isinstance(values, Tensor):
+            return function(scalers, values)
+        scalers = {"logits": scalers}  # As Hugging Face calls a regression's output, too.
+    if isinstance(values, Mapping) and isinstance(scalers, Mapping):
+        wanted = [key for key, one in scalers.items() if leaves(one)]
+        if all(key in values for key in wanted):
+            values = dict(values) if torch.compiler.is_compiling() else copy.copy(values)
+            for key in wanted:
+                values[key] = _convert(function, scalers[key], values[key])
+            return values
+    elif isinstance(values, tuple | list) and type(scalers) is tuple and values[len(scalers) - 1 :]:
+        parts = [_convert(function, *pair) for pair in zip(scalers, values, strict=False)]
+        return getattr(values, "_make", type(values))([*parts, *values[len(parts) :]])
+    raise ValueError(
+        f"The module's output is {describe(values)}, so target_preprocessor cannot tell which "
+        "part to turn back into the target's units. Nest the outputs, the targets and the "
+        "preprocessors alike, with None for a part that needs none."
+    )
+
+
+def _inverse(scaler: Preprocessor, values: Tensor) -> Tensor:
+    inverse: Tensor = scaler.inverse(values)
+    return inverse
+
+
+def _as_given(scaler: Preprocessor, values: Tensor) -> Tensor:
+    """Undo the scaling of targets. Whole numbers come back exactly, as for a mask of `y > 0`."""
+    restored = _inverse(scaler, values)
+    if scaler.takes != "tensors":
+        return restored
+    whole = restored.round()
+    is_whole = torch.isclose(scaler.transform(whole).to(values.dtype), values, 2.0**-22, 0)
+    return torch.where(is_whole, whole, restored)
+
+
+class TargetUnits:
+    """Gives each loss its units. With `as_given`, the step has the target's, else the module's."""
+
+    def __init__(self, learner: Learner, as_given: bool = False) -> None:
+        self.scalers, self._as_given = scalers_of(learner), as_given
+        self._heads = learner.setup.objective.losses if learner.setup else []
+        self._objective = learner.setup.objective if learner.setup else None
+        self._by_quantile = [self.scaler_of(head) for head in self._heads if head.spec.quantiles]
+        self._is_checked = False
+
+    def scaler_of(self, head: Head) -> Any:
+        return preprocessor_of(head, self.scalers)
+
+    def heads_in_target_units(self) -> list[Head]:
+        """Those whose loss may go by more than the size of the error, as a relative one does."""
+        scaled = [head for head in self._heads if leaves(self.scaler_of(head))]
+        return [head for head in scaled if head.loss and not head.loss.takes_scaled_targets]
+
+    def check_losses(self) -> None:
+        for head in self._heads:
+            if (
+                head.loss
+                and head.loss.scale is not None
+                and (found := leaves(self.scaler_of(head)))
+            ):
+                raise ValueError(
+                    f"{head.loss.label} reads the output as {head.loss.scale.replace('_', ' ')}, "
+                    f"so its targets cannot go through {type(found[0]).__name__}. Leave that out "
+                    "of target_preprocessor. Labels is the one for classes."
+                )
+
+    def restored(self, output: Any, size: int = 0, function: Convert = _inverse) -> Any:
+        def convert(scaler: Preprocessor, values: Tensor) -> Tensor:
+            values = at_least_float32(with_batch_axis(values, size))
+            if not any(scaler is one for one in self._by_quantile):
+                return function(scaler, values)
+            return torch.stack([function(scaler, one) for one in values.unbind(-1)], -1)
+
+        return _convert(convert, self.scalers, output)
+
+    def calling(self, module: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        return lambda x, labels: self.restored(module(x, labels), _rows(x))
+
+    def terms(self, y_pred: Any, y: Any, weight: Any, size: int) -> list[Term]:
+        """Stand in for `Objective.terms`."""
+        assert self._objective is not None
+        own = self.heads_in_target_units()
+        if not (self._is_checked or torch.compiler.is_compiling()):
+            self._is_checked = (
+                self.restored(y_pred, size) is not None
+            )  # Or only predict would fail.
+        scaled = [head for head in self._heads if leaves(self.scaler_of(head))]
+        others = [head for head in scaled if any(head is one for one in own) != self._as_given]
+        if not others:
+            return self._objective.terms(y_pred, y, weight, size)
+        forward: Convert = lambda scaler, values: scaler.transform(values)  # noqa: E731
+        converted = (
+            self.restored(y_pred, size, forward if self._as_given else _inverse),
+            _convert(forward if self._as_given else _as_given, self.scalers, y),
+        )
+        pairs = [converted if any(h is one for one in others) else (y_pred, y) for h in self._heads]
+        each = zip(self._heads, pairs, strict=True)
+        return [term for head, pair in each for term in head.terms(*pair, weight, size)]
+
+
+def _rows(x: Any) -> int:
+    return next((one.shape[0] for one in leaves(x) if getattr(one, "ndim", 0)), 0)
+
+
+class RescalingTracker(Tracker):
+    """Takes outputs and targets in the module's units, and measures them in the target's."""
+
+    def __init__(self, tracker: Tracker, units: TargetUnits) -> None:
+        vars(self).update(vars(tracker))
+        self.units = units
+        by_error = MeanAbsoluteError | MeanSquaredError | RootMeanSquaredError | R2Score
+        is_plain = all(isinstance(one.metric, by_error) for one in self.metrics)
+        self._back = _inverse if is_plain else _as_given
+
+    def measure(self, y_pred: Any, y: Any, weight: Any, size: int, is_filler: bool) -> None:
+        def widen(values: Tensor) -> Tensor:  # In float32, a large mean would swallow the errors.
+            return to_float64(values.detach())
+
+        y_pred = self.units.restored(y_pred, size, lambda one, values: one.inverse(widen(values)))
+        y = _convert(lambda one, values: self._back(one, widen(values)), self.units.scalers, y)
+        super().measure(y_pred, y, map_tensors(widen, weight), size, is_filler)
