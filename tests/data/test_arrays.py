@@ -180,7 +180,7 @@ def with_value(value, wrap=np.asarray):
         ),
         ({"validation_data": np.ones((1, 4))}, ValueError, "no targets"),
         ({"validation_data": (with_value(np.nan), [0] * 20)}, ValueError, "NaN"),
-        ({"y": ["a", "b"] * 10}, TypeError, "text.*LabelEncoder"),
+        ({"y": ["a", "b"] * 10}, TypeError, "text.*Labels"),
         ({"y": None}, TypeError, "Pass y"),
         ({"y": [0.0] * 19 + [np.nan]}, ValueError, "y holds NaN.*row 19"),
         ({"x": with_value(np.nan)}, ValueError, "x holds NaN.*row 17.*SimpleImputer"),
