@@ -15,9 +15,10 @@ from kerastorch._base.stratifying import held_out_first, is_sorted_by_class
 from kerastorch._base.tree import describe
 from kerastorch._data.arrays import AlignedArrays, read_in_blocks
 from kerastorch._data.batch import BatchFormat, Source
+from kerastorch._data.file_datasets import FileDataset
 from kerastorch._data.graphs import is_batch_object
 from kerastorch._data.sources import DataArguments, indexable, open_rows
-from kerastorch._data.wrappers import keeping_generators, map_datasets, stored_targets
+from kerastorch._data.wrappers import datasets_in, keeping_generators, map_datasets, stored_targets
 from kerastorch._devices.workers import Workers
 from kerastorch._engine.objective import Objective
 from kerastorch.losses._heads import Head
@@ -62,6 +63,8 @@ def split(
     rows: tuple[Any, Any] = range(cut), range(cut, len(data))
     found = list(_class_labels(data, validation, objective)) if form.workers.rank == 0 else []
     by_class, untrained = form.workers.from_rank_zero(_choose(found, cut, asked.shuffle))
+    if (by_group := _by_group(data, share)) is not None:
+        by_class, untrained = by_group, []
     plain = map_datasets(_for_validation, data)
     is_new = by_class is not None or bool(untrained) or plain is not data
     if plain_tail := is_new and resumes_plain_tail():
@@ -114,6 +117,18 @@ def _cut(
             f"{count - cut} for validation. Each needs at least one: change it, or add data."
         )
     return data, cut
+
+
+def _by_group(data: Any, share: float) -> NDArray[np.bool_] | None:
+    """Return the rows to hold out of an `ImageDataset` whose groups must stay whole."""
+    if not any(isinstance(one, FileDataset) and one.groups for one in datasets_in(data)):
+        return None
+    if not isinstance(data, FileDataset):
+        raise ValueError(
+            f"validation_split cannot keep the groups of group_column whole in {describe(data)}. "
+            "Pass it to image_dataset_from_csv instead, and the second part as validation_data."
+        )
+    return data._held_out_groups(share)  # type: ignore[attr-defined,no-any-return]
 
 
 def _for_validation(dataset: Any) -> Any:

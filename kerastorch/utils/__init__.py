@@ -5,8 +5,17 @@ from typing import TYPE_CHECKING, Any
 from kerastorch._base.missing_names import explain_missing
 from kerastorch._base.random import set_random_seed
 from kerastorch.utils._categorical import to_categorical
+from kerastorch.utils._sequences import pad_sequences, timeseries_dataset_from_array
+from kerastorch.utils._text_files import text_dataset_from_directory
 
-__all__ = ["image_dataset_from_directory", "set_random_seed", "to_categorical"]
+__all__ = [
+    "image_dataset_from_directory",
+    "pad_sequences",
+    "set_random_seed",
+    "text_dataset_from_directory",
+    "timeseries_dataset_from_array",
+    "to_categorical",
+]
 
 _missing = explain_missing(
     __name__,
@@ -15,14 +24,11 @@ _missing = explain_missing(
         "plot_model model_to_dot": "Use model.summary(), or TensorBoard(write_graph=True).",
         "get_file": "Use torch.hub.download_url_to_file, or torchvision.datasets.",
         "load_img img_to_array array_to_img save_img": "Use torchvision.io, or Pillow.",
-        "pad_sequences": "Use torch.nn.utils.rnn.pad_sequence(..., batch_first=True).",
         "normalize": "Use sklearn.preprocessing.normalize.",
         "split_dataset": "Use torch.utils.data.random_split.",
-        "timeseries_dataset_from_array": "Cut windows with Tensor.unfold, and pass them to fit().",
         """register_keras_serializable custom_object_scope CustomObjectScope get_custom_objects
         get_registered_name get_registered_object serialize_keras_object
         deserialize_keras_object""": "Model.save stores objects. Pass load_model custom_objects=.",
-        "text_dataset_from_directory": "Use sklearn.datasets.load_files, and a tokenizer.",
         "audio_dataset_from_directory": "Use torchvision.datasets.DatasetFolder with your loader.",
         "FeatureSpace": "Use kerastorch.sklearn.TabularClassifier, or a ColumnTransformer.",
         "bounding_boxes": "Use torchvision.ops.",

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from kerastorch.vision._folders import is_image
+from kerastorch._data.folders import IMAGES
 
 _DELIMITERS = ",;\t|"
 _MISSING = {"", "#n/a", "n/a", "na", "nan", "null", "<na>", "-", "?"}
@@ -154,7 +154,7 @@ def image_paths(rows: Sequence[Row], directory: Path) -> list[str]:
 def _images_by_stem(folder: str) -> dict[str, list[str]]:
     found = defaultdict(list)
     for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-        if is_image(name):
+        if IMAGES.has(name):
             found[unicodedata.normalize("NFC", os.path.splitext(name)[0])].append(name)
     return found
 
@@ -214,6 +214,36 @@ def flag_indices(rows: Sequence[Row], columns: Sequence[str]) -> list[tuple[int,
                     "columns must hold 0 or 1. Correct the line, or remove it."
                 )
     return [tuple(i for i, cell in enumerate(row.cells) if _flag(cell)) for row in rows]
+
+
+def one_hot_indices(rows: Sequence[Row], columns: Sequence[str]) -> list[int]:
+    """Return, for each row, the place of the one column that holds a 1."""
+    places = flag_indices(rows, columns)
+    for row, found in zip(rows, places, strict=True):
+        if len(found) != 1:
+            raise ValueError(
+                f"{row.place} has a 1 in {len(found)} of the columns {list(columns)}, but an image "
+                "has one class. List the column of every class, or pass label_mode='multi_label'."
+            )
+    return [place for (place,) in places]
+
+
+def group_indices(rows: Sequence[Row]) -> list[int]:
+    """Number the groups, which are in the last cell. Any doubt joins two, as that cannot leak."""
+    groups: dict[str | float, int] = {}
+    indices = []
+    for row in rows:
+        if (cell := row.cells[-1]).casefold() in _MISSING or _FORMULA_ERROR.fullmatch(cell):
+            raise ValueError(
+                f"{row.place} has no group ({cell!r}). Fill it in, with a new id if the image "
+                "belongs with no other, or remove the line."
+            )
+        # A long id would lose its last digits as a float.
+        number = _number(cell) if len(cell) < 16 else None
+        indices.append(
+            groups.setdefault(_plain_words(cell) if number is None else number, len(groups))
+        )
+    return indices
 
 
 def _flag(cell: str) -> float | None:

@@ -1,8 +1,7 @@
 """The dataset that both entry points return, and its split into training and validation."""
 
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -10,18 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset
 
-from kerastorch._base.messages import check_count
 from kerastorch._base.random import keeping_random_state, seed_host
 from kerastorch._base.stratifying import held_out_first
 from kerastorch._base.tree import leaves
+from kerastorch._data.file_datasets import FileDataset, is_split
 
 Transform = Callable[[torch.Tensor], Any]
 
 
 @dataclass(eq=False, repr=False)
-class ImageDataset(Dataset[Any]):
+class ImageDataset(FileDataset):
     """Image files that are read on demand, as `(image, label)`, or `image` without labels.
 
     `image_dataset_from_directory` and `image_dataset_from_csv` make these.
@@ -31,49 +29,22 @@ class ImageDataset(Dataset[Any]):
         targets: The class index of each sample, or its number under `label_mode="float"`, or
             a tuple of class indices under `"multi_label"`.
         class_names: The name of each class index. Empty where there are no classes.
+        groups: The number of each sample's group under `group_column`, and else `None`.
     """
 
-    file_paths: list[str]
-    targets: list[Any] | None
-    class_names: list[str]
-    label_mode: str | None
-    read: Callable[[str], torch.Tensor]
     augmentation: Transform | None
     transform: Transform | None
-    _named: bool = True  # False where the names are only the indices that the user gave.
-
-    def __len__(self) -> int:
-        return len(self.file_paths)
+    _noun = "images"
 
     def __getitem__(self, index: int) -> Any:
         image = self.read(self.file_paths[index])
         for name in ("augmentation", "transform"):
             image = _apply(name, getattr(self, name), image)
-        if self.targets is None:
-            return image
-        target = self.targets[index]
-        if self.label_mode == "int":
-            return image, target
-        if self.label_mode == "categorical":
-            return image, (torch.arange(len(self.class_names)) == target).float()
-        if self.label_mode == "multi_label":
-            tags = torch.tensor(target, dtype=torch.int64)
-            return image, torch.zeros(len(self.class_names)).index_fill_(0, tags, 1)
-        return image, torch.tensor([target], dtype=torch.float32)
+        return self._labelled(image, index)
 
-    def _renumbered(self, names: list[str]) -> "ImageDataset":
-        """Return this dataset with the class indices that training gave to `names`."""
-        known = {unicodedata.normalize("NFC", name): index for index, name in enumerate(names)}
-        new = [known.get(unicodedata.normalize("NFC", name)) for name in self.class_names]
-        several, targets = self.label_mode == "multi_label", self.targets or []
-        used = set(chain.from_iterable(targets) if several else targets)
-        if unknown := [self.class_names[index] for index in sorted(used) if new[index] is None]:
-            raise ValueError(
-                f"These images have the classes {unknown}, but the model was trained on {names}. "
-                "Spell each class as in training, or leave those images out."
-            )
-        targets = [tuple(new[i] for i in one) if several else new[one] for one in targets]
-        return replace(self, class_names=list(names), targets=targets)
+    def _held_out_groups(self, share: float) -> NDArray[np.bool_] | None:
+        """Return the rows for `fit`'s validation_split, if there are groups to keep together."""
+        return None if self.groups is None else _held_out(self, share, 0)
 
     def _for_validation(self) -> "ImageDataset":
         """Return this dataset without its augmentation."""
@@ -99,10 +70,6 @@ class ImageDataset(Dataset[Any]):
             first = next(results)
             return not all(all(map(torch.equal, first, other)) for other in results)
 
-    def __repr__(self) -> str:
-        classes = f" in {len(self.class_names)} classes" if self.class_names else ""
-        return f"<ImageDataset of {len(self)} images{classes}>"
-
 
 def _apply(name: str, step: Transform | None, image: Any) -> Any:
     try:
@@ -118,36 +85,14 @@ def select_subset(
     dataset: ImageDataset, validation_split: float | None, subset: str | None, seed: int | None
 ) -> ImageDataset | tuple[ImageDataset, ImageDataset]:
     """Return the part or parts that `subset` names. Validation gets no augmentation."""
-    if not validation_split and subset is None:
+    if not is_split(validation_split, subset):
         return dataset
-    if subset not in ("training", "validation", "both"):
-        raise ValueError(
-            f"subset is {subset!r}. With validation_split, pass subset='both' to get "
-            "(training, validation), or 'training' or 'validation' to get one of them."
-        )
-    if validation_split is None or not 0 < validation_split < 1:
-        raise ValueError(
-            f"validation_split is {validation_split!r}. With subset={subset!r} it must be the "
-            "share of images to hold out, between 0 and 1, such as 0.2."
-        )
-    held_out = _held_out(_strata(dataset), validation_split, seed or 0)
-    training = _part(dataset, ~held_out)
+    held_out = _held_out(dataset, validation_split or 0, seed or 0)
+    training = dataset._part(~held_out)
     if subset == "training":
         return training
-    validation = _part(dataset, held_out)._for_validation()
+    validation = dataset._part(held_out)._for_validation()
     return validation if subset == "validation" else (training, validation)
-
-
-def in_batches(chosen: Any, batch_size: int | None, shuffle: bool) -> Any:
-    """Return what `select_subset` gave, as loaders if there is a `batch_size`."""
-    check_count("batch_size", batch_size, optional=True)
-    if batch_size is None:
-        return chosen
-    if isinstance(chosen, tuple):
-        return in_batches(chosen[0], batch_size, shuffle), in_batches(chosen[1], batch_size, False)
-    loader = DataLoader(chosen, int(batch_size), shuffle)
-    vars(loader).update(class_names=chosen.class_names, file_paths=chosen.file_paths)
-    return loader
 
 
 def _strata(dataset: ImageDataset) -> list[int]:
@@ -160,27 +105,29 @@ def _strata(dataset: ImageDataset) -> list[int]:
     return [min(tags, key=counts.__getitem__, default=untagged) for tags in dataset.targets]
 
 
-def _held_out(classes: Sequence[int], share: float, seed: int) -> NDArray[np.bool_]:
-    """Mark `share` of the samples, in proportion from each class but never a class's last one."""
+def _held_out(dataset: ImageDataset, share: float, seed: int) -> NDArray[np.bool_]:
+    """Mark `share` of the images, in proportion from each class but never a class's last group.
+
+    Without groups, each image is one. A group counts as of the rarest class that it has.
+    """
+    strata = np.asarray(_strata(dataset), dtype=np.int64)
+    groups = np.unique(dataset.groups or range(len(dataset)), return_inverse=True)[1]
+    by_rarity = np.argsort(np.bincount(strata)[strata], kind="stable")
+    classes = strata[by_rarity[np.unique(groups[by_rarity], return_index=True)[1]]]
     # RandomState's stream is frozen, so a NumPy upgrade cannot move images between the parts.
-    shuffled = np.random.RandomState(seed).permutation(len(classes))
-    order, spare = held_out_first(np.asarray(classes, dtype=np.int64), shuffled)
-    count = round(share * len(classes))
-    if not 1 <= count <= spare:
+    order, spare = held_out_first(classes, np.random.RandomState(seed).permutation(len(classes)))
+    wanted, sizes = round(share * len(dataset)), np.bincount(groups)
+    most = sizes[order[:spare]].sum()
+    if not 1 <= wanted <= most:
+        whole = "" if dataset.groups is None else f", and the {len(sizes)} groups stay whole"
         raise ValueError(
-            f"validation_split={share} would hold out {count} of {len(classes)} images, but "
-            f"validation needs at least 1, and at most {spare} can be spared if each class is to "
-            "be trained on. Change validation_split or add images."
+            f"validation_split={share} would hold out {wanted} of {len(dataset)} images, but "
+            f"validation needs at least 1, and at most {most} can be spared if each class is to "
+            f"be trained on{whole}. Change validation_split or add images."
         )
-    held_out = np.zeros(len(classes), dtype=bool)
-    held_out[order[:count]] = True
-    return held_out
-
-
-def _part(dataset: ImageDataset, chosen: NDArray[np.bool_]) -> ImageDataset:
-    rows, targets = np.flatnonzero(chosen).tolist(), dataset.targets
-    return replace(
-        dataset,
-        file_paths=[dataset.file_paths[row] for row in rows],
-        targets=None if targets is None else [targets[row] for row in rows],
-    )
+    chosen, count = [], 0
+    for group in order[:spare]:
+        if count + sizes[group] / 2 < wanted:  # It brings the count nearer.
+            chosen.append(group)
+            count += sizes[group]
+    return np.isin(groups, chosen or min(order[:spare], key=sizes.__getitem__))

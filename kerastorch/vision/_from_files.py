@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from kerastorch._base.messages import check_choice
-from kerastorch.vision import _csv, _folders
-from kerastorch.vision._dataset import ImageDataset, Transform, in_batches, select_subset
+from kerastorch._data import folders
+from kerastorch._data.file_datasets import in_batches
+from kerastorch.vision import _csv
+from kerastorch.vision._dataset import ImageDataset, Transform, select_subset
 from kerastorch.vision._decode import ImageReader
 
 _LABEL_MODES = ("int", "categorical", "binary", "float", None)
@@ -74,26 +76,14 @@ def image_dataset_from_directory(
         color_mode, image_size, interpolation, crop_to_aspect_ratio, pad_to_aspect_ratio
     )
     check_choice("label_mode", label_mode, _LABEL_MODES)
-    root, names = _existing_folder(directory), _as_names(class_names)
-    targets: list[Any] | None
-    named = isinstance(labels, str) or names is not None
-    if labels is None or label_mode is None:
-        files, targets, names = _folders.images_under(root, follow_links), None, []
-    elif not isinstance(labels, str):
-        files = _folders.images_under(root, follow_links)
-        targets, names = _given_labels(labels, len(files), label_mode, names)
-    elif labels == "inferred" and label_mode != "float":
-        by_class = _folders.images_by_class(root, names, follow_links)
-        files = [file for group in by_class.values() for file in group]
-        targets = [index for index, group in enumerate(by_class.values()) for _ in group]
-        names = list(by_class)
-    else:
-        raise ValueError(
-            f"labels is {labels!r} and label_mode is {label_mode!r}. Pass labels='inferred' for "
-            "classes named by folders, None for no labels, or a list with a number for each image."
-        )
-    dataset = ImageDataset(files, targets, names, label_mode, read, augmentation, transform, named)
-    _check_contents(dataset, root)
+    root = folders.existing_folder(directory)
+    files, targets, names, named = folders.labelled_files(
+        folders.IMAGES, root, labels, label_mode, class_names, follow_links
+    )
+    dataset = ImageDataset(
+        files, targets, names, label_mode, read, augmentation, transform, _named=named
+    )
+    dataset._check_contents(root)
     chosen = select_subset(dataset, validation_split, subset, seed)
     return in_batches(chosen, batch_size, shuffle and subset != "validation")
 
@@ -104,6 +94,7 @@ def image_dataset_from_csv(
     *,
     file_column: str = "filename",
     label_column: str | Sequence[str] | None = "label",
+    group_column: str | None = None,
     label_separator: str | None = None,
     encoding: str | None = None,
     label_mode: str | None = "int",
@@ -129,8 +120,10 @@ def image_dataset_from_csv(
         csv_file: Separated by commas, semicolons, tabs or bars. Lines above the header are skipped.
         directory: Where the file names start from. By default, the CSV file's folder.
         file_column: The header of the file names. Case, spaces and underscores do not matter.
-        label_column: The header of the labels, or `None` for images alone. For
-            `label_mode="multi_label"`, also a list of columns that hold 0 or 1.
+        label_column: The header of the labels, or `None` for images alone. It may also be a
+            list with a column of 0 and 1 for each class: one-hot, or any for `"multi_label"`.
+        group_column: The header of a patient's id, or its like. A split, here or in `fit`, keeps
+            the images of one group on one side.
         label_separator: What parts the tags in a cell, for `"multi_label"`. By default, spaces.
         label_mode: Also `"multi_label"`, for a vector with a 1 for each of the image's classes.
         encoding: Needed only for a file that is neither UTF-8 nor UTF-16.
@@ -153,20 +146,26 @@ def image_dataset_from_csv(
     check_choice("label_mode", label_mode, (*_LABEL_MODES, "multi_label"))
     path = Path(csv_file).expanduser()
     label_columns = _label_columns(label_column, label_mode, label_separator, class_names)
-    rows = _csv.read_rows(path, [file_column, *label_columns], encoding)
-    files = _csv.image_paths(rows, _existing_folder(directory or path.parent))
+    grouped = [] if group_column is None else [group_column]
+    rows = _csv.read_rows(path, [file_column, *label_columns, *grouped], encoding)
+    groups = _csv.group_indices(rows) if grouped else None
+    rows = [row._replace(cells=row.cells[: len(label_columns)]) for row in rows]
+    files = _csv.image_paths(rows, folders.existing_folder(directory or path.parent))
     targets: list[Any] | None = None
     names: list[str] = []
     if label_columns and label_mode == "float":
         targets = _csv.numbers(rows)
     elif label_columns and not isinstance(label_column, str):
-        targets, names = _csv.flag_indices(rows, label_columns), label_columns
+        read_flags = _csv.flag_indices if label_mode == "multi_label" else _csv.one_hot_indices
+        targets, names = read_flags(rows, label_columns), label_columns
     elif label_columns and label_mode == "multi_label":
-        targets, names = _csv.tag_indices(rows, label_separator, _as_names(class_names))
+        targets, names = _csv.tag_indices(rows, label_separator, folders.as_names(class_names))
     elif label_columns:
-        targets, names = _csv.class_indices(rows, _as_names(class_names))
-    dataset = ImageDataset(files, targets, names, label_mode, read, augmentation, transform)
-    _check_contents(dataset, path)
+        targets, names = _csv.class_indices(rows, folders.as_names(class_names))
+    dataset = ImageDataset(
+        files, targets, names, label_mode, read, augmentation, transform, groups=groups
+    )
+    dataset._check_contents(path)
     chosen = select_subset(dataset, validation_split, subset, seed)
     return in_batches(chosen, batch_size, shuffle and subset != "validation")
 
@@ -186,60 +185,9 @@ def _label_columns(
     if isinstance(column, str):
         return [column]
     columns = [str(name) for name in column]
-    if (
-        mode != "multi_label"
-        or class_names is not None
-        or not 0 < len(set(columns)) == len(columns)
-    ):
+    if mode == "float" or class_names is not None or not 0 < len(set(columns)) == len(columns):
         raise ValueError(
             f"label_column is {columns}. A list names one column of 0 and 1 for each class, in "
-            "order and once each. It needs label_mode='multi_label', and no class_names."
+            "order and once each. It goes with neither class_names nor label_mode='float'."
         )
     return columns
-
-
-def _existing_folder(directory: str | os.PathLike[str]) -> Path:
-    # Absolute, so that the images are still found after the program changes its folder.
-    folder = Path(directory).expanduser().absolute()
-    if not folder.is_dir():
-        raise FileNotFoundError(f"There is no folder '{folder}'. Pass the folder of the images.")
-    return folder
-
-
-def _as_names(class_names: Sequence[str] | None) -> list[str] | None:
-    if class_names is None:
-        return None
-    names = [str(name) for name in class_names]
-    if isinstance(class_names, str | set) or len(set(names)) < len(names):
-        raise ValueError(f"class_names is {class_names!r}. Pass a list that has each class once.")
-    return names
-
-
-def _given_labels(
-    labels: Sequence[float], images: int, label_mode: str, names: list[str] | None
-) -> tuple[list[Any], list[str]]:
-    if len(labels) != images:
-        raise ValueError(
-            f"labels has {len(labels)} entries for {images} images. Pass one for each image, "
-            "in the order of the file_paths that labels=None gives."
-        )
-    if label_mode == "float":
-        return [float(label) for label in labels], []
-    for label in labels:
-        if isinstance(label, str) or label % 1 or label < 0 or (names and label >= len(names)):
-            raise ValueError(
-                f"labels has {label!r}, which is not a class index. Number the classes from 0, "
-                "in the order of any class_names, or pass label_mode='float' for regression."
-            )
-    targets = [int(label) for label in labels]
-    return targets, names or [str(index) for index in range(max(targets, default=0) + 1)]
-
-
-def _check_contents(dataset: ImageDataset, source: Path) -> None:
-    if not dataset.file_paths:
-        raise ValueError(f"Found no images in '{source}'. Check that it is the one you meant.")
-    if dataset.label_mode == "binary" and dataset.targets and len(dataset.class_names) != 2:
-        raise ValueError(
-            f"label_mode='binary' needs 2 classes, but '{source}' has {dataset.class_names}. "
-            "Use label_mode='int', or name the two in class_names."
-        )

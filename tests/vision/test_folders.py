@@ -70,7 +70,7 @@ def test_a_relative_folder_is_still_read_after_a_change_of_folder(write, monkeyp
         (["cat/1.png"], {"class_names": ["cat", "cat"]}, "each class once"),
         (["cat/1.png"], {"label_mode": "binary"}, "needs 2 classes"),
         (["cat/1.png"], {"label_mode": "sparse"}, "label_mode must be"),
-        (["cat/1.png"], {"label_mode": "float"}, "a number for each image"),
+        (["cat/1.png"], {"label_mode": "float"}, "a number for each file"),
         (["cat/1.png"], {"labels": [0, 1]}, "2 entries for 1 images"),
         (["cat/1.png"], {"labels": [0.5]}, "not a class index"),
         (["cat/1.png"], {"labels": ["cat"]}, "not a class index"),

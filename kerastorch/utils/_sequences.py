@@ -1,0 +1,173 @@
+"""Windows of a time series, and sequences padded to one length."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+from torch.utils.data import Dataset
+
+from kerastorch._base.messages import check_choice, check_count
+from kerastorch._base.tree import describe
+from kerastorch._data.file_datasets import in_batches
+from kerastorch._data.readers import is_frame
+
+
+class TimeseriesDataset(Dataset[Any]):
+    """Windows that are cut on demand, so that the series is in memory once, or not at all."""
+
+    def __init__(self, data: Any, targets: Any, starts: range, span: int, rate: int) -> None:
+        self._data, self._targets = data, targets
+        self._starts, self._span, self._rate = starts, span, rate
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: int) -> Any:
+        start = self._starts[index]
+        window = _copy(self._data[start : start + self._span : self._rate])
+        return window if self._targets is None else (window, _copy(self._targets[start]))
+
+
+def _copy(values: Any) -> Any:
+    """Windows overlap, so one that a module changed in place would change the others."""
+    if isinstance(values, np.ndarray):
+        return np.array(values)
+    return values.clone() if isinstance(values, torch.Tensor) else values
+
+
+def _by_position(name: str, values: Any) -> Any:
+    """Return something whose indices are time steps. A pandas index may say otherwise."""
+    if hasattr(values, "to_numpy") or isinstance(values, list | tuple | range):
+        is_table, values = is_frame(values), np.asarray(values)
+        # A frame of floats and flags arrives as objects. One series of them may be labels.
+        if values.dtype == object and (is_table or name == "data"):
+            try:
+                return values.astype(np.float64)
+            except (TypeError, ValueError) as error:
+                raise TypeError(
+                    f"{name} must hold numbers only ({error}). Drop columns of dates and text, or "
+                    "turn them into numbers."
+                ) from error
+    if not getattr(values, "shape", ()):
+        raise TypeError(f"{name} must be an array with time first, but got {describe(values)}.")
+    return values
+
+
+def timeseries_dataset_from_array(
+    data: Any,
+    targets: Any,
+    sequence_length: int,
+    sequence_stride: int = 1,
+    sampling_rate: int = 1,
+    batch_size: int | None = 128,
+    shuffle: bool = False,
+    seed: int | None = None,
+    start_index: int | None = None,
+    end_index: int | None = None,
+) -> Any:
+    """Return a `DataLoader` of `(windows, targets)`, cut from a series as Keras cuts them.
+
+    Args:
+        data: An array, a tensor, a frame, a memmap or an h5py dataset, with time on the first axis.
+        targets: `targets[i]` belongs to the window that *starts* at step `i`. So to forecast the
+            step after each window, pass `data[sequence_length:]`. `None` gives windows alone.
+        sequence_length: The steps in a window.
+        sequence_stride: The distance between the starts of two windows.
+        sampling_rate: The distance between two steps of a window.
+        batch_size: The windows in a batch. `None` gives the `Dataset` of single windows, in order.
+        shuffle: Whether the loader draws a new order for each pass.
+        seed: Seeds that order. Without one it follows `set_random_seed`.
+        start_index: The first step that a window may hold.
+        end_index: The step before which every window ends.
+
+    Example:
+        >>> series = np.arange(6)
+        >>> windows, targets = next(iter(timeseries_dataset_from_array(series, series[3:], 3)))
+        >>> windows.tolist(), targets.tolist()
+        ([[0, 1, 2], [1, 2, 3], [2, 3, 4]], [3, 4, 5])
+    """
+    check_count("sequence_length", sequence_length)
+    check_count("sequence_stride", sequence_stride)
+    check_count("sampling_rate", sampling_rate)
+    check_count("start_index", start_index, 0, optional=True)
+    check_count("end_index", end_index, optional=True)
+    data = _by_position("data", data)
+    targets = None if targets is None else _by_position("targets", targets)
+    first, end = start_index or 0, end_index or len(data)
+    if end > len(data):
+        raise ValueError(f"end_index is {end}, but data has {len(data)} steps. Leave it out.")
+    span = (sequence_length - 1) * sampling_rate + 1
+    stop = min(end - span + 1, len(data if targets is None else targets))
+    if stop <= first:
+        raise ValueError(
+            f"No window fits: each spans {span} steps and must lie in data[{first}:{end}]"
+            + ("" if targets is None else f", and start at one of the {len(targets)} targets")
+            + ". Pass more steps, or a smaller sequence_length."
+        )
+    starts = range(first, stop, sequence_stride)
+    dataset = TimeseriesDataset(data, targets, starts, span, sampling_rate)
+    return in_batches(dataset, batch_size, shuffle, seed)
+
+
+def pad_sequences(
+    sequences: Iterable[Any],
+    maxlen: int | None = None,
+    dtype: DTypeLike | None = None,
+    padding: Literal["pre", "post"] = "pre",
+    truncating: Literal["pre", "post"] = "pre",
+    value: Any = 0.0,
+) -> NDArray[Any]:
+    """Return the sequences as one NumPy array of shape `(sequences, maxlen, ...)`, as Keras does.
+
+    Args:
+        sequences: Lists, arrays or tensors, of numbers or of vectors.
+        maxlen: The length of the result's rows. By default, that of the longest sequence.
+        dtype: The result's type. The default is int32, and refuses values that it would change.
+        padding: Whether a short sequence is filled up before ("pre") or after ("post").
+        truncating: Whether a long sequence loses its start ("pre") or its end ("post").
+        value: What fills it up.
+
+    Example:
+        >>> pad_sequences([[1], [2, 3, 4]], maxlen=2).tolist()
+        [[0, 1], [3, 4]]
+    """
+    check_count("maxlen", maxlen, optional=True)
+    check_choice("padding", padding, ["pre", "post"])
+    check_choice("truncating", truncating, ["pre", "post"])
+    rows = [one.numpy(force=True) if torch.is_tensor(one) else one for one in sequences]
+    for row in rows:
+        if isinstance(row, str) or not hasattr(row, "__len__"):
+            raise ValueError(
+                f"sequences must hold a list or an array for each sample, but has {describe(row)}. "
+                "For sentences, use kerastorch.preprocessing.Text."
+            )
+
+    def converted(values: Any) -> NDArray[Any]:
+        if dtype is not None:
+            return np.asarray(values, dtype)
+        array = np.asarray(values)
+        with np.errstate(invalid="ignore"):
+            if array.dtype.kind not in "biuf" or (array.astype(np.int32) != array).any():
+                raise ValueError(
+                    f"The default dtype, int32, cannot hold {str(values)[:60]}. Pass another, such "
+                    "as dtype='float32', 'int64' or object."
+                )
+        return array.astype(np.int32)
+
+    length = maxlen or max(map(len, rows), default=0)
+    cut = slice(-length, None) if truncating == "pre" else slice(length)
+    arrays = {index: converted(row[cut]) for index, row in enumerate(rows) if len(row)}
+    shape = next((array.shape[1:] for array in arrays.values()), ())
+    # With dtype=str, each array is as wide as its own longest word.
+    kind = np.result_type(converted(value), *{array.dtype for array in arrays.values()})
+    result = np.full((len(rows), length, *shape), converted(value), kind)
+    for index, array in arrays.items():
+        if array.shape[1:] != shape:
+            raise ValueError(
+                f"The steps of sequence {index} have the shape {array.shape[1:]}, but earlier ones "
+                f"have {shape}. Only the length may differ."
+            )
+        result[index, slice(-len(array), None) if padding == "pre" else slice(len(array))] = array
+    return result

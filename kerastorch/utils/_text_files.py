@@ -1,0 +1,117 @@
+"""A dataset from a folder of text files."""
+
+import codecs
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kerastorch._base.messages import check_choice, check_count
+from kerastorch._base.stratifying import held_out_first
+from kerastorch._data import folders
+from kerastorch._data.file_datasets import FileDataset, in_batches, is_split
+
+
+class TextDataset(FileDataset):
+    """Text files that are read on demand, as `(text, label)`, or `text` without labels."""
+
+    _noun = folders.TEXTS.noun
+
+
+def _read_text(encoding: str | None, max_length: int | None, path: str) -> str:
+    data = Path(path).read_bytes()
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = encoding or ("utf-16" if is_wide else "utf-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"'{path}' is not {encoding} text ({error.reason} at byte {error.start}). Save it as "
+            "UTF-8, or pass the files' encoding, such as encoding='cp1252'."
+        ) from error
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")[:max_length]
+
+
+def text_dataset_from_directory(
+    directory: str | os.PathLike[str],
+    labels: str | Sequence[int] | None = "inferred",
+    label_mode: str | None = "int",
+    class_names: Sequence[str] | None = None,
+    batch_size: int | None = 32,
+    max_length: int | None = None,
+    shuffle: bool = True,
+    seed: int | None = None,
+    validation_split: float | None = None,
+    subset: str | None = None,
+    follow_links: bool = False,
+    *,
+    encoding: str | None = None,
+    verbose: bool = True,
+) -> Any:
+    """Return a `DataLoader` of `(texts, labels)` from `directory`, which has one folder a class.
+
+    The loader has the attributes `class_names` and `file_paths`.
+
+    Args:
+        directory: Holds `pos/1.txt`, `neg/2.txt` and so on. Hidden files are skipped, and so are
+            those beside the class folders.
+        labels: `"inferred"` from the folders; `None`; or one class index for each file, in the
+            order of the `file_paths` that `labels=None` gives.
+        label_mode: `"int"` for a class index, `"categorical"` for a one-hot vector, `"binary"`
+            for `[0.]` or `[1.]`, or `None` for texts alone.
+        class_names: The classes to use, in the order of their indices. By default, all, sorted.
+        batch_size: The texts in a batch. `None` gives the `Dataset` of single texts, in order.
+        max_length: The most characters to keep of a text.
+        shuffle: Whether the loader draws a new order for each pass, which validation's never does.
+        seed: Chooses the split, with the same files as in Keras, and seeds the order.
+        validation_split: The share to hold out. Without `shuffle`, it is the last of each class.
+        subset: `"training"`, `"validation"`, or `"both"` for a pair.
+        follow_links: Whether to enter links to folders inside a class folder.
+        encoding: Needed only for files that are neither UTF-8 nor UTF-16.
+        verbose: Whether to print how many files were found.
+
+    Example:
+        >>> folder = getfixture("tmp_path")
+        >>> for name, text in {"neg": "A dull film.", "pos": "A fine film."}.items():
+        ...     (folder / name).mkdir()
+        ...     _ = (folder / name / "1.txt").write_text(text)
+        >>> next(iter(text_dataset_from_directory(folder, shuffle=False, verbose=False)))
+        [('A dull film.', 'A fine film.'), tensor([0, 1])]
+    """
+    check_choice("label_mode", label_mode, ["int", "categorical", "binary", None])
+    check_count("max_length", max_length, optional=True)
+    root = folders.existing_folder(directory)
+    *found, named = folders.labelled_files(
+        folders.TEXTS, root, labels, label_mode, class_names, follow_links
+    )
+    read = partial(_read_text, encoding, max_length)
+    dataset = TextDataset(*found, label_mode, read, _named=named)  # type: ignore[call-arg]
+    dataset._check_contents(root)
+    if verbose:
+        classes = f" belonging to {len(dataset.class_names)} classes" if dataset.targets else ""
+        print(f"Found {len(dataset)} files{classes}.")
+    chosen: Any = dataset
+    if is_split(validation_split, subset):
+        held_out = _held_out(dataset, validation_split or 0, (seed or 0) if shuffle else None)
+        both = dataset._part(~held_out), dataset._part(held_out)
+        chosen = both if subset == "both" else both[subset == "validation"]
+    return in_batches(chosen, batch_size, shuffle and subset != "validation", seed)
+
+
+def _held_out(dataset: TextDataset, share: float, seed: int | None) -> NDArray[np.bool_]:
+    count, rows = int(share * len(dataset)), np.arange(len(dataset))
+    classes = np.array(dataset.targets or [0] * len(dataset))
+    if seed is None:  # Keras would hold out the last files, which are of one class.
+        chosen = held_out_first(classes, rows[::-1])[0][:count]
+    else:
+        chosen = np.random.RandomState(seed).permutation(rows)[len(rows) - count :]
+    if not count or not np.isin(classes, np.delete(classes, chosen)).all():
+        raise ValueError(
+            f"validation_split={share} would hold out {count} of {len(rows)} files, but validation "
+            "needs at least 1, and each class one for training. Change it or seed, or add files."
+        )
+    return np.isin(rows, chosen)
