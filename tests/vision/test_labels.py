@@ -154,7 +154,7 @@ def test_labels_that_are_probably_no_classes_are_an_error(tmp_path, cells, messa
         (["a;b"], {"label_mode": "multi_label"}, "Line 2 .*label_separator=';'"),
         (["a b", "A"], {"label_mode": "multi_label"}, "Line 3 .*Spell them alike"),
         (["1", "-1"], {"label_mode": "multi_label", "label_column": ["label"]}, "Line 3 .*0 or 1"),
-        (["1"], {"label_column": ["label"]}, "needs label_mode='multi_label'"),
+        (["1", "0"], {"label_column": ["label"]}, "Line 3 .*a 1 in 0 of the columns"),
         (["a"], {"label_separator": ";"}, "needs label_mode='multi_label'"),
     ],
 )
