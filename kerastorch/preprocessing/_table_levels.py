@@ -162,11 +162,15 @@ class Levels:
 
 def are_sentences(cells: Cells) -> bool:
     """Say whether the cells have more to tell by their words than as wholes."""
-    distinct = {folded(text): text.strip() for text in cells.texts if text.strip()}
-    lengths = [len(_BREAK.findall(text[:500])) + 1 for text in list(distinct.values())[:1000]]
-    if len(distinct) <= 10 or np.mean(lengths) < 2:
+    rows, lengths = Counter[str](), []
+    for text, count in zip(cells.texts, cells.counts.tolist(), strict=True):
+        if key := folded(text):
+            rows[key] += count
+            lengths += [len(_BREAK.findall(text.strip())) + 1] if len(lengths) < 1000 else []
+    if len(rows) <= 10 or (length := np.mean(lengths)) < 2:
         return False
-    return bool(len(distinct) * np.mean(lengths) > 0.75 * cells.counts[:-1].sum())
+    is_mostly_new = 2 * sum(count == 1 for count in rows.values()) > rows.total()
+    return bool(is_mostly_new or (length >= 4 and len(rows) * length > 0.75 * rows.total()))
 
 
 def _words(text: str) -> set[str]:
