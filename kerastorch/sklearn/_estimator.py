@@ -38,7 +38,7 @@ from kerastorch.sklearn._inputs import (
     wrap_dataset,
 )
 from kerastorch.sklearn._options import callbacks_for_fit, options_for
-from kerastorch.sklearn._parameters import Parameters
+from kerastorch.sklearn._parameters import Parameters, explains_keywords
 from kerastorch.sklearn._pickling import for_pickle, from_pickle
 from kerastorch.sklearn._rows import (
     Rows,
@@ -134,6 +134,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
     model_class: Any = None
     allow_nan: bool = False
 
+    @explains_keywords
     def fit(
         self: AnyEstimator,
         X: Any,
@@ -188,7 +189,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
 
     def __deepcopy__(self: AnyEstimator, memo: Memo) -> AnyEstimator:
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copied(self.__getstate__(), memo=memo))
+        twin.__setstate__(copied(self.__reduce_ex__(2)[2], memo=memo))
         return twin
 
     def _is_paused(self) -> bool:

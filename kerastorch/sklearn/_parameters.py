@@ -1,8 +1,10 @@
 """scikit-learn's `get_params` and `set_params`, extended to names such as `module__width`."""
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from kerastorch import LoadError
 from kerastorch._base.messages import suggest
@@ -13,7 +15,8 @@ from kerastorch.sklearn._options import REQUIRED, Part, arguments_of, named_call
 from kerastorch.sklearn._storing import Storable
 
 AnyEstimator = TypeVar("AnyEstimator", bound="Parameters")
-# What skorch, SciKeras and scikit-learn's MLP call our parameters.
+AnyMethod = TypeVar("AnyMethod", bound=Callable[..., Any])
+# What skorch, SciKeras, boosting and scikit-learn's MLP call our parameters.
 _OTHER_NAMES = {
     "lr": "learning_rate",
     "learning_rate_init": "learning_rate",
@@ -33,7 +36,16 @@ _OTHER_NAMES = {
     "alpha": "optimizer__weight_decay",
     "momentum": "optimizer__momentum",
     "iterator_train__shuffle": "shuffle",
+    "eval_metric": "metrics",
+    "n_estimators": "members",
+    "random_seed": "random_state",
+    **dict.fromkeys(["early_stopping_rounds", "n_iter_no_change"], "patience"),
+    **dict.fromkeys(
+        ["cat_features", "categorical_feature", "categorical_features"], "column_types"
+    ),
+    "text_features": "column_types",
 }
+_VALIDATION_DATA = ("eval_set", "evals", "valid_sets", "validation_data", "eval_sample_weight")
 
 
 def _is_nested(name: str) -> bool:
@@ -42,9 +54,33 @@ def _is_nested(name: str) -> bool:
 
 def _our_name(name: str, known: Iterable[str]) -> str:
     """Return a sentence with what we call another library's parameter, or nothing."""
+    if name in _VALIDATION_DATA:
+        return " Pass validation data as fit(X, y, X_val=..., y_val=..., sample_weight_val=...)."
+    if name == "warm_start" and name not in known:
+        return " It has no warm start: each fit begins anew, so fit on all the rows."
     head, dunder, option = name.partition("__")
     ours = _OTHER_NAMES.get(name) or _OTHER_NAMES.get(head, "") + dunder + option
     return f" Here it is called {ours!r}." if ours.partition("__")[0] in known else ""
+
+
+def explains_keywords(fit: AnyMethod) -> AnyMethod:
+    """Answer another library's keyword with ours. `**kwargs` would hide the real signature."""
+    names = list(inspect.signature(fit).parameters)
+
+    @wraps(fit)
+    def checked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for name in sorted(kwargs.keys() - names):
+            known = self.get_params(deep=False)
+            advice = _our_name(name, known)
+            if name in known or _OTHER_NAMES.get(name) in known:
+                advice += " Give it to the constructor or to set_params."
+            raise TypeError(
+                f"{type(self).__name__}.fit got an unexpected keyword argument {name!r}."
+                f"{advice or suggest(name, names)}"
+            )
+        return fit(self, *args, **kwargs)
+
+    return cast(AnyMethod, checked)
 
 
 @dataclass

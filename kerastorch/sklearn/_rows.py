@@ -46,17 +46,19 @@ def as_weights(name: str, given: Any, count: int) -> NDArray[Any] | None:
 def check_no_gaps(name: str, values: Any) -> None:
     """A gap among text cannot be sorted, or in a list would become the text "nan"."""
     kind = getattr(getattr(values, "dtype", None), "kind", "O")
-    if kind in "fiuUS" or not (isinstance(values, list | tuple) or hasattr(values, "__array__")):
+    if kind in "US" or not (isinstance(values, list | tuple) or hasattr(values, "__array__")):
         return
     cells = np.asarray(values)
     if cells.dtype.kind in "OUS":
         cells = np.asarray(values, dtype=object)
-        gaps = [place for place, cell in enumerate(cells.flat) if _is_gap(cell)]
-        if gaps and cells.ndim:
-            raise ValueError(
-                f"{name} contains NaN or another missing value, first in row "
-                f"{np.unravel_index(gaps[0], cells.shape)[0]}. Drop such rows, or fill them in."
-            )
+        gaps: Any = [place for place, cell in enumerate(cells.flat) if _is_gap(cell)]
+    else:  # NaN among the numbers of y is left to check_array.
+        gaps = np.flatnonzero(cells != cells) if name == "groups" else []
+    if len(gaps) and cells.ndim:
+        raise ValueError(
+            f"{name} contains NaN or another missing value, first in row "
+            f"{np.unravel_index(gaps[0], cells.shape)[0]}. Drop such rows, or fill them in."
+        )
 
 
 def _is_gap(cell: Any) -> bool:

@@ -7,15 +7,19 @@ function that is missing costs one parameter, and not the whole file.
 import copy
 import datetime
 import inspect
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
+from contextvars import ContextVar
 from decimal import Decimal
 from functools import partial
-from pathlib import PurePath
-from typing import Any, TypeVar
+from pathlib import Path, PurePath
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import BaseCrossValidator, BaseShuffleSplit
 from sklearn.utils.validation import check_is_fitted
@@ -35,6 +39,8 @@ from kerastorch.typing import Device, PathLike
 AnyEstimator = TypeVar("AnyEstimator", bound="Storable")
 _ATTRIBUTE = "kerastorch_estimator"
 _VERSION = 1
+_AS_FILE = "_kerastorch_file"
+_IS_PICKLING = ContextVar("is_pickling", default=False)
 _AS_THEY_ARE = (bool, int, float, str, bytes, type(None), PurePath, torch.dtype, torch.Tensor)
 _FROM_TEXT: dict[Any, Any] = {
     datetime.datetime: datetime.datetime.fromisoformat,
@@ -108,6 +114,29 @@ class Storable(BaseEstimator):  # type: ignore[misc]
                 estimator._check_loaded()
             estimator._loaded(device)
         return estimator
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        token = _IS_PICKLING.set(True)
+        try:
+            return super().__reduce_ex__(protocol)
+        finally:
+            _IS_PICKLING.reset(token)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Give pickle and copy the attributes, and skops, which holds no tensors, the file."""
+        if not _IS_PICKLING.get():
+            with suppress(NotFittedError), tempfile.TemporaryDirectory() as folder:
+                self.save(path := Path(folder, "estimator.h5"))
+                return {_AS_FILE: path.read_bytes()}
+        return dict(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if _AS_FILE not in state:
+            super().__setstate__(state)
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "estimator.h5")).write_bytes(state[_AS_FILE])
+            vars(self).update(vars(self.load(path)))
 
     def _check_fitted(self) -> None:
         check_is_fitted(self)
@@ -276,7 +305,7 @@ class _Reader:
             params, earlier = map(self._parameters, stored[:2])
             state = {**params, **self.read(stored[2])}
             for name in state:
-                if objects.shadows_method(cls, name) or name == "_parametrized":
+                if objects.shadows_method(cls, name) or name in ("_parametrized", _AS_FILE):
                     raise LoadError(f"it replaces {cls.__name__}.{name}, which a file may not do")
             if "_fitted" in state:
                 # The same objects, or going on would take them for changes.

@@ -46,7 +46,7 @@ class TableEstimator(TorchEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         upgrade_table(vars(self))
-        if "_table" in vars(self):
+        if isinstance(vars(self).get("_table"), dict):
             stored, self._table = vars(self)["_table"], Table()
             self._table.column_types, self._table.rules = stored["column_types"], stored["rules"]
 

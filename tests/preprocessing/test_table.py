@@ -330,7 +330,9 @@ def test_a_cycle_is_encoded_only_if_training_spans_it_twice():
 
 
 def test_columns_say_what_was_read_and_print_as_a_table():
-    X = houses().assign(area=lambda X: X.area.astype(object).mask(X.index == 1, "?"), one=1, no=None)
+    X = houses().assign(
+        area=lambda X: X.area.astype(object).mask(X.index == 1, "?"), one=1, no=None
+    )
     assert str(Table({"zip": "ignore"}).adapt(X).columns_).splitlines() == [
         "column  kind      missing  unparsed  levels  used  reason",
         "area    number    7        1                 yes   cells such as '?' count as missing",
