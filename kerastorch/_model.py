@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from kerastorch import _checks, _fast, _legacy, _pickling, _saving
-from kerastorch._assembly import adapting, fitting, single_call
+from kerastorch._assembly import adapting, exporting, fitting, single_call
 from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments
 from kerastorch._assembly.labels import ClassIds
@@ -828,17 +828,31 @@ class Model:
         return _saving.load_weights(_learner(self), path, strict)
 
     def export(
-        self, path: PathLike, example: Data, *, dynamic_axes: _saving.DynamicAxes = None
+        self,
+        path: PathLike,
+        example: Data,
+        *,
+        dynamic_axes: _saving.DynamicAxes = None,
+        output: Literal["predict", "probabilities", "module"] = "predict",
+        part: str | None = None,
     ) -> None:
-        """Write a `.pt2` or `.onnx` program for any batch size, which needs no class of yours.
+        """Write a program that gives what `predict` does, for any batch size and with no class.
 
-        `dynamic_axes` frees more axes: `[1]` of every input, or `{"input_ids": {1: "length"}}`.
+        It holds `predict_step` and the preprocessors of numbers. Those of text and tables stay
+        outside, and the program takes their result. No file is written unless the program gives
+        the model's answer for `example`, or one of the same shape if the model samples.
+
+        Args:
+            path: A path or an fsspec URL that ends in `.pt2` or `.onnx`.
+            example: A few rows, as `predict` takes them. With `part`, that submodule's input.
+            dynamic_axes: More axes that take any size: `[1]` of every input, or
+                `{"input_ids": {1: "length"}}`.
+            output: "probabilities" is `predict_proba`. "module" is the bare module, with no
+                preprocessor and no `predict_step`.
+            part: The name of one submodule, such as "generator", to export by itself.
         """
-        learner = _learner(self)
-        _saving.check_exportable(self.module)
-        _, source = _assembly(self).predictor(
-            one_batch(example), None, learner.strategy.without_workers()
+        learner, exported = (
+            _learner(self),
+            exporting.exported(_assembly(self), example, output, part),
         )
-        x = next(source.batches()).x
-        inputs, keywords = learner.family_for(x).bind(x)
-        learner.write(_saving.export_module, learner, path, inputs, keywords, dynamic_axes)
+        learner.write(_saving.export_program, learner, path, exported, dynamic_axes)

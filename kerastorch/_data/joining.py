@@ -55,9 +55,13 @@ def _cannot_join(name: str, problem: str, fix: str = "") -> ValueError:
     )
 
 
+def is_cache(value: Any) -> bool:
+    return any(kind.__name__.endswith("Cache") for kind in type(value).__mro__)
+
+
 def _is_left_out(leaf: Any) -> bool:
     is_scalar = isinstance(leaf, numbers.Number) or getattr(leaf, "shape", None) == ()
-    return is_scalar or any(kind.__name__.endswith("Cache") for kind in type(leaf).__mro__)
+    return is_scalar or is_cache(leaf)
 
 
 def _has_rows(leaf: Any, size: int) -> bool:
