@@ -88,6 +88,9 @@ def adapt(
         )
         rows = choose_rows(replace(blank, target_preprocessor=ids))
     run(waiting, rows)
+    for place, one in learner.preprocessors().items():
+        if place.startswith("y") and one.columns:  # A frame of weights follows the targets' order.
+            learner.columns[place] = list(one.columns)
     if form.workers.count > 1:  # Data with random augmentation shows each worker other values.
         learner.load_preprocessors(form.workers.from_rank_zero(learner.preprocessor_states()))
 
@@ -188,7 +191,9 @@ def checked(argument: str, given: Any) -> Any:
         return {key: checked(argument, one) for key, one in given.items()}
     if isinstance(given, tuple | list):
         return tuple(checked(argument, one) for one in given)
-    if given is not None and not isinstance(given, Preprocessor):
+    if given is None:
+        return None
+    if not isinstance(given, Preprocessor):
         raise TypeError(
             f"{argument} is the class {given.__name__}. Build one: {given.__name__}()."
             if isinstance(given, type)
@@ -196,10 +201,16 @@ def checked(argument: str, given: Any) -> Any:
             f"them, but got {given!r}. For a step of your own, subclass Preprocessor. To keep "
             f"some other value on the model, use another name, such as {argument}_."
         )
-    is_scaler = given is not None and argument != "preprocessor" and not given.gives_ids
-    if is_scaler and type(given).inverse is Preprocessor.inverse:
+    kind = type(given)
+    if kind.adapt is not Preprocessor.adapt and kind.update_state is Preprocessor.update_state:
         raise TypeError(
-            f"{type(given).__name__} has no inverse(), so predict could not answer in the target's "
+            f"{kind.__name__} overrides adapt(), which fit does not call, since it shows the data "
+            "block by block. Learn in update_state(self, rows) instead."
+        )
+    is_scaler = argument != "preprocessor" and not given.gives_ids
+    if is_scaler and kind.inverse is Preprocessor.inverse:
+        raise TypeError(
+            f"{kind.__name__} has no inverse(), so predict could not answer in the target's "
             "units. Define it, or set gives_ids = True if the module's output is scores."
         )
     return given

@@ -53,7 +53,10 @@ class ClassIds(Probabilities):
                 f"predict_labels needs one tensor of scores, but the module returned "
                 f"{describe(output)}. Compile with one loss an output, or override predict_step."
             )
-        output, spec = with_batch_axis(output, size), head.spec
+        return self._ids(head, with_batch_axis(output, size))
+
+    def _ids(self, head: Head, output: Tensor) -> Tensor:
+        spec = head.spec
         is_single = output.ndim == 1 or output.shape[1:] == (1,)
         tags = self._config(head, "problem_type") == "multi_label_classification"
         if not output.is_floating_point():  # A predict_step has chosen the classes.

@@ -23,7 +23,6 @@ ADVICE = {
     "ops backend random Variable": "Use torch's own functions and tensors.",
     "applications": "Use torchvision.models or timm, and pass the network to Model.",
     "datasets": "Use torchvision.datasets or sklearn.datasets.",
-    "preprocessing": "Use torchvision.transforms.v2, sklearn.preprocessing or kerastorch.vision.",
     "mixed_precision dtype_policies DTypePolicy FloatDTypePolicy": (
         "Use compile(precision='mixed_bfloat16') or 'mixed_float16'."
     ),

@@ -36,7 +36,7 @@ def as_raw(value: Any) -> Any:
     if not isinstance(value, list | tuple | range):
         return value
     if len(value) and isinstance(value[0], torch.Tensor):
-        return torch.stack(list(value))
+        return torch.stack([torch.as_tensor(one) for one in value])
     array = np.array(value, dtype=object)
     kinds = set(map(type, array.flat))
     if not all(issubclass(kind, Real | np.bool_) for kind in kinds):

@@ -111,11 +111,16 @@ class Preprocessor:
             part: Where in each sample or batch the rows are: an index, a key, or a tuple of
                 these for nested data. The default is the `x` of `(x, y)`, and for `Labels` the `y`.
         """
-        with keeping_generators(data):
-            self._begin()
-            for rows in self._blocks(data, part):
-                self._update(rows)
-        self._finish()
+        before = self.__getstate__()
+        try:
+            with keeping_generators(data):
+                self._begin()
+                for rows in self._blocks(data, part):
+                    self._update(rows)
+            self._finish()
+        except BaseException:
+            self.__dict__ = before
+            raise
         return self
 
     def __call__(self, rows: Any) -> Any:

@@ -87,7 +87,7 @@ class Labels(Preprocessor):
 
     def inverse(self, values: Any) -> NDArray[Any]:
         """Return the label of each id."""
-        return self.classes[torch.as_tensor(values).numpy(force=True)]
+        return np.take(self.classes, torch.as_tensor(values).numpy(force=True))
 
     def _default_part(self, batch: Any) -> Any:
         x, y, _ = unpack(batch)

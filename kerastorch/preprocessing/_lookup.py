@@ -171,4 +171,6 @@ class Lookup(Preprocessor):
     def inverse(self, values: Any) -> NDArray[Any]:
         """Return the value of each id, and None for the unknown."""
         self._check_adapted()
-        return as_array([None, *self.vocabulary])[torch.as_tensor(values).numpy(force=True)]
+        return np.take(
+            as_array([None, *self.vocabulary]), torch.as_tensor(values).numpy(force=True)
+        )
