@@ -20,6 +20,7 @@ from kerastorch._base.every import Every
 from kerastorch._base.missing_names import explain_missing
 from kerastorch._base.random import set_random_seed
 from kerastorch._checks import keras_names
+from kerastorch._checks.findings import Finding
 from kerastorch._devices.device import capabilities as device_capabilities
 from kerastorch._model import Model
 from kerastorch._rate_finder import RateSweep
@@ -31,6 +32,7 @@ _migrations.install()
 __version__ = "0.2.0"
 __all__ = [
     "Every",
+    "Finding",
     "LoadError",
     "Model",
     "RateSweep",

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from kerastorch import _checks, _fast, _legacy, _pickling, _saving
-from kerastorch._assembly import adapting, exporting, fitting, single_call
+from kerastorch._assembly import adapting, checking, exporting, fitting, single_call
 from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments
 from kerastorch._assembly.labels import ClassIds
@@ -23,6 +23,7 @@ from kerastorch._base.layers import find_layer
 from kerastorch._base.messages import as_count, check_number, warn
 from kerastorch._base.tree import describe
 from kerastorch._checks import keras_names
+from kerastorch._checks.findings import Findings
 from kerastorch._data.batch import unpack
 from kerastorch._data.sources import DataArguments, one_batch
 from kerastorch._devices.blocks import Shard, distribute
@@ -454,6 +455,7 @@ class Model:
         validation_loader_options: Options = None,
         loader_options: Options = None,
         check_finite: bool = True,
+        check_module: bool = True,
     ) -> History:
         """Train until epoch `epochs`, going on from the current weights and optimizer state.
 
@@ -461,6 +463,8 @@ class Model:
         is the target's key. `validation_split` holds out the last rows, before any shuffling.
         `check_finite=False` lets NaN and infinity in the data through. `max_steps` ends the run
         after so many steps, and repeats the data if `epochs` is left at 1.
+        `check_module=False` allows a module that trains layers it does not hold, reads the batch
+        as a sequence, or takes what look like channels-last images into a lazy convolution.
         """
         data = DataArguments(
             x=x,
@@ -488,6 +492,7 @@ class Model:
             max_steps=max_steps,
             validation_sets=validation_sets,
             validation_loader_options=validation_loader_options,
+            check_module=check_module,
         )
         if len(_learner(self).devices) > 1:
             return fit_on_workers(_assembly, self, arguments)
@@ -752,6 +757,50 @@ class Model:
             text = learner.lock.exclusive(summary_of, learner, run, example, depth)
         if self.worker_rank == 0:
             print_fn(text)
+
+    def check(
+        self,
+        x: Data,
+        y: Data | None = None,
+        *,
+        batch_size: int | None = None,
+        overfit: bool = True,
+        loader_options: Options = None,
+        check_finite: bool = True,
+    ) -> Findings:
+        """Try the compiled model on one batch, and return the mistakes that it shows.
+
+        The model, its preprocessors and the random state are left as they were. What `fit` would
+        refuse for another reason, such as labels that are out of range, is an error here too.
+
+        Args:
+            x: Training data, in any form that `fit` takes.
+            y: The targets, or their key in dict samples.
+            batch_size: Rows in the batch, 8 by default. Leave it out if `x` yields batches.
+            overfit: False leaves out the one test that updates weights, to save time and memory.
+            loader_options: `DataLoader` arguments, for a `Dataset`.
+            check_finite: False lets NaN and infinity in the data through.
+
+        Returns:
+            A list of `Finding`s, which prints as advice. It is empty for a sound model.
+
+        Example:
+            >>> net = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Softmax(dim=0))
+            >>> model = Model(net)
+            >>> model.compile("adam", "mse")
+            >>> [(one.kind, one.where) for one in model.check(torch.rand(8, 3), torch.rand(8, 2))]
+            [('mixes_samples', '1')]
+        """
+        data = DataArguments(
+            x=x,
+            y=y,
+            batch_size=batch_size,
+            shuffle=True,
+            loader_options=loader_options,
+            training=True,
+            check_finite=check_finite,
+        )
+        return checking.check(_assembly, self, data, overfit)
 
     def find_learning_rate(
         self,

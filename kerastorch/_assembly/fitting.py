@@ -51,11 +51,13 @@ class FitArguments:
     max_steps: int | None = None
     validation_sets: Mapping[str, Any] | None = None
     validation_loader_options: Mapping[str, Any] | None = None
+    check_module: bool = True
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs, 0)
         check_count("initial_epoch", self.initial_epoch, 0)
         check_choice("shuffle", self.data.shuffle, [True, False])
+        check_choice("check_module", self.check_module, [True, False])
         for name in ("steps_per_epoch", "validation_steps", "max_steps", "validation_batch_size"):
             vars(self)[name] = as_count(getattr(self, name))
             check_count(name, getattr(self, name), optional=True)
@@ -113,6 +115,8 @@ def _fit(assembly: Assembly, arguments: FitArguments) -> History:
     step = assembly.step(
         source, strategy, True, arguments.class_weight, next(iter(validations), None)
     )
+    if arguments.check_module:
+        _checks.watch_structure(step, source)
     if isinstance(arguments.data.y, str):
         learner.target_key = arguments.data.y
     first, max_steps, freq = arguments.initial_epoch, arguments.max_steps, arguments.validation_freq

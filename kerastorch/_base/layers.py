@@ -18,6 +18,8 @@ CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
+LAZY_IMAGE_CONVOLUTIONS = (nn.LazyConv2d, nn.LazyConv3d)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 # With these, a table's rows are signals or tokens, and activations dwarf the inputs.
 _NOT_FOR_TABLES = (
     *(*CONVOLUTIONS, nn.RNNBase, nn.RNNCellBase),
@@ -33,6 +35,29 @@ def parts_of(module: nn.Module) -> list[nn.Module]:
             if id(child) not in seen:
                 seen.add(id(child))
                 found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def layers_apart(module: nn.Module) -> list[tuple[str, nn.Module | nn.Parameter]]:
+    """Return what attributes hold but torch has not registered, as in a plain list, by name."""
+    named = dict(module.named_modules())
+    seen = {*map(id, named.values()), *map(id, module.parameters())}
+    waiting = [
+        (f"{name}.{key}".lstrip("."), value, 0)
+        for name, part in named.items()
+        for key, value in vars(part).items()
+        if key not in _OF_EVERY_MODULE
+    ]
+    found = []
+    for name, value, depth in waiting:
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, nn.Module | nn.Parameter):
+            found.append((name, value))
+        elif isinstance(value, dict | list | tuple | set) and depth < 3 and len(value) <= 1024:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            waiting += [(f"{name}[{key!r}]", one, depth + 1) for key, one in items]
     return found
 
 

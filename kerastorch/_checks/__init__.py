@@ -5,7 +5,7 @@ from kerastorch._checks.before_training import (
     check_resumed,
     check_validation,
 )
-from kerastorch._checks.first_batch import checks_for, watching_activations
+from kerastorch._checks.first_batch import checks_for, watch_structure, watching_activations
 from kerastorch._checks.hints import add_hint, explain_failure
 from kerastorch._checks.keras_names import explain_attribute, refuse_arguments
 from kerastorch._checks.names import check_objective
@@ -25,5 +25,6 @@ __all__ = [
     "explain_failure",
     "refuse_arguments",
     "refuse_call",
+    "watch_structure",
     "watching_activations",
 ]

@@ -14,11 +14,13 @@ from kerastorch._base.tree import leaves
 from kerastorch._checks import inspection
 from kerastorch._checks.hints import explain_failure
 from kerastorch._checks.inspection import Activations, TargetRange
+from kerastorch._checks.structure import StructureWatch
 from kerastorch._checks.subclasses import OutsideLayers
 from kerastorch._data.batch import Batch, Source
 from kerastorch._engine.casts import IntegerCasts
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.protocols import Checks
+from kerastorch._engine.step import Step
 from kerastorch._families import Pass
 from kerastorch.losses._heads import Head
 from kerastorch.losses._own import is_tokens
@@ -49,6 +51,13 @@ def checks_for(
         for head, span in pairs
         if not (span.has_ignored or head.spec.skips_nan or head.next_token or may_shift)
     )
+
+
+def watch_structure(step: Step, source: Source, refuses: bool = True) -> StructureWatch:
+    """Add the checks of the module itself to those of the step's first batch."""
+    assert isinstance(step.checks, FirstBatch)
+    step.checks.structure = StructureWatch(step.learner, source, step.purpose, refuses)
+    return step.checks.structure
 
 
 def watching_activations(
@@ -86,6 +95,8 @@ def _state_of(targets: Any) -> list[tuple[int, int]]:
 
 class FirstBatch(Checks):
     """It sees the arguments of `compute_loss`, so a model that overrides anything keeps it."""
+
+    structure: StructureWatch | None = None
 
     def __init__(
         self,
@@ -127,6 +138,8 @@ class FirstBatch(Checks):
             if self._training:
                 stack.enter_context(_statistics_kept_on_error(module))
                 stack.enter_context(self._watching)
+                if self.structure is not None:
+                    stack.enter_context(self.structure.first_batch(batch))
                 if self._custom_step and self._settings_of_update():
                     for one in self._learner.compiled().updater.optimizers.values():
                         self._watching.enter_context(one.register_step_pre_hook(self._refuse_step))
@@ -188,6 +201,8 @@ class FirstBatch(Checks):
             self._watching.close()
             for one in filter(torch.is_tensor, leaves(loss)) if self._outside else ():
                 self._outside.refuse_in(one)  # type: ignore[union-attr]
+            if self.structure is not None:
+                self.structure.before_update(loss)
 
     def explain(self, error: Exception, batch: Batch) -> None:
         learner = self._learner

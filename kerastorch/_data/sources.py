@@ -47,6 +47,13 @@ class DataArguments:
         """Say whether `x` is arrays, nested or not, rather than samples or batches."""
         return is_in_memory(self.x) and not _is_sample_list(self.x, self.loader_options)
 
+    def takes_batch_size(self) -> bool:
+        """Say whether `x` is rows that we make batches of."""
+        options = self.loader_options or {}
+        is_rows = is_in_memory(self.x) and not isinstance(self.x, PackedSequence)
+        is_rows = is_rows or _is_dataset(self.x, options) or isinstance(self.x, IterableDataset)
+        return is_rows and "batch_sampler" not in options and not graphs.is_batch_object(self.x)
+
 
 def is_in_memory(x: Any) -> bool:
     if isinstance(x, list) and x and graphs.is_batch_object(x[0]):

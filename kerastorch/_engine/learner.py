@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from kerastorch._base.layers import BATCH_NORMS, first_parameter
+from kerastorch._base.layers import BATCH_NORMS, LAZY_IMAGE_CONVOLUTIONS, first_parameter
 from kerastorch._base.tree import leaves, named_leaves, with_leaves
 from kerastorch._data.batch import BatchFormat
 from kerastorch._data.frames import FrameReader
@@ -101,6 +101,10 @@ class Learner(TrainingRecord):
         self._new_history = new_history
         self.warned: set[str] = set()
         self.flags = TrainableFlags(module, self.frozen)
+        # A prediction may give them their size, and another class, before any training sees them.
+        self.lazy_convolutions = [
+            part for part in module.modules() if isinstance(part, LAZY_IMAGE_CONVOLUTIONS)
+        ]
         self.resting: set[str] = set()  # Not frozen, but put in eval mode to stay.
         self._compile_again: Callable[[Learner], None] | None = None  # Once every weight exists.
         # What is under way. The types are `Run` and `Step`, which are built on this class.
