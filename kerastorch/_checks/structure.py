@@ -108,8 +108,11 @@ class StructureWatch:
                     self._shapes = hooks.enter_context(_sequence_shapes(parts))
                     self._watch_convolutions(parts, hooks)
                 yield
-        except Exception:
-            self._judge_sequences()  # That mistake often shows as a loss with the wrong shapes.
+        except (RuntimeError, TypeError, ValueError) as error:
+            try:  # That mistake often shows as an error about shapes.
+                self._judge_sequences()
+            except ValueError as refusal:
+                error.args = (f"{error}\n{refusal}",)
             raise
         else:
             self._judge_sequences()  # A step of the user's need not call `update`.
