@@ -1,6 +1,9 @@
 """Every example runs in its quick mode, in this process unless it starts others."""
 
+import os
+import re
 import runpy
+import shutil
 import struct
 import subprocess
 import sys
@@ -73,10 +76,42 @@ def test_fine_tune_resnet_trains_the_convolutions_and_holds_batchnorm(run):
     assert all(after[name].equal(before[name]) for name in before if "bn" in name)
 
 
-def test_text_classifier_learns_its_reviews(run):
-    need_from_the_hub("sentence-transformers/all-MiniLM-L6-v2")
-    first, last = run("text_classifier")["history"].history["loss"]
-    assert last < first
+def test_text_classifier_answers_from_its_file_with_no_hub_and_no_cache(run, monkeypatch, capfd):
+    import transformers
+
+    words = re.findall(r"\w+", (EXAMPLES / "reviews.csv").read_text().lower())
+    vocabulary = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])
+    ids = {word: index for index, word in enumerate(vocabulary)}
+    transformers.DistilBertTokenizer(vocab=ids).save_pretrained("tiny")
+    config = transformers.DistilBertConfig(vocab_size=len(ids), dim=8, n_layers=1, n_heads=1)
+    transformers.DistilBertModel(config).save_pretrained("tiny")
+    start = subprocess.run
+
+    def without_the_download(*arguments, **options):
+        shutil.rmtree("tiny", ignore_errors=True)
+        offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(Path("empty").absolute())}
+        return start(*arguments, **options, env=os.environ | offline)
+
+    monkeypatch.setattr(subprocess, "run", without_the_download)
+    model = run("text_classifier", "--model", "tiny")["model"]
+    new = ["Really happy with it", "It stopped working and nobody would help"]
+    assert capfd.readouterr().out.endswith(f"{model.predict_labels(new, verbose=0)}\n")
+
+
+def test_text_folder_names_the_classes_of_new_reviews(run, capfd):
+    run("text_folder")
+    assert capfd.readouterr().out.endswith("['pos' 'neg']\n")
+
+
+def test_forecast_answers_in_megawatts(run, capfd):
+    assert run("forecast")["history"].history["val_mae"][-1] < 400  # The noise alone gives 240.
+    expected = 50_000 - 600 * (15 + 8 * np.sin(2000 * np.pi / 12))
+    assert float(capfd.readouterr().out.split()[-1]) == pytest.approx(expected, abs=600)
+
+
+@pytest.mark.parametrize("name", ["text_classifier", "text_folder", "forecast"])
+def test_from_raw_files_to_an_answer_takes_under_40_lines(name):
+    assert len((EXAMPLES / f"{name}.py").read_text("utf-8").splitlines()) < 40
 
 
 def test_custom_regression_fits_its_surface(run):
@@ -98,6 +133,7 @@ def test_lora_lowers_the_perplexity_and_keeps_a_small_file(run):
 
 
 TESTED_ABOVE = {"mnist", "fine_tune_resnet", "text_classifier", "custom_regression", "gan", "lora"}
+TESTED_ABOVE |= {"text_folder", "forecast"}
 
 
 @pytest.mark.parametrize("name", sorted({p.stem for p in EXAMPLES.glob("*.py")} - TESTED_ABOVE))

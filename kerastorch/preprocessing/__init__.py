@@ -8,6 +8,8 @@ from kerastorch.preprocessing._labels import Labels
 from kerastorch.preprocessing._lookup import Lookup
 from kerastorch.preprocessing._standardize import Standardize
 from kerastorch.preprocessing._table import Table
+from kerastorch.preprocessing._text import Text
+from kerastorch.preprocessing._tokenizer import Tokenizer
 
 __all__ = [
     "Labels",
@@ -15,6 +17,8 @@ __all__ = [
     "Preprocessor",
     "Standardize",
     "Table",
+    "Text",
+    "Tokenizer",
 ]
 
 _ADVICE = {

@@ -8,6 +8,7 @@ but for the convolutional net, since only float32 runs channels-last.
 import os
 import signal
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -368,7 +369,30 @@ def missing_targets():
     return found
 
 
+def helpers_and_text():
+    """Each worker pads its own share of a batch of sentences."""
+    x, y, _ = data()
+    model = kt.Model(nn.Sequential(nn.Flatten(), network()), "cpu")
+    model.compile("sgd", "mse", learning_rate=0.1)
+    windows = kt.utils.timeseries_dataset_from_array(x[:, :2], x[2:, :3], 2, 1, 1, 5, True, 0)
+    model.fit(windows, epochs=2, verbose=0)
+    with tempfile.TemporaryDirectory() as folder:
+        for row, label in enumerate(y.tolist()):
+            Path(folder, str(label)).mkdir(exist_ok=True)
+            Path(folder, str(label), f"{row}.txt").write_text(
+                f"w{label} " * (1 + row % 4) + str(row)
+            )
+        kt.set_random_seed(0)
+        net = nn.Sequential(nn.EmbeddingBag(30, 4, padding_idx=0), nn.Linear(4, 3)).double()
+        reader = kt.Model(net, "cpu", preprocessor=kt.preprocessing.Text(pad="batch"))
+        reader.compile("sgd", "cross_entropy", learning_rate=0.1)
+        texts = kt.utils.text_dataset_from_directory(folder, batch_size=5, seed=0, verbose=False)
+        reader.fit(texts, epochs=2, verbose=0)
+    return {"windows": outcome(model), "texts": outcome(reader)}
+
+
 ALIKE = [
+    helpers_and_text,
     missing_targets,
     everything,
     padding,
