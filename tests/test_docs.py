@@ -50,7 +50,7 @@ def test_the_readme_lists_every_page():
 def test_the_reference_has_every_public_name_and_every_argument_of_model():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
     packages = (kt, kt.callbacks, kt.losses, kt.metrics, kt.schedules, kt.sklearn, kt.vision)
-    names = {name for package in packages for name in package.__all__}
+    names = {name for package in (*packages, kt.preprocessing) for name in package.__all__}
     for name, member in vars(kt.Model).items():
         if not name.startswith("_"):
             names.add(name)
