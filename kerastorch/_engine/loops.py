@@ -151,6 +151,8 @@ def evaluate(
     step: Step, source: Source, steps: int | None, hooks: Hooks, progress: Progress | None = None
 ) -> Logs:
     tracker, done = step.tracker, 0
+    if hooks.may_read_batch("on_test_batch_end"):
+        step.keep_outputs()
     with step.active():
         tracker.reset()
         hooks.call("on_test_begin", {})
@@ -159,7 +161,7 @@ def evaluate(
             keep_evaluating(step.learner.module)
             with step.learner.scoring:
                 step.take(batch)
-            hooks.end_batch("on_test_batch_end", done, tracker)
+            hooks.end_batch("on_test_batch_end", done, tracker, batch)
             done += 1
             if progress is not None:
                 progress.tick(done, tracker.local_results)
@@ -187,7 +189,8 @@ def predict(
             hooks.call("on_predict_batch_begin", done, {})
             for output, size in predictor(batch, copy=False):
                 joiner.add(output, size)
-                hooks.call("on_predict_batch_end", done, {"outputs": output})
+                logs = {"outputs": output}
+                hooks.call_on_batch("on_predict_batch_end", done, logs, batch, output)
             done += 1
             progress.tick(done, dict)
             if hooks.stops("stop_predicting"):

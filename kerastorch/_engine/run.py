@@ -65,6 +65,9 @@ class Run:
         self._has_called = False
         self._begins_batches = self.hooks.listens("on_train_batch_begin")
         self._by_batch = self._begins_batches or self.hooks.listens("on_train_batch_end")
+        self._batch: Any = None  # The one under way, if a hook is to see it.
+        if self.hooks.may_read_batch("on_train_batch_end"):
+            self.step.keep_outputs()
         self.clock, freq = Clock(self._workers), self.validation_freq
         self.validation_alarm = self.clock.add(freq) if isinstance(freq, Every) else None
 
@@ -119,7 +122,10 @@ class Run:
         # Without batch hooks, workers need not ask each other at every batch.
         may_stop = self._by_batch or self._workers.count == 1
         first, read = self.batches_done, self.step.tracker.local_results
-        for index, batch in enumerate(self.watched(self.cursor.epoch(first)), first):
+        batches = self.watched(self.cursor.epoch(first))
+        if self.hooks.listens("on_train_batch_end"):
+            batches = map(self._hold, batches)
+        for index, batch in enumerate(batches, first):
             if self._begins_batches:
                 self.call("on_train_batch_begin", index, {})
             if self._has_called:  # A callback may have thawed or replaced a layer.
@@ -129,6 +135,10 @@ class Run:
             self.progress.tick(index + 1, read)
             if may_stop and self.should_stop():
                 return
+
+    def _hold(self, batch: Batch) -> Batch:
+        self._batch = batch
+        return batch
 
     def batches_until_due(self) -> int:
         """Return how many batches may run before anything else has to."""
@@ -140,7 +150,8 @@ class Run:
 
     def end_batches(self) -> None:
         if self.hooks.listens("on_train_batch_end"):
-            self.hooks.end_batch("on_train_batch_end", self.batches_done - 1, self.step.tracker)
+            index, batch, self._batch = self.batches_done - 1, self._batch, None
+            self.hooks.end_batch("on_train_batch_end", index, self.step.tracker, batch)
             self.keep_training()
 
     def is_between_steps(self) -> bool:

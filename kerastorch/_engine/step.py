@@ -24,7 +24,7 @@ from kerastorch._engine.modes import switch
 from kerastorch._engine.predictor import Predictor
 from kerastorch._engine.protocols import Checks, Methods
 from kerastorch._engine.shifting import decide_shift
-from kerastorch._engine.tracker import Tracker
+from kerastorch._engine.tracker import Scored, Tracker
 from kerastorch._families import Pass
 from kerastorch.losses._base import Term
 from kerastorch.losses._class_weights import ClassWeights
@@ -73,6 +73,7 @@ class Step:
         self.purpose, self.options, self.checks = purpose, options, checks
         self.call_module: Callable[[Any, Any], Any] = learner.forward
         self.terms: Callable[[Any, Any, Any, int], list[Term]] = self.objective.terms
+        self.observe: Callable[[Tracker, Any, Any, Any], None] = _ignore
         copies = not learner.claim_metrics(self)
         self.tracker = Tracker(self.objective, strategy.workers, copies, training)
         self.casts: IntegerCasts | None = None  # Known from the first batch on.
@@ -80,6 +81,10 @@ class Step:
         # From compute_loss, for this batch. The flag says that it got the batch's own targets.
         self.losses: list[tuple[Tensor, list[Term], bool]] = []
         self._has_updated = self._decides_shift = False
+
+    def keep_outputs(self) -> None:
+        """Have each batch leave what was scored in `tracker.scored`, for someone to take."""
+        self.observe = _keep
 
     def log_keys(self) -> dict[str, str | None]:
         """Return the keys that are known in advance, each with whether min or max is better."""
@@ -206,6 +211,7 @@ class Step:
         batch = self.batch
         x = batch.x if x is None and batch else x  # A step of the user's need not pass them on.
         family = self.learner.family_for(x)
+        self.observe(self.tracker, y, y_pred, weight)
         if not family.has_loss(self.purpose, y_pred):
             return None
         y, y_pred, weight = family.scored(x, y, y_pred, weight, self.purpose)
@@ -265,6 +271,7 @@ class Step:
     def measure(self, x: Any, y: Any, y_pred: Any, weight: Any) -> None:
         x = self.batch.x if x is None and self.batch else x
         family = self.learner.family_for(x)
+        self.observe(self.tracker, y, y_pred, weight)
         if self.tracker.metrics and family.has_scores(self.purpose, y):
             y, y_pred, weight = family.scored(x, y, y_pred, weight, self.purpose)
             size, is_filler = self._size(x, y, y_pred), bool(self.batch and self.batch.is_filler)
@@ -389,6 +396,14 @@ class Step:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+def _ignore(tracker: Tracker, y: Any, y_pred: Any, weight: Any) -> None:
+    pass
+
+
+def _keep(tracker: Tracker, y: Any, y_pred: Any, weight: Any) -> None:
+    tracker.keep(Scored(y, y_pred, weight))
 
 
 def _is_float64(value: Any) -> bool:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,13 +43,13 @@ def _beside(tensor: Tensor, value: Any) -> Any:
     return value.to(tensor.device) if isinstance(value, Tensor) else float(value)
 
 
-def _values(key: str, value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+def named_values(key: str, value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     """Yield a metric's result as floats under their log keys, and matrices as they are."""
     if isinstance(value, Mapping):
         for name, one in value.items():
             # The labels that a detection metric has met are no score.
             if name != "classes" or not torch.is_tensor(one) or one.is_floating_point():
-                yield from _values(f"{prefix}{name}", one, f"{prefix}{name}_")
+                yield from named_values(f"{prefix}{name}", one, f"{prefix}{name}_")
         return
     try:
         array = np.array(map_tensors(lambda one: one.detach().cpu().tolist(), value), float)
@@ -68,7 +68,17 @@ def _values(key: str, value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         yield key, array
 
 
+class Scored(NamedTuple):
+    """What a step has passed to the loss or the metrics."""
+
+    y: Any
+    y_pred: Any
+    weight: Any
+
+
 class Tracker:
+    scored: Scored | None = None  # Of the latest batch, if the step was told to keep it.
+
     def __init__(
         self, objective: Objective, workers: Workers, copies: bool = False, training: bool = False
     ) -> None:
@@ -162,6 +172,9 @@ class Tracker:
     def has_entries(self, keys: Iterable[str]) -> bool:
         return all((KeyKind.TERM, key) in self._means for key in keys)
 
+    def keep(self, scored: Scored) -> None:
+        self.scored = scored
+
     def measure(self, y_pred: Any, y: Any, weight: Any, size: int, is_filler: bool) -> None:
         self.measured, head = True, None
         for tracked in self.metrics + self._whole:
@@ -220,7 +233,9 @@ class Tracker:
                     h.weight * t for h, t in zip(heads, totals.values(), strict=True)
                 )
         for held, result in self.attributes.results().items():
-            found = {name: one for name, one in _values(held, result, "") if isinstance(one, float)}
+            found = {
+                name: one for name, one in named_values(held, result, "") if isinstance(one, float)
+            }
             logs = {k: one for k, one in logs.items() if k != held or held in found} | found
         terms = {name: mean for (kind, name), mean in means.items() if kind is KeyKind.TERM}
         self._terms = terms.keys() - logs.keys()
@@ -233,7 +248,7 @@ class Tracker:
         for tracked in self.metrics if self.measured else ():
             prefix = tracked.key.removesuffix(tracked.metric.name)
             factor = math.nan if self._has_been_nan(tracked.head) else 1.0
-            for key, value in _values(tracked.key, tracked.metric.result(), prefix):
+            for key, value in named_values(tracked.key, tracked.metric.result(), prefix):
                 if key in taken:
                     raise ValueError(
                         f"Two values would be logged as {key!r}, one of them from the metric "

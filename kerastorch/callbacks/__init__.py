@@ -11,6 +11,7 @@ from kerastorch.callbacks._csv_logger import CSVLogger
 from kerastorch.callbacks._fit_state import FitState
 from kerastorch.callbacks._history import History
 from kerastorch.callbacks._logger import Logger
+from kerastorch.callbacks._pruning import OptunaPruning
 from kerastorch.callbacks._rates import LearningRateScheduler, ReduceLROnPlateau
 from kerastorch.callbacks._stopping import EarlyStopping, TerminateOnNaN
 from kerastorch.callbacks._tensorboard import TensorBoard
@@ -30,6 +31,7 @@ __all__ = [
     "Logger",
     "MLflow",
     "ModelCheckpoint",
+    "OptunaPruning",
     "ReduceLROnPlateau",
     "TensorBoard",
     "TerminateOnNaN",

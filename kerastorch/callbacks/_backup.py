@@ -185,6 +185,7 @@ class BackupAndRestore(Callback):
             self._has_failed = any(state.gather(state.has_diverged()))
 
     def on_train_end(self, logs: Any = None) -> None:
+        self._has_failed &= not self.fit_state.is_abandoned
         if self._has_failed and self.params.get("verbose"):
             say(self.model, f"The run has diverged, so its backup stays in {self.backup_dir}.")
         # A signal is about to end the script, before it has saved what it trained.
@@ -194,7 +195,9 @@ class BackupAndRestore(Callback):
     def _remove_backup(self) -> None:
         self._lock.check()
         for path in reversed(backup_files(self.backup_dir)):
-            if not discard(path, self.model.module):
+            if self.fit_state.is_abandoned:
+                remove(path)
+            elif not discard(path, self.model.module):
                 return
             remove_unfinished(path)
         self._remove_spares()

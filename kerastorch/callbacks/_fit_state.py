@@ -5,11 +5,13 @@ import zlib
 from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from kerastorch._base.every import Every
 from kerastorch._base.files import PathLike, as_path
+from kerastorch._base.tree import leaves, map_tensors
+from kerastorch._data.batch import Batch
 from kerastorch._devices.shards import is_sharded
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.run import Run
@@ -30,7 +32,8 @@ class FitState:
     def __init__(self, model: object, learner: Learner) -> None:
         self._subject, self._learner = SavedModel(model, learner), learner
         self._non_finite: set[str] | None = None  # The weights that were so from the start.
-        self._had_finite_loss = False
+        self._had_finite_loss = self._is_abandoned = False
+        self._ended: tuple[Batch, Any] | None = None  # With its outputs, during a batch-end hook.
 
     @property
     def _run(self) -> Run:
@@ -71,6 +74,39 @@ class FitState:
         """The loss of this worker's latest batch, or `None` before the epoch's first."""
         latest = self._run.step.tracker.latest.get("loss")
         return None if latest is None else float(latest[0])
+
+    @property
+    def inputs(self) -> Any:
+        """In a batch-end hook, this worker's inputs of that batch, as the step got them."""
+        return self._ended_batch("inputs")[0].x
+
+    @property
+    def targets(self) -> Any:
+        """In a batch-end hook, that batch's targets as the step got them, or `None`."""
+        return self._ended_batch("targets")[0].y
+
+    @property
+    def outputs(self) -> Any:
+        """In a batch-end hook, the module's output for that batch, from before the update.
+
+        It has no gradient. In `predict` it is `logs["outputs"]`.
+        """
+        if (outputs := self._ended_batch("outputs")[1]) is None:
+            raise RuntimeError(
+                "fit_state.outputs is the y_pred that a step passes to compute_loss or "
+                "compute_metrics, but this step passed none. Call self.compute_metrics(x, y, "
+                "y_pred) in it, or keep what the callback needs in an attribute of the model."
+            )
+        has_graph = any(getattr(one, "requires_grad", False) for one in leaves(outputs))
+        return map_tensors(Tensor.detach, outputs) if has_graph else outputs
+
+    def _ended_batch(self, name: str) -> tuple[Batch, Any]:
+        if self._ended is None:
+            raise RuntimeError(
+                f"fit_state.{name} is known only in on_train_batch_end and on_test_batch_end, and "
+                "with one worker in on_predict_batch_end. Read it there, and keep what you need."
+            )
+        return self._ended
 
     @property
     def gradient_norm(self) -> float | None:
@@ -157,6 +193,14 @@ class FitState:
                 "callbacks, or set model.stop_training to end the run for good."
             )
         self._run.clock.pause_asked = True
+
+    def abandon(self) -> None:
+        """Stop training for good: even if it has diverged, its backup is not kept for a rerun."""
+        self._is_abandoned = self._run.model.stop_training = True
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._is_abandoned
 
     @property
     def can_pause(self) -> bool:

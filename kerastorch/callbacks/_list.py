@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from kerastorch._base.tree import describe
+from kerastorch._data.batch import Batch
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.tracker import Tracker
 from kerastorch._saving.backups import backup_files, read_run
@@ -118,7 +119,7 @@ class CallbackList:
         if not self.callbacks:
             return
         params = {"epochs": epochs, "steps": steps, "verbose": verbose}
-        state = FitState(model, learner)
+        state = self._state = FitState(model, learner)
         for callback in self.callbacks:
             self._before.append((callback, vars(callback).get("fit_state")))
             callback.fit_state = state
@@ -156,6 +157,7 @@ class CallbackList:
                 stack.callback(callback.release_resources)
 
     def _take_states_back(self) -> None:
+        vars(self).pop("_state", None)
         for callback, before in reversed(self._before):
             if before is None:
                 vars(callback).pop("fit_state", None)
@@ -190,12 +192,28 @@ class CallbackList:
         for function in self._hooks.get(hook, ()):
             function(*arguments)
 
-    def end_batch(self, hook: str, index: int, tracker: Tracker) -> None:
+    def may_read_batch(self, hook: str) -> bool:
+        return self.listens(hook) and self.has_users_code()
+
+    def call_on_batch(self, hook: str, index: int, logs: Any, batch: Batch, outputs: Any) -> None:
+        """Call a batch-end hook, during which `fit_state` shows the batch."""
+        if not self.listens(hook):
+            return
+        # In `predict`, each worker is shown the outputs of all, and has only its own inputs.
+        is_mixed = hook == "on_predict_batch_end" and self._workers.count > 1
+        self._state._ended = None if is_mixed else (batch, outputs)
+        try:
+            self.call(hook, index, logs)
+        finally:
+            self._state._ended = None
+
+    def end_batch(self, hook: str, index: int, tracker: Tracker, batch: Batch) -> None:
         if not self.listens(hook):
             return
         # Joining the workers' values needs all of them, so it cannot wait for one to ask.
         logs = tracker.results() if tracker.workers.count > 1 else BatchLogs(tracker)
-        self.call(hook, index, logs)
+        scored, tracker.scored = tracker.scored, None
+        self.call_on_batch(hook, index, logs, batch, scored and scored.y_pred)
         if isinstance(logs, BatchLogs):
             reference = weakref.ref(logs)
             del logs

@@ -1,4 +1,4 @@
-"""Pictures of a run. The only module that uses matplotlib."""
+"""Pictures of a run, and how any figure is made and saved."""
 
 from __future__ import annotations
 
@@ -33,18 +33,18 @@ def plot_history(
                 curves.setdefault(key, {})[epoch + 1] = float(value)
     if not curves:
         raise ValueError("There is nothing to plot, since no epoch has ended. Call fit() first.")
-    panels = _panels(list(curves), keys)
-    best = _best_epoch(curves, monitor, mode)
+    panels = panel_keys(list(curves), keys)
+    best = best_epoch(curves, monitor, mode)
 
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     lines = math.ceil(len(panels) / columns)
-    figure = _new_figure(4 * columns, 3.2 * lines, path)
+    figure = new_figure(4 * columns, 3.2 * lines, path)
     for index, key in enumerate(panels, start=1):
         axes = figure.add_subplot(lines, columns, index)
         _draw_panel(axes, key, curves, best)
         axes.set_xlim(min(epochs) + 0.5, max(epochs) + 1.5)
     if path is not None:
-        _save(figure, path)
+        save_figure(figure, path)
     return figure
 
 
@@ -55,7 +55,7 @@ def plot_rate_sweep(
     path: PathLike | None = None,
 ) -> Figure:
     """Draw the loss against the learning rate, and mark the suggested rate."""
-    figure = _new_figure(5.5, 3.6, path)
+    figure = new_figure(5.5, 3.6, path)
     axes = figure.add_subplot()
     axes.semilogx(rates, losses)
     axes.axvline(suggestion, label=f"suggestion ({suggestion:.2g})", **_MARK)
@@ -65,13 +65,13 @@ def plot_rate_sweep(
     if fall > 0:
         axes.set_ylim(low - 0.1 * fall, low + 1.5 * fall)
     axes.set(xlabel="learning rate", ylabel="loss")
-    _finish(axes)
+    finish_axes(axes)
     if path is not None:
-        _save(figure, path)
+        save_figure(figure, path)
     return figure
 
 
-def _panels(logged: list[str], keys: str | Sequence[str] | None) -> list[str]:
+def panel_keys(logged: list[str], keys: str | Sequence[str] | None) -> list[str]:
     if keys is None:
         chosen = sorted(logged, key=lambda key: (key != "loss", key == "learning_rate"))
     else:
@@ -81,7 +81,7 @@ def _panels(logged: list[str], keys: str | Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(key.removeprefix("val_") for key in chosen))
 
 
-def _best_epoch(curves: dict[str, dict[int, float]], monitor: str | None, mode: str) -> int | None:
+def best_epoch(curves: dict[str, dict[int, float]], monitor: str | None, mode: str) -> int | None:
     if monitor is not None and monitor not in curves:
         raise ValueError(f"monitor is {monitor!r}, but this run logged {list(curves)}. Pick one.")
     values = curves.get(monitor or ("val_loss" if "val_loss" in curves else "loss"), {})
@@ -113,17 +113,17 @@ def _draw_panel(
     axes.set_title(key, parse_math=False)  # Or what stands between two $ would be a formula.
     axes.set_xlabel("epoch")
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-    _finish(axes)
+    finish_axes(axes)
 
 
-def _finish(axes: Axes) -> None:
+def finish_axes(axes: Axes) -> None:
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(frameon=False, fontsize="small")
 
 
-def _new_figure(width: float, height: float, path: object) -> Figure:
+def new_figure(width: float, height: float, path: object) -> Figure:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -136,7 +136,7 @@ def _new_figure(width: float, height: float, path: object) -> Figure:
     return pyplot.figure(figsize=(width, height), layout="constrained")
 
 
-def _save(figure: Figure, path: PathLike) -> None:
+def save_figure(figure: Figure, path: PathLike) -> None:
     from matplotlib import rcParams
 
     if hasattr(path, "write"):  # An open file.
@@ -146,3 +146,11 @@ def _save(figure: Figure, path: PathLike) -> None:
         target = target.with_name(f"{target.name}.{rcParams['savefig.format']}")
     with atomic_write(target) as temporary:
         figure.savefig(temporary, format=target.suffix[1:].lower())
+
+
+def add_legend(holder: Axes | Figure, handles: Mapping[Any, Any], **options: Any) -> None:
+    """Name the lines. As labels, a leading `_` would hide a name and `$` would make a formula."""
+    names = ["-"] * len(handles)
+    legend = holder.legend(list(handles.values()), names, fontsize="small", **options)
+    for text, name in zip(legend.get_texts(), handles, strict=True):
+        text.set(text=str(name), parse_math=False)

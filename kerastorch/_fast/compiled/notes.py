@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kerastorch._base.tree import leaves, map_leaves, map_tensors
 from kerastorch._data.batch import Batch
-from kerastorch._engine.tracker import Key, Tracker
+from kerastorch._engine.tracker import Key, Scored, Tracker
 from kerastorch._fast.compiled.compiler import Output
 from kerastorch.metrics._base import SumMetric
 from kerastorch.metrics._sums import Sums
@@ -31,6 +32,12 @@ class RecordingTracker(Tracker):
 
     def add(self, key: Key, mean: Any, count: Any) -> None:
         self.notes.append(("add", key, own_outputs((mean, count))))
+
+    def keep(self, scored: Scored) -> None:
+        if not any(note[0] == "keep" for note in self.notes):
+            # A graph gives tensors, and not such objects as a language model's cache.
+            found = map_leaves(lambda v: v.detach() if torch.is_tensor(v) else None, scored.y_pred)
+            self.notes.append(("keep", None, own_outputs((found,))))
 
     def measure(self, y_pred: Any, y: Any, weight: Any, size: int, is_filler: bool) -> None:
         if not self.sums_metrics:
@@ -69,6 +76,9 @@ def replay(tracker: Tracker, notes: list[Note], outputs: Sequence[Tensor]) -> No
         if call == "measure":
             y_pred, y, weight, size = filled(values, outputs)
             tracker.measure(y_pred, y, weight, size, is_filler=False)
+            continue
+        if call == "keep":
+            tracker.keep(Scored(None, filled(values, outputs)[0], None))
             continue
         row = [outputs[value.index] if type(value) is Output else value for value in values]
         if call == "add":
