@@ -751,7 +751,8 @@ class Model:
         learner.lock.exclusive(learner.sync_frozen)
 
         def run(x: Data, is_raw: bool) -> None:
-            next(_assembly(self).iterate(one_batch(x, is_raw=is_raw), None, alone=True))
+            x = adapting.for_summary(learner, x) if is_raw else x
+            next(_assembly(self).iterate(one_batch(x, is_raw=False), None, alone=True))
 
         if self.worker_rank == 0 or is_sharded(self.module):  # That runs only on all workers.
             text = learner.lock.exclusive(summary_of, learner, run, example, depth)

@@ -1,9 +1,11 @@
 """Adapting a model's preprocessors at the start of a fit, on the training rows alone."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,16 +14,19 @@ from torch import Tensor
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from kerastorch._base.tree import leaves, map_leaves
-from kerastorch._data.arrays import AlignedArrays, Arrays
+from kerastorch._data.arrays import AlignedArrays, Arrays, read_in_blocks
 from kerastorch._data.batch import BatchFormat, Source
 from kerastorch._data.loaders import for_prediction, rows_to_predict, with_last_batch
+from kerastorch._data.raw import map_paired, preprocess
+from kerastorch._data.readers import ArrayReader
 from kerastorch._data.sources import DataArguments, indexable, open_rows, open_source
 from kerastorch._data.streams import Stream
 from kerastorch._data.wrappers import changed, keeping_generators
 from kerastorch._devices.device import CPU
 from kerastorch._devices.workers import ONE_PROCESS
 from kerastorch._engine.learner import Learner
-from kerastorch.preprocessing import Preprocessor
+from kerastorch._engine.target_units import preprocessor_of
+from kerastorch.preprocessing import Labels, Preprocessor
 
 Rows = range | Tensor
 
@@ -32,14 +37,14 @@ class _Feed(Preprocessor):
     takes = "frames"
 
     def __init__(self, inner: Preprocessor, adapting: list[Preprocessor]) -> None:
-        self._inner, self._adapting = inner, adapting
+        self.inner, self._adapting = inner, adapting
 
     def is_fed(self) -> bool:
-        return self._inner in self._adapting
+        return self.inner in self._adapting
 
     def __call__(self, rows: Any) -> Tensor:
         if self.is_fed():
-            self._inner._update(rows)
+            self.inner._update(rows)
         return torch.zeros(len(rows), device=CPU)
 
 
@@ -115,8 +120,7 @@ def _reader(
             with keeping_generators(sampler):
                 rows = torch.as_tensor(list(_rows_of(sampler, len(data))), device=CPU)
         if isinstance(data, AlignedArrays):
-            blocks = (map(one, raw.blocks(rows)) for one, raw in data.raw if one.is_fed())
-            return lambda: [deque(each, maxlen=0) for each in blocks]
+            return partial(_feed_arrays, data, rows)
         source = open_rows(data, rows, asked, form)
     if isinstance(asked.x, Iterator) or (counts_steps and source.steps is None):
         why = "can be read only once" if isinstance(asked.x, Iterator) else "may never end"
@@ -126,6 +130,21 @@ def _reader(
             f"on some training rows first: {name}(...).adapt(rows)."
         )
     return lambda: deque(source.targets(), maxlen=0)
+
+
+def _feed_arrays(data: AlignedArrays, rows: Rows) -> None:
+    for feed, raw in (pair for pair in data.raw if pair[0].is_fed()):
+        chosen, weights = rows, data.weight
+        # A target with a weight of 0 may be any placeholder. A label still needs its id.
+        if (
+            raw.name.startswith("y")
+            and not feed.inner.gives_ids
+            and isinstance(weights, ArrayReader)
+        ):
+            blocks = read_in_blocks(weights, rows)
+            counts = torch.cat([block.reshape(len(block), -1).any(1).cpu() for block in blocks])
+            chosen = rows if counts.all() or not counts.any() else torch.as_tensor(rows)[counts]
+        deque(map(feed, raw.blocks(chosen)), maxlen=0)
 
 
 def _rows_of(sampler: Any, count: int) -> Any:
@@ -146,6 +165,29 @@ def _each_row_once(loader: DataLoader[Any]) -> DataLoader[Any]:
     with suppress(ValueError), keeping_generators(loader):
         return for_prediction(loader)
     return loader
+
+
+def for_summary(learner: Learner, x: Any) -> Any:
+    """Return the module's inputs. Only shapes matter, so scaling need not have been adapted."""
+
+    def prepared(one: Preprocessor, rows: Any, name: str) -> Any:
+        is_ready = one.adapted or one.takes != "tensors"
+        return preprocess(one if is_ready else copy.deepcopy(one).adapt(rows), rows, name)
+
+    return map_paired(prepared, learner.preprocessor, x, "x")
+
+
+def check_ignored(learner: Learner) -> None:
+    """Refuse an `ignore_index` that `Labels` has turned into a class like any other."""
+    for head in learner.compiled().objective.losses:
+        labels, ignored = preprocessor_of(head, learner.target_preprocessor), head.spec.ignore_index
+        classes = labels.classes.tolist() if isinstance(labels, Labels) else []
+        if ignored in classes and classes.index(ignored) != ignored:
+            raise ValueError(
+                f"ignore_index={ignored} goes by id, but Labels gives the label {ignored} the id "
+                f"{classes.index(ignored)}, so it would be trained on. Mark what is to be ignored "
+                "with -100, which Labels leaves as it is, and leave ignore_index out."
+            )
 
 
 def check_held_out(learner: Learner, source: Source, steps: int | None) -> None:

@@ -106,6 +106,7 @@ def _fit(assembly: Assembly, arguments: FitArguments) -> History:
     display = Display(arguments.verbose, strategy.workers.rank)
     hooks = CallbackList(arguments.callbacks, with_history=True)
     _adapt(assembly, arguments, hooks)
+    adapting.check_ignored(learner)
     assembly.check_trainable(strategy, arguments.data)
     source, held_out = _open(assembly, arguments, hooks)
     for one in held_out.values() if learner.preprocessors() else ():

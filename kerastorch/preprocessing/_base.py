@@ -211,7 +211,8 @@ class Preprocessor:
         series = series or [column for _, column in frame.items()]
         names = [str(name) for name in frame.columns]
         wanted = self.columns or names
-        if wanted == names or is_numbered(wanted) or is_numbered(names):
+        is_sole = self.gives_ids and len(wanted) == len(names) == 1
+        if wanted == names or is_sole or is_numbered(wanted) or is_numbered(names):
             return series
         if missing := [name for name in wanted if name not in names]:
             raise ValueError(

@@ -310,6 +310,21 @@ def test_rows_sorted_by_name_are_split_class_by_class_before_adapting(form):
     )
 
 
+def test_a_target_with_a_weight_of_zero_is_left_out_of_the_statistics():
+    weights = (np.arange(48) >= 5).astype(float)
+    model = fit(regressor(), X, np.where(weights, PRICES, -1e9), sample_weight=weights)
+    np.testing.assert_allclose(model.target_preprocessor.mean, PRICES[5:].mean())
+
+
+def test_an_ignore_index_that_labels_would_renumber_is_refused():
+    model = classifier()
+    model.compile("sgd", "cross_entropy", ignore_index=-1)
+    with pytest.raises(ValueError, match="would be trained on"):
+        fit(model, X, IDS - 1)
+    model.compile("sgd", "cross_entropy", ignore_index=0)
+    assert fit(model, X, IDS * 5).target_preprocessor.width == 3
+
+
 def test_a_later_fit_leaves_them_as_they_are():
     model = fit(regressor(), X, PRICES)
     before = states(model)
@@ -436,6 +451,20 @@ def test_predict_labels_reads_the_output_as_the_loss_does(loss, scores, expected
     assert model.predict_labels(scores, verbose=0).tolist() == expected
 
 
+@pytest.mark.cpu_only
+def test_the_classes_of_an_image_folder_go_by_name(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    for name, shade in [("day", 250), ("night", 5)]:
+        (tmp_path / name).mkdir()
+        for index in range(3):
+            image.new("RGB", (2, 2), (shade + index,) * 3).save(tmp_path / name / f"{index}.png")
+    images = kt.utils.image_dataset_from_directory(tmp_path, image_size=(2, 2))
+    net = nn.Sequential(nn.Flatten(), nn.Linear(12, 2))
+    model = build(loss="cross_entropy", net=net, preprocessor=Standardize(axis=1))
+    fit(model, images, epochs=10, class_weight={"night": 2.0})
+    assert model.predict_labels(images, verbose=0).tolist() == ["day"] * 3 + ["night"] * 3
+
+
 @pytest.mark.filterwarnings("ignore:The loss fell")
 def test_summary_and_the_rate_finder_take_raw_data():
     model, lines = classifier(), []
@@ -444,6 +473,7 @@ def test_summary_and_the_rate_finder_take_raw_data():
         SCALED, IDS, start=1e-3, end=100, steps=30
     )
     assert sweep.losses[:10] == pytest.approx(expected.losses[:10], rel=1e-3)
+    model.summary(X[:2], print_fn=len)
     assert not model.preprocessor.adapted
 
     model = fit(shop(), *SHOP)
