@@ -42,6 +42,8 @@ from kerastorch._engine.target_units import (
     RescalingTracker,
     TargetUnits,
     in_module_units,
+    is_for_every_loss,
+    restored,
     scalers_of,
 )
 from kerastorch._families import Pass
@@ -86,7 +88,7 @@ class Assembly:
         """
         learner = self.learner
         scalers = leaves(scalers_of(learner))
-        if not scalers or self.overrides("train_step", "test_step"):
+        if all(map(is_for_every_loss, scalers)) or self.overrides("train_step", "test_step"):
             return False
         if learner.compiled().objective.module_loss and not self.overrides("compute_loss"):
             return False
@@ -167,15 +169,19 @@ class Assembly:
         They go straight to the `Predictor`: a source and a loop would outlast a small module.
         """
         learner, strategy = self.learner, self.learner.strategy
-        if learner.preprocessors():
+        is_ready = all(one.adapted for one in learner.preprocessors().values())
+        if learner.preprocessor is not None or not is_ready:
             return None
         batch = few_rows(x, DEFAULT_BATCH_SIZE, learner.batch_format(strategy, None))
         if batch is None or strategy.workers.count > 1:
             return None
-        with Predictor(
-            learner, strategy, self.model.predict_step, None, _checks.explain_failure
-        ) as predictor:
-            output = as_numpy(predictor.output(batch), batch.size, True)
+        function = self.model.predict_step
+        if has_targets := learner.target_preprocessor is not None:
+            function = in_module_units(learner, function)
+        with Predictor(learner, strategy, function, None, _checks.explain_failure) as predictor:
+            output = predictor.output(batch)
+            output = restored(learner, output, batch.size) if has_targets else output
+            output = as_numpy(output, batch.size, True)
         if not joins or (type(output) is np.ndarray and output.shape[:1] == (batch.size,)):
             return output
         joiner = Joiner(batch.size, learner.module, learner.family.takes_samples)
@@ -211,7 +217,7 @@ class Assembly:
         explain = _checks.explain_failure
         convert: Callable[[Any, int], Any] | None = probabilities
         if convert is None and asked.is_raw and scalers_of(self.learner):
-            convert = TargetUnits(self.learner).restored
+            convert = TargetUnits(self.learner).predicted
         function = in_module_units(self.learner, function)
         return Predictor(self.learner, strategy, function, convert, explain), source
 

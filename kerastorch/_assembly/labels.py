@@ -61,7 +61,9 @@ class ClassIds(Probabilities):
         tags = self._config(head, "problem_type") == "multi_label_classification"
         if not output.is_floating_point():  # A predict_step has chosen the classes.
             return output.long()
-        if is_single or tags or spec.kind == "binary":
+        labels = preprocessor_of(head, self._learner.target_preprocessor)
+        is_binary = spec.kind == "binary" and getattr(labels, "_floats", None) != "one_hot"
+        if is_single or tags or is_binary:
             scale = "logits" if tags and spec.scale is None else spec.scale
             if scale not in _THRESHOLDS:
                 raise spec.scale_unknown("To choose between no and yes, predict_labels")
@@ -70,8 +72,7 @@ class ClassIds(Probabilities):
         is_tokens = spec.class_axis is None and isinstance(head.loss, ModuleLoss)
         axis = -1 if is_tokens and output.ndim == 3 else spec.known_axis(output)
         # A network may have more outputs than the training rows had classes.
-        width = getattr(preprocessor_of(head, self._learner.target_preprocessor), "width", None)
-        count = min(width or output.shape[axis], output.shape[axis])
+        count = min(getattr(labels, "width", None) or output.shape[axis], output.shape[axis])
         return output.narrow(axis, 0, count).argmax(axis)
 
     def named(self, ids: Any) -> Any:

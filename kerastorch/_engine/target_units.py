@@ -15,9 +15,15 @@ from kerastorch._engine.tracker import Tracker
 from kerastorch.losses._base import Term
 from kerastorch.losses._heads import Head
 from kerastorch.metrics import MeanAbsoluteError, MeanSquaredError, R2Score, RootMeanSquaredError
-from kerastorch.preprocessing import Preprocessor
+from kerastorch.preprocessing import Preprocessor, Standardize
 
 Convert = Callable[[Preprocessor, Tensor], Tensor]
+_LINKS: dict[Any, Callable[[Tensor], Tensor]] = {
+    None: lambda values: values,
+    "exp": torch.exp,
+    "sigmoid": torch.sigmoid,
+    "softmax": lambda values: values.softmax(-1),
+}
 
 
 def preprocessor_of(head: Head, nested: Any) -> Any:
@@ -37,7 +43,7 @@ def scalers_of(learner: Learner) -> Any:
 
 def restored(learner: Learner, output: Any, size: int = 0) -> Any:
     """Return the module's output for `size` rows in the target's units, by torch operations."""
-    return output if scalers_of(learner) is None else TargetUnits(learner).restored(output, size)
+    return output if scalers_of(learner) is None else TargetUnits(learner).predicted(output, size)
 
 
 def in_module_units(learner: Learner, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -61,6 +67,9 @@ def _convert(function: Convert, scalers: Any, values: Any) -> Any:
     if isinstance(scalers, Preprocessor):
         if isinstance(values, Tensor):
             return function(scalers, values)
+        if isinstance(values, tuple | list) and _are_columns(values, scalers.width):
+            joined = function(scalers, torch.cat(list(values), 1))
+            return joined.split([one.shape[1] for one in values], 1)
         scalers = {"logits": scalers}  # As Hugging Face calls a regression's output, too.
     if isinstance(values, Mapping) and isinstance(scalers, Mapping):
         wanted = [key for key, one in scalers.items() if leaves(one)]
@@ -77,6 +86,29 @@ def _convert(function: Convert, scalers: Any, values: Any) -> Any:
         "part to turn back into the target's units. Nest the outputs, the targets and the "
         "preprocessors alike, with None for a part that needs none."
     )
+
+
+def _are_columns(parts: Any, width: int | None) -> bool:
+    """Say whether each of several heads gives some of the target's columns."""
+    are_tables = all(isinstance(one, Tensor) and one.ndim == 2 for one in parts)
+    return are_tables and sum(one.shape[1] for one in parts) == width
+
+
+def is_for_every_loss(scaler: Any) -> bool:
+    return isinstance(scaler, Standardize) and scaler._for_every_loss
+
+
+def _forward(scaler: Preprocessor, values: Tensor) -> Tensor:
+    scaled: Tensor = scaler.transform(values)
+    return scaled
+
+
+def _answer(scaler: Preprocessor, values: Tensor) -> Tensor:
+    if isinstance(scaler, Standardize):
+        # scikit-learn's regressors predict in float64.
+        is_widened = scaler._by_estimator and not torch.compiler.is_compiling()
+        values = _LINKS[scaler._link](to_float64(values) if is_widened else values)
+    return _inverse(scaler, values)
 
 
 def _inverse(scaler: Preprocessor, values: Tensor) -> Tensor:
@@ -102,23 +134,26 @@ class TargetUnits:
         self._heads = learner.setup.objective.losses if learner.setup else []
         self._objective = learner.setup.objective if learner.setup else None
         self._by_quantile = [self.scaler_of(head) for head in self._heads if head.spec.quantiles]
+        gaussians = [head for head in self._heads if head.loss and head.loss.has_variance]
+        self._has_variance = len(self._heads) == 1 and bool(gaussians)
         self._is_checked = False
 
     def scaler_of(self, head: Head) -> Any:
         return preprocessor_of(head, self.scalers)
 
+    def _scaled(self) -> list[Head]:
+        """Return the heads for which the units are ours to choose."""
+        pairs = ((head, self.scaler_of(head)) for head in self._heads)
+        return [head for head, one in pairs if leaves(one) and not is_for_every_loss(one)]
+
     def heads_in_target_units(self) -> list[Head]:
         """Those whose loss may go by more than the size of the error, as a relative one does."""
-        scaled = [head for head in self._heads if leaves(self.scaler_of(head))]
-        return [head for head in scaled if head.loss and not head.loss.takes_scaled_targets]
+        return [head for head in self._scaled() if head.loss and not head.loss.takes_scaled_targets]
 
     def check_losses(self) -> None:
-        for head in self._heads:
-            if (
-                head.loss
-                and head.loss.scale is not None
-                and (found := leaves(self.scaler_of(head)))
-            ):
+        for head in self._scaled():
+            if head.loss and head.loss.scale is not None:
+                found = leaves(self.scaler_of(head))
                 raise ValueError(
                     f"{head.loss.label} reads the output as {head.loss.scale.replace('_', ' ')}, "
                     f"so its targets cannot go through {type(found[0]).__name__}. Leave that out "
@@ -132,7 +167,16 @@ class TargetUnits:
                 return function(scaler, values)
             return torch.stack([function(scaler, one) for one in values.unbind(-1)], -1)
 
+        is_pair = isinstance(output, tuple | list) and len(output) == 2
+        if self._has_variance and is_pair and isinstance(self.scalers, Standardize):
+            mean, variance = convert(self.scalers, output[0]), with_batch_axis(output[1], size)
+            scale = self.scalers._operands(mean)[3]
+            return mean, variance.to(mean.device) * scale ** (-2 if function is _forward else 2)
         return _convert(convert, self.scalers, output)
+
+    def predicted(self, output: Any, size: int = 0) -> Any:
+        """Return the output as `predict` gives it."""
+        return self.restored(output, size, _answer)
 
     def calling(self, module: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         return lambda x, labels: self.restored(module(x, labels), _rows(x))
@@ -145,14 +189,14 @@ class TargetUnits:
             self._is_checked = (
                 self.restored(y_pred, size) is not None
             )  # Or only predict would fail.
-        scaled = [head for head in self._heads if leaves(self.scaler_of(head))]
-        others = [head for head in scaled if any(head is one for one in own) != self._as_given]
+        others = [
+            head for head in self._scaled() if any(head is one for one in own) != self._as_given
+        ]
         if not others:
             return self._objective.terms(y_pred, y, weight, size)
-        forward: Convert = lambda scaler, values: scaler.transform(values)  # noqa: E731
         converted = (
-            self.restored(y_pred, size, forward if self._as_given else _inverse),
-            _convert(forward if self._as_given else _as_given, self.scalers, y),
+            self.restored(y_pred, size, _forward if self._as_given else _inverse),
+            _convert(_forward if self._as_given else _as_given, self.scalers, y),
         )
         pairs = [converted if any(h is one for one in others) else (y_pred, y) for h in self._heads]
         each = zip(self._heads, pairs, strict=True)

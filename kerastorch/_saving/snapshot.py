@@ -81,7 +81,8 @@ def signature(subject: SavedModel) -> dict[str, dict[str, str]]:
         **{kind: {} for kind in ("optimizer", "options", "scheduler", "loss", "metrics")},
     }
     for place, one in subject.learner.preprocessors().items():
-        described["model"][f"preprocessor of {place}"] = _settings(one)
+        if not one._by_estimator:  # It follows from the data, and a backup of format 2 has none.
+            described["model"][f"preprocessor of {place}"] = _settings(one)
     if setup is None:
         return described
     for name, optimizer in setup.updater.optimizers.items():

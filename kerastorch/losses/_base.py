@@ -20,6 +20,11 @@ class Term(NamedTuple):
     summed: bool = False  # `value` is a total instead, and gradients add up.
 
 
+def has_threshold(loss: Any) -> bool:
+    """Say whether a Huber loss was given a threshold, which is in the target's units."""
+    return any(getattr(loss, name, 1) != 1 for name in ("delta", "beta"))
+
+
 class LossAdapter:
     """What `compile` makes of a loss, of whichever kind it was given."""
 
@@ -36,6 +41,7 @@ class LossAdapter:
     symmetric = False  # Known to give the same with output and target swapped.
     takes_trees = False
     takes_scaled_targets = False  # It has the same minimum after both are shifted and scaled.
+    has_variance = False  # The output is a pair of a mean and a variance.
     label = "The loss"
     _is_entrywise: bool | None = None  # `known_part` finds that out.
 

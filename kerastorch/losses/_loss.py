@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kerastorch._devices.precision import at_least_float32
-from kerastorch.losses._base import LossAdapter, Term, reduced
+from kerastorch.losses._base import LossAdapter, Term, has_threshold, reduced
 from kerastorch.losses._functions import FunctionLoss
 from kerastorch.losses._keras_arguments import check_dtype, checked_reduction
 from kerastorch.losses._order import check_call_order, check_probabilities, checks_order
@@ -205,7 +205,7 @@ class ClassLoss(LossAdapter):
             self.scale = "logits"
         self.ignore_index = getattr(loss, "ignore_class", None)
         self.per_sample, self.symmetric = loss._per_sample and not self.takes_trees, loss._symmetric
-        self.takes_scaled_targets = loss._by_error and not self.takes_trees
+        self.takes_scaled_targets = loss._by_error and not (self.takes_trees or has_threshold(loss))
         if len(quantiles := getattr(loss, "_quantiles", ())) > 1:
             self.quantiles = quantiles
         # Keras's default of -1 leaves room for torch's layout, which has the classes on axis 1.

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kerastorch.losses._base import LossAdapter, Term, mean_of
+from kerastorch.losses._base import LossAdapter, Term, has_threshold, mean_of
 from kerastorch.losses._spec import Kind, OutputSpec, Scale, align, spread
 
 
@@ -81,7 +81,9 @@ class TorchLoss(LossAdapter):
         if self.kind == "categorical" and not isinstance(module, nn.KLDivLoss):
             self.class_axis = 1
         self.symmetric = facts.kind == "regression" and facts.scale is None
-        self.takes_scaled_targets = self.symmetric or self._class is nn.GaussianNLLLoss
+        self.has_variance = self._class is nn.GaussianNLLLoss
+        by_error = self.symmetric and not has_threshold(module)
+        self.takes_scaled_targets = by_error or self.has_variance
         if not getattr(module, "log_input", True):
             self.scale = None
 

@@ -63,6 +63,7 @@ class Preprocessor:
     fixed_shape = True
     columns: list[str] | None = None
     _adapted = False
+    _by_estimator = False  # An estimator has made it for its targets.
     _width: int | None = None
 
     @property

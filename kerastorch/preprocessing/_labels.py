@@ -42,6 +42,8 @@ class Labels(Preprocessor):
     takes = "arrays"
     gives_ids = True
     _has_dates = False  # Which are kept as strings, since those are plain data.
+    # The estimators set this where the loss takes floats: "one_hot", or "binary" for one column.
+    _floats: str | None = None
 
     def __init__(self, *, classes: Sequence[Any] | None = None) -> None:
         if classes is not None:
@@ -83,6 +85,9 @@ class Labels(Preprocessor):
                     "have it, drop it, or list every class: Labels(classes=[...])."
                 )
             ids = np.where(ids == -1, np.nan, ids)
+        if self._floats:
+            columns = np.arange(self._floats == "binary", len(self._classes))
+            return torch.from_numpy((ids[:, None] == columns).astype(np.float32))
         return torch.from_numpy(ids.reshape(rows.shape))
 
     def inverse(self, values: Any) -> NDArray[Any]:

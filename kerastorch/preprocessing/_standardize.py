@@ -39,6 +39,10 @@ class Standardize(Preprocessor):
         [[1.0, 2.0]]
     """
 
+    # The estimators set these for their targets.
+    _for_every_loss = False  # A loss of any kind gets the standardised targets.
+    _link: str | None = None  # What turns the module's output into a value, as "exp" does a log.
+
     def __init__(
         self,
         axis: int | Sequence[int] | None = -1,

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 from kerastorch import Model
-from kerastorch.preprocessing import Labels, Lookup, Standardize
+from kerastorch.preprocessing import Labels, Lookup, Standardize, Text
 
 pytestmark = pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 RANDOM = np.random.default_rng(0)
@@ -71,17 +71,11 @@ class Shop(nn.Module):
     [(2, "cross_entropy", "m.onnx"), (1, "binary_cross_entropy", "m.pt2")],
 )
 def test_a_classifier_looks_up_integers_and_takes_the_ids_of_text(tmp_path, outputs, loss, name):
-    x = (
-        np.array([7, 2**40, -3, 7]),
-        np.array([["a", "film"], ["fun", "film"], ["dull", "dull"], ["a", "a"]]),
-    )
-    options = {"preprocessor": (Lookup(), Lookup()), "target_preprocessor": Labels()}
+    x = np.array([7, 2**40, -3, 7]), ["a dull film", "fun", "dull", "a film"]
+    options = {"preprocessor": (Lookup(), Text()), "target_preprocessor": Labels()}
     model = trained(Shop(outputs), loss, x, ["no", "yes"] * 2, **options)
     model.export(tmp_path / name, x, output="probabilities")
-    shops, reviews = (
-        np.array([2**40, 8, -3]),
-        np.array([["dull", "fun"], ["new", "a"], ["a", "film"]]),
-    )
+    shops, reviews = np.array([2**40, 8, -3]), ["dull fun", "new", "a film"]
     found = run(tmp_path / name, shops, model.preprocessor[1](reviews))
     assert_allclose(found, model.predict_proba((shops, reviews), verbose=0), atol=1e-6)
 

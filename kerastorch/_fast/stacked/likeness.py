@@ -13,11 +13,14 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from kerastorch._base.layers import parts_of
+from kerastorch._base.tree import leaves
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.step import Step
+from kerastorch._engine.target_units import scalers_of
 from kerastorch._fast.compiled.compiler import Refusal
+from kerastorch.preprocessing import Standardize
 
-Slot = tuple[dict[str, Any], str]  # Where a module keeps a tensor.
+Slot = tuple[Any, str | int]  # The dict or list in which a module or a scaler keeps a tensor.
 _BLANK = vars(nn.Module())
 _HOOKS = [name for name in _BLANK if name.endswith("_hooks") and "state_dict" not in name]
 _BY_VALUE = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
@@ -28,8 +31,6 @@ _RUNNING_TOTALS = ("_sums", "_parts")
 
 def survey(step: Step) -> tuple[Hashable, list[Slot]]:
     """Return all that the step's code may read besides its tensors, and where those are."""
-    if step.options.unscales:
-        raise Refusal("the loss is in the target's units, which differ from one fit to the next.")
     parts = [part for module in step.learner.modules().values() for part in parts_of(module)]
     known: dict[int, Hashable] = {id(part): index for index, part in enumerate(parts)}
     facts: list[Any] = []
@@ -62,6 +63,12 @@ def survey(step: Step) -> tuple[Hashable, list[Slot]]:
                     slots.append((table, name))
                 else:
                     facts += name, describe(value, known)
+    # A loss in the target's units reads each fit's own mean and scale.
+    for scaler in leaves(scalers_of(step.learner)) if step.options.unscales else ():
+        if type(scaler) is not Standardize:
+            raise Refusal(f"the loss goes through each one's own {type(scaler).__name__}.")
+        facts += scaler.axis, *scaler._placed
+        slots += [(held, place) for held in scaler._placed.values() for place in range(len(held))]
     attributes = {k: v for k, v in vars(step.model).items() if not isinstance(v, Learner)}
     weights = [head.weight for head in step.objective.losses]
     loss = step.learner.compiled().settings.loss

@@ -82,6 +82,8 @@ class Member:
     def _run_trial(self, batches: Iterator[Batch]) -> int:
         """Run one batch eagerly. That checks it, makes the optimizer's state and shows its size."""
         step = self._step
+        if step.options.unscales and step.casts is None:  # The scaler has yet to make its tensors.
+            return step.run(batches, 1)
         try:
             self._refuse_settings()
             before = self._python_state()

@@ -18,6 +18,7 @@ from kerastorch._devices.device import capabilities
 from kerastorch._devices.transfer import send
 from kerastorch._engine.protocols import Checks
 from kerastorch._engine.step import Step
+from kerastorch._engine.target_units import TargetUnits
 from kerastorch._fast.compiled.compiler import Output, Refusal
 from kerastorch._fast.compiled.notes import Note, RecordingTracker
 from kerastorch._fast.compiled.updates import UpdatePlan, clip, hyperparameters, update
@@ -191,6 +192,8 @@ class Stack:
         for head, loss in zip(heads, self._losses, strict=True):
             head.loss = loss
         step.tracker, step.checks, step.call_module = self._recorder, Checks(), step.learner.forward
+        if step.options.unscales:
+            step.call_module = TargetUnits(step.learner).calling(step.call_module)
         thread.step = step
         try:
             with torch.enable_grad():
