@@ -1,6 +1,8 @@
 """What preprocessors cost: adapting in time and in memory, and a fit against one on scaled data."""
 
 import argparse
+import importlib.util
+import os
 import statistics
 import tempfile
 import time
@@ -11,10 +13,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from loop import ratio
+from sklearn.feature_extraction.text import CountVectorizer
 from torch import nn
 
 import kerastorch as kt
-from kerastorch.preprocessing import Labels, Lookup, Standardize
+from kerastorch.preprocessing import Labels, Lookup, Standardize, Text
 
 RANDOM = np.random.default_rng(0)
 
@@ -109,10 +112,49 @@ def fitting_costs_little(size: float, rounds: int) -> bool:
     return all(results)
 
 
+def text_is_no_slower(size: float, rounds: int) -> bool:
+    """Learn a vocabulary and then apply it, as Keras does. Its layer runs only on TensorFlow."""
+
+    def ours(sentences: list[str]) -> None:
+        Text().adapt(sentences)(sentences)
+
+    def theirs(sentences: list[str]) -> None:
+        CountVectorizer().fit(sentences).transform(sentences)
+
+    peer, results = "CountVectorizer", []
+    if importlib.util.find_spec("tensorflow") and importlib.util.find_spec("keras"):
+        os.environ.setdefault("KERAS_BACKEND", "torch")
+        from keras.layers import TextVectorization
+
+        peer = "TextVectorization"
+
+        def theirs(sentences: list[str]) -> None:
+            layer = TextVectorization()
+            layer.adapt(sentences)
+            layer(sentences)
+
+    alphabets = {
+        "English": "abcdefghijklmnopqrstuvwxyz",
+        "French": "abcdefghijklmnopqrstuvwxyzéè",
+        "Russian": "абвгдежзиклмнопрстуфя",
+    }
+    for language, letters in alphabets.items():
+        # Made-up words, whose frequencies follow Zipf's law as real ones do.
+        lengths, shares = RANDOM.integers(2, 10, 20_000), 1 / np.arange(1, 20_001)
+        words = np.array(["".join(RANDOM.choice(list(letters), n)) for n in lengths], object)
+        rows = RANDOM.choice(words, (int(20_000 * size), 20), p=shares / shares.sum())
+        rows[:, 8] += ","
+        sentences = [" ".join(row).capitalize() + "." for row in rows]
+        pair = (lambda f=one, s=sentences: f(s) for one in (ours, theirs))
+        results.append(compare(f"Text on {language} letters, against {peer}", *pair, rounds, 1))
+    return all(results)
+
+
 ROWS = {
     "linear": adapting_is_linear,
     "memory": adapting_needs_little_memory,
     "fit": fitting_costs_little,
+    "text": text_is_no_slower,
 }
 
 if __name__ == "__main__":

@@ -76,6 +76,7 @@ def test_fine_tune_resnet_trains_the_convolutions_and_holds_batchnorm(run):
     assert all(after[name].equal(before[name]) for name in before if "bn" in name)
 
 
+@pytest.mark.filterwarnings("error:The model is saved")
 def test_text_classifier_answers_from_its_file_with_no_hub_and_no_cache(run, monkeypatch, capfd):
     import transformers
 

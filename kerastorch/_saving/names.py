@@ -215,7 +215,8 @@ def package_to_import(name: str) -> str | None:
     """Return the installed package that defines a class, if a file cannot have it imported."""
     module = name.partition(":")[0]
     package, file = module.partition(".")[0], str(imported(f"{module}:__file__"))
-    known = package in _LIBRARIES or _IMPORTABLE.fullmatch(module)
+    # transformers imports `kernels` itself, and a pretrained model holds one of its flags.
+    known = package in (*_LIBRARIES, "kernels") or _IMPORTABLE.fullmatch(module)
     return module if not known and re.search(r"(site|dist)-packages", file) else None
 
 

@@ -50,7 +50,8 @@ def known_part(
             user._is_entrywise = _is_entrywise(user, score, y_pred, filled)
         if user._is_entrywise:
             weight = None if weight is None else spread(weight, known)[known]
-            return Known(*map_tensors(lambda one: one[known][:, None], (y_pred, y_true)), weight)
+            y_pred, y_true = map_tensors(lambda one: one[known][:, None], (y_pred, y_true))
+            return Known(y_pred, y_true, weight)
     if not (rows := known.reshape(len(known), -1).any(1)).all():
         y_pred, filled, weight, known = map_tensors(
             lambda one: one[rows] if one.shape[:1] == rows.shape else one,

@@ -32,7 +32,8 @@ _SPACED = bytes(b if b > 127 or chr(b).isalnum() or chr(b) == "$" else 32 for b 
 @cache
 def _splitter() -> Callable[[str], list[str]]:
     """Return the function that gives a sentence's words. Its tables take a moment to build."""
-    import regex  # Unlike re, it knows marks, scripts and whole emoji. But it is slower.
+    # Unlike re, it knows marks, scripts and whole emoji. But it is slower.
+    import regex  # type: ignore[import-untyped]
 
     invisible, token = re.compile(_INVISIBLE), regex.compile(f"{_WORD}|{_CHARACTER}", regex.V1)
     runs = regex.findall(f"{_LETTER}+", "".join(map(chr, range(0xFE00))), regex.V1)
@@ -154,7 +155,7 @@ class Text(Preprocessor):
             ids += map(look_up, words, unknown)
             ends.append(len(ids))
         lengths = np.diff(ends)
-        length = self.length if self.fixed_shape else lengths.max(initial=1)
+        length: Any = self.length if self.fixed_shape else lengths.max(initial=1)
         result = np.zeros((len(rows), length), np.int64)
         result[np.arange(length) < lengths[:, None]] = np.fromiter(ids, np.int64, len(ids))
         return torch.from_numpy(result)
@@ -162,4 +163,5 @@ class Text(Preprocessor):
     def inverse(self, values: Any) -> NDArray[Any]:
         """Return the word of each id."""
         self._check_adapted()
-        return np.array(self.vocabulary, object)[torch.as_tensor(values).numpy(force=True)]
+        ids: NDArray[np.int64] = torch.as_tensor(values).numpy(force=True)
+        return np.array(self.vocabulary, object)[ids]

@@ -85,11 +85,11 @@ def text_dataset_from_directory(
     check_choice("label_mode", label_mode, ["int", "categorical", "binary", None])
     check_count("max_length", max_length, optional=True)
     root = folders.existing_folder(directory)
-    *found, named = folders.labelled_files(
+    files, targets, names, named = folders.labelled_files(
         folders.TEXTS, root, labels, label_mode, class_names, follow_links
     )
     read = partial(_read_text, encoding, max_length)
-    dataset = TextDataset(*found, label_mode, read, _named=named)  # type: ignore[call-arg]
+    dataset = TextDataset(files, targets, names, label_mode, read, _named=named)
     dataset._check_contents(root)
     if verbose:
         classes = f" belonging to {len(dataset.class_names)} classes" if dataset.targets else ""

@@ -126,8 +126,8 @@ def _held_out(dataset: ImageDataset, share: float, seed: int) -> NDArray[np.bool
             f"be trained on{whole}. Change validation_split or add images."
         )
     chosen, count = [], 0
-    for group in order[:spare]:
+    for group in order[:spare].tolist():
         if count + sizes[group] / 2 < wanted:  # It brings the count nearer.
             chosen.append(group)
-            count += sizes[group]
+            count += int(sizes[group])
     return np.isin(groups, chosen or min(order[:spare], key=sizes.__getitem__))

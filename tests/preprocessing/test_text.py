@@ -66,9 +66,14 @@ def test_every_container_of_sentences_reads_alike_and_a_missing_one_is_empty():
     assert not text([float("nan")]).any()
 
 
+class Bag(nn.EmbeddingBag):
+    def extra_repr(self):
+        return ""  # Torch's formats the weights in float64, which the simulated MPS lacks.
+
+
 def classifier(net=None, **options):
     kt.set_random_seed(0)
-    net = net or nn.Sequential(nn.EmbeddingBag(20, 8, padding_idx=0), nn.Linear(8, 2))
+    net = net or nn.Sequential(Bag(20, 8, padding_idx=0), nn.Linear(8, 2))
     model = kt.Model(net, target_preprocessor=Labels(), **{"preprocessor": Text()} | options)
     model.compile("adam", "cross_entropy", learning_rate=0.05)
     return model
@@ -87,7 +92,7 @@ def assert_same_alone_and_saved(model, path):
 @pytest.mark.parametrize("pad", ["fixed", "batch"])
 def test_a_prediction_is_the_same_alone_in_a_batch_and_from_a_file(pad, tmp_path):
     # Under "fixed" the network need not mask: this one takes padding for a word.
-    embedding = nn.EmbeddingBag(20, 8, padding_idx=None if pad == "fixed" else 0)
+    embedding = Bag(20, 8, padding_idx=None if pad == "fixed" else 0)
     model = classifier(nn.Sequential(embedding, nn.Linear(8, 2)), preprocessor=Text(pad=pad))
     model.fit(SENTENCES, LABELS, 5, 10, verbose=0)
     assert model.predict_labels(SENTENCES, verbose=0).tolist() == LABELS
