@@ -255,7 +255,9 @@ def losses(task, cache):
         if {"poisson": least >= 0, "gamma": least > 0}.get(loss, True):
             options = {"loss": loss} | ({"quantile": 0.9} if loss == "quantile" else {})
             error, _ = measure(ours(False, random_state=task.seed, **options), task, loss)
-            row[f"{loss} / boosting's"] = error / measure_peer("boosting", task, cache, **options)[0]
+            row[f"{loss} / boosting's"] = (
+                error / measure_peer("boosting", task, cache, **options)[0]
+            )
     return row
 
 
@@ -317,7 +319,9 @@ def scaling(rows):
                 costs.append(pool.submit(cost, table, count).result())
             print(f"{count} {title}: {costs[-1][0]:.1f} s, {costs[-1][1]:.0f} MB", flush=True)
         seconds, memory = np.divide(costs[1], costs[0])
-        print(f"Ten times the {title}: {seconds:.1f} times the time, {memory:.1f} times the memory.")
+        print(
+            f"Ten times the {title}: {seconds:.1f} times the time, {memory:.1f} times the memory."
+        )
 
 
 def main():

@@ -10,8 +10,11 @@ from torch.nn import functional
 
 from kerastorch import Model
 from kerastorch._base.messages import check_choice, check_count, check_number
+from kerastorch.losses import Loss
+from kerastorch.networks._bounds import Bounds, within
 
 _STEP_SIZE = 0.3  # Under Adam all of a number's bins move at once, so each has to count for less.
+_LARGEST_LOG = 30.0  # Squares of its exponential are finite in float32.
 _LEVEL_COST = 0.2  # A level has one effect to lose, where a number has a whole curve.
 
 
@@ -20,7 +23,7 @@ class TabularEnsemble(nn.Module):
 
     Each number is scaled by its quartiles, clipped softly, and embedded as a few piecewise linear
     curves. Call `adapt` first, which places their bins. The linear path is zero until `set_linear`.
-    It is not trained and not clipped, so it is what extrapolates.
+    It is not trained. The buffers of `bounds` can limit what happens outside the training range.
 
     Args:
         n_numbers: How many columns `numbers` has. They should be standardised, and not NaN.
@@ -29,6 +32,7 @@ class TabularEnsemble(nn.Module):
         n_frequent: The hidden layers see only the levels up to this one. `None` is all.
         logits_of: With "sigmoid" or "softmax", the outputs are logits, and it is the members'
             probabilities that are averaged. `smoothing` of that is then spread over all classes.
+        positive: Whether the outputs are exponentials, as for rates and amounts.
         sparsity: The weight of `penalty`.
 
     Example:
@@ -47,6 +51,9 @@ class TabularEnsemble(nn.Module):
     linear_levels: Tensor
     linear_bias: Tensor
     gain: Tensor
+    relevance: Tensor
+    # A network of format 2 or earlier has neither `bounds` nor `relevance`.
+    positive = _is_bounded = False
 
     def __init__(
         self,
@@ -61,6 +68,7 @@ class TabularEnsemble(nn.Module):
         dropout: float = 0.0,
         logits_of: Literal["sigmoid", "softmax"] | None = None,
         smoothing: float = 0.0,
+        positive: bool = False,
         sparsity: float = 0.0,
     ) -> None:
         super().__init__()
@@ -76,6 +84,8 @@ class TabularEnsemble(nn.Module):
         members, width, self.n_frequent = int(members), int(width), int(n_frequent)
         self.members, self.dropout, self.sparsity = members, float(dropout), float(sparsity)
         self.logits_of, self.smoothing = logits_of, float(smoothing)
+        self.positive, self._is_bounded = bool(positive), True
+        self.bounds = Bounds(n_numbers, n_outputs)
         # A wide table gets less for each column, to bound the cost.
         curves, bins = min(4, max(128 // max(n_numbers, 1), 1)), 32 if n_numbers <= 128 else 8
         for name, value in {
@@ -87,6 +97,7 @@ class TabularEnsemble(nn.Module):
             "linear_levels": torch.zeros(1 + n_levels, members * n_outputs),
             "linear_bias": torch.zeros(members * n_outputs),
             "gain": torch.ones(n_outputs, 1),
+            "relevance": torch.ones(n_numbers, 1, members, 1),
         }.items():
             self.register_buffer(name, value)
         # Each curve starts as a line: its slope is first, and then its step over each bin.
@@ -116,7 +127,8 @@ class TabularEnsemble(nn.Module):
             column = column.sort().values
             low, middle, high = column[[len(column) * k // 4 for k in (1, 2, 3)]].tolist()
             self.center[index] = middle
-            self.spread[index] = max(high - low, column.std(correction=0).item() / 2) or 1.0
+            usual = within(column, self.bounds.usual[:, index].cpu())
+            self.spread[index] = max(high - low, usual.std(correction=0).item() / 2) or 1.0
             edges = column.unique_consecutive()
             if len(edges) > bins + 1:
                 edges = column[torch.arange(bins + 1) * (len(column) - 1) // bins].unique()
@@ -148,28 +160,67 @@ class TabularEnsemble(nn.Module):
         Or with `members`, which lists some members' numbers for each row, their own outputs, of
         shape (rows, listed, outputs).
         """
-        rows = len(numbers)
-        levels = numbers.new_zeros(rows, 0, dtype=torch.int64) if levels is None else levels
-        linear = self.linear_bias + numbers @ self.linear_weight
+        levels = (
+            numbers.new_zeros(numbers.shape[0], 0, dtype=torch.int64) if levels is None else levels
+        )
+        outputs = self._outputs(*self._parts(numbers, levels)[1:])
+        if self._is_bounded and not self.training:
+            outputs = self.bounds(outputs, numbers)
+        if self.positive:
+            outputs = outputs.clamp(-_LARGEST_LOG, _LARGEST_LOG).exp()
+        if members is None:
+            return self.average(outputs)
+        return outputs.gather(1, members[:, :, None].expand(-1, -1, outputs.shape[2]))
+
+    @torch.enable_grad()
+    def effects(self, numbers: Tensor, levels: Tensor, mix: Tensor) -> Tensor:
+        """Return what each cell adds to its row's outputs, compared with the row before.
+
+        The result has a column for each number and then each category. `mix`, of shape (rows,
+        outputs), weighs the outputs. It is a first-order estimate from one backward pass, where
+        shuffling each column in turn would cost a forward pass for each.
+        """
+        usual, *parts = self._parts(numbers, levels)
+        linear, embedded, hot = (part.detach().requires_grad_() for part in parts)
+        total = (self._outputs(linear, embedded, hot).mean(1) * mix).sum()
+        by_linear, by_embedded, by_hot = torch.autograd.grad(
+            total, (linear, embedded, hot), materialize_grads=True
+        )
+        curves = (by_embedded * (embedded.detach() - embedded.detach().roll(1, 2))).sum(0)
+        curves = curves.unflatten(0, self.embedding.shape[:2]).sum(1).T
+        lines = (usual - usual.roll(1, 0)) * (by_linear @ self.linear_weight.T)
+
+        def of(levels: Tensor) -> Tensor:
+            direct = (functional.embedding(levels, self.linear_levels) * by_linear[:, None]).sum(2)
+            return direct + by_hot.T.gather(1, levels.clamp(max=self.n_frequent + 1))
+
+        return torch.cat([curves + lines, of(levels) - of(levels.roll(1, 0))], 1)
+
+    def _parts(self, numbers: Tensor, levels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the numbers as the linear path takes them, and what `_outputs` takes."""
+        usual = numbers
+        if self._is_bounded:
+            usual, numbers = within(numbers, self.bounds.usual), within(numbers, self.bounds.seen)
+        linear = self.linear_bias + usual @ self.linear_weight
         linear = linear + functional.embedding(levels, self.linear_levels).sum(1)
+        hot = numbers.new_zeros(self.n_frequent + 2, numbers.shape[0])
+        hot = hot.scatter_(0, levels.T.clamp(max=self.n_frequent + 1), 1.0)
+        return usual, linear, self._embedded(numbers), hot
+
+    def _outputs(self, linear: Tensor, embedded: Tensor, hot: Tensor) -> Tensor:
         # From here on the axes are member, feature and row, which needs no further transposing.
-        linear = linear.T.reshape(self.members, -1, rows)
+        linear = linear.T.unflatten(0, (self.members, -1))
         # Given the linear output, the layers need only bend it, as for a skewed target.
-        inputs = torch.cat([self._embedded(numbers), _soft_clip(linear)], 1)
+        inputs = torch.cat([embedded, _soft_clip(linear)], 1)
         hidden = torch.baddbmm(self.biases[0], self.weights[0] * self.scales[0], inputs)
         if self.n_frequent:
-            hot = numbers.new_zeros(self.n_frequent + 2, rows)
-            hot = hot.scatter_(0, levels.T.clamp(max=self.n_frequent + 1), 1.0)[1:-1]
             weight = self.level_weight * (self.level_scale * self.scales[0])
-            hidden = hidden + (weight.flatten(0, 1) @ hot).view_as(hidden)
+            hidden = hidden + (weight.flatten(0, 1) @ hot[1:-1]).view_as(hidden)
         for layer in range(1, len(self.scales)):
             hidden = functional.dropout(hidden.relu(), self.dropout, self.training)
             weight = self.weights[layer] * self.scales[layer]
             hidden = torch.baddbmm(self.biases[layer], weight, hidden)
-        outputs = (linear + hidden * self.gain).permute(2, 0, 1)
-        if members is None:
-            return self._averaged(outputs)
-        return outputs.gather(1, members[:, :, None].expand(-1, -1, outputs.shape[2]))
+        return (linear + hidden * self.gain).permute(2, 0, 1)
 
     def penalty(self) -> Tensor:
         """Return a group lasso, which lets each member drop the columns that it does not need."""
@@ -184,16 +235,18 @@ class TabularEnsemble(nn.Module):
         columns = numbers.T.contiguous()[:, None]
         ramps = ((columns - self.bin_centers) * self.bin_slopes).clamp(-0.5, 0.5)
         basis = torch.cat([_soft_clip((columns - self.center) / self.spread), ramps], 1)
-        curves = self._curves()
+        curves = self._curves() * self.relevance if self._is_bounded else self._curves()
         embedded: Tensor = torch.bmm(curves.flatten(1, 2), basis).unflatten(1, curves.shape[1:3])
         return embedded.flatten(0, 1).transpose(0, 1)
 
-    def _averaged(self, outputs: Tensor) -> Tensor:
+    def average(self, outputs: Tensor) -> Tensor:
+        """Return the prediction of some members together, from their own outputs."""
         if self.logits_of is None:
             return outputs.mean(1)
         if self.logits_of == "sigmoid":
             outputs = torch.stack([torch.zeros_like(outputs), outputs], -1)
-        logs = outputs.log_softmax(-1).logsumexp(1) + math.log((1 - self.smoothing) / self.members)
+        share = (1 - self.smoothing) / outputs.shape[1]
+        logs = outputs.log_softmax(-1).logsumexp(1) + math.log(share)
         if self.smoothing:
             logs = logs.logaddexp(torch.full_like(logs, math.log(self.smoothing / logs.shape[-1])))
         return logs[..., 1] - logs[..., 0] if self.logits_of == "sigmoid" else logs
@@ -222,6 +275,14 @@ class TabularModel(Model):
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
     ) -> dict[str, Any]:
         return super().compute_metrics(x, *_for_each_member(y, y_pred, sample_weight))
+
+
+class GammaDeviance(Loss):
+    """Half the deviance of a gamma distribution, whose mean is the output."""
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        ratio = y_true / y_pred
+        return (ratio - ratio.log() - 1).mean(-1)
 
 
 def _for_each_member(y: Tensor, y_pred: Tensor, weight: Tensor | None) -> tuple[Any, Any, Any]:

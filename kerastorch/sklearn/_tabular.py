@@ -1,30 +1,62 @@
-"""`TabularClassifier` and `TabularRegressor`, and the folds of their members."""
+"""`TabularClassifier` and `TabularRegressor`."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from scipy import special
+from sklearn.model_selection import TimeSeriesSplit
 from sklearn.utils.metaestimators import available_if
 
 from kerastorch import device_capabilities
-from kerastorch._base.messages import check_count, check_number
+from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch.callbacks import EarlyStopping, WeightAveraging
+from kerastorch.losses import Poisson, Quantile
 from kerastorch.networks import TabularEnsemble, TabularModel
+from kerastorch.networks._tabular import GammaDeviance
+from kerastorch.sklearn import _tabular_folds as folding
 from kerastorch.sklearn._classifier import TorchClassifier
 from kerastorch.sklearn._estimator import Given
 from kerastorch.sklearn._regressor import TorchRegressor
-from kerastorch.sklearn._rows import Rows, check_some_weight, hold_out
-from kerastorch.sklearn._tabular_encoding import encode, follow_tails, learn_encoding
-from kerastorch.sklearn._tabular_linear import LinearProblem, fit_linear
+from kerastorch.sklearn._rows import Rows, check_some_weight, hold_out, is_splitter
+from kerastorch.sklearn._tabular_encoding import encode, learn_encoding, sources
+from kerastorch.sklearn._tabular_intervals import learn_noise, margins
+from kerastorch.sklearn._tabular_linear import LinearProblem
 from kerastorch.sklearn._tabular_reading import RawTable, TableEstimator
+from kerastorch.sklearn._tabular_start import start
 
 _LOGITS_OF: dict[str, Any] = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
-_NEARLY_LINEAR = 0.1  # The share of the target's variance that the linear model may leave.
+_LOSSES = {
+    "squared_error": "mse",
+    "absolute_error": "quantile",
+    "quantile": "quantile",
+    "poisson": "poisson",
+    "gamma": "gamma",
+}
+_POSITIVE = ("poisson", "gamma")
 _VALUES_A_BATCH = 2**21  # In prediction, where a wide table's bins would else fill the memory.
-_MOST_COPIES = 5  # On average. With more, holding out all of a row's would leave a gap.
+_LATEST = 0.2  # The share of the rows that `time_column` validates on.
+_EXPLAINED = 1000  # So many rows tell which columns matter.
+
+
+@dataclass
+class _Pass:
+    """What one training has to remember. A fit in order of time makes two."""
+
+    is_second: bool = False
+    has_trend: bool = True
+    times: Any = None
+    rows: Any = None  # All that were given, before any are merged or held out.
+    folds: Any = None  # For each row that is trained on, the member that holds it out.
+    held_out_by: Any = None  # The same for each of `rows`.
+    validated: Any = None  # Without folds: the places in `rows` that all members hold out,
+    validation: Any = None  # and these or `X_val`, encoded.
+    forward: Any = None  # Their predictions, if there is to be a second pass.
 
 
 class _Averaging(WeightAveraging):
@@ -45,6 +77,9 @@ def _is_auto(value: Any) -> bool:
 class TabularEstimator(TableEstimator):
     """What the two change in `TorchClassifier` and `TorchRegressor`."""
 
+    time_column: Any = None  # An estimator of format 2 or earlier has none.
+    _pass: _Pass  # Only during `fit`.
+
     @available_if(lambda self: False)  # type: ignore[untyped-decorator]
     def partial_fit(self, *args: Any, **kwargs: Any) -> None:
         """Not available: the encoding, the folds and the linear model need all the rows."""
@@ -58,9 +93,13 @@ class TabularEstimator(TableEstimator):
 
     def _settings(self) -> dict[str, Any]:
         settings = super()._settings()
+        if "_pass" in vars(self) and self._pass.is_second:
+            settings = {k: v for k, v in settings.items() if not k.startswith("callbacks__")}
+            settings |= {"callbacks": None, "validation_split": 0.0}
         return settings | {
             "model_class": TabularModel,
             "scale_target": True,
+            "loss": None,
             "optimizer": "adamw",
             "optimizer__betas": (0.9, 0.95),
             "optimizer__weight_decay": settings["weight_decay"],
@@ -69,7 +108,15 @@ class TabularEstimator(TableEstimator):
     def _check_values(
         self, params: dict[str, Any], held_out: Given, groups: Any, partial: bool
     ) -> None:
-        has_folds = held_out[0] is None and not params["validation_split"]
+        split, is_timed = params["validation_split"], params["time_column"] is not None
+        if is_timed and (is_splitter(split) or held_out[0] is not None):
+            raise ValueError(
+                "time_column chooses the latest rows to validate on, but "
+                f"{'a splitter' if is_splitter(split) else 'X_val'} is given too. Keep one."
+            )
+        has_folds = held_out[0] is None and (
+            is_timed or not split or isinstance(split, TimeSeriesSplit)
+        )
         check_count("members, if each is to hold out a fold,", params["members"], 1 + has_folds)
         check_count("patience", params["patience"])
         check_number("sparsity", params["sparsity"])
@@ -79,32 +126,85 @@ class TabularEstimator(TableEstimator):
         groups = None if has_folds else groups
         super()._check_values({**params, "epochs": 0}, held_out, groups, partial)
 
+    def _train(self, data: Given, held_out: Given, *args: Any, **kwargs: Any) -> None:
+        self._pass = first = _Pass()
+        try:
+            super()._train(data, held_out, *args, **kwargs)
+            if self._is_paused():
+                return
+            if first.times is not None:
+                self._train_on_all(first, data, held_out, *args, **kwargs)
+            self._describe(first)
+        finally:
+            del self._pass
+
+    def _train_on_all(self, first: _Pass, *args: Any, **kwargs: Any) -> None:
+        """Train anew with the latest rows too. The record stays that of validating on them."""
+        network: Any = self.model_.module
+        x, y, weight = self._for_model(first.validation, first.validation.weight)
+        first.forward = self._in_units(self._predicted(x, None))
+
+        def loss() -> float:
+            logs = self.model_.evaluate(
+                x, y, self._rows_a_batch(), sample_weight=weight, verbose=0, return_dict=True
+            )
+            return float(logs["loss"])
+
+        with_trend = loss()
+        network.bounds.trend.zero_()
+        self._pass = _Pass(is_second=True, has_trend=with_trend <= loss(), times=first.times)
+        record, params = (self.history_, self.callbacks_), self._fitted.params
+        super()._train(*args, **kwargs)
+        (self.history_, self.callbacks_), self._fitted.params = record, params
+
+    def _rows(self, x: Any, y: Any, weight: Any, suffix: str) -> Rows:
+        rows = self._screened(super()._rows(x, y, weight, suffix), suffix)
+        if not suffix:
+            self._pass.rows = rows
+        return rows
+
+    def _screened(self, rows: Rows, suffix: str) -> Rows:
+        """Return the rows, with no weight on those that are not to count."""
+        return rows
+
     def _split(self, rows: Rows, groups: Any, params: dict[str, Any]) -> tuple[Rows, Rows | None]:
-        seed, count, total = self._fitted.seed, params["members"], len(rows.y)
-        if asked := params["validation_split"]:
-            parts = hold_out(replace(rows, x=np.arange(total)), asked, groups, True, seed)
-            training, validation = (replace(part, x=rows.x.take(part.x)) for part in parts)
-            return training, validation
+        seed, total, now = self._fitted.seed, len(rows.y), self._pass
         if groups is not None and np.shape(groups) != (total,):
             raise ValueError(
                 f"groups has shape {np.shape(groups)}, but must hold one group for each of the "
                 f"{total} samples."
             )
-        check_some_weight("training", rows.weight)
-        rows, places = _rows_that_count(rows)
-        groups = None if groups is None else np.asarray(groups)[places]
-        return replace(
-            rows, x=replace(rows.x, folds=_deal_folds(rows.y, groups, count, seed))
-        ), None
+        asked, numbered = params["validation_split"], replace(rows, x=np.arange(total))
+        if params["time_column"] is not None and not now.is_second:
+            now.times = folding.read_times(rows.x.columns, params["time_column"])
+            is_late = folding.latest(now.times, asked or _LATEST)
+            parts = numbered.take(np.flatnonzero(~is_late)), numbered.take(np.flatnonzero(is_late))
+        elif isinstance(asked, TimeSeriesSplit):
+            now.times, parts = np.arange(total), hold_out(numbered, asked, None, True, seed)
+        elif asked:
+            parts = hold_out(numbered, asked, groups, True, seed)
+        else:
+            check_some_weight("training", rows.weight)
+            rows, places, stands_for = folding.rows_that_count(rows)
+            groups, times = (
+                None if v is None else np.asarray(v)[places] for v in (groups, now.times)
+            )
+            now.folds = folding.deal_folds(rows.y, groups, times, params["members"], seed)
+            now.held_out_by = now.folds[stands_for]
+            return rows, None
+        now.validated = parts[1].x
+        training, validation = (replace(part, x=rows.x.take(part.x)) for part in parts)
+        return training, validation
+
+    def _check_split(self, training: Rows, validation: Rows) -> None:
+        if self._pass.times is None:  # Else the second pass learns from all rows.
+            super()._check_split(training, validation)
 
     def _learn_inputs(self, rows: Rows) -> None:
         self._encoding = learn_encoding(rows.x.columns, rows.y)
 
     def _inputs(self, x: RawTable) -> dict[str, Any]:
-        return encode(self._encoding, x.columns) | ({} if x.folds is None else {"folds": x.folds})
-
-    def _build(self, x: Any, n_outputs: int, params: dict[str, Any]) -> None:
-        super()._build({name: x[name] for name in ("numbers", "levels")}, n_outputs, params)
+        return encode(self._encoding, x.columns)
 
     def _network(self, x: Any, n_outputs: int, params: dict[str, Any]) -> TabularEnsemble:
         width, loss = self._task(n_outputs)
@@ -112,28 +212,33 @@ class TabularEstimator(TableEstimator):
             x["numbers"].shape[1],
             width,
             logits_of=_LOGITS_OF.get(loss),
+            positive=loss in _POSITIVE,
             # So many rows cannot show that anything is rarer than this.
             smoothing=1 / (len(x["numbers"]) + 1) if loss in _LOGITS_OF else 0.0,
             **{name: self._encoding[name] for name in ("n_levels", "n_frequent")},
             **{name: params[name] for name in ("members", "width", "depth", "dropout")},
         )
+        for index, one in enumerate(self._encoding["numbers"]):
+            scaling = one["scaling"]
+            ends = np.array([scaling["low"], scaling["high"]]) - scaling["mean"]
+            network.bounds.usual[:, index] = torch.from_numpy(ends / scaling["scale"])
         network.adapt(x["numbers"])
         return network
 
+    @abstractmethod
     def _task(self, n_outputs: int) -> tuple[int, str]:
-        """Return how many outputs the network has, and its loss."""
-        return n_outputs, "mse"
+        """Return how many outputs the network has, and the loss as `LinearProblem` names it."""
 
     def _run(self, rows: Rows, validation: Rows | None, partial: bool) -> None:
         count = self._fitted.params["members"]
         if validation is None:
-            x = dict(rows.x)
-            folds = x.pop("folds")[:, None]
+            x, folds = rows.x, self._pass.folds[:, None]
             self._start_from_linear(rows, folds != np.arange(count))
             validation = replace(rows, x={**x, "members": folds})
             members = (folds + np.arange(1, count)) % count
         else:
             validation = self._prepare(validation, fresh=False)  # Classes weigh the same there.
+            self._pass.validation = validation
             both = _joined(rows, validation)
             self._start_from_linear(both, np.arange(len(both.y))[:, None] < len(rows.y))
             x, members = rows.x, np.tile(np.arange(count), (len(rows.y), 1))
@@ -148,16 +253,58 @@ class TabularEstimator(TableEstimator):
         weight = np.ones(count) if rows.weight is None else rows.weight / rows.weight.mean()
         problem = LinearProblem(
             *(rows.x["numbers"], rows.x["levels"], self._encoding["n_levels"]),
-            *(self._targets(rows.y), width, self._choose_loss(width, None)),
+            *(self._targets(rows.y), width, self._task(width)[1]),
             *(weight.reshape(count, -1), trains),
             groups=[one["levels"] for one in self._encoding["categories"]],
+            quantile=self._quantile(),
         )
-        numbers, levels, bias, loss = fit_linear(problem)
-        network.set_linear(numbers, levels, bias, math.sqrt(loss) if problem.loss == "mse" else 1.0)
-        if problem.loss == "mse" and loss < _NEARLY_LINEAR:
-            follow_tails(self._encoding)
-        # As in the lasso, a column has to show more than chance would in so many rows.
-        network.sparsity = float(self._fitted.params["sparsity"] * loss / math.sqrt(count))
+        start(network, problem, self._fitted.params["sparsity"])
+        if not self._pass.has_trend:
+            network.bounds.trend.zero_()
+
+    def _quantile(self) -> float:
+        return 0.5
+
+    def _describe(self, first: _Pass) -> None:
+        """Learn what the fitted model says of the training rows."""
+        now, network = self._pass, cast(TabularEnsemble, self.model_.module)
+        x = self._inputs(now.rows.x)
+        outputs = self._predicted(x, now.held_out_by)
+        if now.folds is None:
+            outputs[np.setdiff1d(np.arange(len(outputs)), now.validated)] = np.nan
+        self.oof_prediction_ = self._held_out(outputs, x, first)
+        generator = np.random.default_rng(0)
+        few = generator.permutation(len(outputs))[:_EXPLAINED]
+        # With random signs, the outputs' effects add up as their squares do.
+        mix = generator.choice([-1.0, 1.0], (len(few), len(network.gain)))
+        mix -= mix.mean(1, keepdims=True) * (network.logits_of == "softmax")
+        columns, sizes = sources(self._encoding), np.zeros(len(self._encoding["kinds"]))
+        for batch in np.array_split(np.arange(len(few)), 1 + len(few) // self._rows_a_batch()):
+            numbers, levels = (torch.as_tensor(x[name][few[batch]]) for name in x)
+            effects = network.effects(
+                numbers.to(network.gain),
+                levels.to(network.gain.device),
+                torch.as_tensor(mix[batch]).to(network.gain),
+            )
+            by_column = np.zeros((len(sizes), len(batch)))
+            np.add.at(by_column, columns, effects.numpy(force=True).T)
+            sizes += abs(by_column).sum(1)
+        self.feature_importances_ = sizes / (sizes.sum() or 1)
+
+    def _predicted(self, x: dict[str, Any], members: Any) -> NDArray[Any]:
+        """Return the outputs of all members together, or for each row of the one in `members`."""
+        x = x if members is None else {**x, "members": members[:, None]}
+        outputs = self.model_.predict(x, self._rows_a_batch(), verbose=0)
+        if members is not None:
+            outputs = cast(TabularEnsemble, self.model_.module).average(torch.as_tensor(outputs))
+        return np.asarray(outputs, np.float64)
+
+    def _in_units(self, outputs: NDArray[Any]) -> NDArray[Any]:
+        return outputs
+
+    @abstractmethod
+    def _held_out(self, outputs: NDArray[Any], x: dict[str, Any], first: _Pass) -> NDArray[Any]:
+        """Learn from the held-out outputs for the encoded rows, and return them as predictions."""
 
     def _fit_arguments(self, rows: Rows, params: dict[str, Any]) -> dict[str, Any]:
         count, size, epochs = len(rows.y), params["batch_size"], params["epochs"]
@@ -227,7 +374,10 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
         patience: After how many epochs without a better `val_loss` training stops.
         batch_size: "auto" is a twelfth of the rows, from 16 to 512.
         validation_split: A share or a splitter, for rows that all members hold out. With 0, and no
-            `X_val`, they hold out folds, which keep `fit`'s `groups` whole.
+            `X_val`, they hold out folds, which keep `fit`'s `groups` whole. A `TimeSeriesSplit`
+            acts as `time_column` does, by the order of the rows.
+        time_column: The name of a column of dates or numbers. The latest fifth of the rows, or the
+            share in `validation_split`, is validated on, and then a new model trains on all rows.
 
     The other arguments are those of `TorchClassifier`.
 
@@ -235,6 +385,9 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
         model_, history_, classes_: As for `TorchClassifier`.
         columns_: For each column's name, how it was read and whether it is used.
         epochs_, batch_size_: What "auto" came to.
+        oof_prediction_: Each training row's probabilities, by the members that held it out. They
+            are NaN for a row that none did.
+        feature_importances_: How much each column moves the predictions. They add up to 1.
 
     Example:
         >>> X = [["cat", 4.0], ["dog", None], ["cat", 3.5], ["dog", 30.0]] * 10
@@ -258,6 +411,7 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
         patience: int = 10,
         batch_size: int | Literal["auto"] = "auto",
         validation_split: Any = 0.0,
+        time_column: Any = None,
         class_weight: Any = None,
         metrics: Any = None,
         callbacks: Any = None,
@@ -272,11 +426,28 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
         width = 1 if n_outputs == 2 and self._label_dtype is None else n_outputs
         return width, self._choose_loss(width, None)
 
+    def _held_out(self, outputs: NDArray[Any], x: dict[str, Any], first: _Pass) -> NDArray[Any]:
+        if self._picks_one_column():
+            return np.exp(outputs)
+        is_binary = self._label_dtype is None
+        return np.asarray(special.expit(np.hstack([-outputs, outputs]) if is_binary else outputs))
+
 
 class TabularRegressor(TabularEstimator, TorchRegressor):
-    """A regressor for a raw table, for one target or several, by least squares.
+    """A regressor for a raw table, for one target or several.
 
-    The arguments are those of `TabularClassifier`. `predict` and `metrics` are in the units of `y`.
+    Args:
+        loss: "squared_error" predicts the mean, "absolute_error" the median, and "quantile" the
+            `quantile`. "poisson" predicts the mean of counts, and "gamma" that of positive amounts.
+        quantile: For `loss="quantile"`, a number between 0 and 1.
+
+    The other arguments are those of `TabularClassifier`. `predict` and `metrics` are in the units
+    of `y`.
+
+    Attributes:
+        oof_prediction_, feature_importances_: As for `TabularClassifier`, but predictions.
+        outliers_: The places of the rows that were left out, since their target is far from all
+            the others, as 99,999 is among hundreds, and no column sets them apart.
 
     Example:
         >>> X = [[town, rooms] for town in ("Ayr", "Bath") for rooms in range(1, 9)]
@@ -285,9 +456,18 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         [1500.0]
     """
 
+    # An estimator of format 2 or earlier has none of these.
+    loss: Any = "squared_error"
+    quantile: Any = None
+    _noise: Any = None
+
     def __init__(
         self,
         *,
+        loss: Literal[
+            "squared_error", "absolute_error", "poisson", "gamma", "quantile"
+        ] = "squared_error",
+        quantile: float | None = None,
         column_types: Mapping[Any, str] | None = None,
         members: int = 8,
         width: int = 64,
@@ -300,6 +480,7 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         patience: int = 10,
         batch_size: int | Literal["auto"] = "auto",
         validation_split: Any = 0.0,
+        time_column: Any = None,
         metrics: Any = None,
         callbacks: Any = None,
         device: Any = "auto",
@@ -309,40 +490,92 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
     ) -> None:
         self._store(locals())
 
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> NDArray[Any]:
+        """Return for each row the ends of an interval that should hold its target.
 
-def _rows_that_count(rows: Rows) -> tuple[Rows, NDArray[Any]]:
-    """Return the rows that have weight, with copies merged, and their places.
+        The intervals are calibrated on the rows that were held out in `fit`, and are wider where
+        the errors were larger.
 
-    Copies come from resampling, and one that is held out while another is trained on would reward
-    memorising. But where equal inputs have different targets, or most rows repeat, the columns
-    just have few values, and each row is a sample of its own.
-    """
-    weight = np.ones(len(rows.y)) if rows.weight is None else rows.weight
-    places = np.flatnonzero(weight)
-    inputs = np.zeros(len(places), np.int64)
-    for column in (one for each in rows.x.columns for one in np.atleast_2d(each.values.T)):
-        values, ranks = np.unique(column[places], return_inverse=True)
-        inputs = np.unique(inputs * len(values) + ranks, return_inverse=True)[1]
-        if inputs.max() + 1 == len(places):
-            break
-    first = places[np.unique(inputs, return_index=True)[1]]
-    if len(places) <= _MOST_COPIES * len(first) and (rows.y[first][inputs] == rows.y[places]).all():
-        places, weight = first, np.bincount(inputs, weight[places])
-    else:
-        weight = weight[places]
-    kept = Rows(rows.x.take(places), rows.y[places], weight)
-    return replace(kept, weight=None) if (weight == 1).all() else kept, places
+        Args:
+            X: Rows, as for `predict`.
+            coverage: The share of the targets that are to fall within their intervals.
 
+        Returns:
+            An array of shape (rows, 2), or for several targets (rows, targets, 2).
+        """
+        check_number("coverage", coverage, positive=True, below=1)
+        x, _ = self._to_predict(X)
+        if self._noise is None:
+            raise ValueError(
+                "This estimator was fitted by an earlier release, which kept no held-out errors. "
+                "Fit it again to get intervals."
+            )
+        outputs = self._predicted(x, None)
+        ends = outputs[..., None] + margins(self._noise, x, outputs, coverage)
+        ends = ends.clip(0) if self.model_.module.positive else ends
+        ends = ends * self.target_scale_[:, None] + self.target_mean_[:, None]
+        return np.asarray(ends[:, 0] if self.n_outputs_ == 1 else ends)
 
-def _deal_folds(y: NDArray[Any], groups: Any, count: int, seed: int) -> NDArray[Any]:
-    """Return each row's fold. Groups stay whole, and without them classes are shared out evenly."""
-    generator = np.random.default_rng(seed)
-    if groups is not None:
-        names, group = np.unique(groups, return_inverse=True)
-        if len(names) < 2:
-            raise ValueError("groups has only one group, but one must be held out from training.")
-        return np.asarray(generator.permutation(len(names))[group] % count)
-    order = generator.permutation(len(y))
-    if y.ndim == 1:
-        order = order[np.argsort(y[order], kind="stable")]
-    return np.asarray(np.argsort(order) % count)
+    def _check_values(self, params: dict[str, Any], *args: Any) -> None:
+        check_choice("loss", self.loss, list(_LOSSES))
+        if self.loss == "quantile":
+            check_number("quantile, for loss='quantile',", self.quantile, positive=True, below=1)
+        super()._check_values(params, *args)
+
+    def _task(self, n_outputs: int) -> tuple[int, str]:
+        return n_outputs, _LOSSES[self.loss]
+
+    def _quantile(self) -> float:
+        return float(self.quantile) if self.loss == "quantile" else 0.5
+
+    def _choose_loss(self, width: int, asked: Any) -> Any:
+        if _LOSSES[self.loss] == "quantile":
+            return Quantile(self._quantile())
+        return {"poisson": Poisson(), "gamma": GammaDeviance()}.get(self.loss, "mse")
+
+    def _why_unscalable(self, loss: Any) -> None:
+        """None is: the losses that depend on where zero is get targets that are only divided."""
+
+    def _prepare(self, rows: Rows, fresh: bool) -> Rows:
+        rows = super()._prepare(rows, fresh)
+        if fresh and self.loss in _POSITIVE:
+            if not self.target_mean_.all():
+                raise ValueError(f"y is 0 throughout, but loss={self.loss!r} needs some above it.")
+            self.target_mean_, self.target_scale_ = 0 * self.target_mean_, self.target_mean_
+        return rows
+
+    def _screened(self, rows: Rows, suffix: str) -> Rows:
+        if self.loss in _POSITIVE:
+            wrong = (rows.y < 0 if self.loss == "poisson" else rows.y <= 0).any(1)
+            if wrong.any():
+                raise ValueError(
+                    f"y{suffix} has {rows.y[wrong.argmax()].min():g} in row {wrong.argmax()}, but "
+                    f"loss={self.loss!r} needs targets {'of 0 or ' * (self.loss == 'poisson')}"
+                    "above 0. Correct it, or choose another loss."
+                )
+        slipped = folding.slipped_targets(rows)
+        if not suffix:
+            self.outliers_ = np.flatnonzero(slipped)
+        if not slipped.any():
+            return rows
+        # Even with no weight, the square of such a target could overflow.
+        y = np.where(slipped[:, None], np.median(rows.y, 0), rows.y)
+        return Rows(rows.x, y, ~slipped * (1.0 if rows.weight is None else rows.weight))
+
+    def _held_out(self, outputs: NDArray[Any], x: dict[str, Any], first: _Pass) -> NDArray[Any]:
+        rows, now = replace(self._pass.rows, x=x), self._pass
+        if now.folds is None:
+            rows = now.validation
+        predicted = self._predicted(rows.x, None) if now.folds is None else outputs
+        errors = self._targets(rows.y) - predicted
+        weight = np.ones(len(errors)) if rows.weight is None else rows.weight
+        self._noise = learn_noise(rows.x, self._encoding["n_frequent"], predicted, errors, weight)
+        if first is not now:  # The future is harder to predict than a gap in the past.
+            late = first.validated
+            forward = (rows.y[late] - first.forward) / self.target_scale_
+            sizes = [weight[late] @ abs(one) + 1e-30 for one in (forward, errors[late])]
+            self._noise["scores"] *= np.maximum(sizes[0] / sizes[1], 1)
+        return self._in_units(outputs).reshape(len(outputs), *self._target_shape)
+
+    def _in_units(self, outputs: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(outputs * self.target_scale_ + self.target_mean_)

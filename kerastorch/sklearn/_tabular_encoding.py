@@ -3,6 +3,7 @@
 What is learned is plain data. scikit-learn's fitted transformers could be saved only by pickle.
 """
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +14,9 @@ from scipy.stats import rankdata
 from kerastorch.preprocessing._table_records import Column
 
 Encoding = dict[str, Any]
-# These three are in units of a column's range, from its least ordinary value to its greatest.
-_EXTRAPOLATION = 2  # Beyond this, a prediction stops following the value.
-_WILD = 20  # Beyond this, the value is a slip or a code such as -999, and counts as missing.
-_TAIL = 100  # In place of both, above a long tail, if the target is nearly linear.
-_LONG = 10  # A long tail is so many times the distance between the quartiles.
+_FARTHEST = 1e6  # In standard deviations. It keeps sums of squares finite in float32.
+_GAP = (5, 50)  # In ranges: the least gap that sets values apart, and the most that it must be.
+_CYCLES = {1: 364, 2: 364, 3: 1}  # The days from the first date to the last that a part needs.
 _FREQUENT_ROWS, _FREQUENT_LEVELS = 10, 256  # The hidden layers would memorise rarer levels.
 _WORD_ROWS = 4  # A word needs so many times a level's rows, or words would crowd the levels out.
 _FEW_VALUES = 32  # The network has a bin for each of so many.
@@ -31,7 +30,10 @@ def learn_encoding(columns: list[Column], y: NDArray[Any]) -> Encoding:
     categories: list[dict[str, Any]] = []
     # An indicator for each of the commonest classes, or else ranks, which no outlier sways.
     targets = y[:, None] == np.argsort(-np.bincount(y))[:8] if y.ndim == 1 else rankdata(y, axis=0)
+    unlearnable = set(_partial_cycles(columns))
     for place, part in enumerate(_parts(columns)):
+        if place in unlearnable:
+            continue
         source: dict[str, Any] = {"part": place}
         if part.kind == "number":
             scaling = _learn_scaling(part.values, y)
@@ -62,11 +64,11 @@ def learn_encoding(columns: list[Column], y: NDArray[Any]) -> Encoding:
     }
 
 
-def follow_tails(encoding: Encoding) -> None:
-    """Trust values far above a long tail, such as a capital's population among those of towns."""
-    for one in (*encoding["numbers"], *encoding["categories"]):
-        if (scaling := one.get("scaling")) and scaling["has_tail"]:
-            scaling["ceiling"] = scaling["high"] + _TAIL * (scaling["high"] - scaling["low"])
+def sources(encoding: Encoding) -> NDArray[Any]:
+    """Return the place of the original column of each encoded number, and then each category."""
+    entries = [*encoding["numbers"], *encoding["categories"]]
+    parts = [one["part"] for one in entries for _ in range(one.get("width", 1))]
+    return np.asarray(column_of_parts(encoding)[parts])
 
 
 def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]:
@@ -93,8 +95,7 @@ def column_of_parts(encoding: Encoding) -> NDArray[Any]:
 
 
 def used_columns(encoding: Encoding) -> set[int]:
-    parts = [one["part"] for one in (*encoding["numbers"], *encoding["categories"])]
-    return set(column_of_parts(encoding)[parts].tolist())
+    return set(sources(encoding).tolist())
 
 
 def _parts(columns: list[Column]) -> Iterator[Column]:
@@ -110,52 +111,73 @@ def _parts(columns: list[Column]) -> Iterator[Column]:
             yield column
 
 
+def _partial_cycles(columns: list[Column]) -> Iterator[int]:
+    """Yield the places of the seasons and times of day that the dates do not go through once.
+
+    Part of a cycle is only a second trend, which turns round when the rest of the cycle comes.
+    """
+    start = 0
+    for column in columns:
+        if column.kind == "date":
+            days = column.values[~np.isnan(column.values)]
+            span = np.ptp(days) if len(days) else 0
+            yield from (start + part for part, cycle in _CYCLES.items() if span < cycle)
+        start += 5 if column.kind == "date" else 1
+
+
 def _learn_scaling(values: NDArray[Any], y: NDArray[Any]) -> dict[str, float]:
     known = np.isfinite(values)
     values, y = (values[known], y[known]) if known.any() else (np.zeros(1), y[:1])
-    distinct = np.unique(values)
-    low, high = -_last_ordinary(-distinct[::-1]), _last_ordinary(distinct)
-    ordinary = (low <= values) & (values <= high)
-    if _are_giants(~ordinary, y):
-        low, high = float(distinct[0]), float(distinct[-1])
+    low, high = usual_range(values)
+    if y.ndim > 1 and are_far_out(y, (values < low) | (high < values)):
+        low, high = float(values.min()), float(values.max())  # Giants, and no slips.
     values = values[(low <= values) & (values <= high)]
-    first, third = np.quantile(distinct, [0.25, 0.75])
     # Rounding errors are no spread. Dividing by the range first keeps the squares finite.
     varies = high - low > 1e-13 * max(abs(low), abs(high))
     scale = float((values / (high - low)).std() * (high - low)) if varies else 0.0
     return {
+        "least": -sys.float_info.max,
+        "most": sys.float_info.max,
         "low": low,
         "high": high,
-        "floor": low - _EXTRAPOLATION * (high - low),
-        "ceiling": high + _EXTRAPOLATION * (high - low),
-        "has_tail": bool(high == distinct[-1] and high - third > _LONG * (third - first)),
+        "floor": low - _FARTHEST * scale,
+        "ceiling": high + _FARTHEST * scale,
         "scale": scale,
         "mean": float(values.mean()),
         "median": float(np.median(values)),
     }
 
 
-def _are_giants(wild: NDArray[Any], y: NDArray[Any]) -> bool:
-    """Say whether these rows' targets are far out too, which shows that their values are real."""
-    if y.ndim == 1 or not wild.any() or wild.all():
+def are_far_out(columns: NDArray[Any], chosen: NDArray[Any]) -> bool:
+    """Say whether each chosen row is, in some column, over half the others' range beyond them."""
+    if not chosen.any() or chosen.all():
         return False
-    low, high = y[~wild].min(0).astype(float), y[~wild].max(0).astype(float)
-    beyond = np.maximum(y[wild] - high, low - y[wild])
-    return bool((beyond > _EXTRAPOLATION * (high - low)).any(1).all())
+    low, high = columns[~chosen].min(0).astype(float), columns[~chosen].max(0).astype(float)
+    beyond = np.maximum(columns[chosen] - high, low - columns[chosen])
+    return bool((beyond > (high - low) / 2).any(1).all())
 
 
-def _last_ordinary(distinct: NDArray[Any]) -> float:
+def usual_range(values: NDArray[Any]) -> tuple[float, float]:
+    """Return the range of finite values, without those that a wide gap sets apart, such as -999."""
+    distinct = np.unique(values)
+    return -_last_usual(-distinct[::-1]), _last_usual(distinct)
+
+
+def _last_usual(distinct: NDArray[Any]) -> float:
     """Return the last sorted value before a gap that dwarfs the range of all those below it."""
     first = max(len(distinct) * 4 // 5, 9)  # Fewer values than that say little of the range.
-    tail = distinct[first:]
-    gaps = np.flatnonzero(np.diff(tail) / _WILD > tail[:-1] - distinct[len(distinct) // 5])
+    tail, start = distinct[first:], distinct[len(distinct) // 5]
+    if len(tail) < 2:
+        return float(distinct[-1])
+    spans = tail[:-1] - start
+    # The longer a tail already is, the wider the gaps that belong to it.
+    allowed = (spans / (tail[0] - start)).clip(*_GAP)
+    gaps = np.flatnonzero(np.diff(tail) / allowed > spans)
     return float(tail[gaps[0]] if len(gaps) else distinct[-1])
 
 
 def _is_ordinary(values: NDArray[Any], scaling: dict[str, float]) -> NDArray[Any]:
-    low, high = scaling["low"], scaling["high"]
-    reach = _WILD * (high - low)
-    return (low - reach <= values) & (values <= max(high + reach, scaling["ceiling"]))
+    return (scaling["least"] <= values) & (values <= scaling["most"])
 
 
 def _acts_as_code(values: NDArray[Any], targets: NDArray[Any]) -> bool:

@@ -1,9 +1,10 @@
 """The regularised linear model that each member starts from, all fitted at once.
 
-One solver serves the three losses and any fold, also one that lacks a class. Fitting scikit-learn's
+One solver serves every loss and any fold, also one that lacks a class. Fitting scikit-learn's
 models for every member and penalty would take longer than training the network.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ _PENALTIES = (1e4, 1e3, 100.0, 20.0, 4.0, 1.0, 0.2, 0.02, 1e-3)
 _WHITENED = 400  # More columns than that cost more to decorrelate than it saves.
 _SPARSE_ROWS, _SPARSE_LEVELS = 50, 20  # A column of many small levels gets a penalty of its own.
 _SELECTIONS = 4  # Each shrinks the effects that chance explains further towards 0.
+_ROUNDING = 0.1  # Of the corner of the quantile loss, in standard deviations of the target.
 _CELLS = 2**18  # How many outputs are computed at a time.
 
 
@@ -33,10 +35,55 @@ class LinearProblem:
     weight: Array  # One column, or one for each output.
     trains: Array  # Booleans, a column for each member. The other rows are its validation data.
     groups: list[Array]  # The levels of each category, or the words of a text.
+    quantile: float = 0.5
 
 
-def fit_linear(problem: LinearProblem) -> tuple[Array, Array, Array, float]:
-    """Return the effects of the numbers and the levels, the bias, and the mean validation loss."""
+@dataclass
+class LinearFit:
+    """The last two axes of the effects and the bias are the members and the outputs."""
+
+    numbers: Array
+    levels: Array
+    bias: Array
+    loss: float  # The mean on the validation rows.
+
+    def outputs(self, numbers: Array, levels: Array, member: int | None = None) -> Array:
+        """Return one member's outputs, or the mean of all."""
+        slopes, effects, bias = (
+            part.mean(-2) if member is None else part[..., member, :]
+            for part in (self.numbers, self.levels, self.bias)
+        )
+        effects = np.vstack([0 * bias, effects])
+        return np.asarray(numbers @ slopes + bias + sum(effects[column] for column in levels.T))
+
+    def held_out(self, problem: LinearProblem) -> Array:
+        """Return each row's outputs by a member that did not train on it, where there is one."""
+        members = problem.trains.argmin(1)
+        outputs = np.empty((len(members), problem.n_outputs))
+        for member in np.unique(members):
+            rows = members == member
+            outputs[rows] = self.outputs(problem.numbers[rows], problem.levels[rows], member)
+        return outputs
+
+
+def working_errors(problem: LinearProblem, outputs: Array) -> tuple[Array, Array]:
+    """Return what is left to explain, and its weight, as for a step of Newton's method."""
+    y, curvature = problem.y, np.ones_like(outputs)
+    if problem.loss == "cross_entropy":
+        y, outputs = y[:, None] == np.arange(problem.n_outputs), special.softmax(outputs, 1)
+        curvature = outputs * (1 - outputs)
+    elif problem.loss == "binary_cross_entropy":
+        outputs = special.expit(outputs)
+        curvature = outputs * (1 - outputs)
+    elif problem.loss == "poisson":
+        outputs = curvature = np.exp(outputs)
+    elif problem.loss == "gamma":
+        y, outputs = y * np.exp(-outputs), curvature
+    curvature = curvature + 1e-12
+    return (y - outputs) / curvature, curvature * problem.weight
+
+
+def fit_linear(problem: LinearProblem) -> LinearFit:
     solver, width = _Solver(problem), problem.numbers.shape[1]
     rare = [
         g for g in problem.groups if len(g) > max(_SPARSE_LEVELS, len(problem.y) / _SPARSE_ROWS)
@@ -52,9 +99,12 @@ def fit_linear(problem: LinearProblem) -> tuple[Array, Array, Array, float]:
         found, loss = solver.descend(found, loss, penalty, width + group, _PENALTIES[2:-1], 1)
     found, loss = solver.select(found, loss, penalty, shared)
     found = found.reshape(len(found), problem.n_outputs, -1).swapaxes(1, 2)
-    each = {"cross_entropy": 1, "mse": problem.n_outputs / 2}.get(problem.loss, problem.n_outputs)
+    # The solver's loss is half the squared error, or half the deviance.
+    each = {"cross_entropy": 1, "binary_cross_entropy": problem.n_outputs}.get(
+        problem.loss, problem.n_outputs / 2
+    )
     loss /= each * (problem.weight.mean(1) @ ~problem.trains).sum()
-    return found[:width], found[width + 1 :], found[width], loss
+    return LinearFit(found[:width], found[width + 1 :], found[width], float(loss))
 
 
 class _Solver:
@@ -71,7 +121,7 @@ class _Solver:
         cuts = [slice(start, start + size) for start in range(0, len(every), size)]
         self.chunks = [(cut, hot[cut], hot[cut].T) for cut in cuts]
         weight = problem.weight.mean(1) * problem.trains.mean(1)
-        weight = weight * (1 if problem.loss == "mse" else 0.15)  # The loss's usual curvature.
+        weight = weight * (0.15 if "entropy" in problem.loss else 1)  # The loss's usual curvature.
         self.diagonal = np.r_[np.full(self.width, weight.sum()), hot.T @ weight]
         few = every[:: 1 + len(every) // 5000]
         head = problem.numbers[few, :_WHITENED]
@@ -160,6 +210,18 @@ class _Solver:
             elif problem.loss == "mse":
                 errors = outputs - y[:, :, None]
                 losses = errors**2 / 2
+            elif problem.loss == "quantile":
+                over, lean = outputs - y[:, :, None], 1 - 2 * problem.quantile
+                sizes = np.hypot(over, _ROUNDING)
+                least = _ROUNDING * math.sqrt(1 - lean**2)
+                losses, errors = (sizes + lean * over - least) / 2, (over / sizes + lean) / 2
+            elif problem.loss == "poisson":
+                y, means = y[:, :, None], np.exp(outputs.clip(max=30))
+                losses, errors = means - y * outputs + (special.xlogy(y, y) - y), means - y
+            elif problem.loss == "gamma":
+                logs = np.log(y[:, :, None]) - outputs
+                ratios = np.exp(logs.clip(max=30))
+                losses, errors = ratios - logs - 1, 1 - ratios
             else:
                 errors = special.expit(outputs) - y[:, :, None]
                 losses = np.log1p(np.exp(-abs(outputs))) + outputs.clip(0) - outputs * y[:, :, None]

@@ -19,7 +19,6 @@ from kerastorch.sklearn._tabular_encoding import Encoding, used_columns
 @dataclass
 class RawTable:
     columns: list[Column]
-    folds: NDArray[Any] | None = None  # For each row, the member that validates on it.
 
     def __len__(self) -> int:
         return len(self.columns[0].values)

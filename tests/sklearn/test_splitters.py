@@ -49,7 +49,7 @@ def test_without_shuffling_the_last_rows_are_held_out(cls):
     "estimator",
     [
         TorchClassifier(epochs=0, shuffle=False, validation_split=0.2),
-        TabularClassifier(epochs=0, validation_split=TimeSeriesSplit(4)),
+        TabularClassifier(epochs=0, validation_split=PredefinedSplit([-1] * 32 + [0] * 8)),
     ],
 )
 def test_holding_out_a_whole_class_is_refused(estimator):

@@ -1,0 +1,47 @@
+"""What `TabularEnsemble` does with numbers beyond those of its training rows."""
+
+import torch
+from torch import Tensor, nn
+
+_NONE = 1e30  # In place of infinity, which times 0 is NaN.
+
+
+class Bounds(nn.Module):
+    """Splits each number into the part within the training range, and the excess over it.
+
+    The network sees only the first part, so it stays level beyond the range. The excess adds a
+    straight trend. It counts only as far as the number's partner, the column that moves most
+    closely with it, makes it plausible: a real change shows in both, and a slip in one.
+
+    All bounds are open until they are set. Those of two rows hold the lower and the upper one.
+    """
+
+    seen: Tensor  # The training range.
+    usual: Tensor  # The same without codes such as -999, which would spoil the linear path.
+    partner: Tensor
+    partner_slope: Tensor
+    surprise: Tensor  # How far a number may be from what its partner suggests.
+    trend: Tensor
+    near: Tensor  # For the outputs, before the trend is added.
+    far: Tensor  # And after.
+
+    def __init__(self, n_numbers: int, n_outputs: int) -> None:
+        super().__init__()
+        sizes = dict.fromkeys(("seen", "usual", "surprise"), n_numbers)
+        for name, size in (sizes | {"near": n_outputs, "far": n_outputs}).items():
+            self.register_buffer(name, torch.tensor([[-_NONE], [_NONE]]).repeat(1, size))
+        self.register_buffer("partner", torch.arange(n_numbers))
+        self.register_buffer("partner_slope", torch.zeros(n_numbers))
+        self.register_buffer("trend", torch.zeros(n_numbers, n_outputs))
+
+    def forward(self, outputs: Tensor, numbers: Tensor) -> Tensor:
+        """Add the trend to `outputs`, of shape (rows, members, outputs)."""
+        suggested = numbers.index_select(1, self.partner) * self.partner_slope
+        low = torch.minimum(self.seen[0], suggested + self.surprise[0])
+        high = torch.maximum(self.seen[1], suggested + self.surprise[1])
+        excess = numbers.clamp(low, high) - within(numbers, self.seen)
+        return within(within(outputs, self.near) + (excess @ self.trend)[:, None], self.far)
+
+
+def within(values: Tensor, bounds: Tensor) -> Tensor:
+    return values.clamp(bounds[0], bounds[1])

@@ -1,0 +1,64 @@
+"""Conformal prediction intervals: held-out errors, in units of a model of their size."""
+
+from typing import Any
+
+import numpy as np
+
+from kerastorch.sklearn._tabular_linear import Array, LinearFit, LinearProblem, fit_linear
+
+Noise = dict[str, Any]  # Plain data, so that a file can hold it.
+_FOLDS, _KNOTS, _MOST_ROWS = 4, 17, 5000
+
+
+def learn_noise(
+    x: dict[str, Array], n_frequent: int, predicted: Array, errors: Array, weight: Array
+) -> Noise:
+    """Learn how large the errors of each target are, from rows that their predictor held out."""
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(weight))[:_MOST_ROWS]
+    x = {name: value[rows] for name, value in x.items()}
+    predicted, errors, weight = predicted[rows], errors[rows], weight[rows] / weight[rows].mean()
+    noise = {
+        "knots": np.quantile(predicted, np.linspace(0, 1, _KNOTS), 0),
+        "n_frequent": n_frequent,
+    }
+    numbers, levels = _features(noise, x, predicted)
+    size = abs(errors).mean(0) + 1e-30
+    trains = (np.arange(len(rows)) % _FOLDS)[:, None] != np.arange(_FOLDS)
+    problem = LinearProblem(
+        numbers,
+        levels,
+        n_frequent,
+        abs(errors) / size,
+        len(size),
+        "poisson",
+        weight[:, None],
+        trains,
+        [],
+    )
+    fit = fit_linear(problem)
+    logs = fit.held_out(problem)  # Fitted sizes would make the errors look more even than they are.
+    limits = np.quantile(logs, [0.01, 1], 0)
+    scores = errors / np.exp(logs.clip(*limits))
+    return noise | {"fit": vars(fit), "limits": limits, "scores": scores, "weight": weight}
+
+
+def margins(noise: Noise, x: dict[str, Array], predicted: Array, coverage: float) -> Array:
+    """Return what to add to each prediction for the lower and the upper end, along a last axis."""
+    logs = LinearFit(**noise["fit"]).outputs(*_features(noise, x, predicted))
+    count = len(noise["scores"])
+    upper = min((1 + coverage) / 2 * (count + 1) / count, 1)
+    ends = np.quantile(
+        noise["scores"], [1 - upper, upper], 0, weights=noise["weight"], method="inverted_cdf"
+    )
+    return np.asarray(np.exp(logs.clip(*noise["limits"]))[..., None] * ends.T)
+
+
+def _features(noise: Noise, x: dict[str, Array], predicted: Array) -> tuple[Array, Array]:
+    """Noise may grow with a number, with its distance from the middle, or with the prediction."""
+    places = np.linspace(-2, 2, _KNOTS)
+    ranks = [np.interp(*pair, places) for pair in zip(predicted.T, noise["knots"].T, strict=True)]
+    numbers = np.column_stack([x["numbers"].clip(-3, 3), *ranks])
+    # The prediction says more than any one column, so a larger scale spares it most of the penalty.
+    own = np.column_stack([3 * np.array(ranks).T, np.arcsinh(predicted)])
+    levels = np.where(x["levels"] <= noise["n_frequent"], x["levels"], 0)
+    return np.column_stack([numbers, abs(numbers) - 0.8, own]).astype(np.float32), levels
