@@ -5,6 +5,9 @@
 Weights are random. Each load is in a fork of an interpreter that has imported none of the
 libraries, so no model gains from another's imports; --together shares one process, for speed.
 It fails if an output differs, or if `save` warns for other models than those that do not load.
+
+--check also runs `model.check` and one step of `fit` on two samples, and fails on a refusal or on
+a finding about the network's structure. --check-only does that alone, in this one process.
 """
 
 import argparse
@@ -55,6 +58,10 @@ TINY = {
 STAGES = {"depths": [1, 1, 1, 1], "hidden_sizes": [8, 8, 16, 16], "embed_dim": 12}
 
 
+# These say nothing of a network's structure, and the weights and targets here are random.
+OF_THE_NUMBERS = ("first_loss", "input_scale")
+
+
 def from_torchvision(name, side):
     models = importlib.import_module("torchvision.models")
     builder = models.get_model_builder(name)
@@ -63,6 +70,8 @@ def from_torchvision(name, side):
     if kind == "detection" and not name.startswith("ssd"):
         options |= {"min_size": side, "max_size": side, "num_classes": 2}
         options |= {"box_detections_per_img": 2} if "rcnn" in name else {"score_thresh": 0.0}
+        if "rcnn" in name:  # Training would take 512 regions of each image through the heads.
+            options |= {"box_batch_size_per_image": 4, "rpn_post_nms_top_n_test": 16}
     if name in ("googlenet", "inception_v3"):
         options = {"init_weights": False}
     x = torch.rand(1, 3, *[16] * (kind == "video"), side, side)
@@ -86,11 +95,11 @@ def from_transformers(name, task):
     config = library.AutoConfig.for_model(name, **{key: sizes[key] for key in settable})
     inputs = {"input_ids": torch.randint(3, 60, (1, 6))}
     if "Seq2Seq" in task:
-        inputs["decoder_input_ids"] = inputs["input_ids"]
+        inputs["decoder_input_ids"], config.decoder_start_token_id = inputs["input_ids"], 0
     elif "Image" in task:
         inputs = {"pixel_values": torch.rand(1, 3, 224, 224)}
     elif "CTC" in task:
-        inputs = {"input_values": torch.randn(1, 800)}
+        inputs = {"input_values": torch.randn(1, 4000)}
     return getattr(library, task).from_config(config), (), inputs
 
 
@@ -121,17 +130,57 @@ def reload(folder):
     return None
 
 
-def check(build, folder, pool):
+def built(build):
     torch.manual_seed(0)
+    net, args, kwargs = build()
+    for parameter in net.parameters():  # A head of zeros would hide all that lies before it.
+        if not parameter.any():
+            torch.nn.init.normal_(parameter, std=0.02)
+    return net, args, kwargs
+
+
+def all_outputs(y_pred, y_true):
+    return sum(one.square().mean() for one in tree_leaves(y_pred))
+
+
+def training_data(net, args, kwargs):
+    """Return x, y and the loss, for two samples like the one that is given."""
+
+    def two(one):
+        if one.is_floating_point():
+            return torch.cat([one, torch.rand_like(one)])
+        return torch.cat([one, one.flip(1)])
+
+    if kwargs:
+        x = {key: two(one) for key, one in kwargs.items() if key != "decoder_input_ids"}
+        is_labelled = "Classification" in type(net).__name__
+        labels = (
+            torch.tensor([0, 1]) if is_labelled else x.get("input_ids", torch.tensor([[3], [4]]))
+        )
+        return x | {"labels": labels}, None, None
+    if isinstance(args[0], list):
+        box = {"boxes": torch.tensor([[8.0, 8, 40, 40]]), "labels": torch.tensor([1])}
+        box |= {"masks": torch.ones(1, 64, 64, dtype=torch.uint8)}
+        box |= {"keypoints": torch.tensor([20.0, 20, 1]).repeat(1, 17, 1)}
+        return list(two(args[0][0][None])), [box, box], None
+    return tuple(map(two, args)), torch.zeros(2), all_outputs
+
+
+def train(net, args, kwargs):
+    x, y, loss = training_data(net, args, kwargs)
+    model = kt.Model(net.train(), device="cpu")
+    model.compile("sgd", loss, learning_rate=1e-3)
+    findings = [one for one in model.check(x, y, overfit=False) if one.kind not in OF_THE_NUMBERS]
+    assert not findings, findings
+    model.fit(x, y, verbose=0)
+    return "sound", ""
+
+
+def save_and_load(net, args, kwargs, folder, pool):
+    expected = outputs(net, args, kwargs)
+    assert any(one.numel() for one in expected), "there is no output to compare"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        net, args, kwargs = build()
-        for parameter in net.parameters():  # A head of zeros would hide all that lies before it.
-            if not parameter.any():
-                torch.nn.init.normal_(parameter, std=0.02)
-        expected = outputs(net, args, kwargs)
-        assert any(one.numel() for one in expected), "there is no output to compare"
-        caught.clear()
         kt.Model(net, device="cpu").save(folder / "model.h5")
     torch.save((args, kwargs, expected), folder / "expected.pt")
     refusal = pool.submit(reload, folder).result()
@@ -144,6 +193,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'timm/*'")
     parser.add_argument("--together", action="store_true")
+    parser.add_argument("--check", action="store_true")
+    parser.add_argument("--check-only", action="store_true")
+    warnings.simplefilter("ignore")
     options, counts = parser.parse_args(), Counter()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["kerastorch", "torch._dynamo"])
@@ -155,7 +207,12 @@ def main():
         for name, build in cases():
             if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns):
                 try:
-                    verdict, reason = check(build, Path(folder), pool)
+                    case, results = built(build), []
+                    if not options.check_only:
+                        results.append(save_and_load(*case, Path(folder), pool))
+                    if options.check or options.check_only:
+                        results.append(train(*case))
+                    verdict, reason = ", ".join(one[0] for one in results), results[0][1]
                 except Exception as error:
                     verdict, reason = "FAILED", repr(error)
                 counts[name.partition("/")[0], verdict] += 1

@@ -29,6 +29,17 @@ def run(tmp_path, monkeypatch):
     """Run an example in an empty folder, and return its variables."""
     monkeypatch.chdir(tmp_path)
 
+    fit, checked = kt.Model.fit, []
+
+    def fit_after_a_check(model, x, y=None, *others, **options):
+        """An example's first model is sound. A check changes nothing of what follows."""
+        if not checked:
+            checked.append(model.check(x, y, loader_options=options.get("loader_options")))
+            assert checked == [[]]
+        return fit(model, x, y, *others, **options)
+
+    monkeypatch.setattr(kt.Model, "fit", fit_after_a_check)
+
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, "--quick", *arguments])
         return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")

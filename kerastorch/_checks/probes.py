@@ -1,7 +1,7 @@
 """What `check` learns from passes in eval mode, on inputs that differ in one known way."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -52,14 +52,16 @@ class Probe:
         """Return the module's output. If that is `undone`, the next pass starts as this one did."""
         learner, batch = self._step.learner, copy_of(batch)
         labels = learner.family_for(batch.x).labels_for(batch.x, batch.y, self._purpose)
-        with ExitStack() as undo:
-            if undone:
-                undo.enter_context(keeping_random_state(learner.device))
-                undo.enter_context(keeping_layers(self._module))
-            predictor = Predictor(
-                learner, self._step.strategy, lambda _: learner.forward(batch.x, labels)
-            )
-            return undo.enter_context(predictor).output(batch)
+        predictor = Predictor(
+            learner, self._step.strategy, lambda _: learner.forward(batch.x, labels)
+        )
+        with self._undone() if undone else nullcontext(), predictor:
+            return predictor.output(batch)
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        with keeping_random_state(self._step.learner.device), keeping_layers(self._module):
+            yield
 
     def _scored(self, batch: Batch, undone: bool = True) -> list[Tensor]:
         output = self.run(batch, undone)
@@ -97,25 +99,26 @@ class Probe:
     def findings(self, has_rows: bool) -> Iterator[Finding]:
         batch = self._batch
         try:
-            first = self._scored(batch)
+            with self._undone():
+                first, second = self._scored(batch, False), self._scored(batch, False)
         except Exception:
             if self._step.options.is_default:
                 raise
             return  # A step of the user's may call the module in its own way, or only its parts.
         yield from self._input_scale()
-        with keeping_layers(self._module):
-            if self._differ(self._scored(batch, False), self._scored(batch, False)):
+        if self._differ(first, second):
+            with self._undone():
                 where = self._culprit(self.trace(batch, False), self.trace(batch, False), 0)
-                yield Finding(
-                    "random_in_eval",
-                    where,
-                    "Two passes over the same batch in eval mode give different outputs, from "
-                    f"{label(self._module, where)} on. Give F.dropout training=self.training and "
-                    "attention dropout_p=0 in eval mode, draw noise or keep state only `if "
-                    "self.training`, and make layers in __init__, where eval() reaches them.",
-                )
-                if self._differ(first, self._scored(batch)):
-                    return  # It has a generator of its own, so no two passes can be compared.
+            yield Finding(
+                "random_in_eval",
+                where,
+                "Two passes over the same batch in eval mode give different outputs, from "
+                f"{label(self._module, where)} on. Give F.dropout training=self.training and "
+                "attention dropout_p=0 in eval mode, draw noise or keep state only `if "
+                "self.training`, and make layers in __init__, where eval() reaches them.",
+            )
+            if self._differ(first, self._scored(batch)):
+                return  # It has a generator of its own, so no two passes can be compared.
         # A module may refuse inputs that we have altered, and that is no evidence.
         with suppress(Exception):
             yield from self._mixes_rows(first) if has_rows else self._mixes_graphs(first)
@@ -155,7 +158,7 @@ class Probe:
         for a, b in zip(first, self._scored(altered), strict=True):
             is_rows = a.ndim and len(a) in others and len(a) not in a.shape[1:]
             if is_rows and a.shape == b.shape and self.changed(a, b)[others[len(a)]].any():
-                share = max(float(is_first.float().mean()), 1 / graphs.num_graphs)
+                share = (1 + float(is_first.float().mean())) / 2  # Edges have other shares.
                 yield self._mixes(altered, share, float((a - b).cpu()[others[len(a)]].abs().max()))
                 return
 

@@ -66,6 +66,27 @@ def following(module: nn.Module, visit: Callable[[str, Any, bool], object]) -> I
         yield
 
 
+class _PreHook:
+    """`close` takes it off the copies that a step has made too, such as a mean teacher."""
+
+    def __init__(self, layer: nn.Module, function: Callable[[Any, Any, Any], None]) -> None:
+        self._layers, self._function = [layer], function
+        # Ahead of a lazy layer's own hook, so that a refused one stays lazy.
+        self._id = layer.register_forward_pre_hook(self, prepend=True, with_kwargs=True).id
+
+    def __call__(self, layer: nn.Module, inputs: Any, keywords: Any) -> None:
+        self._function(layer, inputs, keywords)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_PreHook":
+        self._layers += [memo[id(layer)] for layer in self._layers if id(layer) in memo]
+        return self
+
+    def close(self) -> None:
+        for layer in self._layers:
+            layer._forward_pre_hooks.pop(self._id, None)
+            layer._forward_pre_hooks_with_kwargs.pop(self._id, None)
+
+
 class StructureWatch:
     """With `refuses`, the first finding is an error. Else all are kept in `findings`."""
 
@@ -128,6 +149,13 @@ class StructureWatch:
         strangers = {id(one) for one in weights_behind(loss) if isinstance(one, nn.Parameter)}
         if strangers := strangers.difference(map(id, known)):
             self._find_unregistered(strangers)
+
+    def explain_no_parameters(self) -> None:
+        """Nothing tells where such a module lives, so its layers may not even be on the device."""
+        held = (one for _, one in layers_apart(self._learner.module) if isinstance(one, nn.Module))
+        self._find_unregistered(
+            {id(p) for one in held for p in one.parameters() if p.requires_grad}
+        )
 
     def _found(self, kind: str, where: str, message: str) -> None:
         finding = Finding(kind, where, message[0].upper() + message[1:])
@@ -263,7 +291,7 @@ class StructureWatch:
         # A layer that was given its channels by hand may mean them, so only a check remarks on it.
         kinds = LAZY_IMAGE_CONVOLUTIONS if self._refuses else (nn.Conv2d, nn.Conv3d)
 
-        def look(layer: Any, inputs: tuple[Any, ...]) -> None:
+        def look(layer: Any, inputs: tuple[Any, ...], keywords: object) -> None:
             shape = tuple(getattr(next(iter(inputs), None), "shape", ()))
             if shape[1:] in shapes and _has_channels_last(shape, layer.kernel_size):
                 name, order = self._name_of(layer), (0, len(shape) - 1, *range(1, len(shape) - 1))
@@ -280,8 +308,7 @@ class StructureWatch:
 
         for part in parts if shapes else ():
             if isinstance(part, kinds) or part in self._learner.lazy_convolutions:
-                # Ahead of the hook that makes the weights, so that a refused layer stays lazy.
-                hooks.enter_context(part.register_forward_pre_hook(look, prepend=True))
+                hooks.callback(_PreHook(part, look).close)
 
     def _name_of(self, layer: nn.Module) -> str:
         return next(name for name, part in self._learner.module.named_modules() if part is layer)
@@ -321,5 +348,5 @@ def _sequence_shapes(parts: list[nn.Module]) -> Iterator[Shapes]:
                 part.training or not part.batch_first
             )
             if attends or isinstance(part, nn.RNNBase):
-                undo.enter_context(part.register_forward_pre_hook(note, with_kwargs=True))
+                undo.callback(_PreHook(part, note).close)
         yield shapes

@@ -52,7 +52,7 @@ class Trials:
         self._arguments: tuple[Any, Any, Any, int] | None = None
         self._update, self._terms = step.update, step.terms
         vars(step).update(update=self._take_loss, terms=self._take_arguments)
-        self._reached: set[int] = set()
+        self._cut: dict[str, nn.Parameter] = {}  # The weights that the loss gave no gradient.
         self._is_plain = False  # The loss is the compiled one, with nothing added.
 
     def _take_loss(self, loss: Any, optimizer: Any, retain_graph: bool) -> None:
@@ -84,15 +84,23 @@ class Trials:
         if loss.requires_grad:
             loss.backward()  # type: ignore[no-untyped-call]
 
+    def _find_cut(self, loss: Tensor) -> None:
+        if len(self._step.updater.names) == len(self._losses) == 1:
+            reached, trained = (
+                set(map(id, weights_behind(loss, _FLAT))),
+                set(map(id, self._weights)),
+            )
+            self._backward(loss)
+            self._cut = {
+                name: p
+                for name, p in self._module.named_parameters()
+                if id(p) in trained
+                if p.grad is None or not (id(p) in reached or p.grad.to_dense().any())
+            }
+
     def first_step(self) -> None:
-        """Run one step as `fit` would, with its checks, and keep the gradients."""
-
-        def look(loss: Tensor) -> None:
-            self._reached = set(map(id, weights_behind(loss, _FLAT)))
-            if len(self._step.updater.names) == 1 and len(self._losses) == 1:
-                self._backward(loss)
-
-        self._first = self._run(self._batch, look)
+        """Run one step as `fit` would, with its checks."""
+        self._first = self._run(self._batch, self._find_cut)
         self._first_outputs = self._scored()
         # With several updates, or with none, what each is meant to train is the step's business.
         self._is_one_loss = len(self._losses) == len(self._step.updater.names) == 1
@@ -129,15 +137,10 @@ class Trials:
 
     def no_gradient(self) -> Iterator[Finding]:
         """A weight with no gradient is cut off if it moves the loss, and else merely unused."""
-        trained = set(map(id, self._weights)) if self._is_one_loss else set()
-        cut = {
-            name: p
-            for name, p in self._module.named_parameters()
-            if id(p) in trained
-            if p.grad is None or not (id(p) in self._reached or p.grad.to_dense().any())
-        }
-        if not cut or not math.isfinite(before := self._loss_with([])):
+        if not (self._is_one_loss and self._cut):
             return
+        # Again, so that a module which skips layers at random skips the same ones throughout.
+        before, cut = self._loss_with([], self._find_cut), self._cut
         noise = 10 * abs(self._loss_with([]) - before) + 1e-5 * abs(before)
         groups = defaultdict(list)
         for name, weight in cut.items():
@@ -165,14 +168,14 @@ class Trials:
                 return prefix
         return name
 
-    def _loss_with(self, shaken: list[nn.Parameter]) -> float:
+    def _loss_with(self, shaken: list[nn.Parameter], use: Callable[[Tensor], object] = id) -> float:
         saved = [weight.detach().clone() for weight in shaken]
         with keeping_random_state(self._step.learner.device):
             for weight in shaken:
                 weight.data.add_(torch.randn_like(weight) * (weight.data.abs().mean() + 0.1))
         with keeping_random_state(self._step.learner.device), keeping_layers(self._module):
             try:
-                return self._run(self._batch)
+                return self._run(self._batch, use)
             except (RuntimeError, ValueError):  # Such weights are not valid, which shows nothing.
                 return math.nan
             finally:

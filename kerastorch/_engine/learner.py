@@ -106,7 +106,7 @@ class Learner(TrainingRecord):
             part for part in module.modules() if isinstance(part, LAZY_IMAGE_CONVOLUTIONS)
         ]
         self.resting: set[str] = set()  # Not frozen, but put in eval mode to stay.
-        self._compile_again: Callable[[Learner], None] | None = None  # Once every weight exists.
+        self.compile_again: Callable[[Learner], None] | None = None  # Once every weight exists.
         # What is under way. The types are `Run` and `Step`, which are built on this class.
         self.run: Any = None
         self.steps: list[Any] = []
@@ -172,7 +172,7 @@ class Learner(TrainingRecord):
         updater = Updater(built, drivers, settings, strategy.precision, known)
         self.setup = Setup(settings.as_built(built, drivers), objective, updater, penalty)
         self.strategy, self.missing, self.training_id = strategy, None, secrets.token_hex(8)
-        self._compile_again = None if self.family.is_built else again
+        self.compile_again = None if self.family.is_built else again
 
     def compiled(self) -> Setup:
         if self.setup is None or self.missing:
@@ -215,8 +215,8 @@ class Learner(TrainingRecord):
         self.family.sync_weights()
         if self.flags.obey(self.module, self.frozen):
             self._follow_frozen()
-        if self._compile_again is not None and self.family.is_built and self.run is None:
-            again, self._compile_again = self._compile_again, None
+        if self.compile_again is not None and self.family.is_built and self.run is None:
+            again, self.compile_again = self.compile_again, None
             again(self)
 
     def _follow_frozen(self) -> None:

@@ -60,7 +60,9 @@ def build_optimizers(
     grouping = Grouping(options, module, of_losses)
     if isinstance(asked, str):
         look_up("optimizer", asked, NAMES)
-    if asked is None or not (own or of_losses):
+    # Before they are built, Keras's layers may hold nothing but their integer seeds.
+    has_floats = any(p.is_floating_point() or p.is_complex() for p in own.values())
+    if asked is None or not (has_floats or of_losses):
         return {}
     parts = {SINGLE: own}
     if isinstance(asked, Mapping):

@@ -509,6 +509,16 @@ def an_adapter_that_starts_at_zero():
 
 
 @sound
+def layers_that_are_skipped_at_random():
+    def middle(m, h):
+        for layer in m.layers:
+            h = h if m.training and torch.rand(()) < 0.5 else h + layer(h) / 4
+        return h
+
+    return case(between(middle, layers=nn.ModuleList(nn.Linear(6, 6) for _ in range(8))), table())
+
+
+@sound
 def a_straight_through_estimator():
     return case(between(lambda m, h: h + (h.round() - h).detach()), table())
 
