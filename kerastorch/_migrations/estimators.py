@@ -1,6 +1,11 @@
 """The attributes of estimators that earlier releases pickled."""
 
+from importlib import import_module
 from typing import Any
+
+import numpy as np
+
+from kerastorch._base.tree import leaves
 
 
 def upgrade_estimator(state: dict[str, Any]) -> dict[str, Any]:
@@ -24,3 +29,26 @@ def _upgrade_scaling(scaling: dict[str, float]) -> None:
         reach = 20 * (scaling["high"] - scaling["low"])
         scaling["least"] = scaling["low"] - reach
         scaling["most"] = max(scaling["high"] + reach, scaling["ceiling"])
+
+
+def take_scaling(state: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return the scaling of `y` that a regressor held up to format 2.
+
+    Its model does that now, so the wrappers that gave the metrics the units of `y` are unset.
+    """
+    names = ("target_mean_", "target_scale_", "_scales")
+    old = {name: state.pop(name) for name in names if name in state}
+    if old.get("_scales") and "model_" in state:
+        setup = import_module("kerastorch._model")._learner(state["model_"]).setup
+        metrics = [one.metric for one in setup.objective.metrics] if setup else []
+        for metric in metrics + leaves(setup and setup.settings.metrics):
+            if type(metric).__name__ == "Rescaled":
+                metric.scale, metric.mean = np.ones(()), np.zeros(())
+    return old
+
+
+def upgrade_estimators_model(model: Any, custom_objects: Any) -> None:
+    """Give the model from an estimator's file of format 2 the estimator's labels or scaling."""
+    stored = vars(model).get("kerastorch_estimator")
+    if isinstance(stored, dict) and stored.get("version") == 1:
+        import_module("kerastorch.sklearn._storing").read_estimator(model, custom_objects)

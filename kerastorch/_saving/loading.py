@@ -17,6 +17,7 @@ from kerastorch._base.tree import leaves
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.settings import Settings
 from kerastorch._migrations.attributes import rename_hidden
+from kerastorch._migrations.estimators import upgrade_estimators_model
 from kerastorch._saving import container, inert, objects, snapshot, variables, weight_files
 from kerastorch._saving.decode import Decoder
 from kerastorch._saving.names import CustomObjects, MissingObjectError, by_name, imported
@@ -77,6 +78,7 @@ def load_model(
             cls = asked
         decoder.adopt_model(model := objects.allocate(cls))
         _build_models(decoder, set(), start, compile)
+        upgrade_estimators_model(model, known | by_name(custom_objects))
     if missing := snapshot.of(model).learner.missing:
         warn(missing, FileWarning)
     return model
@@ -263,7 +265,9 @@ def _put_into(subject: SavedModel, decoder: Decoder) -> str | None:
     _set_training_state(subject, decoder)
     _set_helpers(subject, decoder)
     states = weight_files.preprocessors_in(decoder)
-    if _classes(states) == _classes(own_states):
+    # Up to format 2, an estimator kept its labels and scaling out of its model's files.
+    are_estimators = all(one._by_estimator for one in learner.preprocessors().values())
+    if _classes(states) == _classes(own_states) or (are_estimators and not states):
         learner.load_preprocessors(states)
     elif learner.run is None:
         _adopt_preprocessors(learner, decoder)

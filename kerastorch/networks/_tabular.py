@@ -1,8 +1,10 @@
 """`TabularEnsemble`, and the `Model` that trains each of its members on rows of its own."""
 
 import math
+from collections.abc import Callable, Mapping
+from functools import wraps
 from itertools import pairwise
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch.losses import Loss
 from kerastorch.networks._bounds import Bounds, within
 
+AnyMethod = TypeVar("AnyMethod", bound=Callable[..., Any])
 _STEP_SIZE = 0.3  # Under Adam all of a number's bins move at once, so each has to count for less.
 _LARGEST_LOG = 30.0  # Squares of its exponential are finite in float32.
 _LEVEL_COST = 0.2  # A level has one effect to lose, where a number has a whole curve.
@@ -252,12 +255,40 @@ class TabularEnsemble(nn.Module):
         return logs[..., 1] - logs[..., 0] if self.logits_of == "sigmoid" else logs
 
 
+def _of_encoded_rows(method: AnyMethod, place: int = 0) -> AnyMethod:
+    """Return a `Model`'s method, such that an estimator's model refuses the estimator's table."""
+
+    @wraps(method)
+    def checked(self: "TabularModel", /, *args: Any, **kwargs: Any) -> Any:
+        x = args[place] if args[place:] else kwargs.get("x", kwargs.get("example"))
+        if (name := self.estimator_name) and not (isinstance(x, Mapping) and "numbers" in x):
+            raise ValueError(
+                f"This is the network of a {name}, which alone knows how to encode a table. Open "
+                f"the file with {name}.load(path). A checkpoint holds only the network, so put it "
+                "into the fitted estimator: estimator.model_.load_weights(path)."
+            )
+        return method(self, *args, **kwargs)
+
+    return cast(AnyMethod, checked)
+
+
 class TabularModel(Model):
     """Trains a `TabularEnsemble`, with its penalty in the training loss.
 
     Where the input `members` lists members for a row, the loss and the metrics count the row once
     for each of them. So one member can validate on the rows that the others train on.
     """
+
+    estimator_name: str | None = None  # Of the class that has encoded its rows, if any.
+
+    __call__ = _of_encoded_rows(Model.__call__)
+    evaluate = _of_encoded_rows(Model.evaluate)
+    export = _of_encoded_rows(Model.export, 1)
+    iter_predict = _of_encoded_rows(Model.iter_predict)
+    predict = _of_encoded_rows(Model.predict)
+    predict_labels = _of_encoded_rows(Model.predict_labels)
+    predict_on_batch = _of_encoded_rows(Model.predict_on_batch)
+    predict_proba = _of_encoded_rows(Model.predict_proba)
 
     def compute_loss(
         self,

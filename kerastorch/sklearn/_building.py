@@ -39,7 +39,6 @@ _AS_GIVEN = (
 )
 COMPILED = ("optimizer", "loss", "scheduler", *_AS_GIVEN)
 FROM_DATA = ("n_features", "n_outputs", "input_shape")
-_MAKE_THE_LOSS = ("compute_loss", "train_step")
 _ACTIVATIONS = {
     "relu": nn.ReLU,
     "gelu": nn.GELU,
@@ -128,9 +127,9 @@ def build_model(asked: Any, options: Mapping[str, Any], module: nn.Module, devic
     return model if takes_device else model.to(device)
 
 
-def overrides_loss(model_class: Any) -> bool:
+def overrides(model_class: Any, *methods: str) -> bool:
     cls = getattr(model_class, "func", model_class) or Model
-    return any(getattr(cls, name) is not getattr(Model, name) for name in _MAKE_THE_LOSS)
+    return any(getattr(cls, name, None) is not getattr(Model, name) for name in methods)
 
 
 def as_scores(output: Any) -> NDArray[Any]:
@@ -178,10 +177,22 @@ def moves_with_targets(loss: Any, width: int, n_targets: int) -> bool:
     """
     generator = np.random.default_rng(0)
     outputs, targets = (generator.uniform(1, 2, (5, n)) for n in (width, n_targets))
+    here, there = _losses(loss, [(outputs + by, targets + by) for by in (0, 3)])
+    return math.isclose(here, there, rel_tol=1e-3)
+
+
+def aims_at_targets(loss: Any, y: NDArray[Any]) -> bool:
+    """Say whether a loss wants outputs that equal `y`, and not, say, its logarithms."""
+    with suppress(Exception):  # It may refuse outputs that no module of its own would give.
+        here, *others = _losses(loss, [(y * share, y) for share in (1, 0.5, 0)])
+        return not any(other < here for other in others)
+    return True
+
+
+def _losses(loss: Any, pairs: list[tuple[NDArray[Any], NDArray[Any]]]) -> list[float]:
     model = Model(nn.Identity(), "cpu")
     model.compile(None, copied(loss, "cpu"))
-    here, there = (model.test_on_batch(outputs + by, targets + by) for by in (0, 3))
-    return math.isclose(cast(float, here), cast(float, there), rel_tol=1e-3)
+    return [cast(float, model.test_on_batch(*pair)) for pair in pairs]
 
 
 def compile_model(model: Model, params: Mapping[str, Any], loss: Any) -> None:

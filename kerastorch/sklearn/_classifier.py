@@ -13,6 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
 from kerastorch._base.messages import check_number
+from kerastorch.preprocessing import Labels
 from kerastorch.sklearn._building import build_loss, meaning_of
 from kerastorch.sklearn._estimator import NO_DATA, TorchEstimator
 from kerastorch.sklearn._rows import Rows
@@ -223,14 +224,33 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
                     "several targets with their own classes, use sklearn's MultiOutputClassifier."
                 )
             return y.astype(np.int64)
-        labels, index = np.unique(column_or_1d(y, warn=True), return_inverse=True)
-        numbers = {label: number for number, label in enumerate(self.classes_.tolist())}
-        if unknown := [label for label in labels.tolist() if label not in numbers]:
+        y = column_or_1d(y, warn=True)
+        if unknown := list(set(y.tolist()).difference(self.classes_.tolist())):
             raise ValueError(
-                f"{name} has the labels {unknown[:5]}, which are not among the classes "
-                f"{self.classes_.tolist()}. The first fit or partial_fit must be given them all."
+                f"{name} has the labels {sorted(unknown, key=str)[:5]}, which are not among the "
+                f"classes {self.classes_.tolist()}. The first fit or partial_fit must be given "
+                "them all."
             )
-        return np.asarray(np.array([numbers[label] for label in labels.tolist()], np.int64)[index])
+        labels = Labels(classes=self._named(self.classes_))
+        return np.asarray(labels(self._named(y.astype(self.classes_.dtype))))
+
+    def _named(self, labels: NDArray[Any]) -> Any:
+        """Return labels as `Labels` takes them: as text, if no file holds them or -100 is one."""
+        are_plain = all(
+            isinstance(one, str | int | float) and one != -100 for one in self.classes_.tolist()
+        )
+        return labels if are_plain else np.array([str(one) for one in labels.tolist()])
+
+    def _preprocess_targets(self, rows: Rows | None, fresh: bool, partial: bool) -> None:
+        if self._label_dtype is None:
+            labels = self.model_.target_preprocessor = Labels(classes=self._named(self.classes_))
+            labels._by_estimator = True
+            if self._one_against_rest() or self._fitted.width == 1:
+                labels._floats = "binary" if self._fitted.width == 1 else "one_hot"
+
+    def _upgrade_targets(self, old: dict[str, Any]) -> None:
+        if self.model_.target_preprocessor is None:
+            self._preprocess_targets(None, False, False)
 
     def _prepare(self, rows: Rows, fresh: bool) -> Rows:
         if (asked := self._settings()["class_weight"]) is None:
@@ -271,9 +291,8 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         return "binary_cross_entropy" if multi_label or width == 1 else "cross_entropy"
 
     def _targets(self, y: NDArray[Any]) -> NDArray[Any]:
-        if self._one_against_rest():
-            return np.asarray(y[:, None] == np.arange(len(self.classes_)), dtype=np.float32)
-        return y if self._picks_one_column() else y.astype(np.float32).reshape(len(y), -1)
+        is_multi_label = self._label_dtype is not None
+        return y.astype(np.float32) if is_multi_label else self._named(self.classes_)[y]
 
 
 def _weigh_classes(asked: Any, classes: NDArray[Any], rows: Rows) -> NDArray[Any]:

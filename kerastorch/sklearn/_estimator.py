@@ -21,7 +21,7 @@ from kerastorch._base.isolation import seeded
 from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch._base.tree import map_leaves
 from kerastorch._base.undo import refill
-from kerastorch._migrations.estimators import upgrade_estimator
+from kerastorch._migrations.estimators import take_scaling, upgrade_estimator
 from kerastorch._saving.plain import expect
 from kerastorch.losses import OutputSpec
 from kerastorch.sklearn import _building as building
@@ -185,7 +185,10 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         state = from_pickle(upgrade_estimator(state))
         if "_fitted" in state:
             state["_fitted"] = Fitted(**state["_fitted"])
+        old = take_scaling(state)
         super().__setstate__(state)
+        if "model_" in state:
+            self._upgrade_targets(old)
 
     def __deepcopy__(self: AnyEstimator, memo: Memo) -> AnyEstimator:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -234,8 +237,12 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         """Check that targets belong to the task, and return them as numbers."""
 
     @abstractmethod
-    def _prepare(self, rows: Rows, fresh: bool) -> Rows:
-        """Learn from the training rows, or weigh them."""
+    def _preprocess_targets(self, rows: Rows, fresh: bool, partial: bool) -> None:
+        """Give the compiled model its `target_preprocessor`, going by the training rows."""
+
+    @abstractmethod
+    def _upgrade_targets(self, old: dict[str, Any]) -> None:
+        """Give a model of format 2 or earlier its `target_preprocessor`. It had `old` instead."""
 
     @abstractmethod
     def _choose_loss(self, width: int, asked: Any) -> Any:
@@ -243,15 +250,15 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
 
     @abstractmethod
     def _targets(self, y: NDArray[Any]) -> NDArray[Any]:
-        """Return encoded targets as the loss takes them."""
+        """Return encoded targets as the model takes them."""
 
     @abstractmethod
     def _inspect(self, output: Any, params: dict[str, Any]) -> Any:
         """Learn from a new model's output for the first rows, and return the loss."""
 
-    def _metrics(self, asked: Any) -> Any:
-        """Return the metrics as `compile` takes them."""
-        return asked
+    def _prepare(self, rows: Rows, fresh: bool) -> Rows:
+        """Weigh the rows."""
+        return rows
 
     def _as_scores(self, output: Any) -> NDArray[Any]:
         return building.as_scores(output)
@@ -324,6 +331,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             else:
                 self._update(params, changed)
             fitted.params, fitted.device, fitted.parked = params, self.device, False
+            self._preprocess_targets(rows, fresh, partial)
             fitted.calls += 1
             is_named = isinstance(params["callbacks"], Mapping)
             self.callbacks_ = callbacks if is_named else list(callbacks.values())
@@ -458,7 +466,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         fitted.width = self._as_scores(output).shape[1]
         loss = self._inspect(output, params)
         fitted.meaning = building.meaning_of(loss, params["from_logits"])
-        building.compile_model(model, {**params, "metrics": self._metrics(params["metrics"])}, loss)
+        building.compile_model(model, params, loss)
         self.history_, self.model_ = {}, model
 
     def _update(self, params: dict[str, Any], changed: list[str]) -> None:
@@ -467,7 +475,6 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         if any(name.partition("__")[0] in building.COMPILED for name in changed):
             loss = self._choose_loss(fitted.width, building.build_loss(params))
             meaning = building.meaning_of(loss, params["from_logits"])
-            params = {**params, "metrics": self._metrics(params["metrics"])}
             building.recompile(self.model_, params, loss, changed)
             fitted.meaning = meaning
 

@@ -1,33 +1,46 @@
 """`TorchRegressor`."""
 
 from collections.abc import Mapping
-from functools import partial
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import check_array
 from torch import nn
 
-from kerastorch._base.messages import check_choice, warn
-from kerastorch.exceptions import AdviceWarning
-from kerastorch.losses import Quantile
-from kerastorch.metrics import Rescaled
+from kerastorch._base.isolation import seeded
+from kerastorch._base.messages import check_choice
+from kerastorch.losses import Huber, Quantile
+from kerastorch.losses._resolve import resolve_loss
+from kerastorch.losses._torch import as_torch_object
+from kerastorch.preprocessing import Standardize
+from kerastorch.sklearn import _scaling
 from kerastorch.sklearn._building import (
+    aims_at_targets,
     as_scores,
     build_loss,
     meaning_of,
     moves_with_targets,
-    overrides_loss,
+    overrides,
 )
 from kerastorch.sklearn._estimator import NO_DATA, TorchEstimator
-from kerastorch.sklearn._rows import Rows, check_some_weight
+from kerastorch.sklearn._inputs import DatasetRows
+from kerastorch.sklearn._rows import Rows
+from kerastorch.sklearn._scaling import Moments, Scaling
 
-_HAS_A_ZERO = "depends on where zero is"
+_HAS_A_LINK = "reads the output as a rate, a logarithm or a probability"
 _UNPLACED = "takes outputs that are not all in the units of y"
+_LINKS: dict[Any, str] = {
+    ("log_rates", "regression"): "exp",
+    ("log_probabilities", "categorical"): "exp",
+    ("logits", "binary"): "sigmoid",
+    ("logits", "categorical"): "softmax",
+}
+_SAMPLE_ROWS = 16  # So many show what a module's output is like.
+_VERY_FAR = 20  # From 0. Training would seldom get there.
 
 
 class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
@@ -36,17 +49,16 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
     Args:
         module: As for `TorchClassifier`. `n_outputs` is the number of targets.
         loss: `None` is the mean squared error.
-        scale_target: Whether to train on `y` standardised. "auto" does so for the default network,
-            unless the loss depends on where zero is (Poisson, MAPE, MSLE, cosine). `predict` and
-            `metrics` are in the units of `y`, but the loss and `model_` are in standardised ones.
+        scale_target: Whether the module learns `y` standardised. "auto" is so for the default
+            network, and for a module of yours if `y` is far from 1 and the module does not give
+            values in its units already. `predict`, `model_`, the `metrics` and a loss of your own
+            are in the units of `y` in any case.
 
     The other arguments are those of `TorchClassifier`.
 
     Attributes:
         model_: The fitted `Model`.
         history_: Each log key's values, one an epoch.
-        target_mean_, target_scale_: For each target, what is taken off it and what it is then
-            divided by.
 
     Example:
         >>> X = np.linspace(-1, 1, 50).reshape(-1, 1)
@@ -58,6 +70,7 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
     _has_variances = False  # The outputs are means, and then their variances.
     _is_split = False  # The module returns a tuple.
     _output_shape: tuple[int, ...] | None = None  # Of a sample, if it has several axes.
+    _seen: dict[str, Any] | None = None  # The `Moments` of a series of partial_fit calls.
 
     def __init__(
         self,
@@ -94,24 +107,33 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
     def partial_fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None
     ) -> "TorchRegressor":
-        """Train for one more epoch on these samples. The first call sets the scaling of `y`."""
+        """Train for one more epoch on these samples.
+
+        The first call sets the scaling of `y`, which changes only if later targets outgrow it.
+        """
         fresh = not hasattr(self, "model_")
         with self._undone_on_error():
             self._train((X, y, sample_weight), NO_DATA, fresh, partial=True, groups=groups)
         return self
+
+    @property
+    def target_mean_(self) -> NDArray[np.float64]:
+        """What is taken off each target before the module learns it."""
+        scaler = self.model_.target_preprocessor
+        return scaler.mean.flatten() if scaler else np.zeros(self.n_outputs_)
+
+    @property
+    def target_scale_(self) -> NDArray[np.float64]:
+        """What each target is then divided by."""
+        scaler = self.model_.target_preprocessor
+        return scaler.scale.flatten() if scaler else np.ones(self.n_outputs_)
 
     def predict(self, X: Any) -> NDArray[Any]:
         """Return predictions in the units of `y`, with as many axes as it had.
 
         With more outputs than targets, as for quantiles, there is a column for each output.
         """
-        scores = torch.from_numpy(self._scores(X).astype(np.float64))
-        values = self._fitted.meaning.values(scores).numpy()  # A Poisson loss trains logarithms.
-        scale, mean = self.target_scale_, self.target_mean_
-        if self._has_variances:
-            scale, mean = np.r_[scale, scale**2], np.r_[mean, 0 * mean]
-        if self._scales:
-            values = values * scale + mean
+        values = self._scores(X).astype(np.float64, copy=False)
         is_wide = self._fitted.width != self.n_outputs_
         return np.asarray(values if is_wide else values.reshape(len(values), *self._target_shape))
 
@@ -132,6 +154,10 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+    def _upgrade_targets(self, old: dict[str, Any]) -> None:
+        if "target_mean_" in old:
+            self._scale_by((old["target_mean_"], old["target_scale_"]))
 
     def _learn_task(self, y: NDArray[Any], classes: Any) -> int:
         self._target_shape: tuple[int, ...] = y.shape[1:]
@@ -158,18 +184,6 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
             )
         return np.asarray(columns)
 
-    def _prepare(self, rows: Rows, fresh: bool) -> Rows:
-        asked = self._settings()["scale_target"]
-        check_choice("scale_target", asked, ["auto", True, False])
-        if fresh:
-            check_some_weight("training", rows.weight)
-            # What the scaling would be. Whether there is any depends on the output and the loss.
-            self.target_mean_ = mean = np.average(rows.y, 0, rows.weight)
-            spread = np.sqrt(np.average((rows.y - mean) ** 2, 0, rows.weight))
-            # A constant target has a spread of rounding errors, which must not be blown up.
-            self.target_scale_ = np.where(spread > 1e-13 * np.abs(mean), spread, 1.0)
-        return rows
-
     def _as_scores(self, output: Any) -> NDArray[Any]:
         if isinstance(output, tuple | list):  # Such as a mean and a variance.
             return np.hstack([self._as_scores(part) for part in output])
@@ -177,7 +191,8 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
         return as_scores(output.reshape(len(output), -1) if is_deep else output)
 
     def _inspect(self, output: Any, params: dict[str, Any]) -> Any:
-        asked, loss, width = params["scale_target"], build_loss(params), self._fitted.width
+        check_choice("scale_target", params["scale_target"], ["auto", True, False])
+        loss, width = build_loss(params), self._fitted.width
         self._has_variances = isinstance(loss, nn.GaussianNLLLoss)
         self._is_split = isinstance(output, tuple | list)
         self._output_shape = None
@@ -188,86 +203,153 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
                     f"module gives samples of shape {self._output_shape}, but those of y have "
                     f"shape {self._target_shape}. Give them the same."
                 )
-        self._scales = False
-        loss = self._choose_loss(width, loss)
-        is_auto, is_known = asked == "auto", meaning_of(loss, None).kind is not None
-        if not is_auto:
-            self._scales = bool(asked)
-            self._check_scalable(loss)
-        elif params["module"] is None and not self._why_unscalable(loss):
-            self._scales = True
-            self._warn_of_scaling(loss, params["model_class"])
-        elif params["module"] is not None or not is_known:
-            self._warn_of_far_targets(loss, self._as_scores(output))
-        if not self._scales:
-            self.target_mean_ = np.zeros(self.n_outputs_)
-            self.target_scale_ = np.ones(self.n_outputs_)
-        return loss
+        return self._choose_loss(width, loss)
 
-    def _why_unscalable(self, loss: Any) -> str | None:
-        meaning, width, count = meaning_of(loss, None), self._fitted.width, self.n_outputs_
-        if self._has_variances or (width == count and (meaning.kind is None or loss == "mse")):
+    def _preprocess_targets(self, rows: Rows, fresh: bool, partial: bool) -> None:
+        scaler, moments = self.model_.target_preprocessor, Moments.of(rows.y, rows.weight)
+        chooses = fresh
+        if partial and self._seen and not fresh:
+            moments += (before := Moments(**self._seen))
+            chooses = _scaling.is_outgrown(scaler, before, moments, rows.y)
+        self._seen = vars(moments) if partial and (fresh or self._seen) else None
+        scaling = (self.target_mean_, self.target_scale_)
+        self._scale_by(self._scaling(rows, moments) if chooses else scaling)
+
+    def _scale_by(self, scaling: Scaling | None) -> None:
+        count, shape = self.n_outputs_, self._output_shape or (self.n_outputs_,)
+        mean, scale = scaling or (np.zeros(count), np.ones(count))
+        meaning = self._fitted.meaning
+        link = _LINKS.get((meaning.scale, meaning.kind))
+        scaler = None
+        # With a link, one that scales nothing still has `model_` give counts, not logarithms.
+        if mean.any() or (scale != 1).any() or link:
+            mean, scale = (one.reshape(shape if count > 1 else ()) for one in (mean, scale))
+            axis = range(1, 1 + len(shape)) if shape[1:] else -1
+            scaler = Standardize(axis, mean=mean, variance=scale**2)
+            scaler._link, scaler._by_estimator = link, True
+            scaler._for_every_loss = bool(link) or self._loss_is_standardised()
+        self.model_.target_preprocessor = scaler
+
+    def _loss_is_standardised(self) -> bool:
+        """Under scale_target=True, a Huber loss's threshold is a number of standard deviations."""
+        params = self._fitted.params
+        if params["scale_target"] == "auto" or overrides(params["model_class"], "compute_loss"):
+            return False
+        with suppress(TypeError):  # Its file could not hold the loss.
+            loss = as_torch_object(build_loss(params))
+            return isinstance(loss, Huber | nn.HuberLoss | nn.SmoothL1Loss)
+        return False
+
+    def _scaling(self, rows: Rows, moments: Moments) -> Scaling | None:
+        """Return each target's mean and scale, or None to leave `y` as it is."""
+        params, (asked, loss) = self._settings(), self._asked_and_loss()
+        if not asked:
             return None
-        if meaning.scale not in (None, "probabilities") or isinstance(loss, nn.PoissonNLLLoss):
-            return _HAS_A_ZERO
-        if width != count and (count > 1 or self._is_split or loss == "mse"):
-            return _UNPLACED
-        if not moves_with_targets(loss, width, count):
-            return _HAS_A_ZERO if width == count else _UNPLACED
-        return None
+        picked = np.arange(len(rows.y)) if rows.weight is None else rows.weight.nonzero()[0]
+        counted, picked = rows.y[picked], picked[:: -(-len(picked) // _SAMPLE_ROWS)]
+        sample = rows.take(picked)
+        x = sample.x.stacked(len(picked)) if isinstance(sample.x, DatasetRows) else sample.x
+        is_auto, is_very_far = asked == "auto", moments.distance(0).max() > _VERY_FAR
+        if reason := self._why_unscalable(loss):
+            if not is_auto:
+                raise _unscalable(loss, reason)
+            is_stuck = reason == _UNPLACED and moments.distance(0).max() > 5 * _VERY_FAR
+            if is_stuck and np.abs(self._module_scores(x)).max() < _VERY_FAR:
+                raise _too_far(moments, f"loss={loss!r} {reason}. Bring y near 1 yourself")
+            return None
+        is_custom, is_narrow = meaning_of(loss, None).kind is None, self._is_narrow()
+        is_custom = is_custom and is_narrow
+        if is_auto and is_custom and not aims_at_targets(loss, self._targets(sample.y)):
+            return None
+        wanted = not is_auto or moments.are_far()
+        cls = params["model_class"]  # With these overrides, it works in the module's units.
+        has_own_step = overrides(cls, "train_step")
+        has_own_step |= overrides(cls, "test_step") and overrides(cls, "compute_loss")
+        if self._fitted.default_network and is_auto and not has_own_step:
+            by_error = loss == "mse" or is_custom or not is_narrow
+            wanted = by_error or is_very_far or moves_with_targets(loss, *[self.n_outputs_] * 2)
+        elif is_auto and wanted:
+            scores = self._module_scores(x)
+            scores = scores[:, : self.n_outputs_] if self._has_variances else scores
+            wanted = not moments.are_given_by(scores, sample.y)
+            if wanted and has_own_step:
+                raise _too_far(
+                    moments,
+                    "a train_step of your own would get y standardised, which ruins a loss that "
+                    "depends on where zero is. If yours does not, pass scale_target=True",
+                )
+        scaling = (moments.mean, moments.scale) if wanted else None
+        if self._fitted.default_network or has_own_step:
+            return scaling
+        return self._within_bounds(x, counted, moments, scaling)
 
-    def _check_scalable(self, loss: Any) -> None:
-        if self._scales and (reason := self._why_unscalable(loss)):
-            raise ValueError(
-                f"loss={loss!r} {reason}, so it cannot train on standardised targets. Fit anew "
-                "with scale_target=False."
-            )
-
-    def _warn_of_scaling(self, loss: Any, model_class: Any) -> None:
-        """Say where "auto" may have changed what the user's loss means."""
-        is_custom = meaning_of(loss, None).kind is None and self._fitted.width == self.n_outputs_
-        options = loss.keywords if isinstance(loss, partial) else getattr(loss, "__dict__", {})
-        if is_custom or overrides_loss(model_class):
-            harm = "ruins one that depends on where zero is, such as MAPE or Tweedie"
-        elif name := next((key for key in ("delta", "beta") if options.get(key, 1) != 1), None):
-            harm = f"makes its {name}={options[name]} a number of standard deviations of y"
-        else:
-            return
-        warn(
-            f"Your loss is given y standardised, which {harm}. Pass scale_target=False to give it "
-            "y as it is, or scale_target=True if this is what you want.",
-            AdviceWarning,
+    def _within_bounds(
+        self, x: Any, y: NDArray[Any], moments: Moments, scaling: Scaling | None
+    ) -> Scaling | None:
+        """Return `scaling`, or another one that a bounded output can follow."""
+        bounds, count = _scaling.bounds_of(self.model_.module, x, self._as_scores), self.n_outputs_
+        if bounds is None or len(bounds[0]) != self._fitted.width:
+            return scaling
+        low, high = (one[:count] for one in bounds)
+        if not (self._is_narrow() or self._has_variances):  # Quantiles of one target.
+            low, high = bounds[0].min(keepdims=True), bounds[1].max(keepdims=True)
+        asked, _ = self._asked_and_loss()
+        options = [scaling] if scaling and asked != "auto" else []
+        options += [_scaling.about_bound(moments, low, high)] if scaling else []
+        for option in options or [(np.zeros(count), np.ones(count))]:
+            if _scaling.is_reached(y, moments, option, low, high):
+                return option
+        if overrides(self._settings()["model_class"], "compute_loss"):  # It may have a link.
+            return None
+        raise ValueError(
+            f"The module's output stays between {low.min():.3g} and {high.max():.3g}, as after a "
+            f"sigmoid or a softplus, so it cannot reach y, which runs from {y.min():.3g} to "
+            f"{y.max():.3g}. Remove the last activation, so that scale_target can standardise y, "
+            "or bring y into that range yourself. To train all the same, pass scale_target=False."
         )
 
-    def _warn_of_far_targets(self, loss: Any, scores: NDArray[Any]) -> None:
-        """A new network gives values of about 1, and a fit's updates take it only so far."""
-        sizes = np.hypot(self.target_mean_, self.target_scale_)
-        too_large = sizes.max() > max(20, 3 * np.abs(scores).max())
-        too_small = self.target_scale_.min() < 0.01 and scores.std(0).max() > 0.01
-        if (too_large or too_small) and meaning_of(loss, None).scale in (None, "probabilities"):
-            at = sizes.argmax() if too_large else self.target_scale_.argmin()
-            advice = (
-                "bring y near 1 yourself" if self._why_unscalable(loss) else "scale_target=True"
-            )
-            warn(
-                f"y has a mean of {self.target_mean_[at]:.3g} and a spread of "
-                f"{self.target_scale_[at]:.3g}, but the module starts on another scale, and may "
-                f"never get there. To train on y standardised: {advice}. To keep y as it is, pass "
-                "scale_target=False.",
-                AdviceWarning,
-            )
+    def _asked_and_loss(self) -> tuple[Any, Any]:
+        params = self._settings()
+        return params["scale_target"], "mse" if params["loss"] is None else build_loss(params)
+
+    def _is_narrow(self) -> bool:
+        return self._fitted.width == self.n_outputs_
+
+    def _module_scores(self, x: Any) -> NDArray[Any]:
+        model = self.model_
+        scaler, model.target_preprocessor = model.target_preprocessor, None
+        try:
+            with seeded(0, model.device):
+                return self._as_scores(model.predict(x, verbose=0)).astype(np.float64)
+        finally:
+            model.target_preprocessor = scaler
+
+    def _why_unscalable(self, loss: Any) -> str | None:
+        width, count = self._fitted.width, self.n_outputs_
+        if resolve_loss(loss).scale is not None or isinstance(loss, nn.PoissonNLLLoss):
+            return _HAS_A_LINK
+        if self._has_variances or width == count:
+            return None
+        is_placed = not (count > 1 or self._is_split or loss == "mse")
+        return None if is_placed and moves_with_targets(loss, width, count) else _UNPLACED
 
     def _choose_loss(self, width: int, asked: Any) -> Any:
         loss = "mse" if asked is None else asked
-        custom_step = overrides_loss(self._settings()["model_class"])
+        custom_step = overrides(self._settings()["model_class"], "compute_loss", "train_step")
         if width != self.n_outputs_ and not custom_step and not self._takes_more(loss, width):
             raise ValueError(
                 f"module gives {width} outputs a sample, but y has {self.n_outputs_}. Give it one "
                 "for each, or pass a class or function that takes n_outputs, or a loss that takes "
                 "them all."
             )
-        self._check_scalable(loss)
         return loss
+
+    def _update(self, params: dict[str, Any], changed: list[str]) -> None:
+        is_scaled = self.target_mean_.any() or (self.target_scale_ != 1).any()
+        is_new = is_scaled and any(name.partition("__")[0] == "loss" for name in changed)
+        if is_new and (reason := self._why_unscalable(loss := self._asked_and_loss()[1])):
+            raise _unscalable(loss, reason)
+        super()._update(params, changed)
 
     def _takes_more(self, loss: Any, width: int) -> bool:
         if width < self.n_outputs_:
@@ -279,16 +361,21 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
                 return False
         return True
 
-    def _metrics(self, asked: Any) -> Any:
-        if asked is None or not self._scales:
-            return asked
-        if isinstance(asked, list | tuple):
-            return [self._metrics(metric) for metric in asked]
-        if type(asked) is dict:
-            return {name: self._metrics(metrics) for name, metrics in asked.items()}
-        shape = self._output_shape or -1
-        return Rescaled(asked, self.target_scale_.reshape(shape), self.target_mean_.reshape(shape))
-
     def _targets(self, y: NDArray[Any]) -> NDArray[Any]:
-        scaled = np.asarray((y - self.target_mean_) / self.target_scale_)
-        return scaled.reshape(len(y), *self._output_shape) if self._output_shape else scaled
+        return y.reshape(len(y), *self._output_shape) if self._output_shape else y
+
+
+def _unscalable(loss: Any, reason: str) -> ValueError:
+    return ValueError(
+        f"loss={loss!r} {reason}, so it cannot train on standardised targets. Fit anew with "
+        "scale_target=False."
+    )
+
+
+def _too_far(moments: Moments, advice: str) -> ValueError:
+    at = moments.distance(0).argmax()
+    return ValueError(
+        f"y has a mean of {moments.mean[at]:.3g} and a spread of {moments.scale[at]:.3g}, but the "
+        f"module starts near 1 and may never get there, and {advice}. To train on y as it is, "
+        "pass scale_target=False."
+    )

@@ -38,7 +38,7 @@ from kerastorch.typing import Device, PathLike
 
 AnyEstimator = TypeVar("AnyEstimator", bound="Storable")
 _ATTRIBUTE = "kerastorch_estimator"
-_VERSION = 1
+_VERSION = 2
 _AS_FILE = "_kerastorch_file"
 _IS_PICKLING = ContextVar("is_pickling", default=False)
 _AS_THEY_ARE = (bool, int, float, str, bytes, type(None), PurePath, torch.dtype, torch.Tensor)
@@ -97,15 +97,16 @@ class Storable(BaseEstimator):  # type: ignore[misc]
                 estimator predicts, and `fit` asks for that parameter.
         """
         known = {} if cls.__module__.startswith("kerastorch.") else {cls.__name__: cls}
+        known |= names.by_name(custom_objects)
         with inert.opening():
-            model = Model.load(path, "cpu", custom_objects)
-            if (stored := vars(model).pop(_ATTRIBUTE, None)) is None:
+            model = Model.load(path, "cpu", known)
+            if (stored := vars(model).get(_ATTRIBUTE)) is None:
                 raise LoadError(f"{path} holds a Model, and no estimator. Use Model.load(path).")
             with container.reading(as_path(path)):
                 if expect(stored, dict)["version"] > _VERSION:
                     raise LoadError(f"{path} is of a later release. Upgrade kerastorch to open it.")
-                reader = _Reader(model, known | names.by_name(custom_objects))
-                estimator = expect(reader.read(stored["estimator"]), Storable)
+                estimator = read_estimator(model, known)
+                del vars(model)[_ATTRIBUTE]
                 if not isinstance(estimator, cls):
                     name = type(estimator).__name__
                     raise LoadError(
@@ -161,6 +162,12 @@ class Storable(BaseEstimator):  # type: ignore[misc]
 
 
 _OBJECTS = (Storable, Callback, Metric, Schedule, *_SPLITTERS)
+
+
+def read_estimator(model: Model, custom_objects: Mapping[str, Any]) -> Any:
+    """Return the estimator that a loaded model has as an attribute."""
+    stored = vars(model)[_ATTRIBUTE]["estimator"]
+    return expect(_Reader(model, custom_objects).read(stored), Storable)
 
 
 def _name_of(value: Any) -> str:

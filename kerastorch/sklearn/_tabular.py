@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy import special
+from sklearn.base import is_regressor
 from sklearn.model_selection import TimeSeriesSplit
 from sklearn.utils.metaestimators import available_if
 
@@ -24,6 +25,7 @@ from kerastorch.sklearn._classifier import TorchClassifier
 from kerastorch.sklearn._estimator import Given
 from kerastorch.sklearn._regressor import TorchRegressor
 from kerastorch.sklearn._rows import Rows, check_some_weight, hold_out, is_splitter
+from kerastorch.sklearn._scaling import Moments, Scaling
 from kerastorch.sklearn._tabular_encoding import encode, learn_encoding, sources
 from kerastorch.sklearn._tabular_intervals import learn_noise, margins
 from kerastorch.sklearn._tabular_linear import LinearProblem
@@ -247,13 +249,26 @@ class TabularEstimator(TableEstimator):
         self.model_.module.zero_grad()
         self._widen()
 
+    def _preprocess_targets(self, rows: Any, fresh: bool, partial: bool) -> None:
+        super()._preprocess_targets(rows, fresh, partial)  # type: ignore[safe-super]
+        cast(TabularModel, self.model_).estimator_name = type(self).__name__
+
+    def _upgrade_targets(self, old: dict[str, Any]) -> None:
+        super()._upgrade_targets(old)  # type: ignore[safe-super]
+        cast(TabularModel, self.model_).estimator_name = type(self).__name__
+
+    def _as_learned(self, y: Any) -> NDArray[Any]:
+        """Return targets as the network learns them: standardised, or as ids."""
+        preprocessor = self.model_.target_preprocessor
+        return np.asarray(preprocessor(y) if preprocessor else y)
+
     def _start_from_linear(self, rows: Rows, trains: Any) -> None:
         network: Any = self.model_.module
         width, count = self._fitted.width, len(rows.y)
         weight = np.ones(count) if rows.weight is None else rows.weight / rows.weight.mean()
         problem = LinearProblem(
             *(rows.x["numbers"], rows.x["levels"], self._encoding["n_levels"]),
-            *(self._targets(rows.y), width, self._task(width)[1]),
+            *(self._as_learned(self._targets(rows.y)), width, self._task(width)[1]),
             *(weight.reshape(count, -1), trains),
             groups=[one["levels"] for one in self._encoding["categories"]],
             quantile=self._quantile(),
@@ -295,6 +310,7 @@ class TabularEstimator(TableEstimator):
         """Return the outputs of all members together, or for each row of the one in `members`."""
         x = x if members is None else {**x, "members": members[:, None]}
         outputs = self.model_.predict(x, self._rows_a_batch(), verbose=0)
+        outputs = self._as_learned(outputs) if is_regressor(self) else outputs
         if members is not None:
             outputs = cast(TabularEnsemble, self.model_.module).average(torch.as_tensor(outputs))
         return np.asarray(outputs, np.float64)
@@ -533,16 +549,16 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
             return Quantile(self._quantile())
         return {"poisson": Poisson(), "gamma": GammaDeviance()}.get(self.loss, "mse")
 
-    def _why_unscalable(self, loss: Any) -> None:
-        """None is: the losses that depend on where zero is get targets that are only divided."""
+    def _loss_is_standardised(self) -> bool:
+        return True  # The penalty is in those units.
 
-    def _prepare(self, rows: Rows, fresh: bool) -> Rows:
-        rows = super()._prepare(rows, fresh)
-        if fresh and self.loss in _POSITIVE:
-            if not self.target_mean_.all():
-                raise ValueError(f"y is 0 throughout, but loss={self.loss!r} needs some above it.")
-            self.target_mean_, self.target_scale_ = 0 * self.target_mean_, self.target_mean_
-        return rows
+    def _scaling(self, rows: Rows, moments: Moments) -> Scaling:
+        """The losses that depend on where zero is get targets that are only divided."""
+        if self.loss not in _POSITIVE:
+            return moments.mean, moments.scale
+        if not moments.mean.all():
+            raise ValueError(f"y is 0 throughout, but loss={self.loss!r} needs some above it.")
+        return 0 * moments.mean, moments.mean
 
     def _screened(self, rows: Rows, suffix: str) -> Rows:
         if self.loss in _POSITIVE:
@@ -567,7 +583,7 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         if now.folds is None:
             rows = now.validation
         predicted = self._predicted(rows.x, None) if now.folds is None else outputs
-        errors = self._targets(rows.y) - predicted
+        errors = self._as_learned(rows.y) - predicted
         weight = np.ones(len(errors)) if rows.weight is None else rows.weight
         self._noise = learn_noise(rows.x, self._encoding["n_frequent"], predicted, errors, weight)
         if first is not now:  # The future is harder to predict than a gap in the past.

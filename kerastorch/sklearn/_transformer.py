@@ -25,6 +25,7 @@ from kerastorch import Model
 from kerastorch._base.messages import check_choice, suggest
 from kerastorch._base.tree import describe
 from kerastorch._saving.plain import expect
+from kerastorch.preprocessing import Standardize
 from kerastorch.sklearn._estimator import TorchEstimator
 from kerastorch.sklearn._inputs import DatasetRows, Inputs, count_rows, take_rows, wrap_dataset
 from kerastorch.sklearn._rows import with_groups_request
@@ -213,7 +214,9 @@ def _last_to_run(model: Model, first: Any) -> str:
 
 
 def _read_features(model: Model, tap: Tap, x: Any, batch_size: int | None) -> NDArray[Any]:
-    if type(model).predict_step is not Model.predict_step:  # It expects the module's own output.
+    # Both expect the module's own output.
+    is_scaled = isinstance(model.target_preprocessor, Standardize)
+    if is_scaled or type(model).predict_step is not Model.predict_step:
         model = Model(model.module, model.device)
     with _tapped(model.module, tap):
         features: Any = model.predict(x, batch_size, verbose=0)

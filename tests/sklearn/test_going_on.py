@@ -102,7 +102,7 @@ def test_a_heavy_chunk_counts_for_more_than_a_light_one():
 
 
 def test_the_first_chunk_fixes_the_scaling_of_the_target():
-    regressor = TorchRegressor().partial_fit([[0], [1]], [10, 30]).partial_fit([[2]], [500])
+    regressor = TorchRegressor().partial_fit([[0], [1]], [10, 30]).partial_fit([[2]], [50])
     assert (regressor.target_mean_, regressor.target_scale_) == (20, 10)
 
 

@@ -31,9 +31,8 @@ def test_the_default_network_does_not_care_about_the_units_of_y():
     assert_allclose((moved - shift) / scale, plain, atol=1e-6)
 
 
-@pytest.mark.parametrize(("scale_target", "first_loss"), [("auto", 10_001), (True, 1)])
-@pytest.mark.filterwarnings("ignore:y has a mean of 100")
-def test_a_users_module_sees_y_as_it_is_unless_asked(scale_target, first_loss):
+@pytest.mark.parametrize(("scale_target", "first_loss"), [(False, 10_001), (True, 1)])
+def test_a_users_module_sees_y_as_scale_target_asks(scale_target, first_loss):
     regressor = TorchRegressor(Constant, epochs=1, scale_target=scale_target)
     assert regressor.fit([[0], [0]], [99, 101]).history_["loss"] == [pytest.approx(first_loss)]
 
@@ -57,12 +56,11 @@ def test_a_poisson_loss_predicts_counts_rather_than_their_logarithm():
     assert_allclose(regressor.predict([[0]]), [4], rtol=0.01)
 
 
-@pytest.mark.parametrize("loss", ["poisson", "MAPE", "mean_squared_logarithmic_error"])
-def test_losses_that_need_a_true_zero_get_no_scaling(loss):
+def test_a_loss_of_logarithms_gets_no_scaling():
     X, y = blobs()
-    assert TorchRegressor(loss=loss, epochs=1).fit(X, y + 5).target_mean_ == 0
+    assert TorchRegressor(loss="poisson", epochs=1).fit(X, y + 500).target_mean_ == 0
     with pytest.raises(ValueError, match="scale_target=False"):
-        TorchRegressor(loss=loss, scale_target=True).fit(X, y + 5)
+        TorchRegressor(loss="poisson", scale_target=True).fit(X, y + 5)
 
 
 def test_a_module_with_the_wrong_number_of_outputs_is_refused():

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from sklearn import metrics
 from torch import nn
 
@@ -14,7 +14,7 @@ from kerastorch import losses
 from kerastorch.metrics import MAE
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
 from tests.sklearn.networks import QUICK, Constant, Net, blobs
-from tests.sklearn.parts import Ridge, pinball
+from tests.sklearn.parts import pinball
 
 X = blobs()[0]
 PRICES = 150 + 20 * X[:, 0]
@@ -26,10 +26,6 @@ class Spread(Constant):
     def forward(self, x):
         mean, log_variance = super().forward(x).split(1, 1)
         return mean, log_variance.exp()
-
-
-def own_mape(y_pred, y_true):
-    return ((y_pred - y_true) / y_true).abs().mean()
 
 
 def worst(y_pred, y_true):
@@ -53,14 +49,14 @@ def test_a_loss_of_the_error_alone_trains_on_standardised_targets(loss, scale_ta
 @pytest.mark.parametrize(
     "loss", [losses.MeanAbsolutePercentageError(), losses.Poisson(), losses.Sum("mse", "mape")]
 )
-def test_loss_objects_that_need_a_true_zero_get_no_scaling(loss):
+def test_loss_objects_that_need_a_true_zero_get_targets_near_1_as_they_are(loss):
     assert TorchRegressor(loss=loss, epochs=0).fit(X, X[:, 0] + 5).target_mean_ == 0
 
 
-def test_going_on_with_a_loss_that_needs_a_true_zero_is_refused():
+def test_going_on_with_a_loss_of_logarithms_is_refused():
     regressor = TorchRegressor().partial_fit(X, PRICES)
-    with pytest.raises(ValueError, match="where zero is.*scale_target=False"):
-        regressor.set_params(loss="mape").partial_fit(X, PRICES)
+    with pytest.raises(ValueError, match="a logarithm.*scale_target=False"):
+        regressor.set_params(loss="poisson").partial_fit(X, PRICES)
 
 
 @pytest.mark.parametrize("y", [PRICES, np.c_[PRICES, 1e7 + X[:, 1]]])
@@ -79,28 +75,6 @@ def test_metrics_are_in_the_units_of_y(y):
     }
     logged = {key: regressor.history_[f"val_{key}"][-1] for key in expected}
     assert logged == pytest.approx(expected, rel=1e-4, abs=0.02)
-
-
-def test_a_loss_function_of_your_own_gets_standardised_targets_with_a_warning():
-    with pytest.warns(UserWarning, match="scale_target=False"):
-        guessed = TorchRegressor(loss=own_mape, **QUICK).fit(X, PRICES)
-    told = TorchRegressor(loss=own_mape, scale_target=True, **QUICK).fit(X, PRICES)
-    assert_array_equal(guessed.predict(X), told.predict(X))
-    raw = TorchRegressor(loss=own_mape, scale_target=False, epochs=1).fit(X, PRICES)
-    assert raw.history_["loss"] == [pytest.approx(1, abs=0.02)]
-
-
-@pytest.mark.parametrize("y", [PRICES, 1000 * X[:, 0], 1e-5 * X[:, 0]])
-def test_a_module_of_your_own_warns_of_targets_on_another_scale(y):
-    with pytest.warns(UserWarning, match="scale_target=True"):
-        TorchRegressor(Net, epochs=0, random_state=0).fit(X, y)
-    TorchRegressor(Net, epochs=0, scale_target=False).fit(X, y)
-
-
-def test_a_module_that_starts_on_the_targets_scale_gets_no_warning():
-    module = nn.Linear(4, 1)
-    nn.init.constant_(module.bias, 150)
-    assert TorchRegressor(module, epochs=0).fit(X, PRICES).target_mean_ == 0
 
 
 @pytest.mark.parametrize(
@@ -156,21 +130,6 @@ def test_a_loss_object_that_would_give_false_probabilities_is_refused(last, loss
         TorchClassifier(nn.Sequential(nn.Linear(4, 3), last), loss=loss, random_state=0).fit(
             *blobs()
         )
-
-
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        ({"loss": nn.HuberLoss(delta=20)}, "delta=20 a number of standard deviations"),
-        ({"loss": losses.Huber(20)}, "delta=20"),
-        ({"loss": nn.functional.smooth_l1_loss, "loss__beta": 20}, "beta=20"),
-        ({"model_class": Ridge}, "where zero is"),
-    ],
-)
-def test_a_loss_that_may_be_meant_in_the_units_of_y_is_warned_of(given, message):
-    with pytest.warns(UserWarning, match=f"{message}.*scale_target=False"):
-        TorchRegressor(epochs=0, **given).fit(X, PRICES)
-    assert TorchRegressor(epochs=0, scale_target=True, **given).fit(X, PRICES).target_mean_ > 100
 
 
 @pytest.mark.parametrize("y", [["cat", "dog"], np.array(["2020-01-01", "2021-01-01"], "M8[D]")])
