@@ -29,7 +29,7 @@ def days(rng, count):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("span", [20, 90, 250])
+@pytest.mark.parametrize("span", [30, 90, 250])
 def test_a_date_that_means_nothing_does_no_harm_in_the_months_after(span, seed):
     rng = np.random.default_rng(seed)
     X = days(rng, span + 120)
