@@ -42,6 +42,9 @@ class _Feed(Preprocessor):
     def is_fed(self) -> bool:
         return self.inner in self._adapting
 
+    def _gather(self, x: Any) -> Any:
+        return self.inner._gather(x)
+
     def __call__(self, rows: Any) -> Tensor:
         if self.is_fed():
             self.inner._update(rows)
@@ -120,7 +123,7 @@ def _reader(
             with keeping_generators(sampler):
                 rows = torch.as_tensor(list(_rows_of(sampler, len(data))), device=CPU)
         if isinstance(data, AlignedArrays):
-            return partial(_feed_arrays, data, rows)
+            return partial(_feed_arrays, data, asked.y, rows)
         source = open_rows(data, rows, asked, form)
     if isinstance(asked.x, Iterator) or (counts_steps and source.steps is None):
         why = "can be read only once" if isinstance(asked.x, Iterator) else "may never end"
@@ -132,7 +135,7 @@ def _reader(
     return lambda: deque(source.targets(), maxlen=0)
 
 
-def _feed_arrays(data: AlignedArrays, rows: Rows) -> None:
+def _feed_arrays(data: AlignedArrays, y: Any, rows: Rows) -> None:
     for feed, raw in (pair for pair in data.raw if pair[0].is_fed()):
         chosen, weights = rows, data.weight
         # A target with a weight of 0 may be any placeholder. A label still needs its id.
@@ -144,6 +147,7 @@ def _feed_arrays(data: AlignedArrays, rows: Rows) -> None:
             blocks = read_in_blocks(weights, rows)
             counts = torch.cat([block.reshape(len(block), -1).any(1).cpu() for block in blocks])
             chosen = rows if counts.all() or not counts.any() else torch.as_tensor(rows)[counts]
+        feed.inner._note_targets(y, chosen)
         deque(map(feed, raw.blocks(chosen)), maxlen=0)
 
 

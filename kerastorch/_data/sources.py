@@ -1,7 +1,7 @@
 """Recognising what the user passed as data."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -156,6 +156,8 @@ def _told(source: Source, asked: DataArguments) -> Source:
 
 def indexable(asked: DataArguments, form: BatchFormat) -> Any:
     """Return `AlignedArrays` or a map-style dataset, or `None` for a stream."""
+    if gather := getattr(form.preprocessor, "_gather", None):
+        asked = replace(asked, x=gather(asked.x))
     x, options = asked.x, asked.loader_options or {}
     if not isinstance(options, Mapping) or {"batch_size", "shuffle"} & set(options):
         raise ValueError(

@@ -44,4 +44,6 @@ class Bounds(nn.Module):
 
 
 def within(values: Tensor, bounds: Tensor) -> Tensor:
+    if torch.compiler.is_exporting():  # onnxscript gives two clips of one column the same names.
+        return bounds[0].where(values < bounds[0], bounds[1].where(values > bounds[1], values))
     return values.clamp(bounds[0], bounds[1])

@@ -172,6 +172,13 @@ class Preprocessor:
                 "load saved weights, or call its adapt(data) with the training rows."
             )
 
+    def _gather(self, x: Any) -> Any:
+        """Return a model's whole `x`, as one array or frame if it is rows in a form of our own."""
+        return x
+
+    def _note_targets(self, y: Any, rows: Any) -> None:
+        """Hear, before they are read, which of the targets belong to the rows to adapt to."""
+
     def _default_part(self, batch: Any) -> Any:
         return unpack(batch)[0]
 

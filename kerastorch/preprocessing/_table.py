@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kerastorch._base.messages import check_choice
+from kerastorch._data.raw import RawReader, as_raw
+from kerastorch._data.readers import is_array
 from kerastorch.preprocessing._base import Preprocessor
 from kerastorch.preprocessing._table_records import Column, ColumnInfos, describe_columns
 
@@ -73,16 +75,15 @@ class Table(Preprocessor):
         Args:
             data: A pandas or polars frame, an array, a list of rows or of dicts, or batches.
             part: As for `Preprocessor.adapt`.
-            target: The rows' targets. They show whether spellings such as "Aa" and "aa" are
+            target: The rows' targets, which `fit` passes if it is given arrays. They
+                show whether spellings such as "Aa" and "aa" are
                 different categories. Without them, case counts only in such short or mixed codes.
         """
-        from kerastorch.preprocessing._table_cells import as_frame, is_records
-
         self._target = target
         try:
-            return super().adapt(as_frame(data) if is_records(data) else data, part=part)
+            return super().adapt(self._gather(data), part=part)
         finally:
-            del self._target
+            vars(self).pop("_target", None)
 
     def reset_state(self) -> None:
         self._blocks_seen: list[Any] = []  # A column's kind is a matter of all its cells.
@@ -94,7 +95,7 @@ class Table(Preprocessor):
         from kerastorch.preprocessing._table_cells import joined
 
         frame = joined(vars(self).pop("_blocks_seen"))
-        self._decide(frame, vars(self).get("_target"))
+        self._decide(frame, vars(self).pop("_target", None))
         self.features = [_learn_features(column) for column in self._columns(frame)]
         numbers, ids = self._encoded(frame.iloc[:1])
         self.width, self.n_categories = numbers.shape[1], ids.shape[1]
@@ -109,6 +110,15 @@ class Table(Preprocessor):
     def transform(self, rows: Any) -> Tensor | tuple[Tensor, Tensor]:
         numbers, ids = map(torch.from_numpy, self._encoded(rows))
         return (numbers, ids) if self.categories == "ids" else numbers
+
+    def _gather(self, x: Any) -> Any:
+        from kerastorch.preprocessing._table_cells import is_records
+
+        return self._read(x) if isinstance(x, Mapping) or is_records(x) else x
+
+    def _note_targets(self, y: Any, rows: Any) -> None:
+        if is_array(y := as_raw(y)) and len(y.shape) in (1, 2):
+            self._target = RawReader("y", y).take(torch.as_tensor(rows, device="cpu"))
 
     def _read(self, rows: Any) -> Any:
         from kerastorch.preprocessing._table_cells import as_frame

@@ -66,7 +66,11 @@ def joined(frames: list[pd.DataFrame]) -> pd.DataFrame:
 
 def is_records(table: Any) -> bool:
     is_list = isinstance(table, list | tuple) or getattr(table, "ndim", 0) == 1
-    return is_list and isinstance(next(iter(table), None), Mapping)
+    first = next(iter(table), None) if is_list else None
+    # A dict of nothing but arrays is a batch.
+    return isinstance(first, Mapping) and not all(
+        hasattr(one, "shape") and one.shape for one in first.values()
+    )
 
 
 def _from_polars(column: Any) -> pd.Series:

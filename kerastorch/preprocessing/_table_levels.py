@@ -14,6 +14,7 @@ from scipy import special
 
 from kerastorch.preprocessing._table_cells import Cells, Flags, Floats
 from kerastorch.preprocessing._table_parsing import Rule, tidy
+from kerastorch.preprocessing._text import _splitter
 
 Targets = Callable[[], Floats] | None  # Lazy, since most tables have no spellings to compare.
 MISSING = -1
@@ -22,7 +23,6 @@ LOST_IN_FILES = frozenset("#N/A #NA -NaN -nan <NA> N/A NA NULL NaN None n/a nan 
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII)
 _ISO_DATE = re.compile(r"(\d{4}-\d\d-\d\d)(?:t?(\d\d:\d\d:\d\d)(?:\.0*)?)?")
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}\u2600-\u27bf\U0001f300-\U0001faff]|[^\W{_UNSPACED}]+")
 _BREAK = re.compile(rf"[\s,;|]+|(?<=[{_UNSPACED}])(?=[{_UNSPACED}]{{4}})")
 _CHANCE = 1e-3
 _VOCABULARY, _WORDS_A_ROW = 2000, 100
@@ -46,8 +46,8 @@ def learn_levels(cells: Cells, targets: Targets) -> Rule:
     texts = list(cells.texts)
     if cells.is_number.any():  # pandas reads a long file in parts, so 01 may be 1 in some.
         written = _index(value_of, ((t, t) for t in np.array(texts, object)[~cells.is_number]))
-        for place in np.flatnonzero(cells.is_number):
-            if len(same := written.get(value_of(texts[place]), ())) == 1:
+        for place in np.flatnonzero(cells.is_number).tolist():
+            if len(same := written.get(value_of(texts[place]), set())) == 1:
                 (texts[place],) = same
     lost = {folded(text) for text in texts if text.strip() in LOST_IN_FILES}
     keys = ["" if key in lost else key for key in map(folded, texts)]
@@ -162,7 +162,8 @@ class Levels:
 
 def are_sentences(cells: Cells) -> bool:
     """Say whether the cells have more to tell by their words than as wholes."""
-    rows, lengths = Counter[str](), []
+    rows = Counter[str]()
+    lengths: list[int] = []
     for text, count in zip(cells.texts, cells.counts.tolist(), strict=True):
         if key := folded(text):
             rows[key] += count
@@ -174,7 +175,7 @@ def are_sentences(cells: Cells) -> bool:
 
 
 def _words(text: str) -> set[str]:
-    return set() if text.strip() in LOST_IN_FILES else set(_WORD.findall(tidy(text).casefold()))
+    return set() if text.strip() in LOST_IN_FILES else set(_splitter()(text))
 
 
 def learn_words(cells: Cells) -> Rule:

@@ -53,7 +53,7 @@ _SHAPES = {
 }
 _PUNCTUATION = str.maketrans("\u2212\u2013\u2019", "--'", "\0\u200b\u200e\u200f\ufeff")
 _SWAP = str.maketrans(".,", ",.")
-_TIMES = {"%": 0.01, "k": 1e3, "m": 1e6, "b": 1e9, "bn": 1e9}
+_TIMES = {"k": 1e3, "m": 1e6, "b": 1e9, "bn": 1e9}
 _FEW = 20  # With no more distinct numbers than this, a column may well hold codes.
 _STRAY = 0.05
 
@@ -138,7 +138,7 @@ def _number(text: str) -> tuple[float, float, str] | None:
         if before not in ("", "+", "-") or unit[:1] in ("+", "-"):
             return None
         scale = -1.0 if before == "-" else 1.0
-        if unit == "%" or (is_money and unit in _TIMES):
+        if is_money and unit in _TIMES:
             scale, unit = scale * _TIMES[unit], ""
         unit = unit[:-1] if len(unit) > 2 and unit.endswith("s") else unit
     point, comma = (
@@ -161,11 +161,11 @@ def learn_unit(parsed: Parsed) -> str:
     unit, rows = (totals.most_common(1) or [("", 0)])[0]
     places = [place for place, one in parsed.units.items() if one == unit]
     is_measure = len(places) > _FEW or any(re.search(r"\d[\s.,]", cells.texts[p]) for p in places)
-    return unit if is_measure and 2 * rows > cells.counts @ ~parsed.failed else ""
+    return unit if (is_measure or unit == "%") and 2 * rows > cells.counts @ ~parsed.failed else ""
 
 
 def keep_unit(parsed: Parsed, unit: str) -> Parsed:
-    others = [place for place, one in parsed.units.items() if one not in (unit, "day")]
+    others = [place for place, one in parsed.units.items() if one not in (unit, "day", "%")]
     parsed.first[others] = parsed.second[others] = np.nan
     return parsed
 
@@ -173,7 +173,7 @@ def keep_unit(parsed: Parsed, unit: str) -> Parsed:
 def are_numbers(parsed: Parsed) -> bool:
     """Say whether the cells that are no numbers are slips and remarks, rather than other codes."""
     counts, (strays, digits) = parsed.cells.counts, parsed.strays()
-    distinct, rows = (~parsed.failed).sum(), counts @ (strays | ~parsed.failed)
+    distinct, rows = int((~parsed.failed).sum()), int(counts @ (strays | ~parsed.failed))
     allowed = max(_STRAY * rows, 1)
     if distinct > _FEW:
         return bool(strays.sum() <= min(allowed, distinct / 4))
@@ -208,12 +208,14 @@ def number_values(parsed: Parsed, rule: Rule) -> Floats:
         grouped = ambiguous & (np.abs(parsed.first) > np.abs(parsed.second))
         large = np.abs(parsed.first) <= 10 * rule["largest"]
         small = rule["has_thousandths"] & (np.abs(parsed.second) >= rule["smallest"] / 10)
-        if (unclear := grouped & large & small).any():
-            raise _unclear_number(parsed, unclear, "and training had numbers of both sizes")
-        values = np.where(grouped & (small | ~large & (votes[1] > 0)), parsed.second, values)
+        if (unclear := grouped & (large == small)).any():
+            raise _unclear_number(parsed, unclear, "and the sizes in training do not settle it")
+        values = np.where(grouped & small, parsed.second, values)
         ambiguous &= ~grouped
     if ambiguous.any() and votes[not is_comma] > votes[is_comma] and not rule["is_given"]:
         raise _unclear_number(parsed, ambiguous, "and other cells are not written as in training")
+    if rule["largest"] <= 1 and rule["unit"] != "%":  # Shares, or booleans.
+        values[[place for place, unit in parsed.units.items() if unit == "%"]] /= 100
     return values
 
 
@@ -250,9 +252,9 @@ def parse_dates(cells: Cells, rule: Rule) -> Parsed:
     first, second = both[:, day] + clock
     if rule["format"]:
         given = _to_datetime([text.strip() for text in cells.texts], rule["format"])
-        found = ~np.isnan(given)
-        first[found] = second[found] = given[found]
-        offsets[found] = 0.0 if "%z" in rule["format"].lower() else np.nan
+        fits = ~np.isnan(given)
+        first[fits] = second[fits] = given[fits]
+        offsets[fits] = 0.0 if "%z" in rule["format"].lower() else np.nan
     return Parsed(cells, first, second, offsets=offsets)
 
 
@@ -284,7 +286,7 @@ def _since_1970(moments: Any) -> Floats:
 
 def are_dates(parsed: Parsed) -> bool:
     counts, (strays, digits) = parsed.cells.counts, parsed.strays()
-    distinct, allowed = (~parsed.failed).sum(), max(_STRAY * counts.sum(), 1)
+    distinct, allowed = int((~parsed.failed).sum()), max(_STRAY * len(parsed.cells), 1)
     has_codes = digits.sum() > max(_STRAY * distinct, 1) and counts @ digits > allowed
     return bool(distinct > 2 * strays.sum() and strays.sum() <= allowed and not has_codes)
 
@@ -334,8 +336,8 @@ def learn_zone(cells: Cells, parsed: Parsed | None) -> str | float | None:
     if name := getattr(zone, "key", None) or getattr(zone, "zone", None):
         return str(name)
     if parsed is None:
-        offsets = _since_1970(cells.series) - _since_1970(cells.series.dt.tz_convert("UTC"))
-        parsed = Parsed(cells, *[_since_1970(cells.series)] * 2, offsets=offsets)
+        local, utc = _since_1970(cells.series), _since_1970(cells.series.dt.tz_convert("UTC"))
+        parsed = Parsed(cells, local, local, offsets=(local - utc).round())
     assert parsed.offsets is not None
     known = ~np.isnan(parsed.offsets) & ~parsed.failed
     local, offsets = parsed.values(False)[known], parsed.offsets[known]
@@ -353,7 +355,7 @@ def on_clock(instants: Floats, zone: str | float) -> Floats:
     tz = zone if isinstance(zone, str) else timezone(timedelta(seconds=zone))
     whole = np.floor(np.nan_to_num(instants).clip(-9e9, 9e9))
     moments = pd.to_datetime(whole.astype(np.int64), unit="s", utc=True).tz_convert(tz)
-    return instants + (_since_1970(moments) - whole)
+    return np.asarray(instants + (_since_1970(moments) - whole))
 
 
 def typed_dates(cells: Cells, rule: Rule) -> Floats:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
@@ -29,6 +30,7 @@ from kerastorch.preprocessing._table_records import Column
 
 _KINDS = ("number", "category", "date", "text", "ignore")
 _UNKNOWN = "\0unknown"
+_ANSWERS = {"yes": 1.0, "y": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "f": 0.0}
 _ANY_DATE = (-20 * 365 * DAY, 90 * 365 * DAY)  # For a column of numbers that is said to be dates.
 
 
@@ -36,6 +38,10 @@ def learn(frame: pd.DataFrame, column_types: Any, target: Any) -> list[Rule]:
     names = [name if isinstance(name, str | int) else str(name) for name in frame.columns.tolist()]
     if repeated := frame.columns[frame.columns.duplicated()].tolist():
         raise ValueError(f"Several columns are named {repeated[0]!r}. Give each its own name.")
+    if target is not None and len(target) != len(frame):
+        raise ValueError(
+            f"There are {len(target)} targets for {len(frame)} rows. Pass one for each."
+        )
     asked = _checked_types(column_types, names)
     table = [Cells(name, series) for name, (_, series) in zip(names, frame.items(), strict=True)]
     plain: Targets = None if target is None else cache(lambda: _as_columns(target, len(frame)))
@@ -86,6 +92,13 @@ def _learn(cells: Cells, asked: str | None, targets: Targets) -> tuple[Rule, Flo
     values, is_date = None, asked == "date" or "%" in (asked or "")
     if not asked and cells.numbers is not None:
         is_date = parsing.are_compact_dates(cells.numbers)
+        # 987 and 1.234 side by side: whole numbers that are larger than all with a fraction.
+        thousands = _may_be_thousands(cells.numbers)
+        above = np.unique(cells.numbers[cells.numbers > thousands.max(initial=99)])
+        if len(thousands) and len(above) >= 5 and above.max() < 1000:
+            raise _lost_thousands(
+                cells, thousands[0], f"If not, pass column_types={{{cells.name!r}: 'number'}}."
+            )
     if asked in (None, "number", *NUMBER_FORMATS) and not is_date:
         values = _learn_numbers(cells, rule, asked, targets)
     if values is None and (is_date or not (asked or rule["kind"])):
@@ -98,6 +111,23 @@ def _learn(cells: Cells, asked: str | None, targets: Targets) -> tuple[Rule, Flo
     if values is None and not rule["kind"]:
         rule["kind"] = "text" if are_sentences(cells) else "category"
     return rule, values
+
+
+def _may_be_thousands(values: Floats) -> Floats:
+    """Return the fractions, if they all look as 12.345 does where the point marks thousands."""
+    sizes = np.abs(values[np.isfinite(values)])
+    parts = sizes[sizes % 1 > 0]
+    if len(parts) < 5 or parts.min() < 1 or parts.max() >= 1000 or (parts.round(3) != parts).any():
+        return parts[:0]
+    return parts if (parts.round(2) != parts).mean() > 0.7 else parts[:0]
+
+
+def _lost_thousands(cells: Cells, example: float, otherwise: str) -> ValueError:
+    return ValueError(
+        f"Column {cells.name!r} holds {example}, where it seems that the point marked thousands "
+        "and was read as a decimal point. Use read_csv(path, thousands='.', decimal=','). "
+        f"{otherwise}"
+    )
 
 
 def _learn_numbers(cells: Cells, rule: Rule, asked: str | None, targets: Targets) -> Floats | None:
@@ -206,8 +236,8 @@ def _why_unused(rule: Rule, values: Floats) -> str:
 
 def _as_columns(target: Any, rows: int) -> Floats:
     """Return an indicator for each of the commonest classes, or numbers without their outliers."""
-    columns = []
-    for _, series in pd.DataFrame(np.asarray(target).reshape(rows, -1)).iloc[:, :8].items():
+    array, columns = np.asarray(target.cpu().double() if torch.is_tensor(target) else target), []
+    for _, series in pd.DataFrame(array.reshape(rows, -1)).iloc[:, :8].items():
         counts = series.value_counts()
         if series.dtype.kind in "fiu" and len(counts) > 8:
             columns.append(series.clip(*series.quantile([0.01, 0.99])).fillna(series.median()))
@@ -291,20 +321,30 @@ def _numbers(cells: Cells, rule: Rule) -> Floats:
         return np.asarray(cells.series.to_numpy() / np.timedelta64(1, "D"))
     if (values := cells.numbers) is None:
         parsed = parsing.keep_unit(parsing.parse_numbers(cells), rule["unit"])
+        if rule["is_whole"] and rule["largest"] == 1:
+            answers = np.array([_ANSWERS.get(folded(text), np.nan) for text in cells.texts])
+            parsed.first = parsed.second = np.where(parsed.failed, answers, parsed.values(False))
         _check_kind(parsed, rule)
         return parsing.number_values(parsed, rule)[cells.places]
     finite = values[np.isfinite(values)]
-    # Two ways in which pandas changes a number, and the number that it gives looks sound.
+    # In these ways a file changes a number into another that looks sound.
+    is_odd = rule["smallest"] > 1 or (rule["largest"] > 10 and len(finite) >= 20)
+    if rule["unit"] == "%" and is_odd and (finite % 1).any() and np.abs(finite).max() <= 1:
+        raise ValueError(
+            f"Column {cells.name!r} held percentages in training, and seems to hold shares "
+            f"such as {finite[0]} now. Multiply it by 100."
+        )
     if rule["unit"] == "day" and (np.abs(finite) > 1000 * max(rule["largest"], 1)).any():
         raise ValueError(
             f"Column {cells.name!r} held durations in training, and holds {finite.max():g} now, "
             "which cannot be days. Write JSON with date_format='iso', or use pandas.to_timedelta."
         )
-    if rule["decimal"] == "," and rule["is_whole"] and (finite % 1).any():
-        raise ValueError(
-            f"Column {cells.name!r} holds {finite[finite % 1 > 0][0]}, but in training a point "
-            f"marked thousands. Read it as text: read_csv(path, dtype={{{cells.name!r}: str}})."
-        )
+    if rule["is_whole"] and rule["largest"] >= 1000:
+        parts = np.abs(finite[finite % 1 > 0])
+        is_sure = rule["decimal"] == "," or parts.max(initial=0) < rule["smallest"] / 10
+        is_sure &= bool(((parts >= 1) & (parts.round(3) == parts)).all())
+        if len(parts if is_sure else _may_be_thousands(finite)):
+            raise _lost_thousands(cells, parts[0], "Training had only whole numbers.")
     return values
 
 

@@ -137,7 +137,7 @@ class Storable(BaseEstimator):  # type: ignore[misc]
             return
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "estimator.h5")).write_bytes(state[_AS_FILE])
-            vars(self).update(vars(self.load(path)))
+            self.__dict__.update(vars(self.load(path)))
 
     def _check_fitted(self) -> None:
         check_is_fitted(self)

@@ -1,5 +1,6 @@
 """The tabular estimators' side of `preprocessing.Table`: what was read, and what is used of it."""
 
+import importlib.util
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.validation import validate_data
 
+from kerastorch._base.files import as_path, atomic_write
 from kerastorch._migrations.tables import upgrade_table
 from kerastorch.preprocessing import Table
 from kerastorch.preprocessing._table_records import Column, ColumnInfos, describe_columns
@@ -14,6 +16,7 @@ from kerastorch.sklearn._estimator import TorchEstimator
 from kerastorch.sklearn._inputs import DatasetRows, Inputs
 from kerastorch.sklearn._rows import Rows, check_some_weight
 from kerastorch.sklearn._tabular_encoding import Encoding, used_columns
+from kerastorch.typing import PathLike
 
 
 @dataclass
@@ -39,12 +42,42 @@ class TableEstimator(TorchEstimator):
         self._check_fitted()
         return describe_columns(self._table.rules)
 
+    def export(self, path: PathLike) -> None:
+        """Write an ONNX file, which goes from the columns to the answer without torch.
+
+        Each column that is used is an input of one axis, under its name, or "x0", "x1" and so on.
+        Numbers are float64, and so are dates, as seconds since 1970. NaN is missing. Categories are
+        strings, and "" is missing. The outputs are "prediction", or "label" and "probabilities".
+
+        Args:
+            path: A file's path or a URL, which ends in ".onnx".
+        """
+        used = {name: one.kind for name, one in self.columns_.items() if one.used}
+        if (path := as_path(path)).suffix.lower() != ".onnx":
+            raise ValueError(
+                f"A tabular estimator exports to .onnx, but the name is {path.name!r}. For a file "
+                "that kerastorch loads, use save('model.h5')."
+            )
+        if texts := {name: "ignore" for name, kind in used.items() if kind == "text"}:
+            raise ValueError(
+                f"The columns {list(texts)} are free text, which ONNX cannot split into words as "
+                f"predict does. Fit with column_types={texts}, or use save('model.h5')."
+            )
+        if not used:
+            raise ValueError(f"No column is used, so a file would have no input:\n{self.columns_}")
+        if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+            raise ImportError("Exporting to .onnx needs `pip install onnx onnxscript onnxruntime`.")
+        from kerastorch.sklearn._tabular_export import write_onnx
+
+        with atomic_write(path) as temporary:
+            write_onnx(self, temporary)
+
     def __getstate__(self) -> dict[str, Any]:
         return _with_plain_table(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        upgrade_table(vars(self))
+        upgrade_table(self.__dict__)
         if isinstance(vars(self).get("_table"), dict):
             stored, self._table = vars(self)["_table"], Table()
             self._table.column_types, self._table.rules = stored["column_types"], stored["rules"]
@@ -57,7 +90,7 @@ class TableEstimator(TorchEstimator):
         used = used_columns(self._encoding)
         for place, rule in enumerate(self._table.rules):
             if rule["used"] and place not in used:
-                rule |= {"used": False, "reason": "too few training rows differ or agree in it"}
+                rule |= {"used": False, "reason": "its values hardly repeat, or hardly vary"}
 
     def _check_x(self, X: Any, reset: bool) -> Any:
         if isinstance(X, DatasetRows) and isinstance(X._parts(0)[0], dict):

@@ -66,7 +66,7 @@ def european(text):
         lambda v: f"{-v:.2f}-" if v < 0 else f"{v:.2f}",
         lambda v: f"{v:.2f}".replace("-", "\u2212").replace("1", "\uff11"),
         lambda v: f"-£{-v}" if v < 0 else f"£{v}",
-        lambda v: f"{v * 100:.0f}%",
+        lambda v: f"{v} %",
         lambda v: f"${v / 1000:.5f}K",
         lambda v: Decimal(str(v)),
         lambda v: v if v > 1e6 else f"{v:,}",
@@ -122,10 +122,24 @@ def test_an_ambiguous_column_is_refused_with_the_type_that_settles_it(cells, typ
     assert read(adapted(cells, typed), cells)[0] == first
 
 
-def test_the_sizes_in_training_settle_a_later_separator():
+def test_thousands_that_read_csv_took_for_fractions_are_refused_and_true_fractions_are_not():
+    counts = np.random.default_rng(0).integers(100, 4000, 60)
+    misread = through_csv(frame([european(f"{one:,}") for one in counts])).x
+    with pytest.raises(ValueError, match="thousands='.'.*column_types={'x': 'number'}"):
+        adapted(misread)
+    assert read(adapted(misread, "number"), misread) == misread.tolist()
+    weights = np.random.default_rng(0).lognormal(3, 1, 60).round(3).tolist()
+    for cells in (weights, [*weights, *[999] * 9], [0.005, *weights, *range(500, 510)]):
+        assert read(adapted(cells), cells) == cells
+    assert read(adapted(counts), [1500.5, 250.25]) == [1500.5, 250.25]
+
+
+def test_the_sizes_in_training_settle_what_a_later_cell_means():
     assert read(adapted(AMOUNTS), ["1,234"]) == [1234]
+    assert [read(adapted([0, top]), ["45%"])[0] for top in (0.9, 90)] == [0.45, 45]
+    assert read(adapted([True, False]), ["Yes", "no", "TRUE"]) == [1, 0, 1]
     assert read(adapted([0.1234, 2.5]), ["1,234"]) == [1.234]
-    with pytest.raises(ValueError, match="'1,234'.*both sizes"):
+    with pytest.raises(ValueError, match="'1,234'.*sizes in training"):
         read(adapted([0.1234, 2500.0]), ["1,234"])
 
 
@@ -137,6 +151,9 @@ def test_the_sizes_in_training_settle_a_later_separator():
         (["see note", *AMOUNTS], ["12 kg"], "such as '12 kg'"),
         (["1,234.5", "7.5"], ["1.234", "12,5"], "not written as in training"),
         (["1.234.567", "1.234"], [12.345], "marked thousands"),
+        (np.arange(500, 90_000, 99), [12.345], "marked thousands"),
+        (np.arange(0, 90_000, 99), (np.arange(1001, 9000, 99) / 1000), "marked thousands"),
+        (["45%", "7%"], [0.45], "percentages"),
         (pd.to_timedelta([1, 2], "D"), [86_400_000], "durations"),
         (DAYS, ["03/04/2024"], "column_types={'x': '%d/%m/%Y'}"),
         (DAYS, [7], "held dates"),
