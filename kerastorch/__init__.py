@@ -24,6 +24,7 @@ from kerastorch._checks.findings import Finding
 from kerastorch._devices.device import capabilities as device_capabilities
 from kerastorch._model import Model
 from kerastorch._rate_finder import RateSweep
+from kerastorch._report import Comparison, Report, compare
 from kerastorch._saving import LoadError
 
 load_model = Model.load
@@ -31,12 +32,15 @@ _migrations.install()
 
 __version__ = "0.2.0"
 __all__ = [
+    "Comparison",
     "Every",
     "Finding",
     "LoadError",
     "Model",
     "RateSweep",
+    "Report",
     "callbacks",
+    "compare",
     "device_capabilities",
     "exceptions",
     "load_model",

@@ -37,6 +37,7 @@ from kerastorch._families.keras_layers import is_keras_layer
 from kerastorch._migrations import Retired
 from kerastorch._migrations.attributes import rename_hidden
 from kerastorch._rate_finder import RateSweep, find_learning_rate
+from kerastorch._report import Report, make_report
 from kerastorch._saving import SavedModel, weight_lists
 from kerastorch._spawning import fit_on_workers
 from kerastorch._summary import summary_of
@@ -534,11 +535,13 @@ class Model:
         *,
         loader_options: Options = None,
         pad_value: float | None = None,
+        layer: str | None = None,
     ) -> Outputs:
         """Return the module's output for each sample of `x`, in order, as NumPy.
 
         No activation is added: a module that ends in a linear layer gives logits. `pad_value`
-        pads lengths that vary between batches. Caches and scalars are left out.
+        pads lengths that vary between batches. Caches and scalars are left out. `layer` is the
+        dotted name of a submodule, whose output is then returned in place of the module's.
 
         Example:
             >>> Model(torch.nn.Linear(3, 2)).predict(torch.zeros(5, 3), verbose=0).shape
@@ -546,11 +549,11 @@ class Model:
         """
         steps = as_count(steps)
         is_plain = verbose == 0 and batch_size is steps is None and callbacks is None
-        is_plain = is_plain and loader_options is None and pad_value is None
+        is_plain = is_plain and loader_options is None and pad_value is layer is None
         if is_plain and (output := _assembly(self).predict_few(x, joins=True)) is not None:
             return output
         data = DataArguments(x=x, batch_size=batch_size, loader_options=loader_options)
-        return _assembly(self).predict(data, verbose, steps, callbacks, None, pad_value)
+        return _assembly(self).predict(data, verbose, steps, callbacks, None, pad_value, layer)
 
     def predict_proba(
         self,
@@ -609,11 +612,59 @@ class Model:
         steps: int | None = None,
         *,
         loader_options: Options = None,
+        layer: str | None = None,
     ) -> Iterator[Outputs]:
         """Yield each batch's output as NumPy, for results that are too large or ragged to join."""
         steps = as_count(steps)
         data = DataArguments(x=x, batch_size=batch_size, loader_options=loader_options)
-        return _assembly(self).iterate(data, steps)
+        return _assembly(self).iterate(data, steps, layer=layer)
+
+    def report(
+        self,
+        x: Data,
+        y: Data | None = None,
+        *,
+        by: Any = None,
+        sample_weight: Data | None = None,
+        batch_size: int | None = None,
+        verbose: Verbose = "auto",
+        max_inputs: int = 32,
+        loader_options: Options = None,
+        check_finite: bool = True,
+    ) -> Report:
+        """Evaluate, and keep each row's outcome, to show where and how the model is wrong.
+
+        Args:
+            x: Any data that `evaluate` takes. A shuffled loader is read in its dataset's order.
+            y: The targets, as for `evaluate`.
+            by: Each row's group, for `slices`: one value a row, or the name of a column of `x`. A
+                dict of such values, a frame or a list of names groups by all of them together.
+            sample_weight: As for `evaluate`. It also weighs classes, thresholds and plots.
+            batch_size: Rows in each forward pass. Leave it out if `x` yields batches.
+            verbose: 0 shows no progress.
+            max_inputs: How many of the worst rows keep a copy of their input.
+            loader_options: Arguments of the `DataLoader` that reads a `Dataset`.
+            check_finite: False lets NaN and infinity in the data through.
+
+        Returns:
+            A `Report` on the classification, multi-label and regression outputs.
+
+        Example:
+            >>> model = Model(torch.nn.PReLU())
+            >>> model.compile("adam", "mse")
+            >>> model.report([1.0, 2.0, 3.0], [1.0, 5.0, 2.0], verbose=0).worst(1)
+               target  prediction  loss input
+            1     5.0         2.0   9.0   2.0
+        """
+        data = DataArguments(
+            x=x,
+            y=y,
+            sample_weight=sample_weight,
+            batch_size=batch_size,
+            loader_options=loader_options,
+            check_finite=check_finite,
+        )
+        return make_report(_assembly(self), data, by, verbose, max_inputs)
 
     def train_on_batch(
         self,

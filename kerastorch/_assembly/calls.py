@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from kerastorch import _checks, _fast
 from kerastorch._assembly.adapting import AsGiven, unadapted_if_untrained
 from kerastorch._assembly.labels import by_class_id
+from kerastorch._assembly.layer_output import output_of_layer
 from kerastorch._assembly.schedule_free import ScheduleFree
 from kerastorch._assembly.sharded import ShardedStep, check_settings
 from kerastorch._base.layers import activation_size, has_large_activations
@@ -150,12 +151,14 @@ class Assembly:
         callbacks: Any,
         probabilities: Probabilities | None = None,
         pad_value: float | None = None,
+        layer: str | None = None,
     ) -> Any:
         learner, hooks = self.learner, CallbackList(callbacks)
         display = Display(verbose, learner.strategy.workers.rank)
         if steps is None:
             asked.allows_large_batches = self._may_predict_in_bulk
-        predictor, source = self.predictor(asked, steps, learner.strategy_for_call(), probabilities)
+        strategy = learner.strategy_for_call()
+        predictor, source = self.predictor(asked, steps, strategy, probabilities, layer)
         rows = source.rows if steps is None else None
         joiner = Joiner(rows, learner.module, learner.family.takes_samples, pad_value)
         batches = islice(source.batches(), steps)
@@ -189,12 +192,12 @@ class Assembly:
         return joiner.result()
 
     def iterate(
-        self, asked: DataArguments, steps: int | None, alone: bool = False
+        self, asked: DataArguments, steps: int | None, alone: bool = False, layer: str | None = None
     ) -> Iterator[Any]:
         strategy = (
             self.learner.strategy.without_workers() if alone else self.learner.strategy_for_call()
         )
-        predictor, source = self.predictor(asked, steps, strategy)
+        predictor, source = self.predictor(asked, steps, strategy, layer=layer)
         return loops.iterate(predictor, islice(source.batches(), steps))
 
     def predictor(
@@ -203,20 +206,24 @@ class Assembly:
         steps: int | None,
         strategy: Strategy,
         probabilities: Probabilities | None = None,
+        layer: str | None = None,
     ) -> tuple[Predictor, Source]:
         check_count("steps", steps, optional=True)
         asked, form = self.format(asked, strategy, "predict_step")
         form.inputs_only = True
         source, module = open_source(asked, form), self.learner.module
         function = self.model.predict_step
-        if not (self.overrides("predict_step") or isinstance(self.learner.strategy, Sharded)):
+        if layer is not None:
+            found = self.base.get_layer(self.model, layer)
+            function = output_of_layer(function, module, layer, found)
+        elif not (self.overrides("predict_step") or isinstance(self.learner.strategy, Sharded)):
             function = _fast.with_channels_last(module, function)
         if probabilities is not None:
             function = _checks.watching_activations(function, module, probabilities.guessed)
         strategy.synchronize(self.learner.modules().values())
         explain = _checks.explain_failure
         convert: Callable[[Any, int], Any] | None = probabilities
-        if convert is None and asked.is_raw and scalers_of(self.learner):
+        if convert is None and layer is None and asked.is_raw and scalers_of(self.learner):
             convert = TargetUnits(self.learner).predicted
         function = in_module_units(self.learner, function)
         return Predictor(self.learner, strategy, function, convert, explain), source

@@ -87,11 +87,19 @@ class ClassIds(Probabilities):
         names = self._learner.class_names
         if (one := preprocessor_of(head, self._learner.target_preprocessor)) is not None:
             ids = one.inverse(torch.from_numpy(ids))
-        elif not names and (given := self._config(head, "id2label")):
-            names = [given[key] for key in sorted(given)]
-            names = [] if names == [f"LABEL_{index}" for index in range(len(names))] else names
+        else:
+            names = known_names(self._learner, head)
         is_named = names and head.name not in self._multi_label and ids.dtype.kind == "i"
         return np.array(names)[ids] if is_named and ids.max(initial=0) < len(names) else ids
+
+
+def known_names(learner: Learner, head: Head) -> list[str]:
+    """Return the classes of the training images, or of a Hugging Face model's configuration."""
+    given = getattr(getattr(learner.module, "config", None), "id2label", None)
+    if learner.class_names or not given or head.name is not None:
+        return learner.class_names
+    names = [given[key] for key in sorted(given)]
+    return [] if names == [f"LABEL_{index}" for index in range(len(names))] else names
 
 
 def _bare(name: str | None) -> Head:

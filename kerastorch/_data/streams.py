@@ -2,7 +2,7 @@
 
 import numbers
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain, islice
@@ -110,6 +110,7 @@ class KerasSequence:
 
 class Stream(Source):
     is_training = False  # Only then are datasets told the epoch: validation may share them.
+    on_inputs: Callable[[Any], object] = type  # Is shown each batch's, before any preprocessor.
 
     def __init__(self, data: Iterable[Any], form: BatchFormat, sharded: bool = False) -> None:
         self.data, self.form, self._sharded = data, form, sharded
@@ -194,6 +195,7 @@ class Stream(Source):
                 "rather than batches. Wrap it: DataLoader(data, batch_size=32)."
             )
         frames = self.form.frames
+        self.on_inputs(x)
         x = map_paired(preprocess, self.form.preprocessor, x, "x")
         y = map_paired(preprocess, self.form.target_preprocessor, y, "y")
         x, y = as_tensors("x", x, frames), as_tensors("y", y, frames)

@@ -184,23 +184,42 @@ class TargetUnits:
     def terms(self, y_pred: Any, y: Any, weight: Any, size: int) -> list[Term]:
         """Stand in for `Objective.terms`."""
         assert self._objective is not None
-        own = self.heads_in_target_units()
         if not (self._is_checked or torch.compiler.is_compiling()):
             self._is_checked = (
                 self.restored(y_pred, size) is not None
             )  # Or only predict would fail.
+        if not (pairs := self.for_losses(y_pred, y, size)):
+            return self._objective.terms(y_pred, y, weight, size)
+        each = ((head, pairs.get(head.name, (y_pred, y))) for head in self._heads)
+        return [term for head, pair in each for term in head.terms(*pair, weight, size)]
+
+    def for_losses(self, y_pred: Any, y: Any, size: int) -> dict[str | None, tuple[Any, Any]]:
+        """Return the output and the targets for each loss whose units are not the step's."""
+        own = self.heads_in_target_units()
         others = [
             head for head in self._scaled() if any(head is one for one in own) != self._as_given
         ]
         if not others:
-            return self._objective.terms(y_pred, y, weight, size)
+            return {}
         converted = (
             self.restored(y_pred, size, _forward if self._as_given else _inverse),
             _convert(_forward if self._as_given else _as_given, self.scalers, y),
         )
-        pairs = [converted if any(h is one for one in others) else (y_pred, y) for h in self._heads]
-        each = zip(self._heads, pairs, strict=True)
-        return [term for head, pair in each for term in head.terms(*pair, weight, size)]
+        return {head.name: converted for head in others}
+
+    def for_metrics(
+        self, y_pred: Any, y: Any, size: int, back: Convert = _as_given
+    ) -> tuple[Any, Any]:
+        """Return the step's output and targets in the target's units."""
+        if self._as_given:
+            return y_pred, y
+        y_pred = self.restored(y_pred, size, lambda one, values: one.inverse(_widen(values)))
+        return y_pred, _convert(lambda one, values: back(one, _widen(values)), self.scalers, y)
+
+
+def _widen(values: Tensor) -> Tensor:
+    """In float32, a large mean would swallow the errors."""
+    return to_float64(values.detach())
 
 
 def _rows(x: Any) -> int:
@@ -218,9 +237,5 @@ class RescalingTracker(Tracker):
         self._back = _inverse if is_plain else _as_given
 
     def measure(self, y_pred: Any, y: Any, weight: Any, size: int, is_filler: bool) -> None:
-        def widen(values: Tensor) -> Tensor:  # In float32, a large mean would swallow the errors.
-            return to_float64(values.detach())
-
-        y_pred = self.units.restored(y_pred, size, lambda one, values: one.inverse(widen(values)))
-        y = _convert(lambda one, values: self._back(one, widen(values)), self.units.scalers, y)
-        super().measure(y_pred, y, map_tensors(widen, weight), size, is_filler)
+        y_pred, y = self.units.for_metrics(y_pred, y, size, self._back)
+        super().measure(y_pred, y, map_tensors(_widen, weight), size, is_filler)
