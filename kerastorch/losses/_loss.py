@@ -1,6 +1,8 @@
 """The base of every loss class, and the adapter through which `compile` uses one."""
 
 from dataclasses import replace
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,7 +12,12 @@ from kerastorch._devices.precision import at_least_float32
 from kerastorch.losses._base import LossAdapter, Term, has_threshold, reduced
 from kerastorch.losses._functions import FunctionLoss
 from kerastorch.losses._keras_arguments import check_dtype, checked_reduction
-from kerastorch.losses._order import check_call_order, check_probabilities, checks_order
+from kerastorch.losses._order import (
+    check_call_order,
+    check_probabilities,
+    checks_order,
+    target_first_by_name,
+)
 from kerastorch.losses._spec import Kind, OutputSpec, Scale, align, spread
 
 EPSILON = 1e-7  # Keras's.
@@ -50,6 +57,12 @@ class Loss(nn.Module):
     _as_keras = True  # In `compile` it has Keras's habits, and ignores from_logits.
     _is_preset = False  # It was made from a string, so it reads the output as `compile` says.
     _smooths = False  # It takes `compile`'s label_smoothing, unless it is as in Keras.
+    _output_first = False  # The names of the parameters of `call` say so.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if isinstance(call := vars(cls).get("call"), FunctionType):
+            cls._output_first = target_first_by_name(partial(call, None)) is False
 
     def __init__(self, name: str | None = None, reduction: Reduction = MEAN, dtype: Any = None):
         super().__init__()
@@ -68,7 +81,8 @@ class Loss(nn.Module):
         if type(self).call is Loss.call:
             values, kept = self._direct_values(y_true, y_pred)
         else:
-            values, kept = self.call(y_true, y_pred), None
+            pair = (y_pred, y_true) if self._output_first else (y_true, y_pred)
+            values, kept = self.call(*pair), None
         weight = None
         if sample_weight is not None:
             weight = torch.as_tensor(sample_weight, dtype=values.dtype, device=values.device)
@@ -197,7 +211,7 @@ class ClassLoss(LossAdapter):
             loss._is_preset, loss._as_keras, self.label = True, False, f"The loss {preset!r}"
         self._own_call = None
         if type(loss).call is not Loss.call:
-            self._own_call = FunctionLoss(loss.call, f"{self.label}.call", target_first=True)
+            self._own_call = FunctionLoss(loss.call, f"{self.label}.call", not loss._output_first)
         self.keras, self.takes_trees = loss._as_keras, self._own_call is not None
         has_choice = getattr(loss, "from_logits", None) is not None and preset is None
         self.fixed_scale = self.keras or has_choice or self.takes_trees

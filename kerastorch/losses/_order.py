@@ -15,8 +15,8 @@ from kerastorch.losses._trials import Trial, agree_when_swapped
 # How clearly a word names the target (above 0) or the prediction (below). A word for the role
 # outweighs a word for the content, as in `pred_labels` and `target_probs`.
 _WORDS = {
-    2: "true truth groundtruth gt gold target tgt targ teacher yt",
-    1: "label lbl actual real observed obs expected reference ref",
+    2: "true truth groundtruth gt gold target tgt targ teacher desired ideal yt",
+    1: "label lbl actual real observed obs expected correct reference ref",
     -1: "output out logit prob proba probability probabilities logprob score",
     -2: "pred predict predicted prediction hat estimate estimated est forecast recon "
     "reconstruction reconstructed student yp yh",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kerastorch._devices.precision import at_least_float32
+from kerastorch.losses._order import target_first_by_name
 from kerastorch.losses._resolve import name_of
 from kerastorch.losses._spec import OutputSpec, differ_by_a_column
 from kerastorch.metrics._base import SumMetric, total_and_count
@@ -54,9 +55,13 @@ class Sum(_OfValues):
 
 
 class MeanMetricWrapper(SumMetric):
-    """The mean of `fn(y_true, y_pred, **kwargs)`, which returns one value a sample."""
+    """The mean of `fn(y_true, y_pred, **kwargs)`, which returns one value a sample.
+
+    If the names of its parameters put the output first, it gets the output first.
+    """
 
     _per_sample, _masks_nan, _weighs_entries = False, False, True
+    _output_first = False
 
     def __init__(
         self, fn: Callable[..., Any], name: str | None = None, dtype: Any = None, **kwargs: Any
@@ -65,11 +70,13 @@ class MeanMetricWrapper(SumMetric):
         if not callable(fn):
             raise TypeError(f"fn must be a function of (y_true, y_pred), but got {fn!r}.")
         self._function, self._options = fn, kwargs
+        self._output_first = target_first_by_name(fn) is False
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         if differ_by_a_column(y_pred, y_true):
             y_true = y_true.reshape(y_pred.shape)
-        found = self._function(y_true, y_pred, **self._options)
+        pair = (y_pred, y_true) if self._output_first else (y_true, y_pred)
+        found = self._function(*pair, **self._options)
         values = torch.as_tensor(found, device=y_pred.device).detach()
         if not values.ndim:
             if weight is not None:
