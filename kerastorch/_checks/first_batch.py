@@ -188,6 +188,11 @@ class FirstBatch(Checks):
             inspection.check_span(head, span)
             if other and other.spans and not other._custom_step and self._sees_targets:
                 inspection.check_span(head, other.spans[index])
+        for head in self._objective.losses if self._training else ():
+            if head.guessing and not (inspection.classifies(head) or self._purpose.module_loss):
+                output, target = head.output(y_pred), head.target(y)
+                if isinstance(output, Tensor) and isinstance(target, Tensor):
+                    inspection.check_function(head, output, target)
         for head in self._objective.losses if self._sees_targets else ():
             inspection.check_ctc_labels(head, y_pred, self._targets)
         self._bounded, self._inspected = list(map(copy.copy, self.heads)), True

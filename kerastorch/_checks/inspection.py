@@ -3,15 +3,18 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from kerastorch.losses._ctc import CTC, check_lengths
 from kerastorch.losses._heads import Head
 from kerastorch.losses._spec import OutputSpec
+from kerastorch.losses._trials import Trial
 
 # Autograd nodes that only rearrange, convert or bound their input.
 _PASSING = (
@@ -92,6 +95,37 @@ def check_activation(head: Head, output: Tensor, activations: Activations | None
         head.checked = True
         return
     raise ValueError(f"{message} If it is meant, pass from_logits=True to compile().")
+
+
+def check_function(head: Head, output: Tensor, target: Tensor) -> None:
+    """Refuse a user's loss that hands a softmax or a sigmoid to a torch loss that takes logits."""
+    assert head.loss is not None
+    if (source := _last_operation(output)) not in ("softmax", "sigmoid"):
+        return
+    trial = Trial(partial(_loss_of_logits_in, head), False, target, output)
+    if isinstance(name := trial.result(), str):
+        raise ValueError(
+            f"{head.loss.label} passes the module's output to {name}, which takes logits, but it "
+            f"comes straight from a {source}, so the loss would barely fall. Remove the final "
+            f"{source}. If it is meant, pass from_logits=True to compile()."
+        )
+
+
+def _loss_of_logits_in(head: Head, output: Tensor, target: Tensor) -> str | None:
+    """Return the name of torch's loss of logits that gets `output` itself, or a view of it."""
+    found, version = [], _version(output)
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func in (F.cross_entropy, F.binary_cross_entropy_with_logits) and args:
+                is_output = args[0].data_ptr() == output.data_ptr()
+                found.extend([func.__name__] if is_output and _version(output) == version else [])
+            return func(*args, **(kwargs or {}))
+
+    assert head.loss is not None
+    with Watch():
+        head.loss.term(output, target, None, head.spec, len(output))
+    return next(iter(found), None)
 
 
 def _axes(target: Tensor) -> int:

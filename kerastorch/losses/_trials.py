@@ -116,6 +116,16 @@ class Trial:
         slopes: Any = self.run(y_true, y_pred, _Sandbox(0), True) if gradient else _FAILED
         return [*leaves(result), *([] if slopes is _FAILED else slopes)]
 
+    def result(self) -> Any:
+        """Return what the function gives, or `None` if it fails."""
+        result = self.run(self.y_true, self.y_pred, _Sandbox(0))
+        return None if result is _FAILED else result
+
+    def gradient(self) -> Tensor | None:
+        """Return the result's gradient with respect to the output. `None` if it fails."""
+        slopes = self.run(self.y_true, self.y_pred, _Sandbox(0), True)
+        return None if slopes is _FAILED else slopes[0]
+
     def run(self, y_true: Any, y_pred: Any, sandbox: _Sandbox, gradient: bool = False) -> Any:
         tensors = (leaf for leaf in leaves(self.y_pred) if isinstance(leaf, Tensor))
         device = next((tensor.device for tensor in tensors), CPU)
