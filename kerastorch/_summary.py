@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from kerastorch._base.messages import check_count
 from kerastorch._base.tree import leaves, map_tensors
 from kerastorch._base.undo import dry_run
 from kerastorch._engine.learner import Learner
+from kerastorch._families.keras_layers import children_of, weights_of
 
 
 @dataclass(slots=True)
@@ -26,6 +27,9 @@ def summary_of(
     learner: Learner, run: Callable[[Any, bool], None], example: Any, depth: int | None
 ) -> str:
     """`run` predicts on a batch, raw or not. With no `example`, it is like the last fit's."""
+    if example is not None and not learner.family.is_built:
+        run(example, True)  # Keras cannot take a layer's weights back.
+        learner.sync_frozen()
     if example is not None:
         return summarize(learner.module, lambda: run(example, True), depth)
     if learner.inputs is not None:
@@ -74,18 +78,24 @@ def _record_calls(module: nn.Module, run: Callable[[], object]) -> dict[nn.Modul
 
     def record(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         calls[layer].shapes.append(_shape(output))
-        if not any(child in calls for child in layer.modules() if child is not layer):
+        if not any(child in calls for child in _parts(layer)[1:]):
             # An in-place layer or a view returns memory that is already counted.
             given = {_address(tensor) for tensor in _tensors(inputs)}
             calls[layer].output_bytes += _bytes(
                 tensor for tensor in _tensors(output) if _address(tensor) not in given
             )
 
-    for layer in module.modules():
-        if not isinstance(layer, torch.jit.ScriptModule):  # These refuse hooks.
-            layer.register_forward_hook(record)
-    run()
+    with ExitStack() as undo:
+        for layer in _parts(module):
+            if not isinstance(layer, torch.jit.ScriptModule):  # These refuse hooks.
+                undo.enter_context(layer.register_forward_hook(record))
+        run()
     return calls
+
+
+def _parts(layer: nn.Module) -> list[nn.Module]:
+    inner = (part for _, child in children_of(layer) for part in _parts(child))
+    return list(dict.fromkeys([layer, *inner]))
 
 
 def _text(module: nn.Module, calls: dict[nn.Module, _Calls] | None, depth: int | None) -> str:
@@ -96,7 +106,7 @@ def _text(module: nn.Module, calls: dict[nn.Module, _Calls] | None, depth: int |
         first, *others = list(dict.fromkeys(shapes)) or [""]
         if len(shapes) > 1 and not others:
             first += f" x{len(shapes)}"
-        held = list(layer.parameters(recurse=collapsed))
+        held = weights_of(layer, recurse=collapsed)
         rows.append([label, first, _count_cell(held, counted), _trainable_cell(held)])
         rows += [["", shape, "", ""] for shape in others[:3]]
         if others[3:]:
@@ -109,7 +119,7 @@ def _layers(
 ) -> Iterator[tuple[str, nn.Module, bool]]:
     yield "  " * level + label, layer, level == depth
     if level != depth:
-        for name, child in layer.named_children():
+        for name, child in children_of(layer):
             yield from _layers(child, f"{name} ({type(child).__name__})", level + 1, depth)
 
 
@@ -138,7 +148,7 @@ def _table(rows: list[list[str]], with_shapes: bool) -> list[str]:
 
 
 def _totals(module: nn.Module, calls: dict[nn.Module, _Calls] | None) -> Iterator[str]:
-    known = [parameter for parameter in module.parameters() if not is_lazy(parameter)]
+    known = [parameter for parameter in weights_of(module) if not is_lazy(parameter)]
     groups: dict[str, list[Any]] = {
         "Total parameters": known,
         "Trainable parameters": [parameter for parameter in known if parameter.requires_grad],

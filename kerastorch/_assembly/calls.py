@@ -313,6 +313,7 @@ class Assembly:
             )
         inputs = replace(data, shuffle=False, training=False)
         next(self.iterate(inputs, 1, alone=True), None)
+        self.learner.family.is_built = True  # Even if it has a layer that it never calls.
 
     def format(
         self, asked: DataArguments, strategy: Strategy, method: str
@@ -346,9 +347,10 @@ class Assembly:
         if method != "predict_step":
             form.without_missing = self.learner.compiled().objective.without_missing
         if family.takes_labels and method != "predict_step":
-            loss = self.learner.compiled().objective.losses[0].loss
             is_ours = not self.overrides(method, "compute_loss")
-            form.reads_labels = is_ours and loss is not None and not loss.takes_trees
+            form.reads_labels = is_ours and not self.learner.compiled().objective.module_loss
+        if method == "train_step":
+            form.trained_targets = partial(_trained_targets, self.learner)
         form.activations = partial(activation_size, self.learner.module)
         form.checks_weights = method != "predict_step" and not self.overrides(method)
         second = islice(family.signature.parameters.values(), 1, 2)
@@ -390,6 +392,12 @@ class Assembly:
         finally:
             display.close()
             hooks.release()
+
+
+def _trained_targets(learner: Learner, batch: Batch) -> Any:
+    """Return the targets that training sees, which in a graph may be only a few."""
+    purpose = Pass(True, False, False, learner.compiled().objective.ignored())
+    return learner.family_for(batch.x).scored(batch.x, batch.y, None, batch.weight, purpose)[0]
 
 
 def _weigh_batch(weights: ClassWeights, batch: Batch) -> None:

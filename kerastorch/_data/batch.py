@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -71,6 +72,7 @@ class BatchFormat:
     target_key: str | None = None
     key_required: bool = False  # False when the key is only remembered from an earlier fit.
     reads_labels: bool = False  # For lack of targets, the input "labels" is the target too.
+    trained_targets: Callable[[Batch], Any] = attrgetter("y")
     inputs_only: bool = False
     check_finite: bool = False
     checks_weights: bool = False  # A step of the user's may want any third entry.

@@ -181,7 +181,7 @@ class Stream(Source):
             for generator in self.generators:
                 undo.callback(generator.set_state, generator.get_state())
             for item in self.data:
-                yield self.read(item).y
+                yield self.form.trained_targets(self.read(item))
 
     def read(self, item: Any) -> Batch:
         """Take one of the stream's items apart, still on the CPU."""

@@ -38,9 +38,15 @@ class TrainableFlags:
         self.show(module, frozen)
         return True
 
+    def parts(self) -> list[nn.Module]:
+        """Return the layers that have had a flag."""
+        return list(self._seen)
+
     def _is_new(self, part: nn.Module) -> bool:
         flag = part.__dict__.get("trainable")
-        return type(flag) is bool and self._seen.get(part) is not flag
+        if flag is np.True_:  # Unless it follows a False, it is the one that `show` has set.
+            return self._seen.get(part) is False
+        return (type(flag) is bool or flag is np.False_) and self._seen.get(part) is not flag
 
     def show(self, module: nn.Module, frozen: set[str]) -> None:
         """Make each flag say what holds now, so that it means the same in a copy or a file."""

@@ -3,7 +3,7 @@
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from kerastorch._base.files import LoadError
 from kerastorch._base.layers import BATCH_NORMS, LAZY_IMAGE_CONVOLUTIONS, first_parameter
 from kerastorch._base.tree import leaves, named_leaves, with_leaves
 from kerastorch._data.batch import BatchFormat
@@ -39,6 +40,10 @@ from kerastorch.regularizers._penalty import Penalty, penalty_for
 
 T = TypeVar("T")
 _PLAIN = (torch.Tensor, tuple, list, dict)  # Any file can hold these.
+_OF_WEIGHTS = (
+    *("optimizer", "learning_rate", "weight_decay", "optimizer_options"),
+    *("scheduler", "scheduler_interval", "regularizers"),
+)
 
 
 @dataclass
@@ -157,6 +162,8 @@ class Learner(TrainingRecord):
         again = partial(Learner.compile, settings=settings, construct=construct, check=check)
         settings = replace(settings, **moved_arguments(vars(settings)))
         settings.check()
+        if not self.family.is_built:  # These need the weights, and come with the second compile.
+            settings = replace(settings, **dict.fromkeys(_OF_WEIGHTS))
         objective, module = Objective(settings, self.family), self.module
         check(objective)
         strategy = strategy_for(self.device, settings.precision, self.strategy.workers, module)
@@ -205,7 +212,8 @@ class Learner(TrainingRecord):
         self.sync_frozen()
         if self.run is not None:
             self.note_training()
-        freeze(self.module, patterns, self.frozen, on)
+        if patterns := self.family.set_frozen(patterns, on):
+            freeze(self.module, patterns, self.frozen, on)
         self.flags.show(self.module, self.frozen)
         self.family.sync_weights(frozen_by_us=True)
         self._follow_frozen()
@@ -213,11 +221,34 @@ class Learner(TrainingRecord):
     def sync_frozen(self) -> None:
         """Obey what has been set on the layers themselves, such as `layer.trainable = False`."""
         self.family.sync_weights()
-        if self.flags.obey(self.module, self.frozen):
-            self._follow_frozen()
+        self.obey_flags()
         if self.compile_again is not None and self.family.is_built and self.run is None:
             again, self.compile_again = self.compile_again, None
+            rate = self.setup and self.setup.updater.rate_asked
             again(self)
+            if rate is not None:
+                self.compiled().updater.set_rate(rate)
+
+    def obey_flags(self, *_: object) -> None:
+        if self.flags.obey(self.module, self.frozen):
+            self._follow_frozen()
+
+    def obeying_flags(self, step: Callable[[Any], T], batch: Any) -> T:
+        """Run a step of the user's, which may switch a layer's flag just before it calls it."""
+        with ExitStack() as undo:
+            for part in self.flags.parts():
+                if not isinstance(part, torch.jit.ScriptModule):  # These refuse hooks.
+                    undo.enter_context(part.register_forward_pre_hook(self.obey_flags))
+            return step(batch)
+
+    def check_built(self) -> None:
+        """Refuse to load into layers that have yet to make their weights."""
+        self.sync_frozen()
+        if not self.family.is_built:
+            raise LoadError(
+                "The module's Keras layers have no weights yet to load into. Begin the network "
+                "with keras.Input, or call model.predict on one sample first."
+            )
 
     def _follow_frozen(self) -> None:
         parts = dict(self.module.named_modules()) if self.resting else {}

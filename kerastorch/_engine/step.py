@@ -178,6 +178,8 @@ class Step:
         function = self.model.train_step if self.training else self.model.test_step
         if self.learner.family.why_eager and not self.options.is_default:
             function = partial(self._in_mode, function)  # The step may call the module itself.
+        if self.training and not self.options.is_default and self.learner.flags.parts():
+            function = partial(self.learner.obeying_flags, function)
         with self.strategy.precision.autocast(caches=self.options.is_default):
             if batch.is_filler:  # Its rows must not count in the metrics that the step keeps.
                 with self.tracker.attributes.borrowed():
@@ -239,7 +241,9 @@ class Step:
         self._decides_shift = False
         if any(map(is_tokens, leaves(y))):
             for head in self.objective.losses:
-                decide_shift(head, self.learner.family.predicts_next_token(), x, y, y_pred)
+                metrics = [one.metric for one in self.objective.metrics if one.head is head]
+                is_causal = self.learner.family.predicts_next_token()
+                decide_shift(head, is_causal, x, y, y_pred, any(m._per_sample for m in metrics))
 
     def total(self, loss: Any, logs: bool = True) -> Any:
         """Return what `compute_loss` gave as one number: it may be a mapping of terms."""
@@ -303,6 +307,8 @@ class Step:
                 value = self.total(loss() if callable(loss) else loss, logs=False)
             return value, self.parts_of(value)
 
+        if not (self.options.is_default or torch.compiler.is_compiling()):
+            self.learner.obey_flags()
         self.checks.before_update(loss)
         if updater.needs_closure and updater.searches(names):
             if not callable(loss):

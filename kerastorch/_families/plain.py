@@ -5,7 +5,7 @@ The other families subclass this one, and each overrides only where its library 
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
 
@@ -172,6 +172,10 @@ class Family:
 
     def after_update(self) -> None:
         pass
+
+    def set_frozen(self, patterns: Sequence[str], on: bool) -> Sequence[str]:
+        """Freeze or thaw what only the library knows by name, and return the other patterns."""
+        return patterns or ["*"]
 
     def sync_weights(self, frozen_by_us: bool = False) -> None:
         """Agree with the library on which weights exist and train."""

@@ -153,6 +153,7 @@ def load_weights(learner: Learner, path: PathLike, strict: bool = True) -> list[
     content = weight_files.read(path)
 
     def change() -> list[str]:
+        learner.check_built() if strict else learner.sync_frozen()
         with undone_on_error(module):
             skipped, left_out = assign(module, content.weights, path, strict, content.left_out)
             skipped += _take_preprocessors(
@@ -184,6 +185,7 @@ def load_into(
             "weights into this one, use load_weights(path)."
         )
     learner = subject.learner
+    learner.lock.exclusive(learner.check_built)
     decoder = Decoder(as_path(path), custom_objects, learner.device)
     if "module" in decoder:
         return learner.lock.exclusive(restore, subject, decoder)

@@ -96,6 +96,7 @@ class Edits:
                 vars(owners[owner]).pop(name, None)
             elif kind == "attribute":
                 vars(owners[owner])[name] = value
+        learner.family.sync_weights(frozen_by_us=True)
         for name in self.schedules:
             updater.drivers[name].follow_edit()
         asked, rate = updater.rate_asked, get_rate(updater.optimizers[updater.names[0]])

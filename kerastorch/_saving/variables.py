@@ -97,6 +97,7 @@ def put_back(subject: SavedModel, saved: Mapping[str, Any], same_run: bool) -> N
         if isinstance(owner, nn.Module):
             for key, parameter in owner.named_parameters(recurse=False):
                 parameter.requires_grad = trainable.get(key, parameter.requires_grad)
+    subject.learner.family.sync_weights(frozen_by_us=True)
 
 
 def digest(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """A module's `state_dict` as a list of NumPy arrays, as Keras hands weights round."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -9,9 +9,13 @@ from numpy.typing import NDArray
 from torch import nn
 
 from kerastorch._devices import shards
+from kerastorch._families.keras_layers import is_keras_layer
 
 
 def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    if is_keras_layer(module):  # Its state_dict has seeds, and a weight once for each level.
+        weights = enumerate(cast(Any, module).weights)
+        return {f"{place}_{weight.name}": weight.value for place, weight in weights}
     tensors = {k: v for k, v in module.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
     if any(map(nn.parameter.is_lazy, tensors.values())):
         raise ValueError("The module has lazy layers with no weights yet. Call predict() once.")

@@ -187,3 +187,97 @@ def test_a_copy_trains_on_as_the_original_does(clone):
         torch.manual_seed(0)
         one.fit(X, Y, 16, 1, 0, shuffle=False)
     torch.testing.assert_close(other.module.state_dict(), model.module.state_dict())
+
+
+def two_heads(as_list):
+    ids = keras.Input((5,), dtype="int32")
+    embedded = L.Embedding(9, 3, mask_zero=True)(ids)
+    tags = L.Dense(1, name="tags")(embedded)
+    size = L.Dense(1, name="size")(L.GlobalAveragePooling1D()(embedded))
+    return keras.Model(ids, [tags, size] if as_list else {"tags": tags, "size": size})
+
+
+@pytest.mark.parametrize("form", ["dicts", "lists", "a list by its layers' names"])
+def test_each_of_several_outputs_has_its_own_mask(form):
+    ids = np.random.randint(1, 9, (16, 5)) * (np.arange(5) < np.random.randint(1, 6, (16, 1)))
+    y = {"tags": (ids[..., None] - 5.0).astype("float32"), "size": Y[:16]}
+    y, loss = ([*y.values()], ["mse"] * 2) if form == "lists" else (y, dict.fromkeys(y, "mse"))
+    reference, net = twins(lambda: two_heads(form != "dicts"), ids)
+    found = []
+    for library, one in ((keras, reference), (kt, kt.Model(net))):
+        one.compile(library.optimizers.SGD(0.1), loss)
+        found.append(one.fit(ids, y, 16, 3, verbose=0, shuffle=False).history["loss"])
+    assert found[1] == pytest.approx(found[0], rel=1e-4)
+
+
+def test_what_is_asked_of_a_network_with_no_weights_yet_holds_once_it_has_them():
+    found = []
+    for start in (True, False):
+        keras.utils.set_random_seed(0)
+        net = sequential(0.3, start)
+        model = kt.Model(net)
+        model.compile("adam", "mse", weight_decay={"*bias": 0}, regularizers={"*gamma": "l2"})
+        model.learning_rate = 0.05
+        model.freeze(net.layers[0].name)
+        model.summary(X[:1], print_fn=str) if start else model.predict(X[:1], verbose=0)
+        torch.manual_seed(0)
+        found.append(model.fit(X, Y, 16, 2, 0, shuffle=False).history)
+        assert len(net.trainable_weights) == 4
+    assert found[1] == found[0]
+    assert found[1]["learning_rate"] == [0.05] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*unbuilt")
+def test_a_layer_that_is_never_called_does_not_keep_the_rest_from_training():
+    net = nn.Linear(4, 1)
+    net.spare = L.Dense(1)
+    model = kt.Model(net)
+    model.compile("adam", "mse", learning_rate=0.1)
+    first, *_, last = model.fit(X, Y, 16, 3, 0).history["loss"]
+    assert last < first
+
+
+def test_loading_into_a_network_with_no_weights_yet_says_what_to_do(tmp_path):
+    model, lazy = built(), kt.Model(sequential(0.3, start=False))
+    model.save_weights(tmp_path / "a.h5")
+    with pytest.raises(kt.LoadError, match="predict on one sample"):
+        lazy.load_weights(tmp_path / "a.h5")
+    lazy.predict(X[:1], verbose=0)
+    lazy.load_weights(tmp_path / "a.h5")
+    np.testing.assert_equal(lazy.predict(X, verbose=0), model.predict(X, verbose=0))
+
+
+@pytest.mark.filterwarnings("ignore::kerastorch.exceptions.FileWarning")
+@pytest.mark.parametrize("makers", [(partly_frozen, sequential), (sequential, partly_frozen)])
+def test_a_file_says_which_layers_train(tmp_path, makers):
+    reference, net = twins(makers[0])
+    kt.Model(net).save(tmp_path / "a.h5")
+    assert_trains_as_keras(reference, kt.Model(makers[1]()).load(tmp_path / "a.h5"))
+
+
+def test_single_weights_and_layers_by_their_keras_names_can_be_frozen():
+    reference, net = twins(sequential)
+    reference.layers[1].trainable = False
+    reference.layers[0].bias.trainable = reference.layers[3].bias.trainable = False
+    model = kt.Model(net)
+    model.freeze("*bias")
+    model.freeze(net.layers[1].name)
+    assert_trains_as_keras(reference, model)
+
+
+def test_the_list_of_weights_is_keras_own():
+    reference, model = sequential(0.3), built()
+    model.set_weights(reference.get_weights())
+    np.testing.assert_equal(model.get_weights(), reference.get_weights())
+    np.testing.assert_equal(model.module.get_weights(), reference.get_weights())
+
+
+@pytest.mark.parametrize("start", [True, False])
+def test_the_summary_has_a_row_for_each_layer(start):
+    net, texts = sequential(0.3, start), []
+    kt.Model(net).summary(X[:2], print_fn=texts.append)
+    rows = {line.split()[0]: line for line in texts[0].splitlines()}
+    for layer, width in zip(net.layers, (6, 6, 6, 1), strict=True):
+        assert f"(2, {width})" in rows[layer.name]
+        assert not layer.weights or f" {layer.count_params()} " in rows[layer.name]
+    assert f"Total parameters: {net.count_params()} " in texts[0]

@@ -170,6 +170,33 @@ def test_a_named_loss_on_a_causal_model_scores_the_next_token(hf, wrap, given):
     assert model.fit(*data, verbose=0).history["loss"] == [pytest.approx(expected, rel=1e-5)]
 
 
+def at_each_position(logits, labels):
+    return F.cross_entropy(logits.mT, labels)
+
+
+def at_the_next_position(logits, labels):
+    return F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+
+
+@pytest.mark.parametrize(
+    "loss", ["cross_entropy", kt.losses.Focal(gamma=0), at_each_position, at_the_next_position]
+)
+@pytest.mark.parametrize("noise", [False, True])
+def test_so_does_any_loss_of_classes_even_if_some_inputs_are_hidden(hf, loss, noise):
+    net, labels = llama(hf), torch.randint(2, 12, (4, 6))
+    nn.init.normal_(net.lm_head.weight)
+    ids = labels.where(torch.arange(6) != 2, 1) if noise else labels
+    expected = net(ids, labels=labels).loss.item()
+    for data in ((ids, labels), ({"input_ids": ids, "labels": labels}, None)):
+        assert compiled(net, "sgd", loss).evaluate(*data, 2, 0) == pytest.approx(expected, 1e-5)
+
+
+def test_a_function_that_shifts_for_itself_cannot_leave_the_metrics_unshifted(hf):
+    ids = torch.randint(12, (4, 6))
+    with pytest.raises(ValueError, match="shifts the labels itself"):
+        compiled(llama(hf), "sgd", at_the_next_position, ["perplexity"]).fit(ids, ids, verbose=0)
+
+
 def bart_decoder(hf):
     sizes = {"decoder_layers": 1, "decoder_ffn_dim": 2, "vocab_size": 12, "d_model": 16}
     return hf.BartForCausalLM(hf.BartConfig(**sizes)), pad(sentences())
@@ -503,6 +530,37 @@ def test_training_sees_only_the_train_mask_and_validation_sees_every_node(geomet
     assert_same_weights(net, reference)
     assert history["loss"] == [pytest.approx(first)]
     assert history["val_loss"] == [pytest.approx(score(slice(None)).item())]
+
+
+def test_a_class_with_no_weight_does_not_lift_the_train_mask(geometric):
+    graph, net = stock.graphs(by_node=True)[1], geometric.nn.GCN(3, 4, 2, 2)
+    graph.train_mask, graph.y = torch.arange(9) < 4, torch.arange(9) % 2
+    losses = F.cross_entropy(net(graph.x, graph.edge_index), graph.y, reduction="none")
+    model = compiled(net, "sgd", "cross_entropy")
+    history = model.fit(graph, "y", class_weight={0: 0}, verbose=0).history
+    assert history["loss"] == [pytest.approx((losses * graph.y)[:4].mean().item())]
+
+
+def test_balanced_class_weights_count_only_the_training_nodes(geometric):
+    graph, net = stock.graphs(by_node=True)[1], geometric.nn.GCN(3, 4, 2, 2)
+    graph.train_mask, graph.y = torch.arange(9) < 4, (torch.arange(9) > 1).long()
+    expected = F.cross_entropy(net(graph.x, graph.edge_index)[:4], graph.y[:4]).item()
+    model = compiled(net, "sgd", "cross_entropy")
+    history = model.fit(graph, "y", class_weight="balanced", verbose=0).history
+    assert history["loss"] == [pytest.approx(expected)]
+
+
+def test_a_train_mask_is_never_dropped_for_unlabelled_nodes_or_for_holding_indices(geometric):
+    graph = stock.graphs(by_node=True)[1]
+    model = compiled(geometric.nn.GCN(3, 4, 2, 2), "sgd", "cross_entropy")
+    graph.train_mask = torch.arange(4)
+    with pytest.raises(ValueError, match="index_to_mask"):
+        model.fit(graph, "y", verbose=0)
+    graph.train_mask, graph.y[8] = torch.arange(9) < 4, -100
+    with pytest.raises(ValueError, match="unlabelled"):
+        model.fit(graph, "y", verbose=0)
+    graph.y = graph.y.where(graph.train_mask, -100)
+    model.fit(graph, "y", verbose=0)
 
 
 def test_a_graph_with_no_training_node_adds_nothing(geometric):
