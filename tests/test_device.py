@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import kerastorch as kt
-from kerastorch._data import columns
+from kerastorch._data import readers
 from kerastorch._devices.device import Capabilities
 from tests.workers import scenarios
 
@@ -117,6 +117,6 @@ def test_data_that_is_moved_to_the_device_whole_trains_as_data_that_is_not(monke
     (x, y, _), net = scenarios.data(500), scenarios.network()
     in_pieces = trained(net, "cpu", x.float().numpy(), y.tolist())
     monkeypatch.setattr(Capabilities, "has_room_for", lambda self, size: True)
-    monkeypatch.setattr(columns, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(readers, "BLOCK_BYTES", 1000)
     whole = trained(net, "cpu", x.float().numpy(), y.tolist())
     torch.testing.assert_close(whole.get_weights(), in_pieces.get_weights(), rtol=0, atol=0)

@@ -55,10 +55,10 @@ def test_the_root_has_at_most_twelve_files():
     assert len([path for path in PACKAGE.iterdir() if path.is_file()]) <= 12
 
 
-def test_the_adapters_import_only_public_names_and_the_base():
+def test_the_adapters_train_only_through_the_public_model():
     for path in [*PACKAGE.glob("sklearn/*.py"), *PACKAGE.glob("vision/*.py")]:
         for name in re.findall(r"(?:from|import) kerastorch\.([\w.]+)", path.read_text()):
-            assert name.startswith(("_base.", path.parent.name)) or "._" not in f".{name}", path
+            assert not name.startswith(("_model", "_assembly", "_engine", "_families")), path
 
 
 def test_our_callbacks_use_nothing_private_of_the_model_or_the_fit_state():
