@@ -163,7 +163,8 @@ class Learner(TrainingRecord):
         settings = replace(settings, **moved_arguments(vars(settings)))
         settings.check()
         if not self.family.is_built:  # These need the weights, and come with the second compile.
-            settings = replace(settings, **dict.fromkeys(_OF_WEIGHTS))
+            later: dict[str, Any] = dict.fromkeys(_OF_WEIGHTS)
+            settings = replace(settings, **later)
         objective, module = Objective(settings, self.family), self.module
         check(objective)
         strategy = strategy_for(self.device, settings.precision, self.strategy.workers, module)
@@ -224,7 +225,7 @@ class Learner(TrainingRecord):
         self.obey_flags()
         if self.compile_again is not None and self.family.is_built and self.run is None:
             again, self.compile_again = self.compile_again, None
-            rate = self.setup and self.setup.updater.rate_asked
+            rate = self.setup.updater.rate_asked if self.setup else None
             again(self)
             if rate is not None:
                 self.compiled().updater.set_rate(rate)
