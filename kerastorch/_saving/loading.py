@@ -159,6 +159,8 @@ def load_weights(learner: Learner, path: PathLike, strict: bool = True) -> list[
             skipped += _take_preprocessors(
                 learner, content.preprocessors, path, strict, not skipped
             )
+        if content.columns and not skipped:  # Else it is another network, for other data.
+            learner.columns = dict(content.columns)
         if left_out:  # The rest differs from the network that such a file is put into.
             kept = _real_keys(module, {*left_out, *skipped})
             learner.untouched = kept if learner.untouched is None else kept & learner.untouched

@@ -19,6 +19,7 @@ from kerastorch._saving.tensors import to_bytes
 
 # The keys under which other tools' formats hold what is ours.
 _LEFT_OUT, _NOTE, _CHECKSUMS = "kerastorch.left_out", "kerastorch.note", "kerastorch.checksums"
+_COLUMNS = "kerastorch.columns"
 # This one is among the weights, so that a reader that would do without it refuses the file.
 _PREPROCESSORS = "kerastorch.preprocessors"
 
@@ -31,6 +32,7 @@ class WeightFile(NamedTuple):
     note: Any = None  # Such as a checkpoint's score: whatever JSON holds.
     remark: str | None = None  # What else another tool's checkpoint has.
     preprocessors: Mapping[str, Any] = {}  # By place: each one's "class" and "state".
+    columns: Mapping[str, list[str]] = {}  # By place: those of the frames that it was trained on.
 
 
 def write(content: WeightFile, suffix: str, local: Path) -> bool:
@@ -42,6 +44,8 @@ def write(content: WeightFile, suffix: str, local: Path) -> bool:
             encoder.add("left_out", list(content.left_out))
         if content.preprocessors:
             _add_preprocessors(encoder, content.preprocessors)
+        if content.columns:
+            encoder.add("columns", dict(content.columns))
         encoder.add("note", content.note)
         encoder.write(local)
         return encoder.is_plain()
@@ -104,7 +108,8 @@ def _read(path: Location) -> WeightFile:
                 ours = getattr(weights, "_metadata", {})
                 left_out = _keys(ours.get(_LEFT_OUT, {}).get("keys", []))
                 note = json.loads(ours.get(_NOTE, {}).get("json", "null"))
-            return WeightFile(weights, left_out, note, remark)
+                columns = _columns(ours.get(_COLUMNS, {}))
+            return WeightFile(weights, left_out, note, remark, columns=columns)
         decoder = PlainDecoder(path, file=file)
     with container.reading(path):
         try:
@@ -115,7 +120,9 @@ def _read(path: Location) -> WeightFile:
             ) from None
         _keys(list(weights))
         left_out = _keys(decoder.get("left_out")) if "left_out" in decoder else []
-        return WeightFile(weights, left_out, decoder.get("note"), None, preprocessors_in(decoder))
+        columns = _columns(decoder.get("columns")) if "columns" in decoder else {}
+        note, preprocessors = decoder.get("note"), preprocessors_in(decoder)
+        return WeightFile(weights, left_out, note, None, preprocessors, columns)
 
 
 def read_note(path: Location) -> Any:
@@ -136,6 +143,10 @@ def _keys(value: Any) -> list[str]:
     return [expect(key, str) for key in expect(value, list)]
 
 
+def _columns(value: Any) -> dict[str, list[str]]:
+    return {expect(place, str): _keys(names) for place, names in expect(value, dict).items()}
+
+
 def _write_torch(content: WeightFile, local: Path) -> None:
     weights: Any = content.weights
     # On the CPU, so that a bare torch.load works on any machine. Tied weights stay one.
@@ -145,6 +156,8 @@ def _write_torch(content: WeightFile, local: Path) -> None:
         weights._metadata[_LEFT_OUT] = {"keys": list(content.left_out)}
     if content.note is not None:
         weights._metadata[_NOTE] = {"json": json.dumps(content.note, default=float)}
+    if content.columns:
+        weights._metadata[_COLUMNS] = dict(content.columns)
     with local.open("wb") as file:
         torch.save(weights, file)
 
@@ -160,6 +173,7 @@ def _write_safetensors(content: WeightFile, local: Path) -> None:
         storages.add(storage)
     checksums = {_label(key, one): zlib.crc32(to_bytes(one)) for key, one in tensors.items()}
     ours = {_LEFT_OUT: list(content.left_out) or None, _NOTE: content.note, _CHECKSUMS: checksums}
+    ours[_COLUMNS] = content.columns or None
     metadata = {
         k: json.dumps(value, default=float) for k, value in ours.items() if value is not None
     }
@@ -179,7 +193,8 @@ def _read_safetensors(local: Path, path: Location) -> WeightFile:
             if expected is not None and expected != zlib.crc32(to_bytes(tensor)):
                 raise ValueError(f"the checksum of {key}, in its metadata, is wrong")
         left_out = _keys(json.loads(metadata.get(_LEFT_OUT, "[]")))
-        return WeightFile(weights, left_out, json.loads(metadata.get(_NOTE, "null")))
+        note, columns = (json.loads(metadata.get(key, "null")) for key in (_NOTE, _COLUMNS))
+        return WeightFile(weights, left_out, note, columns=_columns(columns or {}))
 
 
 def _label(key: str, tensor: Tensor) -> str:

@@ -52,7 +52,9 @@ def save_weights(
                 "no parameter requires a gradient. Unfreeze what was trained, or save all weights."
             )
         weights.update({key: shards.whole(value) for key, value in weights.items()})
-        content = WeightFile(weights, left_out, note, preprocessors=learner.preprocessor_states())
+        content = WeightFile(
+            weights, left_out, note, None, learner.preprocessor_states(), learner.columns
+        )
         return weight_files.write(content, path.suffix.lower(), local)
 
     if not gate.write(learner, path, fill):

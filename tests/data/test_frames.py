@@ -194,3 +194,11 @@ def test_ids_arrive_whole_without_floats_and_large_amounts_may_be_rounded():
         torch.testing.assert_close(model.predict(pd.DataFrame(frame), verbose=0), rows)
     amounts = pd.DataFrame({"income": np.random.randint(10**9, size=1000), "rate": 0.5})
     assert np.array_equal(kt.Model(Echo()).predict(amounts, verbose=0), amounts.to_numpy("float32"))
+
+
+@pytest.mark.parametrize("name", ["a.weights.h5", "a.pt", "a.safetensors", "whole.h5"])
+def test_weights_bring_their_columns_to_a_new_model(tmp_path, name):
+    model, other = trained(), kt.Model(nn.Linear(3, 2))
+    (model.save if name == "whole.h5" else model.save_weights)(tmp_path / name)
+    other.load_weights(tmp_path / name)
+    torch.testing.assert_close(other.predict(X[[*"cab"]], verbose=0), expected(model))
