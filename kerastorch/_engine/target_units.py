@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kerastorch import metrics
 from kerastorch._base.tree import describe, leaves, map_leaves, map_tensors, with_batch_axis
 from kerastorch._devices.precision import at_least_float32
 from kerastorch._devices.transfer import to_float64
@@ -14,10 +15,13 @@ from kerastorch._engine.learner import Learner
 from kerastorch._engine.tracker import Tracker
 from kerastorch.losses._base import Term
 from kerastorch.losses._heads import Head
-from kerastorch.metrics import MeanAbsoluteError, MeanSquaredError, R2Score, RootMeanSquaredError
 from kerastorch.preprocessing import Preprocessor, Standardize
 
 Convert = Callable[[Preprocessor, Tensor], Tensor]
+_BY_ERROR = (  # The metrics that stay the same when outputs and targets are both shifted.
+    *(metrics.MeanAbsoluteError, metrics.MeanSquaredError, metrics.RootMeanSquaredError),
+    *(metrics.MAE, metrics.MSE, metrics.RMSE, metrics.R2, metrics.R2Score),
+)
 _LINKS: dict[Any, Callable[[Tensor], Tensor]] = {
     None: lambda values: values,
     "exp": torch.exp,
@@ -137,6 +141,9 @@ class TargetUnits:
         gaussians = [head for head in self._heads if head.loss and head.loss.has_variance]
         self._has_variance = len(self._heads) == 1 and bool(gaussians)
         self._is_checked = False
+        own = self.heads_in_target_units()
+        # Those whose loss needs other units than the step has.
+        self._others = [h for h in self._scaled() if any(h is one for one in own) != as_given]
 
     def scaler_of(self, head: Head) -> Any:
         return preprocessor_of(head, self.scalers)
@@ -185,9 +192,8 @@ class TargetUnits:
         """Stand in for `Objective.terms`."""
         assert self._objective is not None
         if not (self._is_checked or torch.compiler.is_compiling()):
-            self._is_checked = (
-                self.restored(y_pred, size) is not None
-            )  # Or only predict would fail.
+            self.restored(y_pred, size)  # An output that does not fit must not wait for predict.
+            self._is_checked = True
         if not (pairs := self.for_losses(y_pred, y, size)):
             return self._objective.terms(y_pred, y, weight, size)
         each = ((head, pairs.get(head.name, (y_pred, y))) for head in self._heads)
@@ -195,17 +201,13 @@ class TargetUnits:
 
     def for_losses(self, y_pred: Any, y: Any, size: int) -> dict[str | None, tuple[Any, Any]]:
         """Return the output and the targets for each loss whose units are not the step's."""
-        own = self.heads_in_target_units()
-        others = [
-            head for head in self._scaled() if any(head is one for one in own) != self._as_given
-        ]
-        if not others:
+        if not self._others:
             return {}
         converted = (
             self.restored(y_pred, size, _forward if self._as_given else _inverse),
             _convert(_forward if self._as_given else _as_given, self.scalers, y),
         )
-        return {head.name: converted for head in others}
+        return {head.name: converted for head in self._others}
 
     def for_metrics(
         self, y_pred: Any, y: Any, size: int, back: Convert = _as_given
@@ -232,10 +234,16 @@ class RescalingTracker(Tracker):
     def __init__(self, tracker: Tracker, units: TargetUnits) -> None:
         vars(self).update(vars(tracker))
         self.units = units
-        by_error = MeanAbsoluteError | MeanSquaredError | RootMeanSquaredError | R2Score
-        is_plain = all(isinstance(one.metric, by_error) for one in self.metrics)
-        self._back = _inverse if is_plain else _as_given
+        by_error = all(type(one.metric) in _BY_ERROR for one in self.metrics)
+        self._back, self._scale = _inverse if by_error else _as_given, None
+        # The mean cancels in an error. Leaving it out takes a tenth off a small step.
+        if by_error and type(scaler := units.scalers) is Standardize and scaler.width == 1:
+            self._scale = scale if 1e-9 < (scale := scaler.scale.item()) < 1e9 else None
 
     def measure(self, y_pred: Any, y: Any, weight: Any, size: int, is_filler: bool) -> None:
-        y_pred, y = self.units.for_metrics(y_pred, y, size, self._back)
-        super().measure(y_pred, y, map_tensors(_widen, weight), size, is_filler)
+        if self._scale is not None and type(y_pred) is Tensor and type(y) is Tensor:
+            y_pred, y = at_least_float32(y_pred.detach()) * self._scale, y * self._scale
+        else:
+            y_pred, y = self.units.for_metrics(y_pred, y, size, self._back)
+            weight = map_tensors(_widen, weight)
+        super().measure(y_pred, y, weight, size, is_filler)

@@ -142,22 +142,23 @@ class Standardize(Preprocessor):
 
     def _operands(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """Return `values` as floats, and in their dtype the mean, its remainder and the scale."""
+        key = (values.ndim, values.dtype, values.device)
+        mean, rest, scale = vars(self).get("_placed", {}).get(key) or self._place(values, key)
+        values = values if values.dtype is mean.dtype else values.to(mean.dtype)
+        return values, mean, None if mean.dtype is torch.float64 else rest, scale
+
+    def _place(self, values: Tensor, key: Any) -> list[Tensor]:
         is_traced = torch.compiler.is_compiling()
         is_wide = values.dtype in (torch.float64, torch.int64, torch.int32)
         is_wide = is_wide and (is_traced or capabilities(values.device).float64)
-        dtype, axes = torch.float64 if is_wide else torch.float32, self._axes(values)
-        sizes = dict(zip(axes, self.mean.shape, strict=False))
+        dtype = torch.float64 if is_wide else torch.float32
+        sizes = dict(zip(self._axes(values), self.mean.shape, strict=False))
         shape = tuple(sizes.get(axis, 1) for axis in range(values.ndim))
-        key = (shape, dtype, values.device)
-        if (parts := vars(self).get("_placed", {}).get(key)) is None:
-            mean, scale = torch.from_numpy(self.mean.copy()), torch.from_numpy(self.scale.copy())
-            # Float32 would round a large mean by more than a small spread.
-            parts = [mean, mean - mean.to(dtype), scale]
-            parts = [part.to(dtype).reshape(shape) for part in parts]
-            if is_traced:
-                parts = [part.to(values.device) for part in parts]
-            else:
-                with torch.inference_mode(False):  # Or training could not use them later.
-                    parts = self._placed[key] = [send(one.clone(), values.device) for one in parts]
-        mean, rest, scale = parts
-        return values.to(dtype), mean, None if is_wide else rest, scale
+        mean, scale = torch.from_numpy(self.mean.copy()), torch.from_numpy(self.scale.copy())
+        # Float32 would round a large mean by more than a small spread.
+        parts = [part.to(dtype).reshape(shape) for part in (mean, mean - mean.to(dtype), scale)]
+        if is_traced:
+            return [part.to(values.device) for part in parts]
+        with torch.inference_mode(False):  # Or training could not use them later.
+            self._placed[key] = [send(part.clone(), values.device) for part in parts]
+        return self._placed[key]
