@@ -3,9 +3,10 @@
 from typing import Any
 
 _ANY_NUMBER = {"smallest": 0.0, "largest": 1e300, "is_whole": False, "has_thousandths": True}
+_ANY_DATE = {"span": (0.0, 3e9), "century": -365 * 86_400.0}
 _DETAILS: dict[str, dict[str, Any]] = {
     "number": {"decimal": None, "is_given": False, "unit": "", **_ANY_NUMBER},
-    "date": {"format": None, "month_first": None, "zone": None, "span": (0.0, 3e9)},
+    "date": {"format": None, "month_first": None, "zone": None, **_ANY_DATE},
     # Only levels that repeated were kept, so none may be a number though most cells were.
     "category": {"spellings": {}, "takes_numbers": True},
     "ignore": {},

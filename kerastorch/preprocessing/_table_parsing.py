@@ -19,6 +19,8 @@ from kerastorch.preprocessing._table_cells import Cells, Flags, Floats
 
 Rule = dict[str, Any]  # What was decided about a column, as plain data.
 DAY = 86_400.0
+USUAL_CENTURY = -365 * DAY  # Years of two digits are from 1969 on, as in pandas.
+_CENTURY = 36_525 * DAY
 NUMBER_FORMATS = {"1,234.5": ".", "1.234,5": ","}
 
 _BLANK = re.compile(
@@ -135,7 +137,8 @@ def _number(text: str) -> tuple[float, float, str] | None:
             before, unit = "-", unit[:-1]
         elif not before and unit == "-":
             before, unit = "-", ""
-        if before not in ("", "+", "-") or unit[:1] in ("+", "-"):
+        is_item = bool(unit) and digits.endswith(".")  # Of a list, as in "2. Married".
+        if before not in ("", "+", "-") or unit[:1] in ("+", "-") or is_item:
             return None
         scale = -1.0 if before == "-" else 1.0
         if is_money and unit in _TIMES:
@@ -244,18 +247,33 @@ def parse_dates(cells: Cells, rule: Rule) -> Parsed:
     for date, place in days.items():
         shape, fields = _date_fields(date)
         shapes.setdefault(shape, {})[place] = fields
-    both = np.full((2, len(days) + 1), np.nan)
+    both, is_short = np.full((2, len(days) + 1), np.nan), np.zeros(len(days) + 1, bool)
     for shape in shapes.keys() & _SHAPES.keys():
         for seconds, order in zip(both, _SHAPES[shape], strict=True):
             found = _to_datetime(list(shapes[shape].values()), "%" + " %".join(order))
-            seconds[list(shapes[shape])] = found
-    first, second = both[:, day] + clock
+            seconds[list(shapes[shape])], is_short[list(shapes[shape])] = found, "y" in order
+    (first, second), is_short = both[:, day] + clock, is_short[day]
     if rule["format"]:
         given = _to_datetime([text.strip() for text in cells.texts], rule["format"])
         fits = ~np.isnan(given)
         first[fits] = second[fits] = given[fits]
         offsets[fits] = 0.0 if "%z" in rule["format"].lower() else np.nan
+        is_short[fits] = "%y" in rule["format"]
+    if "century" not in rule:  # Only while the rule is being learned.
+        rule["century"] = _learn_century(np.fmin(first, second)[is_short])
+    for seconds in (first, second):
+        seconds[is_short] = (seconds[is_short] - rule["century"]) % _CENTURY + rule["century"]
     return Parsed(cells, first, second, offsets=offsets)
+
+
+def _learn_century(seconds: Floats) -> float:
+    """Return where the years of two digits begin, so that the dates lie closest together."""
+    if not len(known := np.unique(seconds[~np.isnan(seconds)])):
+        return USUAL_CENTURY
+    gaps = np.diff(known, append=known[0] + _CENTURY)
+    last = known[gaps.argmax()]
+    last -= _CENTURY * (last > 0.8 * _CENTURY)  # Training does not end after 2050.
+    return float(last + gaps.max() // 2 - _CENTURY)
 
 
 def _date_fields(date: str) -> tuple[str, str]:

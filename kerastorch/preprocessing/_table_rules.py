@@ -95,7 +95,7 @@ def _learn(cells: Cells, asked: str | None, targets: Targets) -> tuple[Rule, Flo
         # 987 and 1.234 side by side: whole numbers that are larger than all with a fraction.
         thousands = _may_be_thousands(cells.numbers)
         above = np.unique(cells.numbers[cells.numbers > thousands.max(initial=99)])
-        if len(thousands) and len(above) >= 5 and above.max() < 1000:
+        if thousands.min(initial=2) < 2 and len(above) >= 5 and above.max() < 1000:
             raise _lost_thousands(
                 cells, thousands[0], f"If not, pass column_types={{{cells.name!r}: 'number'}}."
             )
@@ -192,6 +192,7 @@ def _learn_dates(cells: Cells, rule: Rule, asked: str | None) -> Floats | None:
     details: Rule = {"format": pattern, "month_first": None, "span": _ANY_DATE}
     if cells.series.dtype.kind == "M":
         details["zone"] = parsing.learn_zone(cells, None)
+        details["century"] = parsing.USUAL_CENTURY
         seconds, parsed = parsing.typed_dates(cells, details), None
     else:
         parsed = parsing.parse_dates(cells, details)

@@ -129,7 +129,11 @@ def test_thousands_that_read_csv_took_for_fractions_are_refused_and_true_fractio
         adapted(misread)
     assert read(adapted(misread, "number"), misread) == misread.tolist()
     weights = np.random.default_rng(0).lognormal(3, 1, 60).round(3).tolist()
-    for cells in (weights, [*weights, *[999] * 9], [0.005, *weights, *range(500, 510)]):
+    for cells in (
+        weights,
+        [*weights, *[999] * 9],
+        [*np.add(weights, 5).round(3), *range(500, 510)],
+    ):
         assert read(adapted(cells), cells) == cells
     assert read(adapted(counts), [1500.5, 250.25]) == [1500.5, 250.25]
 
@@ -196,6 +200,7 @@ def test_a_stray_cell_is_missing(stray, values):
         (["10.0.0.1", "192.168.1.1"] * 5, "category"),
         (["18-24", "25-34", "10-12"] * 5, "category"),
         ([f"{year}-{year % 100 + 1:02}" for year in range(2005, 2020)] * 2, "category"),
+        (["1. No"] * 99 + ["2. Yes"], "category"),
         (["May", "June", "Monday"] * 5, "category"),
         (["TRUE", "FALSE", "MAYBE"] * 5, "category"),
         (["I strongly agree with this", "I do not agree at all"] * 30, "category"),
@@ -226,6 +231,14 @@ def test_dates_are_read_however_they_are_written(pattern):
     table = adapted(cells)
     assert read(table, cells) == read(table, moments) == moments.tolist()
     assert [read(table, [one])[0] for one in cells[:6]] == moments[:6].tolist()
+
+
+@pytest.mark.parametrize("kind", [None, "%d/%m/%y"])
+@pytest.mark.parametrize(("first", "last"), [("1935", "2005"), ("1962", "1965"), ("2020", "2035")])
+def test_years_of_two_digits_get_the_centuries_that_keep_them_together(first, last, kind):
+    days = pd.date_range(first, last, freq="97D")
+    cells = days.strftime("%d/%m/%y")
+    assert read(adapted(cells[:-4], kind), cells) == days.tolist()
 
 
 @pytest.mark.parametrize("frequency", ["M", "Q", "Y"])
