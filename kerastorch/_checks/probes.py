@@ -64,9 +64,11 @@ class Probe:
             yield
 
     def _scored(self, batch: Batch, undone: bool = True) -> list[Tensor]:
-        output = self.run(batch, undone)
-        heads = self._step.objective.losses
-        return [one.clone() for one in floats_in([head.output(output) for head in heads])]
+        output, found = self.run(batch, undone), []
+        for head in self._step.objective.losses:
+            with suppress(ValueError):  # An auxiliary output may be there only in training.
+                found.append(head.output(output))
+        return [one.clone() for one in floats_in(found or output)]
 
     def trace(self, batch: Batch, undone: bool = True) -> Trace:
         found: Trace = []
@@ -101,10 +103,8 @@ class Probe:
         try:
             with self._undone():
                 first, second = self._scored(batch, False), self._scored(batch, False)
-        except Exception:
-            if self._step.options.is_default:
-                raise
-            return  # A step of the user's may call the module in its own way, or only its parts.
+        except Exception:  # It may be a module that only trains, or whose parts a step calls.
+            return
         yield from self._input_scale()
         if self._differ(first, second):
             with self._undone():
@@ -177,8 +177,9 @@ class Probe:
     def _sees_future(self) -> Iterator[Finding]:
         batch = self._batch
         for head in self._step.objective.losses:
-            labels = head.target(batch.y)
-            labels = batch.x.get("labels") if labels is None and type(batch.x) is dict else labels
+            labels: Any = head.target(batch.y)
+            if labels is None and isinstance(batch.x, dict):
+                labels = batch.x.get("labels", ())
             if not is_tokens(labels):
                 continue
             is_real = (labels >= 0) & (labels != head.spec.ignore_index)

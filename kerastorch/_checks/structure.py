@@ -311,7 +311,7 @@ class StructureWatch:
                 hooks.callback(_PreHook(part, look).close)
 
     def _name_of(self, layer: nn.Module) -> str:
-        return next(name for name, part in self._learner.module.named_modules() if part is layer)
+        return next(str(k) for k, part in self._learner.module.named_modules() if part is layer)
 
 
 def _is_compiled(part: nn.Module) -> bool:

@@ -82,7 +82,7 @@ class Trials:
         for weight in self._weights:
             weight.grad = None
         if loss.requires_grad:
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
 
     def _find_cut(self, loss: Tensor) -> None:
         if len(self._step.updater.names) == len(self._losses) == 1:
