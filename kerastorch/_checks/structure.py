@@ -256,7 +256,7 @@ class StructureWatch:
             return
         # A sequence may be as long as the batch by chance, but then it does not grow with it.
         for extra in (1, 2):
-            with _sequence_shapes(list(suspects)) as seen:
+            with _sequence_shapes(list(suspects), is_rehearsal=True) as seen:
                 self._rehearse(extra)
             lengths = {layer: {shape[0] for shape in one} for layer, one in seen.items()}
             grown = (batch.size + extra,)
@@ -330,7 +330,7 @@ def _has_channels_last(shape: tuple[int, ...], kernel: tuple[int, ...]) -> bool:
 
 
 @contextmanager
-def _sequence_shapes(parts: list[nn.Module]) -> Iterator[Shapes]:
+def _sequence_shapes(parts: list[nn.Module], is_rehearsal: bool = False) -> Iterator[Shapes]:
     shapes: Shapes = defaultdict(list)
 
     def note(layer: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -339,7 +339,12 @@ def _sequence_shapes(parts: list[nn.Module]) -> Iterator[Shapes]:
         x = inputs[place] if len(inputs) > place else keywords.get(name)
         if isinstance(x, Tensor) and not x.is_nested and x.ndim in (2, 3):
             swaps = layer.batch_first and x.ndim == 3
-            shapes[layer].append((x.shape[1], x.shape[0], x.shape[2]) if swaps else tuple(x.shape))
+            shape = (x.shape[1], x.shape[0], x.shape[2]) if swaps else tuple(x.shape)
+            # One sequence that goes on from the last batch's state: its rows are meant as steps.
+            is_series = is_rehearsal and place == 0 and shape[1:-1] in ((), (1,))
+            state = leaves((inputs[1:], keywords.get("hx"))) if is_series else ()
+            if not any(one.any() for one in state):
+                shapes[layer].append(shape)
 
     with ExitStack() as undo:
         for part in parts:

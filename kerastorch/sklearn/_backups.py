@@ -26,7 +26,7 @@ from kerastorch.sklearn._options import arguments_of, callbacks_for_fit, named_c
 
 _RECORD = "kerastorch-fit.json"
 # The next job may have another machine and another time limit, and is still the same fit.
-_OF_THE_JOB = ("device", "verbose", "jit_compile", "callbacks")
+_OF_THE_JOB = ("device", "verbose", "jit_compile", "callbacks", "check_module")
 _SAMPLES = 32  # Those that are read from a dataset.
 
 

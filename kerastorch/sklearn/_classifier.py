@@ -51,6 +51,7 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         random_state: Fixes the first weights, the order, the split and dropout.
         model_class: A subclass of `Model`, for a custom loss or step.
         allow_nan: Whether `X` may hold NaN, for a module that handles it.
+        check_module: False skips the checks that `Model.fit` makes of the module's structure.
         **part__option: Options of a part, such as `module__width`, `optimizer__weight_decay`,
             `loss__label_smoothing`, `scheduler__warmup` and `callbacks__stop__patience`.
 
@@ -95,6 +96,7 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         verbose: int | Literal["auto"] = 0,
         model_class: Any = None,
         allow_nan: bool = False,
+        check_module: bool = True,
         **part__option: Any,
     ) -> None:
         self._store(locals())

@@ -133,6 +133,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
     # For a subclass that does not take these parameters.
     model_class: Any = None
     allow_nan: bool = False
+    check_module: bool = True
 
     @explains_keywords
     def fit(
@@ -493,6 +494,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             "batch_size": AUTO_BATCH_SIZE if size == "auto" else size,
             "callbacks": list(callbacks.values() if isinstance(callbacks, Mapping) else callbacks),
             "check_finite": not params["allow_nan"],
+            "check_module": self.check_module,
             **{name: params[name] for name in ("epochs", "shuffle", "verbose")},
         }
 

@@ -100,6 +100,7 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
         verbose: int | Literal["auto"] = 0,
         model_class: Any = None,
         allow_nan: bool = False,
+        check_module: bool = True,
         **part__option: Any,
     ) -> None:
         self._store(locals())

@@ -19,7 +19,7 @@ X = X.astype(np.float32)
 TARGETS = {TorchClassifier: LABELS, TorchRegressor: 150 + 20 * X[:, 0]}
 # Their defaults are plain values, which have no other spelling.
 LITERAL = {"epochs", "shuffle", "warm_start", "allow_nan", "jit_compile", "precision"}
-LITERAL |= {"gradient_accumulation_steps", "verbose"}
+LITERAL |= {"gradient_accumulation_steps", "verbose", "check_module"}
 
 
 def mlp(n_features, n_outputs):
