@@ -152,6 +152,7 @@ def _add_model(
         for name in OBJECT_ARGUMENTS:  # Apart, so that each can be missed without the others.
             lost.settings += add(name, arguments.pop(name)) if name in arguments else []
         lost.settings += add("compile", arguments)
+    add("columns", dict(learner.columns))  # Also apart from the rest, for `load_weights`.
     add("missing", learner.missing)
     add("parts", snapshot.parts(subject))
     add("variables", variables.gather(subject, at_start))
