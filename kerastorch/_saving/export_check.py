@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def _differs(found: object, expected: object) -> RuntimeError:
 
 
 def onnx_outputs(path: Path, inputs: Sequence[Tensor]) -> list[NDArray[Any]]:
-    import onnxruntime
+    onnxruntime = import_module("onnxruntime")
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors are raised too.
