@@ -81,8 +81,17 @@ def exported(assembly: Assembly, example: Any, output: str, part: str | None) ->
         return restored(learner, found) if probabilities is None else probabilities(found, 0)
 
     def predict() -> Any:
-        with predictor:
-            return predictor(batch, True)[0][0]
+        try:
+            with predictor:
+                return predictor(batch, True)[0][0]
+        except (RuntimeError, TypeError, ValueError) as error:
+            if assembly.overrides("predict_step"):  # As for a GAN that is given its training data.
+                names = [name for name, _ in learner.module.named_children()]
+                error.args = (
+                    f"{error}\nexport gave the example to your predict_step, so it must be what "
+                    f"predict takes. To export one of {names} by itself, name it with part=.",
+                )
+            raise
 
     is_widened = autocast_needed_by(learner.module) is not None
     map_paired(keep_raw, learner.preprocessor, example, "x")

@@ -134,6 +134,12 @@ def test_what_cannot_be_meant_is_refused_with_the_fix(tmp_path, cls, options, me
         cls(players()).export(tmp_path / "m.pt2", torch.zeros(2, 3), **options)
 
 
+@pytest.mark.cpu_only
+def test_an_example_that_predict_step_cannot_take_is_pointed_to_part(tmp_path):
+    with pytest.raises(RuntimeError, match=r"(?s)shapes.*what predict takes.*part="):
+        GAN(players()).export(tmp_path / "m.pt2", torch.zeros(2, 8))
+
+
 class Calls(nn.Module):
     def __init__(self, function):
         super().__init__()
