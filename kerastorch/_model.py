@@ -549,7 +549,7 @@ class Model:
         """
         steps = as_count(steps)
         is_plain = verbose == 0 and batch_size is steps is None and callbacks is None
-        is_plain = is_plain and loader_options is None and pad_value is layer is None
+        is_plain = is_plain and loader_options is None and pad_value is None and layer is None
         if is_plain and (output := _assembly(self).predict_few(x, joins=True)) is not None:
             return output
         data = DataArguments(x=x, batch_size=batch_size, loader_options=loader_options)

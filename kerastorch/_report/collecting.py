@@ -91,7 +91,8 @@ def make_report(
 def _names(
     learner: Learner, head: Head, asked: DataArguments, count: int, are_classes: bool
 ) -> Any:
-    y, place = asked.y, "y" if head.name is None else f"y[{head.name!r}]"
+    y: Any = asked.y
+    place = "y" if head.name is None else f"y[{head.name!r}]"
     y = y.get(head.name) if isinstance(y, Mapping) else y
     labels = preprocessor_of(head, learner.target_preprocessor)
     if are_classes and labels is not None:

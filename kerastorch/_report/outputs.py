@@ -120,7 +120,10 @@ class Classes(MultiLabel):
 
     def columns(self) -> dict[str, Any]:
         target, known = self.names[self.target[:, 0]], self.known[:, 0]
-        found = {"target": target if known.all() else np.where(known, target.astype(object), None)}
+        if not known.all():
+            target = target.astype(object)
+            target[~known] = None
+        found = {"target": target}
         found["prediction"] = self.names[self.prediction[:, 0]]
         if self.are_probabilities:
             found["confidence"] = np.take_along_axis(self.scores, self.prediction, 1)[:, 0]

@@ -23,7 +23,7 @@ def row_losses(head: Head, rows: Picked, entries: Tensor) -> Tensor:
         if (found := _from_weights(head, rows, entries)) is not None:
             return found
     alone = (map_tensors(lambda one, i=i: one[i : i + 1], rows[:2]) for i in range(size))  # type: ignore[misc]
-    return torch.stack([total_of(head, head.terms(*pair, None, 1)) for pair in alone])
+    return torch.stack([total_of(head, head.terms(y_pred, y, None, 1)) for y_pred, y in alone])
 
 
 def _from_weights(head: Head, rows: Picked, entries: Tensor) -> Tensor | None:
