@@ -22,6 +22,9 @@ class Bounds(nn.Module):
     partner_slope: Tensor
     surprise: Tensor  # How far a number may be from what its partner suggests.
     trend: Tensor
+    # Columns that move together, as a date and its year do, may have large slopes that cancel.
+    # That part stays in the linear path, or it would cease to cancel where they reach their ends.
+    cancelling: Tensor
     near: Tensor  # For the outputs, before the trend is added.
     far: Tensor  # And after.
 
@@ -32,14 +35,18 @@ class Bounds(nn.Module):
             self.register_buffer(name, torch.tensor([[-_NONE], [_NONE]]).repeat(1, size))
         self.register_buffer("partner", torch.arange(n_numbers))
         self.register_buffer("partner_slope", torch.zeros(n_numbers))
-        self.register_buffer("trend", torch.zeros(n_numbers, n_outputs))
+        for name in ("trend", "cancelling"):
+            self.register_buffer(name, torch.zeros(n_numbers, n_outputs))
 
-    def forward(self, outputs: Tensor, numbers: Tensor) -> Tensor:
-        """Add the trend to `outputs`, of shape (rows, members, outputs)."""
+    def excess(self, numbers: Tensor) -> Tensor:
+        """Return how far beyond the training range each number is believed to be."""
         suggested = numbers.index_select(1, self.partner) * self.partner_slope
         low = torch.minimum(self.seen[0], suggested + self.surprise[0])
         high = torch.maximum(self.seen[1], suggested + self.surprise[1])
-        excess = numbers.clamp(low, high) - within(numbers, self.seen)
+        return numbers.clamp(low, high) - within(numbers, self.seen)
+
+    def forward(self, outputs: Tensor, excess: Tensor) -> Tensor:
+        """Add the trend to `outputs`, of shape (rows, members, outputs)."""
         return within(within(outputs, self.near) + (excess @ self.trend)[:, None], self.far)
 
 

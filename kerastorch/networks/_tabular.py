@@ -166,9 +166,13 @@ class TabularEnsemble(nn.Module):
         levels = (
             numbers.new_zeros(numbers.shape[0], 0, dtype=torch.int64) if levels is None else levels
         )
-        outputs = self._outputs(*self._parts(numbers, levels)[1:])
+        _, linear, *parts = self._parts(numbers, levels)
         if self._is_bounded and not self.training:
-            outputs = self.bounds(outputs, numbers)
+            excess = self.bounds.excess(numbers)
+            linear = linear + (excess @ self.bounds.cancelling).repeat(1, self.members)
+            outputs = self.bounds(self._outputs(linear, *parts), excess)
+        else:
+            outputs = self._outputs(linear, *parts)
         if self.positive:
             outputs = outputs.clamp(-_LARGEST_LOG, _LARGEST_LOG).exp()
         if members is None:

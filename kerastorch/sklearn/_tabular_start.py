@@ -35,10 +35,10 @@ def start(network: TabularEnsemble, problem: LinearProblem, sparsity: float) -> 
     few = np.flatnonzero(problem.trains.any(1))[:: 1 + len(seen) // _SAMPLE]
     numbers, errors, weight = problem.numbers[few], errors[few], weight[few]
     slopes = fit.numbers.mean(1)
-    found, joint = _partners(problem.numbers[problem.trains.any(1)], slopes)
+    found, joint, shared = _partners(problem.numbers[problem.trains.any(1)], slopes)
     found["seen"] = [seen.min(0), seen.max(0)]
-    # Columns that move together may have slopes that cancel, so theirs stand or fall together.
-    found["trend"] = slopes * _steady_shares(numbers, joint, errors, weight)
+    found["trend"] = shared * _steady_shares(numbers, joint, errors, weight)
+    found["cancelling"] = slopes - shared
     if "entropy" not in problem.loss:
         y = problem.y[problem.trains.any(1) & problem.weight.any(1)]
         for name, margin in (("near", _NEAR * np.ptp(y, 0)), ("far", _FAR * np.ptp(y, 0))):
@@ -51,22 +51,25 @@ def start(network: TabularEnsemble, problem: LinearProblem, sparsity: float) -> 
         network.relevance[:, 0, :, 0] = torch.as_tensor(relevance, dtype=network.relevance.dtype)
 
 
-def _partners(numbers: Array, slopes: Array) -> tuple[dict[str, Any], Array]:
+def _partners(numbers: Array, slopes: Array) -> tuple[dict[str, Any], Array, Array]:
     """Find the column that moves most closely with each, and how far the two have been apart.
 
-    Also return each column's slope with those of all the columns that move with it added in.
+    Also return each column's slope with those of all the columns that move with it added in,
+    and its even share of that.
     """
     few, count = numbers[:: 1 + len(numbers) // 1000], numbers.shape[1]
     spread = few.std(0) + 1e-9
     few = (few - few.mean(0)) / spread
     partner, slope = np.zeros(count, np.int64), np.zeros(count, np.float32)
-    joint = slopes.copy()
+    joint, sharers = slopes.copy(), np.ones((count, 1))
     for first in range(0, count, 256):  # All pairs at once would take the square in memory.
         own = np.arange(first, min(first + 256, count))
         likeness = few[:, own].T @ few / len(few)
         likeness[own - first, own] = 0
         partner[own] = abs(likeness).argmax(1)
-        likeness *= (abs(likeness) > _TOGETHER) / spread[own, None]
+        likeness *= abs(likeness) > _TOGETHER
+        sharers[own, 0] += (likeness**2).sum(1)
+        likeness /= spread[own, None]
         joint[own] += likeness * spread @ slopes
         slope[own] = likeness[own - first, partner[own]] * spread[own] ** 2 / spread[partner[own]]
     apart = numbers - numbers[:, partner] * slope
@@ -74,7 +77,11 @@ def _partners(numbers: Array, slopes: Array) -> tuple[dict[str, Any], Array]:
     surprise = middle + np.where(slope, 1, _REACH) * (
         np.array([apart.min(0), apart.max(0)]) - middle
     )
-    return {"partner": partner, "partner_slope": slope, "surprise": surprise}, joint
+    return (
+        {"partner": partner, "partner_slope": slope, "surprise": surprise},
+        joint,
+        joint / sharers,
+    )
 
 
 def _steady_shares(numbers: Array, slopes: Array, errors: Array, weight: Array) -> Array:

@@ -56,6 +56,16 @@ def test_a_season_is_learned_from_whole_years(rng):
     assert small(epochs=1).fit(X[:750], y[:750]).score(X[750:], y[750:]) > 0.95
 
 
+def test_a_date_beside_its_own_year_and_month_predicts_the_next_years(rng):
+    day = pd.Series(pd.date_range("2001", "2010", freq="3D"))
+    X = pd.DataFrame(
+        {part: getattr(day.dt, part) for part in ("year", "month", "day", "day_of_year")}
+    )
+    y = X.day_of_year - 30.4 * X.month - X.day + rng.normal(0, 0.1, len(X))
+    X, early = X.assign(date=day), X.year < 2008
+    assert small(epochs=1).fit(X[early], y[early]).score(X[~early], y[~early]) > 0.95
+
+
 @pytest.mark.parametrize("columns", [2, 4])
 def test_a_slip_in_one_of_columns_that_move_together_stays_near_the_targets(rng, columns):
     size = rng.uniform(4, 8, 400)
