@@ -4,6 +4,7 @@ import csv
 import importlib
 import os
 import pickle
+import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -248,6 +249,7 @@ def use_trackers(listed):
 
 
 def use_time_limit(limit):
+    limit._made = max(limit._made, time.time())  # Its hour has long passed.
     listed = [limit, callbacks.BackupAndRestore("backup")]
     return FITTED.fit(FITTED.build(), 2, callbacks=listed).history
 
