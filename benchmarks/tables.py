@@ -246,7 +246,8 @@ def dirty(task, cache):
         return measure(ours(task.classify, random_state=task.seed), replace(task, X=X))[0]
 
     clean = error(task.X)
-    return {kind: error(dirty(task.X, kind, task.seed)) / clean for kind in DIRT}
+    copies = {kind: dirty(task.X, kind, task.seed) for kind in DIRT}
+    return {kind: error(X) / clean for kind, X in copies.items() if not X.equals(task.X)}
 
 
 def losses(task, cache):

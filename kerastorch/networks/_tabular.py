@@ -170,7 +170,7 @@ class TabularEnsemble(nn.Module):
         if self._is_bounded and not self.training:
             excess = self.bounds.excess(numbers)
             linear = linear + (excess @ self.bounds.cancelling).repeat(1, self.members)
-            outputs = self.bounds(self._outputs(linear, *parts), excess)
+            outputs: Tensor = self.bounds(self._outputs(linear, *parts), excess)
         else:
             outputs = self._outputs(linear, *parts)
         if self.positive:

@@ -444,7 +444,7 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
 
     def _held_out(self, outputs: NDArray[Any], x: dict[str, Any], first: _Pass) -> NDArray[Any]:
         if self._picks_one_column():
-            return np.exp(outputs)
+            return np.asarray(np.exp(outputs))
         is_binary = self._label_dtype is None
         return np.asarray(special.expit(np.hstack([-outputs, outputs]) if is_binary else outputs))
 
@@ -525,6 +525,11 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
             raise ValueError(
                 "This estimator was fitted by an earlier release, which kept no held-out errors. "
                 "Fit it again to get intervals."
+            )
+        if ((count := len(self._noise["scores"])) + 1) * (1 - coverage) < 1 - 1e-9:
+            raise ValueError(
+                f"coverage is {coverage}, but the {count} held-out rows "
+                f"can show no more than {count}/{count + 1}. Ask for less."
             )
         outputs = self._predicted(x, None)
         ends = outputs[..., None] + margins(self._noise, x, outputs, coverage)

@@ -3,7 +3,6 @@
 What is learned is plain data. scikit-learn's fitted transformers could be saved only by pickle.
 """
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -136,8 +135,8 @@ def _learn_scaling(values: NDArray[Any], y: NDArray[Any]) -> dict[str, float]:
     varies = high - low > 1e-13 * max(abs(low), abs(high))
     scale = float((values / (high - low)).std() * (high - low)) if varies else 0.0
     return {
-        "least": -sys.float_info.max,
-        "most": sys.float_info.max,
+        "least": -np.inf,  # Beyond these two a value is missing, as only in files of format 2.
+        "most": np.inf,
         "low": low,
         "high": high,
         "floor": low - _FARTHEST * scale,

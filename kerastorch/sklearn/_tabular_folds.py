@@ -12,7 +12,7 @@ from kerastorch.sklearn._tabular_encoding import are_far_out, usual_range
 
 _MOST_COPIES = 5  # On average. With more, holding out all of a row's would leave a gap.
 _BLOCKS = 4  # Of time, in each fold. So a late change is in several, and can be learned.
-_SLIPS = 3  # More wild targets than that, or than 2% of the rows if they repeat, are a real tail.
+_SLIPS = 0.02  # The share of the rows that a code such as 99,999 may have.
 
 
 def rows_that_count(rows: Rows) -> tuple[Rows, NDArray[Any], NDArray[Any]]:
@@ -88,7 +88,9 @@ def slipped_targets(rows: Rows) -> NDArray[Any]:
     for y in rows.y[counts].T if counts.any() else ():
         low, high = usual_range(y)
         wild = (y < low) | (high < y)
-        is_rare = wild.sum() <= max(_SLIPS, 0.02 * len(y)) and len(np.unique(y[wild])) <= _SLIPS
+        # Several different values, such as large claims, are a real tail.
+        is_code = all(len(np.unique(y[side])) < 2 for side in (y < low, high < y))
+        is_rare = is_code and wild.sum() <= max(2, _SLIPS * len(y))
         columns = (one.values[counts] for one in rows.x.columns if one.values.ndim == 1)
         if wild.any() and is_rare and not any(_sets_apart(one, wild) for one in columns):
             slipped[counts] |= wild

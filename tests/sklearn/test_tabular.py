@@ -140,7 +140,7 @@ def test_one_row_with_nothing_known_gets_an_ordinary_prediction():
     X, y = sales()
     fitted = small().fit(X, y)
     blank = pd.DataFrame([dict.fromkeys(X)])
-    for row in (blank, blank.assign(town="Derry", grade=7, area=np.inf)):
+    for row in (blank, blank.assign(town="Derry", grade=7)):
         assert y.min() < fitted.predict(row)[0] < y.max()
 
 

@@ -84,7 +84,7 @@ def test_a_prediction_never_turns_back_however_large_the_debt(rng, cls):
     X = rng.uniform(0, 100, (400, 2))
     y = X[:, 0] + rng.normal(0, 10, 400)
     fitted = small(cls).fit(X, y > 60 if cls is TabularClassifier else y)
-    debts = np.c_[np.geomspace(100, 1e300, 3000), np.full(3000, 50)]
+    debts = np.c_[np.r_[np.geomspace(100, 1e300, 2999), np.inf], np.full(3000, 50)]
     predicted = getattr(fitted, "predict_proba", fitted.predict)(debts).reshape(3000, -1)[:, -1]
     assert (np.diff(predicted) > -1e-12).all()
     assert 0.95 < predicted[-1] <= y.max() + np.ptp(y)
@@ -112,7 +112,7 @@ def test_large_targets_that_are_explained_or_many_are_kept(rng):
     X, y = pd.DataFrame({"x": rng.normal(size=400), "kind": "car"}), rng.uniform(60, 400, 400)
     ships = X.assign(kind=["ship"] * 3 + ["car"] * 397), np.r_[[99_999] * 3, y[3:]]
     giant = X.assign(x=np.r_[300, X.x[1:]]), np.r_[99_999, y[1:]]
-    payouts = X, np.r_[rng.uniform(5e4, 1e5, 6), y[6:]]
+    payouts = X, np.r_[20_000, 90_000, y[2:]]
     for table in (ships, giant, payouts, (X, rng.lognormal(0, 2, 400))):
         assert not len(small(epochs=0).fit(*table).outliers_)
 
@@ -214,6 +214,14 @@ def test_intervals_cover_both_the_quiet_and_the_noisy_rows(rng, coverage):
     covered = pd.Series((low <= y[2000:]) & (y[2000:] <= high))
     by_noise = covered.groupby(pd.qcut(noise[2000:].to_numpy(), 3), observed=True).mean()
     np.testing.assert_allclose(by_noise, coverage, atol=0.05)
+
+
+def test_a_coverage_that_so_few_rows_cannot_show_is_refused(rng):
+    X = rng.normal(size=(99, 2))
+    fitted = small(epochs=0).fit(X, rng.normal(size=99))
+    assert fitted.predict_interval(X, 0.99).shape == (99, 2)
+    with pytest.raises(ValueError, match="99 held-out rows"):
+        fitted.predict_interval(X, 0.995)
 
 
 def test_several_targets_get_an_interval_each_also_from_validation_data(rng):
