@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from kerastorch._base.layers import BATCH_NORMS
+from kerastorch._base.layers import BATCH_NORMS, parts_of
 from kerastorch._base.tree import leaves
 from kerastorch._checks import inspection
 from kerastorch._checks.hints import explain_failure
@@ -261,7 +261,7 @@ def _refuse_several_means(output: Any, target: Any) -> None:
 
 @contextmanager
 def _statistics_kept_on_error(module: nn.Module) -> Iterator[None]:
-    norms = [part for part in module.modules() if isinstance(part, BATCH_NORMS)]
+    norms = [part for part in parts_of(module) if isinstance(part, BATCH_NORMS)]
     saved = [(b, b.clone()) for part in norms for b in part.buffers() if not is_lazy(b)]
     try:
         yield

@@ -27,7 +27,7 @@ class TrainableFlags:
 
     def obey(self, module: nn.Module, frozen: set[str], is_first: bool = False) -> bool:
         """Freeze and unfreeze as the flags say, and return whether any had changed."""
-        if not any(map(self._is_new, parts_of(module))):
+        if not [p for p in parts_of(module) if "trainable" in p.__dict__ and self._is_new(p)]:
             return False
         for name, part in _flagged(module):
             patterns = [escape(name)] if name else []

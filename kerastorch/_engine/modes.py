@@ -42,7 +42,7 @@ def _put_back(parts: list[nn.Module], modes: list[bool]) -> None:
 
 def keep_training(module: nn.Module, frozen: set[str], wake_all: bool = False) -> None:
     """Undo an `eval()` of the whole module, and a `train()` of its frozen parts."""
-    if wake_all or not any(part.training for part in module.modules()):
+    if wake_all or not (module.training or any(part.training for part in module.modules())):
         module.train()
     for name, part in module.named_modules() if frozen else ():
         if name in frozen:

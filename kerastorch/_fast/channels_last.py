@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from kerastorch._base.layers import parts_of
 from kerastorch._fast import torch_private
 
 Result = TypeVar("Result")
@@ -50,7 +51,7 @@ _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 
 def with_channels_last(module: nn.Module, forward: Callable[..., Result]) -> Callable[..., Result]:
     """Return `forward`, which calls `module`, sped up by channels-last if that suits the module."""
-    convolutions = [part for part in module.modules() if isinstance(part, nn.Conv2d)]
+    convolutions = [part for part in parts_of(module) if isinstance(part, nn.Conv2d)]
     if not convolutions or not torch.backends.mkldnn.is_available() or _hides_calls(module):
         return forward
     if not all(parameter.is_cpu for parameter in module.parameters()):

@@ -89,13 +89,21 @@ def align_state(optimizer: Optimizer) -> None:
         if not all(capabilities(device).fused_adam for device in devices):
             group["fused"] = None
         for parameter in group["params"]:
-            state = optimizer.state.get(parameter, {})
+            state, form = optimizer.state.get(parameter, {}), _form(parameter)
             for key, value in state.items():
                 if key == "step" and isinstance(value, Tensor):
                     on_device = group.get("fused") or group.get("capturable")
-                    state[key] = value.to(parameter.device if on_device else "cpu")
-                else:
+                    if on_device or not value.is_cpu:
+                        state[key] = value.to(parameter.device if on_device else "cpu")
+                elif _form(value) != form or form is None:
                     state[key] = _aligned(value, parameter)
+
+
+def _form(value: Any) -> tuple[Any, ...] | None:
+    """Return what must agree between a plain tensor and its parameter. It is quick to compare."""
+    if type(value) not in (Tensor, torch.nn.Parameter) or value.layout is not torch.strided:
+        return None
+    return value.shape, value.stride(), value.dtype, value.device
 
 
 def cut_to_fit(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
