@@ -106,7 +106,7 @@ class Probe:
         except Exception:  # It may be a module that only trains, or whose parts a step calls.
             return
         yield from self._input_scale()
-        if self._differ(first, second):
+        if is_random := self._differ(first, second):
             with self._undone():
                 where = self._culprit(self.trace(batch, False), self.trace(batch, False), 0)
             yield Finding(
@@ -121,7 +121,8 @@ class Probe:
                 return  # It has a generator of its own, so no two passes can be compared.
         # A module may refuse inputs that we have altered, and that is no evidence.
         with suppress(Exception):
-            yield from self._mixes_rows(first) if has_rows else self._mixes_graphs(first)
+            mixes = list(self._mixes_rows(first) if has_rows else self._mixes_graphs(first))
+            yield from self._reads_place() if has_rows and not (mixes or is_random) else mixes
         with suppress(Exception):
             yield from self._sees_future()
 
@@ -145,6 +146,26 @@ class Probe:
                     rows[-1 - row] = row  # One sample alone differs, so the rest show the mixing.
                     yield self._mixes(copy_of(batch, rows), 1 / size, amount)
                     return
+
+    def _reads_place(self) -> Iterator[Finding]:
+        """Copies of one sample must all get the same output."""
+        size = self._batch.size
+        copies, more = (copy_of(self._batch, [0] * count) for count in (size, size + 1))
+
+        def varies(one: Tensor, longer: Tensor) -> bool:
+            is_rows = one.shape[:1] == (size,) and longer.shape == (size + 1, *one.shape[1:])
+            return is_rows and bool(self.changed(one, one[:1]).any())
+
+        if any(map(varies, self._scored(copies), self._scored(more))):
+            pairs = zip(self.trace(copies), self.trace(more), strict=False)
+            where = next((name for (name, _, a), (_, _, b) in pairs if varies(a, b)), "")
+            yield Finding(
+                "mixes_samples",
+                where,
+                "In eval mode, copies of one sample get different outputs by their place in the "
+                f"batch, from {label(self._module, where)} on. Look there for a positional "
+                "encoding or a mask along axis 0: the steps are x.size(1), not x.size(0).",
+            )
 
     def _mixes_graphs(self, first: list[Tensor]) -> Iterator[Finding]:
         graphs = self._batch.x

@@ -1,6 +1,6 @@
 """One output of the model, row by row, as NumPy: what was true and what was predicted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -66,6 +66,7 @@ class MultiLabel(Output):
 
     scores: Array  # For each label or class.
     are_probabilities: bool
+    ranks: Array  # In the order of the scores, but with no ties where those round to 0 or 1.
 
     def against_rest(self, column: int) -> tuple[Array, Array, Array, Array]:
         """Return the truth, the prediction, the score and the weight of the rows that count."""
@@ -89,7 +90,7 @@ class MultiLabel(Output):
             row = {"precision": hits / (times or 1), "recall": hits / (support or 1)}
             row |= {"f1": 2 * hits / (support + times or 1), "auc": np.nan}
             row |= {"average_precision": np.nan, "support": support}
-            if (ranking := self.ranking(column)) is not None:
+            if (ranking := replace(self, scores=self.ranks).ranking(column)) is not None:
                 true, score, weight = ranking
                 row["auc"] = metrics.roc_auc_score(true, score, sample_weight=weight)
                 area = metrics.average_precision_score(true, score, sample_weight=weight)
@@ -156,15 +157,20 @@ def read_output(rows: Picked, spec: OutputSpec, names_for: Any) -> Output:
     if spec.kind == "categorical":
         wide = y_pred.double() if width == 2 else y_pred
         scores = spec.probabilities(wide, "categorical", "report") if is_known else wide
-        if width == 2 and not is_known:
-            scores = scores - scores.flip(1)
+        ranks = (wide - wide.flip(1)).nan_to_num(np.nan) if width == 2 else scores
+        scored = (scores if is_known else ranks).numpy(), is_known, ranks.numpy()
         labels = y_true.where(known, 0).numpy(), y_pred.argmax(1, keepdim=True).numpy()
-        return Classes(*labels, *counted, names_for(width, True), scores.numpy(), is_known)
+        return Classes(*labels, *counted, names_for(width, True), *scored)
     said, true = decide(y_pred, spec, None, "report"), spec.flags(y_pred, y_true, "report")[0]
     scores = spec.probabilities(y_pred.double(), "binary", "report") if is_known else y_pred
+    ranks = y_pred.nan_to_num(np.nan)
+    if width == 1:
+        scores, ranks = (
+            torch.cat([int(is_known) - scores, scores], 1),
+            torch.cat([-ranks, ranks], 1),
+        )
+    scored = scores.numpy(), is_known, ranks.numpy()
     if width > 1:
-        flags = true.numpy(), said.numpy()
-        return MultiLabel(*flags, *counted, names_for(width, False), scores.numpy(), is_known)
-    scores = torch.cat([int(is_known) - scores, scores], 1)
+        return MultiLabel(true.numpy(), said.numpy(), *counted, names_for(width, False), *scored)
     labels = true.long().numpy(), said.long().numpy()
-    return Classes(*labels, *counted, names_for(2, True), scores.numpy(), is_known)
+    return Classes(*labels, *counted, names_for(2, True), *scored)

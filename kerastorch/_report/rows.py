@@ -1,18 +1,23 @@
 """The user's rows: their order, their index, their groups, and copies of a few of their inputs."""
 
-from collections.abc import Mapping, Sized
+import copy
+from collections.abc import Callable, Mapping, Sized
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader, SequentialSampler, default_collate
 
+from kerastorch._base.random import keeping_random_state
 from kerastorch._base.tree import describe, leaves
 from kerastorch._data.loaders import for_prediction, rows_to_predict
 from kerastorch._data.readers import _is_from, is_array, is_frame
 from kerastorch._data.sources import DataArguments
+from kerastorch._data.wrappers import changed
+from kerastorch._devices.device import CPU
 
 Positions = NDArray[np.int64]
 
@@ -23,6 +28,10 @@ def in_order(asked: DataArguments) -> tuple[DataArguments, Positions | None]:
     if isinstance(x, DataLoader):
         x = for_prediction(x)
         sampler = getattr(x.batch_sampler, "sampler", x.batch_sampler)
+        if x.batch_sampler is not None and x.collate_fn is not default_collate:
+            x = changed(x, collate_fn=_InPlace(x.collate_fn))
+    if options.get("collate_fn") is not None:
+        options["collate_fn"] = _InPlace(options["collate_fn"])
     options.pop("in_order", None)
     for name in filter(options.get, ("batch_sampler", "sampler")):
         count = len(next(filter(is_array, leaves(x)), x) if asked.is_arrays() else x)
@@ -32,6 +41,46 @@ def in_order(asked: DataArguments) -> tuple[DataArguments, Positions | None]:
         drawn = [np.ravel(one) for one in sampler]  # type: ignore[attr-defined]
         rows = np.concatenate(drawn) if drawn and drawn[0].dtype.kind in "iu" else None
     return replace(asked, x=x, loader_options=options), rows
+
+
+class _InPlace:
+    """A `collate_fn` that is refused if it moves rows in its first batches, or ever drops some."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate, self._trials_left = collate, 4
+
+    def __call__(self, samples: Any) -> Any:
+        if not isinstance(samples, list):  # A dataset's __getitems__ has joined them already.
+            return self._collate(samples)
+        singles, count = [], len(samples)
+        self._trials_left -= 1
+        # A collator may write to its samples, or need several.
+        with suppress(Exception), keeping_random_state(CPU):
+            tried = samples if self._trials_left >= 0 else ()
+            singles = [leaves(self._collate([copy.deepcopy(one)])) for one in tried]
+        batch = self._collate(samples)
+        moves = any(
+            _is_moved(one, rows) for one, *rows in zip(leaves(batch), *singles, strict=False)
+        )
+        sizes = [one.shape[:2] for one in leaves(batch) if torch.is_tensor(one) and one.ndim]
+        is_short = sizes and all(count not in size for size in sizes) and min(sizes)[0] < count
+        if moves or is_short:
+            did = "changes the order of its" if moves else f"gives fewer rows than its {count}"
+            fix = "Use batch_size=1, or do not sort" if moves else "Pass a Subset of those it keeps"
+            raise ValueError(
+                f"The collate_fn {did} samples, so report cannot match the rows with the "
+                f"dataset's. {fix}."
+            )
+        return batch
+
+
+def _is_moved(whole: Any, rows: list[Any]) -> bool:
+    """Say whether these are its rows in another order, by their maxima, which padding leaves."""
+    with suppress(AttributeError, RuntimeError, TypeError):
+        found = whole.reshape(len(whole), -1).amax(1).tolist()
+        expected = [row.max().item() for row in rows]
+        return bool(found != expected and sorted(found) == sorted(expected))
+    return False
 
 
 def labels_of(asked: DataArguments) -> Any:

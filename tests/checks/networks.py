@@ -188,6 +188,15 @@ def scaling_by_the_batchs_maximum(fixed):
     return case(between(lambda m, h: h / (h.abs().amax(1, True) if fixed else h.max())), table())
 
 
+@faulty("mixes_samples", "0")
+def a_positional_encoding_along_the_batch(fixed):
+    def encode(m, x):
+        places = torch.arange(x.size(1 if fixed else 0)).to(x.device).sin()
+        return x + (places[:, None] if fixed else places[:, None, None])
+
+    return case(nn.Sequential(Net(encode), nn.Flatten(), head(20)), series())
+
+
 @faulty("channels_last", "0", refused=True)
 def colour_images_with_their_channels_last(fixed):
     x = torch.rand(ROWS, 10, 12, 3)

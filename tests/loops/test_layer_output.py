@@ -55,3 +55,22 @@ def test_sequence_layers_give_one_row_a_sample_though_there_are_as_many_steps():
 def test_a_layer_with_no_one_output_is_refused(layer, words):
     with pytest.raises(ValueError, match=words):
         kt.Model(Tagger()).predict(torch.randn(2, 3, 4), verbose=0, layer=layer)
+
+
+class Turned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows_first, self.steps_first = nn.Linear(2, 2), nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.steps_first(self.rows_first(x).transpose(0, 1)).mean(0)
+
+
+@pytest.mark.parametrize(("rows", "batch_size"), [(8, 4), (7, 4), (7, 3), (2, 1)])
+def test_any_layer_that_has_its_steps_first_gives_one_row_a_sample(rows, batch_size):
+    module, x = Turned(), torch.randn(rows, 4, 2)
+    first = module.rows_first(x).detach()
+    expected = {"rows_first": first, "steps_first": module.steps_first(first).detach()}
+    for layer, values in expected.items():
+        found = kt.Model(module).predict(x, batch_size, verbose=0, layer=layer)
+        np.testing.assert_allclose(found, values, atol=1e-6)

@@ -11,7 +11,13 @@ from scipy.special import expit, softmax
 from sklearn import metrics
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+)
 
 import kerastorch as kt
 from kerastorch import preprocessing as prep
@@ -368,3 +374,43 @@ def test_95_percent_intervals_cover_the_truth_about_as_often():
         ends = {name: report.interval(name, resamples=39) for name in truth}
         hits.append([low <= truth[name] <= high for name, (low, high) in ends.items()])
     assert all(0.92 <= share <= 0.98 for share in np.mean(hits, 0)), np.mean(hits, 0)
+
+
+@pytest.mark.parametrize("is_loader", [False, True])
+@pytest.mark.parametrize(
+    ("arrange", "words"),
+    [
+        (lambda rows: sorted(rows, key=lambda row: float(row[0][0])), "changes the order"),
+        (lambda rows: [row for row in rows if row[0][0] > -1], "fewer rows"),
+    ],
+)
+def test_a_collator_that_moves_or_drops_rows_is_refused(arrange, words, is_loader):
+    data = TensorDataset(torch.tensor(X), torch.tensor(Y))
+    options = {"collate_fn": lambda rows: default_collate(arrange(rows))}
+    data, options = (DataLoader(data, 16, **options), None) if is_loader else (data, options)
+    with pytest.raises(ValueError, match=words):
+        compiled("cross_entropy").report(data, loader_options=options, verbose=0)
+
+
+def test_a_collator_may_take_its_samples_apart_add_noise_and_put_the_steps_first():
+    def collate(rows):
+        y = torch.tensor([row.pop("y") for row in rows])
+        x = torch.stack([row["x"] for row in rows])
+        return x + torch.randn(2, *x.shape), y
+
+    model = compiled("cross_entropy", module=Same(lambda x: x.mean(0)))
+    found = []
+    for call in (model.report, model.evaluate):
+        torch.manual_seed(0)
+        rows = [{"x": torch.tensor(x), "y": y} for x, y in zip(X, Y, strict=True)]
+        found.append(call(DataLoader(rows, 16, collate_fn=collate), verbose=0))
+    assert found[0].samples["target"].tolist() == Y.tolist()
+    close(found[0].scores["loss"], found[1])
+
+
+@pytest.mark.parametrize("loss", ["bce", "cross_entropy"])
+def test_each_classs_auc_ranks_logits_whose_probabilities_round_to_one(loss):
+    logits, y = X[:, :1] + 50, TAGS[:, 0].astype(int)
+    x = logits if loss == "bce" else np.c_[0 * logits, logits]
+    found = compiled(loss).report(x, y, verbose=0).per_class["auc"]
+    close(found, [metrics.roc_auc_score(y, logits)] * 2)
