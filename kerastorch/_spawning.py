@@ -46,6 +46,12 @@ def fit_on_workers(
     check_settings(learner)
     learner.compiled().updater.flush()
     for callback in callbacks:
+        for value in vars(callback).values():
+            if isinstance(value, str | Path) and str(value).startswith("memory:/"):
+                raise ValueError(
+                    f"{type(callback).__name__} would write {value} in a worker process, and it "
+                    "would be lost when that ends. Use a folder or a bucket, or one device."
+                )
         callback.set_model(model)  # Here, where it can tell this model from one it served before.
     job = _Job(assemble, model, arguments, get_random_state(learner.device))
     backs_up = any(isinstance(one, BackupAndRestore) for one in callbacks)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from kerastorch import _checks
 from kerastorch._assembly import adapting
@@ -16,8 +16,10 @@ from kerastorch._assembly.splitting import open_split, split
 from kerastorch._base.every import Every, check_frequency
 from kerastorch._base.messages import as_count, check_choice, check_count
 from kerastorch._base.tree import describe
+from kerastorch._data.arrays import Arrays
 from kerastorch._data.batch import BatchFormat, Source
 from kerastorch._data.cursor import Cursor
+from kerastorch._data.datasets import Indexed
 from kerastorch._data.sources import (
     DEFAULT_BATCH_SIZE,
     DataArguments,
@@ -149,7 +151,10 @@ def _recorded(fit: FitArguments, source: Source) -> dict[str, Any]:
     if size is None and isinstance(fit.data.x, Dataset):
         size = DEFAULT_BATCH_SIZE
     names = ("initial_epoch", "class_weight", "validation_split")
-    return {name: getattr(fit, name) for name in names} | {"batch_size": size}
+    # A loader or a stream has an order of its own.
+    is_ours = isinstance(source, Arrays | Indexed) and not isinstance(fit.data.x, DataLoader)
+    order = {"shuffle": fit.data.shuffle} if is_ours else {}
+    return {name: getattr(fit, name) for name in names} | {"batch_size": size} | order
 
 
 def _validation(

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -42,7 +42,7 @@ def _put_back(buffer: torch.Tensor, value: torch.Tensor) -> None:
 
 def refill(container: Any, contents: Any) -> None:
     container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+    (container.extend if isinstance(container, list | deque) else container.update)(contents)
 
 
 @contextmanager

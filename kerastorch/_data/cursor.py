@@ -7,6 +7,7 @@ import torch
 
 from kerastorch._base.random import get_random_state, keeping_random_state, set_random_state
 from kerastorch._data.batch import Batch, Source
+from kerastorch._data.wrappers import generators_in, get_states, set_states
 
 
 class Cursor:
@@ -22,6 +23,8 @@ class Cursor:
         self._fingerprint: torch.Tensor | None = None
         self._open: Iterator[Batch] | None = None
         self._at_start: dict[str, Any] | None = None  # The random states that the pass began with.
+        self._private: list[Any] = []  # The data's own generators, if there are backups to write.
+        self._resumed: list[Any] = []  # Their states at the backup.
 
     def epoch(self, done: int = 0) -> Iterator[Batch]:
         """Yield the rest of an epoch of which `done` batches are over."""
@@ -58,15 +61,21 @@ class Cursor:
             return self.source.batches(self._passes_done)
         with keeping_random_state(self._device):
             set_random_state(self._at_start["global"], self._device)
-            return self.source.batches(self._passes_done, self._position)
+            set_states(self._private, self._at_start.get("private", []))
+            batches = self.source.batches(self._passes_done, self._position)
+            set_states(self._private, self._resumed)  # Skipping need not read the samples.
+            return batches
 
     def _random_states(self) -> dict[str, Any]:
         own = [generator.get_state() for generator in self.source.generators]
-        return {"global": get_random_state(self._device), "own": own}
+        private = get_states(self._private)
+        return {"global": get_random_state(self._device), "own": own, "private": private}
 
     def take_fingerprint(self) -> None:
         """Call it before training, in which a callback may rewrite the data."""
         self._fingerprint = self.source.fingerprint()
+        found = generators_in(getattr(self.source, "data", None))
+        self._private = [one for one in found if one not in self.source.generators]
 
     def has_data_of(self, state: dict[str, Any]) -> bool:
         """Say whether `state` may be from this data."""
@@ -82,10 +91,13 @@ class Cursor:
             "plain_tail": self.source.plain_tail,
             "mark": self._fingerprint,
             "random": self._at_start or self._random_states(),
+            "private": get_states(self._private),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._passes_done, self._position = state["passes_done"], state["position"]
         self._open, self._at_start = None, state["random"] if self._position else None
+        self._resumed = state.get("private", [])
+        set_states(self._private, self._resumed)
         for generator, saved in zip(self.source.generators, state["random"]["own"], strict=False):
             generator.set_state(saved.clone())

@@ -56,6 +56,11 @@ def fingerprint(source: Source, device: torch.device) -> Fingerprint | None:
             with suppress(TypeError, ValueError):  # It need not be numbers.
                 numbers = as_reader(raw.name, raw.take(chosen), _numeric_columns)
                 parts[f"raw {raw.name}"] = _rows_of(numbers, torch.arange(len(chosen)))
+            # Other words or labels may get the same ids, which the backup would then misname.
+            if f"raw {raw.name}" not in parts and not hasattr(taken := raw.take(chosen), "columns"):
+                texts = [one for one in np.asarray(taken, object).flat if isinstance(one, str)]
+                if sums := [one for _, one in _numbers_in(texts, "") if one.size]:
+                    parts[f"raw {raw.name}"] = np.vstack(sums)
         return _summed_up(len(rows), parts, is_whole=True)
     if (dataset := dataset_of(source)) is None:
         return None
@@ -179,6 +184,8 @@ def _rows_in_use(source: Any, dataset: Any) -> Rows:
     order = source._order if isinstance(source, Indexed) else source.data.batch_sampler
     if isinstance(sampler := getattr(order, "sampler", None), SubsetRandomSampler):
         return np.sort(np.asarray(sampler.indices, np.int64))
+    if isinstance(sampler, range | list | np.ndarray) and np.asarray(sampler).dtype.kind == "i":
+        return np.sort(np.asarray(sampler, np.int64), axis=None)
     return _as_rows(order.rows) if isinstance(order, RowOrder) else range(len(dataset))
 
 

@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -69,14 +70,39 @@ def stored_targets(dataset: Any) -> torch.Tensor | None:
 def keeping_generators(dataset: Any) -> Iterator[None]:
     """Let the block read samples, and put back the global random states and the dataset's own."""
     with keeping_random_state(CPU), ExitStack() as undo:
-        for one in _attributes(list(datasets_in(dataset)), depth=5, seen=set()):
-            if isinstance(one, torch.Generator | np.random.RandomState):
-                undo.callback(one.set_state, one.get_state())  # type: ignore[arg-type]
-            elif isinstance(one, np.random.Generator):
-                undo.callback(setattr, one.bit_generator, "state", one.bit_generator.state)
-            elif type(one) is random.Random:
-                undo.callback(one.setstate, one.getstate())
+        undo.callback(set_states, found := generators_in(dataset), get_states(found))
         yield
+
+
+def generators_in(data: Any) -> list[Any]:
+    """Return the random generators that a dataset or a loader holds, as in an augmentation."""
+    kinds = torch.Generator | np.random.RandomState | np.random.Generator
+    found = _attributes(list(datasets_in(data)), depth=5, seen=set())
+    return [one for one in found if isinstance(one, kinds) or type(one) is random.Random]
+
+
+def get_states(generators: list[Any]) -> list[tuple[str, Any]]:
+    """Return the kind and the state of each."""
+    return [(kind, get()) for kind, get, _ in map(_access, generators)]
+
+
+def set_states(generators: list[Any], states: list[tuple[str, Any]]) -> None:
+    """Leave the generators alone if the states are of others."""
+    found = list(map(_access, generators))
+    if [one[0] for one in found] == [kind for kind, _ in states]:
+        for (_, _, put), (_, state) in zip(found, states, strict=True):
+            put(state)
+
+
+def _access(one: Any) -> tuple[str, Callable[[], Any], Callable[[Any], Any]]:
+    if isinstance(one, torch.Generator):
+        return one.device.type, one.get_state, lambda state: one.set_state(state.clone())
+    if isinstance(one, np.random.RandomState):
+        return "RandomState", partial(one.get_state, legacy=False), one.set_state
+    if isinstance(one, np.random.Generator):
+        bits = one.bit_generator
+        return type(bits).__name__, lambda: bits.state, partial(setattr, bits, "state")
+    return "Random", one.getstate, one.setstate
 
 
 def _attributes(values: Any, depth: int, seen: set[int]) -> Iterator[Any]:

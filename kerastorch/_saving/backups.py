@@ -117,6 +117,12 @@ class Backups:
             edits = scripts.compare(saved, self._script, self._subject, run, len(place["workers"]))
         if edits.names and not edits.refusal and run.would_be_over(place):
             edits.refusal = f"a finished run, so an edit cannot take effect ({edits.names[0]})"
+        reorders = [name for name in edits.names if name.startswith(("batch_size:", "shuffle:"))]
+        if reorders and not edits.refusal and place["batches_done"]:
+            edits.refusal = (
+                f"a run in the middle of an epoch, whose rows would repeat or be left out "
+                f"({reorders[0]}). Use the same data and batch size, in the same order"
+            )
         if refusal := workers.from_rank_zero(edits.refusal):
             raise ValueError(f"The backup {path} is of {refusal}. {_FIX}")
         return edits

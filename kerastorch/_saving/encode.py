@@ -207,7 +207,7 @@ class Encoder:
             return {"generator": value.device.type, "state": state}
         if cls in generators.KINDS and (drawn := generators.state_of(value)) is not None:
             return {"random": cls.__name__, "state": self._encode(drawn, where, depth)}
-        if names.holds_code(cls) or not (names.is_allowed(cls) or _is_plain_class(cls)):
+        if names.holds_code(cls) or not (names.is_allowed(cls) or is_plain_class(cls)):
             return self._give_up(f"a {cls.__module__}.{cls.__qualname__}", where)
         cls, attributes = objects.take_apart(value)
         if "class" not in (node := self._by_name(cls, where)):
@@ -265,7 +265,7 @@ class Encoder:
         return {"unstored": self._problems[-1]}
 
 
-def _is_plain_class(cls: type) -> bool:
+def is_plain_class(cls: type) -> bool:
     """Tell a user's class whose instances are nothing but their attributes."""
     return cls is not object and all(
         base.__module__.partition(".")[0] not in (*sys.stdlib_module_names, "torch")

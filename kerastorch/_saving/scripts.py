@@ -7,6 +7,7 @@ training would have made of it.
 """
 
 import re
+import time
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -16,6 +17,7 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -34,6 +36,7 @@ Key = tuple[str, str, str]  # The kind of setting, the name of its owner, and it
 Settings = dict[Key, Any]
 _PLAIN = (bool, int, float, str, type(None))
 _ABSENT = "<absent>"
+_IMPORTED_AT = time.monotonic()
 _COMPILE_OPTIONS = (
     "label_smoothing", "ignore_index", "gradient_accumulation_steps", "clipnorm", "clipvalue",
     "global_clipnorm", "regularizers",
@@ -45,7 +48,7 @@ class Record(TypedDict):
     """A script as it reached `fit`, in plain data."""
 
     training: tuple[str, int]  # Its id, and the batches that it had behind it.
-    parameters: int | None  # A checksum. It is the same again only if the script is seeded.
+    parameters: dict[str, int]  # Checksums of those that train. Only a seed repeats them.
     data: dict[str, fingerprints.Fingerprint | None]  # Under "" and each prefix of log keys.
     validation_steps: list[int | None]
     settings: Settings
@@ -53,7 +56,7 @@ class Record(TypedDict):
     constants: dict[Key, bytes]  # Sketches of the tensors that training has left alone.
     rate: float | None
     later_rate: float | None  # Set by hand on the interrupted model. The script may follow.
-    schedulers: dict[str, str]  # What a scheduler's saved state would overwrite.
+    schedulers: dict[str, str]  # What the saved state of an optimizer or scheduler overwrites.
     options: dict[str, str]  # What no resume overwrites.
 
 
@@ -113,7 +116,7 @@ def record(subject: SavedModel, run: Run) -> Record:
     rate = first_rate if updater.rate_asked is None else updater.rate_asked
     return {
         "training": _training(learner),
-        "parameters": _checksum(learner.module) if is_first else None,
+        "parameters": _checksums(learner.module) if is_first else {},
         "data": {name: run.fingerprint(name) for name in run.sources() if is_first},
         "validation_steps": sorted({one.steps for one in run.validations}, key=str),
         "settings": _settings(subject),
@@ -162,8 +165,10 @@ def compare(saved: Record, own: Record, subject: SavedModel, run: Run, workers: 
     else:
         edits = Edits({**own, "data": data, "training": saved["training"]})
     refusals = [*_other_data(saved, own, run, workers, left)]
-    refusals += _changes(saved["schedulers"], own["schedulers"], "a run with another schedule: ")
-    is_seeded = own["parameters"] is not None and own["parameters"] == saved["parameters"]
+    lead = "a run with another optimizer or schedule: "
+    refusals += _changes(saved["schedulers"], own["schedulers"], lead)
+    both = own["parameters"].keys() & saved["parameters"].keys()
+    is_seeded = bool(both) and all(own["parameters"][k] == saved["parameters"][k] for k in both)
     start, now = saved["settings"], own["settings"]
     if left is not None:
         edited = _differing(left.settings, now)
@@ -172,7 +177,9 @@ def compare(saved: Record, own: Record, subject: SavedModel, run: Run, workers: 
     owners = variables.owners(subject)
     for key in sorted(key for key in edited if key[1] in owners):
         name = _describe(key, start, now)
-        if key not in saved["trained"] or (left is not None and key[0] != "list"):
+        if _is_clock_reading(now.get(key)):
+            edits.settings[key] = now[key]
+        elif key not in saved["trained"] or (left is not None and key[0] != "list"):
             # An attribute that was a number or None may be any object now.
             present = vars(owners[key[1]]) if key[0] == "attribute" else {}
             edits.settings[key] = now.get(key, present.get(key[2], _ABSENT))
@@ -183,9 +190,17 @@ def compare(saved: Record, own: Record, subject: SavedModel, run: Run, workers: 
     for key, sketched in own["constants"].items():
         is_other = not fingerprints.is_close(sketched, saved["constants"].get(key, sketched))
         # With no seed, a module's tensor may differ because it is random, as its weights do.
-        is_chosen = is_seeded or _is_of_a_loss(key) or (key[0] == "scalar" and run.is_first_fit)
+        is_chosen = {
+            "tensor": is_seeded or _is_of_a_loss(key),
+            "scalar": is_seeded or _is_of_a_loss(key) or run.is_first_fit,
+            "parameter": is_seeded and run.is_first_fit,  # Else an earlier fit may have trained it.
+            "array": not is_seeded,  # It may be an edit, or a mask that the weights depend on.
+        }[key[0]]
         if is_other and is_chosen and not has_trained:
-            refusals.append(f"a model with other values in {_name(key)}. Seed what is random")
+            refusals.append(
+                f"a model with other values in {_name(key)}. Seed what is random. To go on with "
+                "the backup's values, fit Model.load of it"
+            )
     _compare_rates(saved, own, run, has_trained, edits)
     edits.refusal = next(iter(refusals), None)
     return edits
@@ -250,22 +265,32 @@ def _differing(first: Settings, second: Settings) -> set[Key]:
 def _is_number(key: Key, start: Settings, now: Settings) -> bool:
     """Leave out what may not bear on training: a path, a configuration, a library's new flag."""
     values = start.get(key), now.get(key)
-    return key[0] not in ("attribute", "list") or all(isinstance(v, int | float) for v in values)
+    is_number = variables.HELD not in key[1] and all(isinstance(v, int | float) for v in values)
+    return key[0] not in ("attribute", "list") or is_number
+
+
+def _is_clock_reading(value: Any) -> bool:
+    if type(value) is not float or value == round(value, 1):
+        return False
+    return 1e9 < value <= time.time() or _IMPORTED_AT <= value <= time.monotonic()
 
 
 def _is_of_a_loss(key: Key) -> bool:
-    return key[1].startswith(variables.SELF) and key[1] != variables.SELF
+    owner = key[1].partition(variables.HELD)[0]
+    return owner.startswith(variables.SELF) and owner != variables.SELF
 
 
 def _name(key: Key) -> str:
     kind, owner, name = key
     if kind == "loss_weights":
         return f"loss_weights[{name!r}]"
+    owner, _, held = owner.partition(variables.HELD)
     if owner.startswith(variables.SELF):
         holder = owner.removeprefix(variables.SELF) or "model"
     else:
         holder = f"module.{owner}".rstrip(".")
-    return ".".join(filter(None, [holder, name, kind * (kind in ("frozen", "requires_grad"))]))
+    last = kind * (kind in ("frozen", "requires_grad"))
+    return ".".join(filter(None, [holder, held, name, last]))
 
 
 def _describe(key: Key, start: Settings, now: Settings) -> str:
@@ -293,12 +318,28 @@ def _settings(subject: SavedModel) -> Settings:
 
 
 def _tensors(subject: SavedModel) -> Iterator[tuple[Key, Tensor]]:
-    for name, owner in variables.owners(subject).items():
-        buffers = dict(owner.named_buffers(recurse=False)) if isinstance(owner, nn.Module) else {}
+    for name, owner in variables.owners(subject, held=False).items():
+        buffers = {}
+        if isinstance(owner, nn.Module):
+            buffers = dict(owner.named_buffers(recurse=False))
+            for key, parameter in owner.named_parameters(recurse=False):
+                if not parameter.requires_grad and _has_values(parameter):
+                    yield ("parameter", name, key), parameter
         for key, value in (variables.variables_of(owner) | buffers).items():
+            if (array := _as_array(value)).size:
+                thinned = array.flat[:: max(1, array.size // 4099)].real.astype(np.float64)
+                yield ("array", name, key), torch.from_numpy(thinned)
             for place, one in named_leaves(value, key) if variables.is_state(value) else ():
                 if _has_values(one):
                     yield ("scalar" if one.numel() == 1 else "tensor", name, place), one
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    """Return an empty one for anything but an array, or more numbers than people type."""
+    is_long = type(value) in (list, tuple) and len(value) >= 8
+    if is_long and set(map(type, value)) <= {int, float}:
+        return np.array(value, float)
+    return value if isinstance(value, np.ndarray) else np.empty(0)
 
 
 def _has_values(value: Any) -> bool:
@@ -311,14 +352,24 @@ def _sketch(tensor: Tensor) -> bytes:
     return fingerprints.sketch(fingerprints.as_matrix(flat[:: max(1, len(flat) // 4099)]))
 
 
-def _checksum(module: nn.Module) -> int | None:
-    heads = (one.detach().flatten()[:4] for one in module.parameters() if _has_values(one))
-    values = b"".join(fingerprints.as_matrix(head).tobytes() for head in heads)
-    return zlib.crc32(values) if values else None
+def _checksums(module: nn.Module) -> dict[str, int]:
+    return {
+        name: zlib.crc32(fingerprints.as_matrix(one.detach().flatten()[:4]).tobytes())
+        for name, one in module.named_parameters()
+        if one.requires_grad and _has_values(one)
+    }
 
 
 def _scheduler_states(run: Run) -> Iterator[tuple[str, str]]:
     updater = run.step.updater
+    for name, optimizer in () if updater.counters.batches_done else updater.optimizers.items():
+        # An edit to a schedule or to `model.learning_rate` shows in these too, and takes effect.
+        follows = {"lr", "momentum", "betas"} if name in updater.drivers else set()
+        follows |= set() if updater.rate_asked is None else {"lr"}
+        for index, group in enumerate(optimizer.param_groups):
+            for key in optimizer.defaults.keys() - follows:
+                if type(group.get(key)) in (int, float, tuple):
+                    yield f"{name}.param_groups[{index}][{key!r}]", repr(group[key])
     for name, driver in updater.drivers.items():
         yield f"{name}'s scheduler_interval", "update" if driver.per_update else "epoch"
         if not updater.counters.batches_done and not isinstance(driver.scheduler, Schedule):
@@ -331,6 +382,9 @@ def _options(run: Run) -> Iterator[tuple[str, str]]:
     given = vars(run.learner.compiled().settings)
     options = {name: given[name] for name in _COMPILE_OPTIONS}
     options |= {name: run.arguments[name] for name in _FIT_OPTIONS if name in run.arguments}
+    # A larger seed was drawn, or read from a clock. After a resume, the seed is the backup's.
+    if run.is_first_fit and torch.initial_seed() < 10**6:
+        options["the seed"] = torch.initial_seed()
     for name, driver in run.step.updater.drivers.items():
         if isinstance(driver.scheduler, Schedule):
             own = vars(driver.scheduler).items()

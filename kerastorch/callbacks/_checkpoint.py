@@ -168,6 +168,7 @@ class ModelCheckpoint(Callback):
         self.fit_state.watch_for_divergence()
         if self.save_best_only:
             self._monitor = Monitor(self)
+            self._written = None  # The last fit's score may be of other data.
             writes = self.model.worker_rank == 0
             self._basis = self.fit_state.basis_of(self.monitor) if writes else None
         unknown = [] if self.fit_state.sees_only_log_keys(self) else self._keys()
@@ -249,9 +250,7 @@ class ModelCheckpoint(Callback):
         if (found := stamp(path)) is None or self._written == (str(path), found):
             return
         old = _as_score(self.fit_state.read_note(path))
-        is_ours = self._is_of_this_training(old) and (
-            self._ranks_with(old) or old["best"] == self.best
-        )
+        is_ours = self._is_of_this_training(old) and self._ranks_with(old)
         if is_ours and "best" in new and not self._monitor.beats(old["best"], new["best"]):
             return
         is_tied = "best" in old and old["best"] == new.get("best")

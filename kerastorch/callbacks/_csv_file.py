@@ -39,6 +39,17 @@ def as_cell(value: Any) -> str:
     return text
 
 
+def number_in(row: Row, column: str) -> int:
+    cell = row.get(column, "")
+    return int(cell) if cell.isdecimal() else -1
+
+
+def _after_first_fit(rows: list[Row]) -> list[Row]:
+    """Return the rows from where the epochs and steps start again, which are another fit's."""
+    places = [(number_in(row, "epoch"), number_in(row, "step")) for row in rows]
+    return next((rows[i:] for i in range(1, len(rows)) if places[i] <= places[i - 1]), [])
+
+
 def _checksum(rows: Iterable[Row], checksum: int = 0) -> int:
     for row in rows:  # A column that is added later changes no row.
         cells = sorted(cell for cell in row.items() if cell[1] != _MISSING)
@@ -77,9 +88,9 @@ class CsvFile:
         self._count, self._checksum = self._earlier = [len(kept), _checksum(kept)]
         self._kept = None if is_all and isinstance(self._path, Path) else kept
 
-    def resume(self, place: dict[str, Any], keeps_later_rows: bool) -> bool:
+    def resume(self, place: dict[str, Any], keeps_later_rows: bool, appends: bool) -> bool:
         """Go back to what `place` returned, and say whether the file still had those rows."""
-        found = self.read() if place["count"] or keeps_later_rows else []
+        found = self.read() if place["count"] or keeps_later_rows or appends else []
         rows = list(found)
         for part in () if isinstance(self._path, Path) else list_folder(self._parts):
             if part.name.isdigit():
@@ -93,14 +104,15 @@ class CsvFile:
         if keeps_later_rows and is_whole:
             self.start(found, is_all=True)
         else:
-            self.add(tail)
+            self.add(tail + (_after_first_fit(rows[len(kept) :]) if appends else []))
         self._earlier = place["earlier"]
         return True
 
     def before_fit(self, rows: list[Row], place: dict[str, Any]) -> list[Row]:
         """Return `rows` without what is left of the fit at `place`, if that can be told."""
         count, checksum = place["earlier"]
-        return rows[:count] if _checksum(rows[:count]) == checksum else rows
+        is_known = _checksum(rows[:count]) == checksum
+        return rows[:count] + _after_first_fit(rows[count:]) if is_known else rows
 
     def add(self, rows: Sequence[Row], updates_last: bool = False) -> None:
         """Append rows. With `updates_last`, the one row joins the last that was added."""

@@ -7,7 +7,7 @@ from typing import Any
 from kerastorch._base.files import PathLike, as_path
 from kerastorch._migrations.loggers import csv_logger_state
 from kerastorch.callbacks._base import validates_by_clock
-from kerastorch.callbacks._csv_file import CsvFile, Row, as_cell
+from kerastorch.callbacks._csv_file import CsvFile, Row, as_cell, number_in
 from kerastorch.callbacks._file_logger import FileLogger
 from kerastorch.callbacks._history import with_place
 from kerastorch.callbacks._logger import LogFrequency, Status
@@ -29,6 +29,7 @@ class CSVLogger(FileLogger):
 
     changes_logs_or_data = False
     _files: CsvFile | None = None
+    _writes_on_opening = False
     _is_shared = False  # With the other folds of a search.
 
     def __init__(
@@ -63,21 +64,22 @@ class CSVLogger(FileLogger):
         self._files = file = CsvFile(path, self.separator, self._is_shared)
         place, self._place = self._place, None
         # What follows the rows of a finished run is another fit's.
-        if place and file.resume(place, self._status == "finished"):
+        if place and file.resume(place, self._status == "finished", self.append):
             return
         keeps_all = self.append or self._is_shared
         rows = file.read() if keeps_all or first else []
-        kept = [row for row in rows if keeps_all or _number(row, "epoch") < first]
+        kept = [row for row in rows if keeps_all or number_in(row, "epoch") < first]
         kept = file.before_fit(kept, place) if place and not self._is_shared else kept
         file.start(kept, is_all=keeps_all and len(kept) == len(rows))
-        if kept and _number(kept[-1], "epoch") < first and not self._is_shared:
-            self._earlier_steps = max(_number(kept[-1], "step"), 0)
+        if kept and number_in(kept[-1], "epoch") < first and not self._is_shared:
+            self._earlier_steps = max(number_in(kept[-1], "step"), 0)
         if place:  # The file has been lost or replaced since the backup.
             file.add(self._rows_of_history())
             self._sent = (-1, [])
 
     def log_values(self, values: dict[str, Any], step: int) -> None:
         assert self._files is not None
+        self._note_start()
         self._files.add([values], updates_last=self._is_by_steps() and step == self._sent[0])
 
     def close(self, status: Status) -> None:
@@ -122,13 +124,8 @@ class CSVLogger(FileLogger):
         for logs in map(dict, history.validations if validates_by_clock(self) else ()):
             epoch, step = logs.pop("epoch"), logs.pop("step")
             rows.append(self._row(logs, epoch, step))
-        validated = {_number(row, "epoch") for row in rows}
+        validated = {number_in(row, "epoch") for row in rows}
         for epoch, logs in zip(history.epoch, history.rows, strict=True):
             if epoch not in validated:
                 rows.append(self._row(logs, epoch, None))
-        return sorted(rows, key=lambda row: _number(row, "epoch"))
-
-
-def _number(row: Row, column: str) -> int:
-    cell = row.get(column, "")
-    return int(cell) if cell.isdecimal() else -1
+        return sorted(rows, key=lambda row: number_in(row, "epoch"))

@@ -26,6 +26,8 @@ class FileLogger(Logger):
 
     hook_order = 0  # A later callback may read the file.
     _files: Any = None  # What is open.
+    _writes_on_opening = True
+    _start: Location | None = None  # The `_start_file`, until it is written.
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -49,7 +51,13 @@ class FileLogger(Logger):
         if start is not None and start.exists():
             self.load_state_dict(json.loads(start.read_text()))
         super()._open()
-        if start is not None:
+        self._start = start
+        if self._writes_on_opening:
+            self._note_start()
+
+    def _note_start(self) -> None:
+        """Call it just before the first write. Until then, what the file gains is another run's."""
+        if (start := vars(self).pop("_start", None)) is not None:
             with atomic_write(start) as temporary:
                 temporary.write_text(json.dumps(self.state_dict()))
 

@@ -114,12 +114,17 @@ class EarlyStopping(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         names = ("best", "best_epoch", "best_step", "wait", "stopped_epoch", "_best_weights")
-        return {name: getattr(self, name) for name in ("monitor", "mode", *names)}
+        rule = {"patience": int(self.patience), "min_delta": float(self.min_delta)}
+        return {name: getattr(self, name) for name in ("monitor", "mode", *names)} | rule
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if ranks_alike(self, state):
-            names = self.state_dict().keys() - {"mode"}
+        if is_alike := ranks_alike(self, state):
+            names = self.state_dict().keys() - {"mode", "patience", "min_delta"}
             vars(self).update({name: state[name] for name in names if name in state})
+        if state["wait"] >= max(1, state.get("patience", math.inf)) and (
+            not is_alike or self.wait < self.patience or self.min_delta < state["min_delta"]
+        ):  # It stopped the run by a rule that the script has relaxed since.
+            self.stopped_epoch, self.model.stop_training = 0, False
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, Any]:

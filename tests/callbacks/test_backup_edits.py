@@ -1,6 +1,11 @@
 """An edit before a resume takes effect or is refused by name, and a look-alike resumes."""
 
 import shutil
+import time
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -105,6 +110,11 @@ OTHER_DATA = {
     "a sampler's rows": (
         loaded(Rows(), 3, sampler=SubsetRandomSampler(range(9))),
         loaded(Rows(), 3, sampler=SubsetRandomSampler(range(1, 10))),
+        "split",
+    ),
+    "a list as a sampler": (
+        loaded(Rows(), 3, sampler=list(range(9))),
+        loaded(Rows(), 3, sampler=list(range(1, 10))),
         "split",
     ),
     "arrays, and then a dataset": ({}, {"x": Rows(-X)}, "other data"),
@@ -402,3 +412,171 @@ def test_a_stateful_lstm_resumes_bit_for_bit(tmp_path, first, name, after, same_
 
     interrupted = script(tmp_path, after=after)
     assert_same_run(script(tmp_path, interrupted if same_model else None), script(None))
+
+
+@dataclass
+class Totals:
+    sum: float = 0.0
+
+
+class Pair(NamedTuple):
+    h: torch.Tensor
+    c: int
+
+
+class Remembering(nn.Module):
+    """`step` changes what it holds, and returns a number that follows from that."""
+
+    def __init__(self, held, step=lambda module: 1):
+        super().__init__()
+        self.first, self.last, self.held, self.step = nn.Linear(4, 5), nn.Linear(5, 3), held, step
+
+    def forward(self, x):
+        return self.last(self.first(x)) / (self.step(self) if self.training else 1)
+
+
+def add_to(totals):
+    totals.sum += 1
+    return totals.sum
+
+
+def count(module):
+    module.held["calls"] += 1
+    return module.held["calls"]
+
+
+def next_pair(module):
+    module.held = Pair(module.held.h + 1, 0)
+    return module.held.h.item()
+
+
+def read_clock(module):
+    module.held = time.time()
+    return 1
+
+
+STATES = {
+    "deque": (lambda: deque(maxlen=6), lambda m: m.held.append(1) or len(m.held)),
+    "set": (set, lambda m: m.held.add(len(m.held)) or len(m.held)),
+    "Counter": (Counter, count),
+    "defaultdict": (lambda: defaultdict(int), count),
+    "named tuple": (lambda: Pair(torch.zeros(()), 0), next_pair),
+    "dataclass": (Totals, lambda m: add_to(m.held)),
+    "namespace": (lambda: SimpleNamespace(sum=0), lambda m: add_to(m.held)),
+    "objects in a list": (lambda: [Totals(), Totals()], lambda m: add_to(m.held[1])),
+    "clock reading": (time.time, read_clock),
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_what_training_changes_in_containers_and_objects_resumes(tmp_path, name):
+    def script(folder, **options):
+        first, step = STATES[name]
+        return fit(build(lambda: Remembering(first(), step)), folder, **options)
+
+    script(tmp_path, after=3)
+    script(tmp_path, after=3)
+    assert_same_run(script(tmp_path), script(None))
+
+
+def test_an_objects_edit_takes_effect_unless_training_changes_that_value_too(tmp_path):
+    def script(total, scale):
+        held = SimpleNamespace(sum=total, scale=scale, mask=torch.full((2,), scale))
+        return build(lambda: Remembering(held, lambda m: add_to(m.held)))
+
+    fit(script(0, 1), tmp_path, after=5)
+    assert_refused(tmp_path, "module.held.sum: 0 in the file, 100 here", script(100, 1))
+    assert script(0, 2).load(tmp_path / BACKUP).module.held.sum == 0
+    held = fit(script(0, 2), tmp_path).module.held
+    assert (held.sum, held.scale, held.mask.tolist()) == (9, 2, [2, 2])
+
+
+def test_spectral_norms_cached_weight_does_not_overwrite_the_parameter(tmp_path):
+    def normed():
+        return build(lambda: nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 3))))
+
+    fit(normed(), tmp_path, after=5)
+    unbroken = fit(normed(), None)
+    assert_same_run(fit(normed(), tmp_path), unbroken)
+    unbroken.save(tmp_path / "model.h5")
+    loaded = normed().load(tmp_path / "model.h5")
+    assert torch.equal(loaded.module[0].weight_orig, unbroken.module[0].weight_orig)
+
+
+@pytest.mark.parametrize("kind", [np.array, list])
+def test_a_permutation_that_an_unseeded_script_draws_again_is_refused(tmp_path, kind):
+    def script(seed):
+        torch.manual_seed(seed)
+        model = kt.Model(Remembering(kind(torch.randperm(9).tolist())))
+        model.compile("adam", "cross_entropy")
+        return model
+
+    fit(script(1), tmp_path, after=5)
+    assert_refused(tmp_path, "other values in module.held", script(2))
+
+
+def test_other_frozen_weights_are_refused(tmp_path):
+    def pretrained(value):
+        model = build(Scaled)
+        nn.init.constant_(model.module.first.weight, value)
+        model.freeze("first")
+        return model
+
+    fit(pretrained(0.1), tmp_path, after=5)
+    assert_refused(tmp_path, "other values in module.first.weight", pretrained(0.2))
+    assert_same_run(fit(pretrained(0.1), tmp_path), fit(pretrained(0.1), None))
+
+
+@pytest.mark.parametrize("option", ["lr", "weight_decay"])
+def test_an_option_that_is_edited_in_a_parameter_group_is_refused(tmp_path, option):
+    fit(build(), tmp_path, after=5)
+    model = build()
+    model.optimizer.param_groups[0][option] = 0.5
+    assert_refused(tmp_path, f"param_groups.*{option}.*0.5 here", model)
+
+
+@pytest.mark.parametrize("edit", [{"batch_size": 5}, {"shuffle": False}])
+def test_another_order_is_refused_in_the_middle_of_an_epoch(tmp_path, edit):
+    fit(build(), None, BackupAndRestore(tmp_path, 1), after=4, batch_size=6)
+    assert_refused(tmp_path, "middle of an epoch", build(), **{"batch_size": 6, **edit})
+
+
+def test_other_labels_that_get_the_same_ids_are_refused(tmp_path):
+    def script():
+        model = build()
+        model.target_preprocessor = kt.preprocessing.Labels()
+        return model
+
+    fit(script(), tmp_path, after=5, y=np.array(["a", "b", "c"])[Y])
+    assert_refused(tmp_path, "differ in y", script(), y=np.array(["d", "e", "f"])[Y])
+    assert fit(script(), tmp_path, y=[["a", "b", "c"][i] for i in Y]).history.epoch == [0, 1, 2]
+
+
+@pytest.mark.parametrize("edit", [{"patience": 3}, {"min_delta": 0}, {}])
+def test_a_run_that_stopped_early_goes_on_under_a_gentler_rule(tmp_path, edit):
+    def script(folder, **rule):
+        stopper = EarlyStopping("score", mode="min", **{"min_delta": 50, "patience": 1, **rule})
+        score = LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(score=-epoch))
+        return fit(build(), folder, score, stopper, stays=True, epochs=5)
+
+    assert script(tmp_path).history.epoch == [0, 1]
+    assert_same_run(script(tmp_path, **edit), script(None, **edit))
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: {"x": dataset}, loaded])
+@pytest.mark.parametrize("after", [3, 7])
+def test_a_datasets_own_generator_resumes(tmp_path, wrap, after):
+    fit(build(), tmp_path, after=after, **wrap(Flipped(0)))
+    resumed = fit(build(), tmp_path, **wrap(Flipped(0)))
+    assert_same_run(resumed, fit(build(), None, **wrap(Flipped(0))))
+
+
+def test_a_finished_backup_does_not_pass_for_the_result_of_another_seed(tmp_path):
+    def seeded(seed):
+        model = build()
+        torch.manual_seed(seed)
+        return model
+
+    fit(seeded(1), tmp_path, stays=True)
+    assert_refused(tmp_path, "finished run.*seed: 1 in the file, 2 here", seeded(2))
+    assert fit(seeded(2**40), tmp_path).history.epoch == [0, 1, 2]

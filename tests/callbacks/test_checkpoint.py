@@ -238,3 +238,17 @@ def test_what_cannot_work_is_an_error_before_training(tmp_path, name, options, e
     with pytest.raises(error, match=message):
         model.fit(X, Y, verbose=0, callbacks=[ModelCheckpoint(tmp_path / name, **options)])
     assert torch.equal(model.module.weight, before)
+
+
+def test_a_second_fits_score_on_other_data_does_not_cost_the_first_ones_file(tmp_path):
+    model, best = build(), best_at(tmp_path / "best.h5")
+    fit(model, [2], best)
+    fit(model, [1], best, validation_data=(X + 1, Y))
+    assert scores_in(tmp_path) == {"best.h5": 1, "best.previous.h5": 2}
+
+
+def test_a_fit_on_workers_refuses_a_path_in_their_memory():
+    model = Model(nn.Linear(1, 1), device=["cpu", "cpu"])
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"memory://run/model\.h5 in a worker process"):
+        model.fit(X, Y, callbacks=[ModelCheckpoint("memory://run/model.h5")], verbose=0)

@@ -258,3 +258,15 @@ def test_a_logger_that_is_pickled_during_a_fit_serves_another(folder):
     fit(*loggers, AtBatch([3], lambda _: copies.extend(pickle.loads(pickle.dumps(loggers)))))
     fit(*copies, epochs=2)
     assert column(f"{folder}/log.csv") == [0, 1]
+
+
+@pytest.mark.parametrize("batch", [1, 3, 7])
+def test_a_resume_keeps_the_rows_that_another_run_has_appended(folder, tmp_path, batch):
+    path = f"{folder}/log.csv"
+    script = [CSVLogger(path, append=True), BackupAndRestore(tmp_path / "b", Every(epochs=2))]
+    crash(fit, *script, batch, killed=False)
+    fit(CSVLogger(path, append=True), epochs=3, validation_data=None)
+    fit(*script)
+    epochs = [(row["val_loss"] != "NA", int(row["epoch"])) for row in rows(path)]
+    assert [epoch for is_ours, epoch in epochs if is_ours] == [0, 1, 2, 3]
+    assert [epoch for is_ours, epoch in epochs if not is_ours] == [0, 1, 2]
