@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from kerastorch._base.tree import leaves, map_leaves
-from kerastorch._data.arrays import AlignedArrays, Arrays, read_in_blocks
-from kerastorch._data.batch import BatchFormat, Source
+from kerastorch._base.tree import leaves, map_leaves, with_leaves
+from kerastorch._data.arrays import AlignedArrays, Arrays
+from kerastorch._data.batch import Batch, BatchFormat, Source
 from kerastorch._data.loaders import for_prediction, rows_to_predict, with_last_batch
 from kerastorch._data.raw import map_paired, preprocess
-from kerastorch._data.readers import ArrayReader
+from kerastorch._data.readers import blocks_of
 from kerastorch._data.sources import DataArguments, indexable, open_rows, open_source
 from kerastorch._data.streams import Stream
 from kerastorch._data.wrappers import changed, keeping_generators
@@ -26,6 +26,7 @@ from kerastorch._devices.device import CPU
 from kerastorch._devices.workers import ONE_PROCESS
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.target_units import preprocessor_of
+from kerastorch.losses._heads import Head
 from kerastorch.preprocessing import Labels, Preprocessor
 
 Rows = range | Tensor
@@ -35,9 +36,11 @@ class _Feed(Preprocessor):
     """Takes a preprocessor's place in a source, and shows it the rows while it is adapting."""
 
     takes = "frames"
+    head: Head | None = None  # For a target of numbers, which counts only where it has a weight.
 
     def __init__(self, inner: Preprocessor, adapting: list[Preprocessor]) -> None:
         self.inner, self._adapting = inner, adapting
+        self._held: list[Any] = []
 
     def is_fed(self) -> bool:
         return self.inner in self._adapting
@@ -47,8 +50,15 @@ class _Feed(Preprocessor):
 
     def __call__(self, rows: Any) -> Tensor:
         if self.is_fed():
-            self.inner._update(rows)
+            (self._held.append if self.head else self.inner._update)(rows)
         return torch.zeros(len(rows), device=CPU)
+
+    def learn(self, weight: Any) -> None:
+        """Pass the latest rows on, now that their batch's `sample_weight` is known."""
+        with suppress(ValueError):  # It is not arranged by output, which the loss explains.
+            weight = self.head and self.head.target(weight, "sample_weight")
+        while self._held:
+            self.inner._update(self._held.pop(), weight if torch.is_tensor(weight) else None)
 
 
 def adapt(
@@ -67,9 +77,17 @@ def adapt(
     blank.preprocessor, blank.target_preprocessor = map_leaves(
         lambda one: _Feed(one, adapting), (learner.preprocessor, learner.target_preprocessor)
     )
+    for head in learner.compiled().objective.losses:
+        for feed in leaves(preprocessor_of(head, blank.target_preprocessor)):
+            feed.head = None if feed.inner.gives_ids else head
+
+    def learn(batch: Batch) -> None:
+        for feed in leaves(blank.target_preprocessor):
+            feed.learn(batch.weight if form.checks_weights else None)
 
     def run(chosen: list[Preprocessor], rows: Rows | None) -> None:
-        read = _reader(asked, replace(blank, workers=ONE_PROCESS), rows, counts_steps, chosen[0])
+        feeding = replace(blank, workers=ONE_PROCESS, trained_targets=learn)
+        read = _reader(asked, feeding, rows, counts_steps, chosen[0])
         for one in chosen:
             one._begin()
         adapting[:] = chosen
@@ -137,18 +155,11 @@ def _reader(
 
 def _feed_arrays(data: AlignedArrays, y: Any, rows: Rows) -> None:
     for feed, raw in (pair for pair in data.raw if pair[0].is_fed()):
-        chosen, weights = rows, data.weight
-        # A target with a weight of 0 may be any placeholder. A label still needs its id.
-        if (
-            raw.name.startswith("y")
-            and not feed.inner.gives_ids
-            and isinstance(weights, ArrayReader)
-        ):
-            blocks = read_in_blocks(weights, rows)
-            counts = torch.cat([block.reshape(len(block), -1).any(1).cpu() for block in blocks])
-            chosen = rows if counts.all() or not counts.any() else torch.as_tensor(rows)[counts]
-        feed.inner._note_targets(y, chosen)
-        deque(map(feed, raw.blocks(chosen)), maxlen=0)
+        feed.inner._note_targets(y, rows)
+        weights = data.weight if feed.head else None
+        for block in blocks_of(rows, raw.row_bytes):
+            feed(raw.take(block))
+            feed.learn(with_leaves(weights, [reader.take(block) for reader in leaves(weights)]))
 
 
 def _rows_of(sampler: Any, count: int) -> Any:
@@ -182,16 +193,33 @@ def for_summary(learner: Learner, x: Any) -> Any:
 
 
 def check_ignored(learner: Learner) -> None:
-    """Refuse an `ignore_index` that `Labels` has turned into a class like any other."""
-    for head in learner.compiled().objective.losses:
+    """Refuse an `ignore_index` that would leave out other targets than those that equal it."""
+    setup = learner.compiled()
+    heads, is_by_output = setup.objective.losses, "ignore_index" in setup.settings.by_output()
+    only_numbers = all(head.spec.kind == "regression" for head in heads)
+    for head in heads:
         labels, ignored = preprocessor_of(head, learner.target_preprocessor), head.spec.ignore_index
+        if head.spec.kind == "regression" and ignored != -100 and (only_numbers or is_by_output):
+            raise ValueError(
+                f"ignore_index={ignored} is for class labels, so a regression would be trained on "
+                f"targets of {ignored}. Make them NaN, and pass ignore_index=float('nan')."
+            )
         classes = labels.classes.tolist() if isinstance(labels, Labels) else []
         if ignored in classes and classes.index(ignored) != ignored:
-            raise ValueError(
-                f"ignore_index={ignored} goes by id, but Labels gives the label {ignored} the id "
-                f"{classes.index(ignored)}, so it would be trained on. Mark what is to be ignored "
-                "with -100, which Labels leaves as it is, and leave ignore_index out."
-            )
+            harm = f"the label {ignored} the id {classes.index(ignored)}, so it would be trained on"
+        elif head.spec.kind != "binary" and _is_another_number(classes, ignored):
+            harm = f"that id to the label {classes[ignored]}, which would never be trained on"
+        else:
+            continue
+        raise ValueError(
+            f"ignore_index={ignored} goes by id, but Labels gives {harm}. Mark what is to be "
+            "ignored with -100, which Labels leaves as it is, and leave ignore_index out."
+        )
+
+
+def _is_another_number(classes: list[Any], index: int) -> bool:
+    label = classes[index] if 0 <= index < len(classes) else None
+    return isinstance(label, int | float) and label != index
 
 
 def check_held_out(learner: Learner, source: Source, steps: int | None) -> None:

@@ -274,6 +274,7 @@ class Assembly:
         if scalers_of(learner):
             step.terms = (units := TargetUnits(learner, as_given)).terms
             units.check_losses()
+            units.note_layouts()
             if as_given:
                 step.call_module = units.calling(step.call_module)
             elif step.tracker.metrics:

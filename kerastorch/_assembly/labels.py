@@ -32,6 +32,7 @@ class ClassIds(Probabilities):
         self._heads = list(filter(self._classifies, heads))
         self.guessed = [head for head in self._heads if head.guessing and head.loss is not None]
         self._multi_label: set[str | None] = set()
+        self._one_hot: set[str | None] = set()
         if not self._heads:
             raise ValueError(
                 "predict_labels is for classifiers, but this model is a regressor. Use predict."
@@ -63,6 +64,9 @@ class ClassIds(Probabilities):
             return output.long()
         labels = preprocessor_of(head, self._learner.target_preprocessor)
         is_binary = spec.kind == "binary" and getattr(labels, "_floats", None) != "one_hot"
+        width = getattr(labels, "width", None)
+        if is_single and spec.kind == "regression" and (width or 0) > 2:  # Ordered classes.
+            return output.flatten().round().clamp(0, (width or 0) - 1).long()
         if is_single or tags or is_binary:
             scale = "logits" if tags and spec.scale is None else spec.scale
             if scale not in _THRESHOLDS:
@@ -71,8 +75,11 @@ class ClassIds(Probabilities):
             return ((output.flatten() if is_single else output) > _THRESHOLDS[scale]).long()
         is_tokens = spec.class_axis is None and isinstance(head.loss, ModuleLoss)
         axis = -1 if is_tokens and output.ndim == 3 else spec.known_axis(output)
+        if output.shape[1:] == getattr(labels, "_row_shape", None):
+            self._one_hot.add(head.name)  # `Labels` has seen only their 0 and 1.
+            return output.argmax(axis)
         # A network may have more outputs than the training rows had classes.
-        count = min(getattr(labels, "width", None) or output.shape[axis], output.shape[axis])
+        count = min(width or output.shape[axis], output.shape[axis])
         return output.narrow(axis, 0, count).argmax(axis)
 
     def named(self, ids: Any) -> Any:
@@ -86,7 +93,7 @@ class ClassIds(Probabilities):
     def _named(self, head: Head, ids: Any) -> Any:
         names = self._learner.class_names
         if (one := preprocessor_of(head, self._learner.target_preprocessor)) is not None:
-            ids = one.inverse(torch.from_numpy(ids))
+            ids = ids if head.name in self._one_hot else one.inverse(torch.from_numpy(ids))
         else:
             names = known_names(self._learner, head)
         is_named = names and head.name not in self._multi_label and ids.dtype.kind == "i"

@@ -11,34 +11,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from kerastorch._base.autograd import SOURCES, last_operation
 from kerastorch.losses._ctc import CTC, check_lengths
 from kerastorch.losses._heads import Head
 from kerastorch.losses._spec import OutputSpec
 from kerastorch.losses._trials import Trial
-
-# Autograd nodes that only rearrange, convert or bound their input.
-_PASSING = (
-    "View UnsafeView Reshape Squeeze Unsqueeze Transpose Permute Clone ToCopy Select Slice Alias "
-    "TBackward Unbind Split Expand Clamp"
-)
-_SOURCES = {
-    "Softmax": "softmax",
-    "Sigmoid": "sigmoid",
-    "LogSoftmax": "log_softmax",
-    "Addmm": "linear",
-    "Mm": "linear",
-    "Convolution": "linear",
-    "Exp": "exp",
-    "Softplus": "softplus",
-    "Relu": "relu",
-}
-
-
-def _last_operation(output: Tensor) -> str | None:
-    node: Any = output.grad_fn
-    while node is not None and node.name().startswith(tuple(_PASSING.split())):
-        node = node.next_functions[0][0]
-    return None if node is None else _SOURCES.get(node.name().partition("Backward")[0])
 
 
 class Activations(TorchFunctionMode):
@@ -50,7 +27,7 @@ class Activations(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", None) in _SOURCES.values() and isinstance(result, Tensor):
+        if getattr(func, "__name__", None) in SOURCES.values() and isinstance(result, Tensor):
             self._latest[func.__name__] = result, _version(result)
         return result
 
@@ -70,7 +47,7 @@ def _version(tensor: Tensor) -> int:
 def check_activation(head: Head, output: Tensor, activations: Activations | None) -> None:
     """Refuse an output that has been through the activation that the loss applies itself."""
     assert head.loss is not None
-    source = _last_operation(output) if activations is None else activations.source(output)
+    source = last_operation(output) if activations is None else activations.source(output)
     scale, label = head.spec.scale, head.loss.label
     repeats = source in ("softmax", "sigmoid") and scale in ("logits", "log_probabilities")
     if repeats or (source == "log_softmax" and head.spec.kind == "binary"):
@@ -100,7 +77,7 @@ def check_activation(head: Head, output: Tensor, activations: Activations | None
 def check_function(head: Head, output: Tensor, target: Tensor) -> None:
     """Refuse a user's loss that hands a softmax or a sigmoid to a torch loss that takes logits."""
     assert head.loss is not None
-    if (source := _last_operation(output)) not in ("softmax", "sigmoid"):
+    if (source := last_operation(output)) not in ("softmax", "sigmoid"):
         return
     trial = Trial(partial(_loss_of_logits_in, head), False, target, output)
     if isinstance(name := trial.result(), str):

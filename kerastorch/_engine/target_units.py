@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kerastorch import metrics
+from kerastorch._base.autograd import last_operation
 from kerastorch._base.tree import describe, leaves, map_leaves, map_tensors, with_batch_axis
 from kerastorch._devices.precision import at_least_float32
 from kerastorch._devices.transfer import to_float64
@@ -88,7 +89,8 @@ def _convert(function: Convert, scalers: Any, values: Any) -> Any:
     raise ValueError(
         f"The module's output is {describe(values)}, so target_preprocessor cannot tell which "
         "part to turn back into the target's units. Nest the outputs, the targets and the "
-        "preprocessors alike, with None for a part that needs none."
+        "preprocessors alike, with None for a part that needs none. A predict_step of your own "
+        "must return tensors in that nesting too."
     )
 
 
@@ -102,8 +104,13 @@ def is_for_every_loss(scaler: Any) -> bool:
     return isinstance(scaler, Standardize) and scaler._for_every_loss
 
 
+def _lent(scaler: Preprocessor, values: Tensor) -> Tensor:
+    """A user's code may work in place, on tensors that the loss and the metrics still need."""
+    return values if type(scaler) is Standardize else values.clone()
+
+
 def _forward(scaler: Preprocessor, values: Tensor) -> Tensor:
-    scaled: Tensor = scaler.transform(values)
+    scaled: Tensor = scaler.transform(_lent(scaler, values))
     return scaled
 
 
@@ -111,12 +118,13 @@ def _answer(scaler: Preprocessor, values: Tensor) -> Tensor:
     if isinstance(scaler, Standardize):
         # scikit-learn's regressors predict in float64.
         is_widened = scaler._by_estimator and not torch.compiler.is_compiling()
+        is_widened = is_widened or scaler._needs_float64
         values = _LINKS[scaler._link](to_float64(values) if is_widened else values)
     return _inverse(scaler, values)
 
 
 def _inverse(scaler: Preprocessor, values: Tensor) -> Tensor:
-    inverse: Tensor = scaler.inverse(values)
+    inverse: Tensor = scaler.inverse(_lent(scaler, values))
     return inverse
 
 
@@ -126,8 +134,37 @@ def _as_given(scaler: Preprocessor, values: Tensor) -> Tensor:
     if scaler.takes != "tensors":
         return restored
     whole = restored.round()
-    is_whole = torch.isclose(scaler.transform(whole).to(values.dtype), values, 2.0**-22, 0)
+    is_whole = torch.isclose(_forward(scaler, whole).to(values.dtype), values, 2.0**-22, 0)
     return torch.where(is_whole, whole, restored)
+
+
+def _layout_of(scaler: Preprocessor, scalers: Any, heads: list[Head]) -> dict[str, Any]:
+    """Return what the losses say of the outputs that are in this preprocessor's units."""
+    own = [head for head in heads if preprocessor_of(head, scalers) is scaler]
+    return {
+        "quantiles": any(head.spec.quantiles for head in own),
+        "variance": len(heads) == 1 and any(head.loss and head.loss.has_variance for head in own),
+        "outputs": [head.name for head in own if head.name is not None],
+    }
+
+
+def _by_output(scaler: Preprocessor, names: list[str], output: Any) -> Any:
+    """Nest one target's preprocessor as the output is, of which only some parts may be for it."""
+    if names and isinstance(output, Mapping):
+        return dict.fromkeys(names, scaler)
+    if names and isinstance(output, tuple | list):
+        return tuple(scaler if f"output_{n + 1}" in names else None for n in range(len(output)))
+    return scaler
+
+
+def _check_reaches(scaler: Preprocessor, output: Tensor) -> None:
+    is_centred = isinstance(scaler, Standardize) and scaler._is_centred
+    if is_centred and (last := last_operation(output)) not in (None, "linear"):
+        raise ValueError(
+            f"The module's output comes straight from {last}, so it cannot reach standardised "
+            "targets, which lie far to both sides of 0. Remove that activation, or scale the "
+            "targets into its range: Standardize(mean=0, variance=size**2) only divides them."
+        )
 
 
 class TargetUnits:
@@ -137,9 +174,12 @@ class TargetUnits:
         self.scalers, self._as_given = scalers_of(learner), as_given
         self._heads = learner.setup.objective.losses if learner.setup else []
         self._objective = learner.setup.objective if learner.setup else None
-        self._by_quantile = [self.scaler_of(head) for head in self._heads if head.spec.quantiles]
-        gaussians = [head for head in self._heads if head.loss and head.loss.has_variance]
-        self._has_variance = len(self._heads) == 1 and bool(gaussians)
+        self._layouts = [
+            (one, (not self._heads and one._layout) or _layout_of(one, self.scalers, self._heads))
+            for one in leaves(self.scalers)
+        ]
+        self._by_quantile = [one for one, layout in self._layouts if layout["quantiles"]]
+        self._has_variance = any(layout["variance"] for _, layout in self._layouts)
         self._is_checked = False
         own = self.heads_in_target_units()
         # Those whose loss needs other units than the step has.
@@ -157,6 +197,12 @@ class TargetUnits:
         """Those whose loss may go by more than the size of the error, as a relative one does."""
         return [head for head in self._scaled() if head.loss and not head.loss.takes_scaled_targets]
 
+    def note_layouts(self) -> None:
+        """Keep them with the preprocessors, which a model without its losses still has."""
+        for one, layout in self._layouts:
+            if one._layout or any(layout.values()):
+                vars(one)["_layout"] = layout
+
     def check_losses(self) -> None:
         for head in self._scaled():
             if head.loss and head.loss.scale is not None:
@@ -169,6 +215,10 @@ class TargetUnits:
 
     def restored(self, output: Any, size: int = 0, function: Convert = _inverse) -> Any:
         def convert(scaler: Preprocessor, values: Tensor) -> Tensor:
+            if function is _answer and values.dtype is torch.bool:  # A predict_step's flags.
+                return values
+            if function is _inverse and not (self._is_checked or torch.compiler.is_compiling()):
+                _check_reaches(scaler, values)
             values = at_least_float32(with_batch_axis(values, size))
             if not any(scaler is one for one in self._by_quantile):
                 return function(scaler, values)
@@ -179,7 +229,10 @@ class TargetUnits:
             mean, variance = convert(self.scalers, output[0]), with_batch_axis(output[1], size)
             scale = self.scalers._operands(mean)[3]
             return mean, variance.to(mean.device) * scale ** (-2 if function is _forward else 2)
-        return _convert(convert, self.scalers, output)
+        scalers = self.scalers
+        if isinstance(scalers, Preprocessor):
+            scalers = _by_output(scalers, self._layouts[0][1]["outputs"], output)
+        return _convert(convert, scalers, output)
 
     def predicted(self, output: Any, size: int = 0) -> Any:
         """Return the output as `predict` gives it."""
@@ -215,7 +268,7 @@ class TargetUnits:
         """Return the step's output and targets in the target's units."""
         if self._as_given:
             return y_pred, y
-        y_pred = self.restored(y_pred, size, lambda one, values: one.inverse(_widen(values)))
+        y_pred = self.restored(y_pred, size, lambda one, values: _inverse(one, _widen(values)))
         return y_pred, _convert(lambda one, values: back(one, _widen(values)), self.scalers, y)
 
 

@@ -113,6 +113,11 @@ class Family:
                 f"The input is {describe(x)}, but {takes}. Pass several inputs as a tuple, "
                 "x=(a, b), or as batches of ((a, b), y)."
             )
+        if all(isinstance(one, str) for one in x):
+            raise TypeError(
+                "The input is a batch of text, but a network needs numbers. For sentences, pass "
+                "Model(net, preprocessor=preprocessing.Text())."
+            )
         raise TypeError(
             f"The input is {describe(x)}, which means {key} inputs, but {takes}. If they are one "
             "input's samples, join them with numpy.stack. If forward takes the list itself, wrap "

@@ -65,6 +65,8 @@ class Preprocessor:
     _adapted = False
     _by_estimator = False  # An estimator has made it for its targets.
     _width: int | None = None
+    # Where a target's loss has found it in the output, for a model that is loaded without the loss.
+    _layout: dict[str, Any] | None = None
 
     @property
     def adapted(self) -> bool:
@@ -127,7 +129,9 @@ class Preprocessor:
     def __call__(self, rows: Any) -> Any:
         """Return the result for raw rows: an array, a tensor, a frame or a list."""
         self._check_adapted()
-        return self.transform(self._read(rows))
+        result = self.transform(self._read(rows))
+        is_numbers = isinstance(result, np.ndarray) and result.dtype.kind in "biufc"
+        return from_numpy(result) if is_numbers else result
 
     def state_dict(self) -> dict[str, Any]:
         """Return the settings and what has been learnt, as plain data."""
@@ -151,12 +155,19 @@ class Preprocessor:
         vars(self).pop("columns", None)
         self.reset_state()
 
-    def _update(self, rows: Any) -> None:
+    def _update(self, rows: Any, weight: Tensor | None = None) -> None:
         if is_frame(rows) and self.takes != "frames" and self.columns is None:
             self.columns = [str(name) for name in rows.columns]
         if len(rows := self._read(rows)):
             self._rows_seen += len(rows)
-            self.update_state(rows)
+            if weight is not None and weight.shape[:1] == (len(rows),) and not weight.all():
+                rows = self._counted(rows, weight.cpu() != 0)
+            if len(rows):
+                self.update_state(rows)
+
+    def _counted(self, rows: Any, counts: Tensor) -> Any:
+        """Leave out the targets with a weight of 0, which may be any placeholder."""
+        return RawReader("y", rows).take(counts.reshape(len(rows), -1).any(1).nonzero()[:, 0])
 
     def _finish(self) -> None:
         if not vars(self).pop("_rows_seen"):

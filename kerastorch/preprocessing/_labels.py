@@ -42,6 +42,7 @@ class Labels(Preprocessor):
     takes = "arrays"
     gives_ids = True
     _has_dates = False  # Which are kept as strings, since those are plain data.
+    _row_shape: tuple[int, ...] = ()  # Of the rows that it was adapted to.
     # The estimators set this where the loss takes floats: "one_hot", or "binary" for one column.
     _floats: str | None = None
 
@@ -62,6 +63,7 @@ class Labels(Preprocessor):
     def update_state(self, rows: NDArray[Any]) -> None:
         self._seen.update(count_values(rows, "Labels"))
         self._has_dates = rows.dtype.kind == "M"
+        self._row_shape = rows.shape[1:]
 
     def finish(self) -> None:
         self._classes = in_order(vars(self).pop("_seen") - {_PADDING})
@@ -74,15 +76,17 @@ class Labels(Preprocessor):
         return {_PADDING: _PADDING} | {label: index for index, label in enumerate(self._classes)}
 
     def transform(self, rows: NDArray[Any]) -> Tensor:
-        labels = plain_values(rows)
+        labels = plain_values(rows, "Labels")
         ids: Any = np.fromiter(map(self._ids.get, labels, repeat(-1)), np.int64, len(labels))
         if others := [labels[index] for index in np.flatnonzero(ids == -1).tolist()]:
             for label in (one for one in others if not is_missing(one)):
                 shown = ", ".join(map(repr, self._classes[:8])) + ", ..." * (len(self._classes) > 8)
+                names = list(map(str, self._classes))
+                hint = " Its type differs." if str(label) in names else suggest(str(label), names)
                 raise ValueError(
-                    f"The label {label!r} is not among those of the training rows: {shown}."
-                    f"{suggest(str(label), list(map(str, self._classes)))} Train on some rows that "
-                    "have it, drop it, or list every class: Labels(classes=[...])."
+                    f"The label {label!r} is not among those of the training rows: {shown}.{hint} "
+                    "Train on some rows that have it, drop it, or list every class: "
+                    "Labels(classes=[...])."
                 )
             ids = np.where(ids == -1, np.nan, ids)
         if self._floats:

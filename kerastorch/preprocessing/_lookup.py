@@ -17,22 +17,28 @@ from kerastorch._data.raw import as_raw
 from kerastorch.preprocessing._base import Preprocessor, is_missing
 
 
-def plain_values(rows: NDArray[Any]) -> list[Any]:
+def plain_values(rows: NDArray[Any], user: str) -> list[Any]:
     """Return all entries as Python's own values, which a file can hold."""
     if rows.dtype.kind == "M":
         rows = np.where(np.isnat(rows), np.array(None), np.datetime_as_string(rows, "auto"))
     values: list[Any] = (np.char.decode(rows) if rows.dtype.kind == "S" else rows).ravel().tolist()
+    kinds = set(map(type, values)) if rows.dtype.kind == "O" else set()
+    if nested := [kind.__name__ for kind in kinds if kind.__hash__ is None]:
+        raise TypeError(
+            f"{user} takes single values, or rows of one length, but got a {nested[0]} as a value. "
+            "Pad the rows: utils.pad_sequences(rows, dtype=object, value=None)."
+        )
+    if bytes in kinds:
+        return [
+            one.decode(errors="backslashreplace") if isinstance(one, bytes) else one
+            for one in values
+        ]
     return values
 
 
 def count_values(rows: NDArray[Any], user: str) -> dict[Any, int]:
     """Count the entries that are not missing."""
-    try:
-        counts = Counter(plain_values(rows))
-    except TypeError as error:
-        raise TypeError(
-            f"{user} takes single values, or rows of one length, but got an {error}."
-        ) from None
+    counts = Counter(plain_values(rows, user))
     known = {
         value.item() if isinstance(value, np.generic) else value: count
         for value, count in counts.items()
@@ -146,7 +152,7 @@ class Lookup(Preprocessor):
     def transform(self, rows: Any) -> Tensor:
         if isinstance(rows, Tensor):
             return self._search(rows)
-        values = plain_values(rows)
+        values = plain_values(rows, "Lookup")
         ids = np.fromiter(map(self._ids.get, values, repeat(0)), np.int64, len(values))
         for value in (values[index] for index in np.flatnonzero(ids == 0).tolist()):
             if isinstance(value, Real) not in self._kinds and not is_missing(value):

@@ -42,6 +42,8 @@ class Standardize(Preprocessor):
     # The estimators set these for their targets.
     _for_every_loss = False  # A loss of any kind gets the standardised targets.
     _link: str | None = None  # What turns the module's output into a value, as "exp" does a log.
+    _is_centred = False  # On the data's own mean, so about half of the results are below 0.
+    _needs_float64 = False  # Float32 would round the values by a thousandth of their spread.
 
     def __init__(
         self,
@@ -95,15 +97,23 @@ class Standardize(Preprocessor):
             count, mean = count + count_before, mean_before + gap * share
         self._totals = count, mean, squares
 
+    def _counted(self, rows: Tensor, counts: Tensor) -> Tensor:
+        if counts.shape != rows.shape[: counts.ndim]:
+            counts = counts.reshape(len(rows), -1).any(1)
+        counts = counts.reshape(*counts.shape, *[1] * (rows.ndim - counts.ndim))
+        return rows.cpu().double().where(counts, torch.nan)
+
     def finish(self) -> None:
         count, mean, squares = vars(self).pop("_totals")
         variance = squares / count.clip(1)
         # What rounding alone leaves of a constant feature's variance.
         varies = variance > (np.sqrt(count) * mean * _EPSILON) ** 2 * 64
         self._set(mean, np.sqrt(np.where(varies, variance, 1)))
+        self._is_centred = bool(varies.any())
 
     def _set(self, mean: NDArray[np.float64], scale: NDArray[np.float64]) -> None:
         self.mean, self.scale, self.width = np.atleast_1d(mean), np.atleast_1d(scale), mean.size
+        self._needs_float64 = bool((np.abs(mean) > 1e4 * scale).any())
 
     def transform(self, rows: Tensor) -> Tensor:
         self._check_features(rows, self.mean.shape)

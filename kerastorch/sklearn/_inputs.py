@@ -247,6 +247,12 @@ def _as_numbers(estimator: Any, X: Any, name: str, check: Any, allow_nan: bool) 
             raise TypeError("A date is no number")
         return check_array(x, ensure_2d=False, **rules) if x.dtype.kind == "O" else x
     except (TypeError, ValueError) as error:
+        is_column = isinstance(X, list | tuple) or getattr(X, "ndim", 0) == 1
+        if is_column and isinstance(next(iter(X), None), str):
+            raise ValueError(
+                f"{name} holds text, but {type(estimator).__name__} needs numbers. For sentences, "
+                "put a vectorizer before it, or use Model(net, preprocessor=preprocessing.Text())."
+            ) from error
         if "feature names" in str(error).lower() or not (raw := _raw_parts(X, name, allow_nan)):
             raise
         kind = "Classifier" if is_classifier(estimator) else "Regressor"
