@@ -118,7 +118,8 @@ def _answer(scaler: Preprocessor, values: Tensor) -> Tensor:
     if isinstance(scaler, Standardize):
         # scikit-learn's regressors predict in float64.
         is_widened = scaler._by_estimator and not torch.compiler.is_compiling()
-        is_widened = is_widened or scaler._needs_float64
+        if scaler._needs_float64:  # An export runs on the CPU, but may be traced without float64.
+            is_widened, values = True, values.cpu() if torch.compiler.is_exporting() else values
         values = _LINKS[scaler._link](to_float64(values) if is_widened else values)
     return _inverse(scaler, values)
 
