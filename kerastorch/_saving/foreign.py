@@ -100,9 +100,12 @@ def _check_archive(file: BinaryIO) -> None:
 
 def holds_unread(value: Any) -> bool:
     """Tell whether an entry of a torch file has a stand-in where the file had an object."""
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(holds_unread, value.values() if isinstance(value, Mapping) else value))
-    return type(value) is _Unread
+    found, seen = [value], set()  # A container may hold itself.
+    for one in found:
+        if isinstance(one, Mapping | list | tuple) and id(one) not in seen:
+            seen.add(id(one))
+            found += one.values() if isinstance(one, Mapping) else one
+    return _Unread in map(type, found)
 
 
 def _is_state_dict(value: Any) -> TypeGuard[Mapping[str, Any]]:

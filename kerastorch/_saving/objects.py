@@ -236,6 +236,8 @@ def check_tables(attributes: Mapping[str, Any]) -> None:
 
 def forget_flat_weights(module: Any) -> None:
     """Have a recurrent layer's first forward collect its weights, by dead references."""
+    if type(module._flat_weights_names) is not list:  # A range may be of any length.
+        raise ValueError("a recurrent layer has something else than a list of its weights' names")
     weights = [module._parameters.get(name) for name in module._flat_weights_names]
     references = [weakref.ref(torch.empty(0))] * len(weights)
     vars(module).update(_flat_weights=weights, _flat_weight_refs=references)

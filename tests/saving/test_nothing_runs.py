@@ -198,6 +198,14 @@ def test_each_fuzzed_file_loads_or_is_refused(tmp_path):
     assert set(outcomes.values()) == {"loaded", "refused"}
 
 
+def test_a_weight_that_is_a_list_holding_itself_is_refused(tmp_path):
+    loop = []
+    loop.append(loop)
+    torch.save({"weight": loop, "bias": torch.zeros(1)}, tmp_path / "weights.pt")
+    with pytest.raises(kt.LoadError):
+        kt.Model(torch.nn.Linear(1, 1)).load_weights(tmp_path / "weights.pt")
+
+
 @pytest.mark.sweep
 def test_the_fuzzer_notices_when_nothing_is_held_back(tmp_path, monkeypatch):
     monkeypatch.setattr(inert, "fill", objects.put_together)
