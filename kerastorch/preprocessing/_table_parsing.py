@@ -7,15 +7,15 @@ parsed under both, and the training rows decide which one the column follows.
 import re
 import unicodedata
 import zoneinfo
-from collections import Counter
 from dataclasses import dataclass, field
-from datetime import timedelta, timezone
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kerastorch.preprocessing._table_cells import Cells, Flags, Floats
+from kerastorch.preprocessing._table_units import CURRENCY, FEW, MULTIPLES, PLAIN, STRAY
 
 Rule = dict[str, Any]  # What was decided about a column, as plain data.
 DAY = 86_400.0
@@ -30,19 +30,24 @@ _BLANK = re.compile(
 )
 _NUMBER = re.compile(r"([^\d.,]*|Rs\. ?)([.,]?\d(?:[\d.,' ]*\d)?\.?)([eE][+-]?\d+)?(\D*[23]?)")
 _DIGITS = re.compile(r"(\d*|[1-9]\d{0,2}((,\d\d)*|([,' ]\d{3})*)[,' ]\d{3})(\.\d*)?")
-_CURRENCY = re.compile(
-    r"[A-Z]{0,2}\$|[£¤¥฿\u20a0-\u20c0元円]|\b(USD|EUR|GBP|JPY|CHF|[CAH][AUK]D|CNY|INR|[SND][EOK]K"
-    r"|PLN|BRL|MXN|ZAR|Rs|kr|zł|Kč)\b\.?"
+_DURATION = re.compile(
+    r"-?\d+ days?(,? \+?\d+:\d\d:[\d.]+)?|-?P(?=.*\d)[-\d.DTHMS]+|(\d+ ?(days?|hr?|m|min|s) ?){2,}"
 )
-_DURATION = re.compile(r"-?\d+ days?(,? \+?\d+:\d\d:[\d.]+)?|-?P(?=.*\d)[-\d.DTHMS]+")
-_CLOCK = r"(\d{1,2}):(\d\d)(?::(\d\d(?:\.\d+)?))? ?(?:([ap])\.?m\.?)?"
+_CLOCK = r"(\d{1,2})[:h](\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\.?)?"
 _TIME = re.compile(_CLOCK, re.IGNORECASE)
 _MOMENT = re.compile(
     rf"(.+?)(?:(?:t|,? |,? at ){_CLOCK} ?(z|utc|gmt|[a-z]{{2,3}}t)? ?(?:([+-])(\d\d):?(\d\d)?)?)?"
 )
-_FILLERS = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|\bof\b")
-_MONTHS = "january february march april may june july august september october november december"
-_MONTH = {name[:n]: str(i) for i, name in enumerate(_MONTHS.split(), 1) for n in (3, 4, 9)}
+_FILLERS = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|\b(of|de)\b")
+_MONTHS = (  # In English, German, French and Spanish.
+    "january february march april may june july august september october november december "
+    "januar februar märz april mai juni juli august september oktober november dezember "
+    "janvier février mars avril mai juin juillet août septembre octobre novembre décembre "
+    "enero febrero marzo abril mayo junio julio agosto septiembre octubre noviembre diciembre"
+)
+_MONTH = {name[:n]: str(i % 12 + 1) for i, name in enumerate(_MONTHS.split()) for n in (3, 4, 10)}
+_MONTH |= {"mrz": "3"}
+del _MONTH["jui"]
 _MONTH |= {f"q{i + 1}": str(3 * i + 1) for i in range(4)}
 # A date's fields are a year (Y), a month's name (b) or a small number (n). Each shape has its
 # meaning with the day first, and with the month first.
@@ -52,12 +57,11 @@ _SHAPES = {
     **{shape: (shape.replace("n", "d").replace("b", "m"),) * 2 for shape in ("nbY", "bnY", "Ybn")},
     **{shape: (re.sub("[nb]", "m", shape),) * 2 for shape in ("bY", "Yb", "nY", "Yn")},
     **{"Ynn": ("Ymd",) * 2, "nbn": ("dmy",) * 2, "bnn": ("mdy",) * 2},
+    **{"bn": ("my",) * 2, "Ywn": ("GVu",) * 2},
 }
 _PUNCTUATION = str.maketrans("\u2212\u2013\u2019", "--'", "\0\u200b\u200e\u200f\ufeff")
 _SWAP = str.maketrans(".,", ",.")
-_TIMES = {"k": 1e3, "m": 1e6, "b": 1e9, "bn": 1e9}
-_FEW = 20  # With no more distinct numbers than this, a column may well hold codes.
-_STRAY = 0.05
+_SHORT_MONTH = re.compile(r"\s*([^\W\d]{3})-(\d\d)\s*")  # A spreadsheet's Jan-24.
 
 
 def tidy(text: str) -> str:
@@ -94,6 +98,9 @@ class Parsed:
         usual, other = (self.second, self.first) if second else (self.first, self.second)
         return np.where(np.isnan(usual), other, usual)
 
+    def texts_read(self) -> list[str]:
+        return [tidy(self.cells.texts[place]) for place in np.flatnonzero(~self.failed)]
+
     def strays(self) -> tuple[Flags, Flags]:
         """Return which cells are neither values nor a way to say "none", and which have digits."""
         strays, digits = self.failed, np.zeros(len(self.first), bool)
@@ -122,28 +129,31 @@ def _number(text: str) -> tuple[float, float, str] | None:
     if text.lower() in ("true", "false"):
         return (float(len(text) == 4),) * 2 + ("",)
     if ":" in text and (match := _TIME.fullmatch(text)):
-        return (_seconds(*match.groups()) / 3600,) * 2 + ("",)
+        return (_seconds(*match.groups()) / 3600,) * 2 + (":" * text.count(":"),)
     if _DURATION.fullmatch(text):
         length = pd.to_timedelta(text, errors="coerce")
         return (np.nan if pd.isna(length) else length / pd.Timedelta(days=1),) * 2 + ("day",)
+    if "-" in text:  # Accounts write a dash for no cents, as in "12.-", and for no money.
+        text = re.sub(r"(?<=\d[.,])-+(?!\d)", "0", text)
+        text = text.replace("-", "0") if text != CURRENCY.sub("", text).strip() == "-" else text
     if not (match := _NUMBER.fullmatch(text)):
         return None
     before, digits, exponent, after = match.groups("")
     scale, unit = 1.0, ""
     if before or after:
-        affix, is_money = _CURRENCY.subn("", f"{before} | {after}")
+        affix, is_money = CURRENCY.subn("", f"{before} | {after}")
         before, _, unit = affix.replace(" ", "").lower().partition("|")
         if before == "(" and unit.endswith(")"):
             before, unit = "-", unit[:-1]
-        elif not before and unit == "-":
-            before, unit = "-", ""
+        elif not before and (unit == "-" or after.strip() in ("CR", "DR")):  # Credit and debit.
+            before, unit = "+" if unit == "dr" else "-", ""
         is_item = bool(unit) and digits.endswith(".")  # Of a list, as in "2. Married".
         if before not in ("", "+", "-") or unit[:1] in ("+", "-") or is_item:
             return None
         scale = -1.0 if before == "-" else 1.0
-        if is_money and unit in _TIMES:
-            scale, unit = scale * _TIMES[unit], ""
         unit = unit[:-1] if len(unit) > 2 and unit.endswith("s") else unit
+        if is_money and (unit in MULTIPLES or unit == "mm"):
+            scale, unit = scale * MULTIPLES.get(unit, 1e6), ""
     point, comma = (
         scale * float(re.sub("[,' ]", "", one) + exponent) if _DIGITS.fullmatch(one) else np.nan
         for one in (digits, digits.translate(_SWAP))
@@ -153,23 +163,14 @@ def _number(text: str) -> tuple[float, float, str] | None:
 
 def _seconds(hour: Any, minute: Any, second: Any, half: Any) -> float:
     hours = int(hour) % 12 + 12 * (half.lower() == "p") if half else int(hour)
-    return hours * 3600 + int(minute) * 60 + float(second or 0)
+    return hours * 3600 + int(minute) * 60 + float((second or "0").replace(",", "."))
 
 
-def learn_unit(parsed: Parsed) -> str:
-    """Return the unit that most cells have, unless it is rather a code's letter, as in "2A"."""
-    cells, totals = parsed.cells, Counter[str]()
-    for place, unit in parsed.units.items():
-        totals[unit] += cells.counts[place]
-    unit, rows = (totals.most_common(1) or [("", 0)])[0]
-    places = [place for place, one in parsed.units.items() if one == unit]
-    is_measure = len(places) > _FEW or any(re.search(r"\d[\s.,]", cells.texts[p]) for p in places)
-    return unit if (is_measure or unit == "%") and 2 * rows > cells.counts @ ~parsed.failed else ""
-
-
-def keep_unit(parsed: Parsed, unit: str) -> Parsed:
-    others = [place for place, one in parsed.units.items() if one not in (unit, "day", "%")]
-    parsed.first[others] = parsed.second[others] = np.nan
+def convert_units(parsed: Parsed, rule: Rule) -> Parsed:
+    """Put each cell in the column's unit. One that has no such value is no number."""
+    scales = ({} if rule["unit"] else PLAIN) | rule.get("scales", {})
+    for values in (parsed.first, parsed.second):
+        values[list(parsed.units)] *= [scales.get(one, np.nan) for one in parsed.units.values()]
     return parsed
 
 
@@ -177,21 +178,22 @@ def are_numbers(parsed: Parsed) -> bool:
     """Say whether the cells that are no numbers are slips and remarks, rather than other codes."""
     counts, (strays, digits) = parsed.cells.counts, parsed.strays()
     distinct, rows = int((~parsed.failed).sum()), int(counts @ (strays | ~parsed.failed))
-    allowed = max(_STRAY * rows, 1)
-    if distinct > _FEW:
+    allowed = max(STRAY * rows, 1)
+    if distinct > FEW:
         return bool(strays.sum() <= min(allowed, distinct / 4))
-    has_code = (counts[digits] > (1 if rows > _FEW else 0)).any()
+    has_code = (counts[digits] > (1 if rows > FEW else 0)).any()
     return bool(distinct and counts @ strays <= min(allowed, rows / 5) and not has_code)
 
 
 def learn_decimal(parsed: Parsed, is_asked: bool) -> str | None:
     """Return the column's decimal sign, or None if no cell shows it and none needs it."""
     cells, ambiguous, (point, comma) = parsed.cells, parsed.ambiguous, parsed.votes()
-    if not ambiguous.any() or min(point, comma) < _STRAY * max(point, comma):
+    if not ambiguous.any() or min(point, comma) < STRAY * max(point, comma):
         return "," if comma > point else "." if point else None
-    text = "".join(cells.texts[place] for place in np.flatnonzero(ambiguous))
+    text = " ".join(cells.texts[place] for place in np.flatnonzero(ambiguous))
     # Those who write 1,234 for a fraction would not write 987 beside it, nor for a price.
-    has_whole, is_money = (parsed.first == parsed.second).any(), _CURRENCY.search(text)
+    has_whole, is_money = (parsed.first == parsed.second).any(), CURRENCY.search(text)
+    text = CURRENCY.sub("", text)
     if not (point or comma):
         if "." not in text and (has_whole or is_money or is_asked):
             return "."
@@ -217,7 +219,7 @@ def number_values(parsed: Parsed, rule: Rule) -> Floats:
         ambiguous &= ~grouped
     if ambiguous.any() and votes[not is_comma] > votes[is_comma] and not rule["is_given"]:
         raise _unclear_number(parsed, ambiguous, "and other cells are not written as in training")
-    if rule["largest"] <= 1 and rule["unit"] != "%":  # Shares, or booleans.
+    if rule["largest"] <= 1 and "%" not in rule.get("scales", {}):  # Shares, or booleans.
         values[[place for place, unit in parsed.units.items() if unit == "%"]] /= 100
     return values
 
@@ -237,7 +239,7 @@ def parse_dates(cells: Cells, rule: Rule) -> Parsed:
     day, clock = np.full(len(cells.texts), -1), np.zeros(len(cells.texts))
     offsets = np.full(len(day), np.nan)
     for place, text in enumerate(cells.texts):
-        if 5 < len(text) < 60 and (match := _MOMENT.fullmatch(tidy(text).lower())):
+        if 5 < len(text) < 60 and (match := _MOMENT.fullmatch(_date_then_time(text))):
             date, *time, zone, sign, hours, minutes = match.groups()
             day[place] = days.setdefault(date, len(days))
             clock[place] = _seconds(*time) if time[0] else 0.0
@@ -254,8 +256,12 @@ def parse_dates(cells: Cells, rule: Rule) -> Parsed:
             seconds[list(shapes[shape])], is_short[list(shapes[shape])] = found, "y" in order
     (first, second), is_short = both[:, day] + clock, is_short[day]
     if rule["format"]:
-        given = _to_datetime([text.strip() for text in cells.texts], rule["format"])
-        fits = ~np.isnan(given)
+        # As a number, 01022024 has lost its zero, and would be the 10th.
+        width = len(datetime(2000, 1, 1).strftime(rule["format"]))
+        texts = [text.zfill(width) if text.isdigit() else text.strip() for text in cells.texts]
+        given = _to_datetime(texts, rule["format"])
+        # Cells that agree keep both readings, so that the others can show the format to be wrong.
+        fits = ~np.isnan(given) & (given != (second if rule["month_first"] else first))
         first[fits] = second[fits] = given[fits]
         offsets[fits] = 0.0 if "%z" in rule["format"].lower() else np.nan
         is_short[fits] = "%y" in rule["format"]
@@ -264,6 +270,16 @@ def parse_dates(cells: Cells, rule: Rule) -> Parsed:
     for seconds in (first, second):
         seconds[is_short] = (seconds[is_short] - rule["century"]) % _CENTURY + rule["century"]
     return Parsed(cells, first, second, offsets=offsets)
+
+
+def _date_then_time(text: str) -> str:
+    """Respell 20240131T080000, and "Wed Jan 31 08:00:00 UTC 2024", as `_MOMENT` expects."""
+    text = tidy(text).lower()
+    if text[8:9] == "t" or len(text) == 14:
+        text = re.sub(r"^(\d{8})t?(\d\d)(\d\d)(\d\d)(?!\d)", r"\1 \2:\3:\4", text)
+    if text[0:1].isalpha():
+        text = re.sub(r"^(\D+\d\d?)( \d\d:.+)( \d{4})$", r"\1\3\2", text)
+    return text
 
 
 def _learn_century(seconds: Floats) -> float:
@@ -280,14 +296,16 @@ def _date_fields(date: str) -> tuple[str, str]:
     """Return a date's shape, and its fields as numbers between spaces."""
     if match := re.fullmatch(r"((?:19|20)\d\d)(\d\d)(\d\d)", date):
         return "Ynn", " ".join(match.groups())
+    if match := re.fullmatch(r"(\d{4})-?w(\d\d)", date):
+        return "Ywn", f"{match[1]} {match[2]} 1"
     if re.fullmatch(r"\d+\.\d|\d{4}\.\d+|(?!(\d\d\.){2}\d\d)(\d\d?\.){2}\d\d?", date):
         return "", ""  # A number, or a version such as 1.2.10.
-    fields = re.findall(r"q\d|\d+|[a-z]+|[^-/., 年月日]", _FILLERS.sub("", date))
+    fields = re.findall(r"q\d|\d+|[a-zäéû]+|[^-/., 年月日]", _FILLERS.sub("", date))
     shape = "".join(
         "b" if one in _MONTH else {1: "n", 2: "n", 4: "Y"}.get(len(one) * one.isdigit(), "?")
         for one in fields
     )
-    if len(fields) == 2 and not re.search(r"(18|19|20)\d\d", date):
+    if len(fields) == 2 and not re.search(r"(18|19|20)\d\d|^[a-zäéû]{3}-\d\d$", date):
         return "", ""
     return shape, " ".join(_MONTH.get(one, one) for one in fields)
 
@@ -304,14 +322,24 @@ def _since_1970(moments: Any) -> Floats:
 
 def are_dates(parsed: Parsed) -> bool:
     counts, (strays, digits) = parsed.cells.counts, parsed.strays()
-    distinct, allowed = int((~parsed.failed).sum()), max(_STRAY * len(parsed.cells), 1)
-    has_codes = digits.sum() > max(_STRAY * distinct, 1) and counts @ digits > allowed
+    distinct, allowed = int((~parsed.failed).sum()), max(STRAY * len(parsed.cells), 1)
+    texts = parsed.cells.texts
+    if short := [match.groups() for match in map(_SHORT_MONTH.fullmatch, texts) if match]:
+        months, years = map(set, zip(*short, strict=True))
+        if max(years) <= "31" and len(years) > min(FEW, 2 * len(months)):  # They are days.
+            return False
+    if distinct > FEW:  # Some of a spreadsheet's dates may have lost their format.
+        strays &= [not re.fullmatch(r"[2-5]\d{4}(\.\d+)?", text) for text in texts]
+        digits &= strays
+    has_codes = digits.sum() > max(STRAY * distinct, 1) and counts @ digits > allowed
     return bool(distinct > 2 * strays.sum() and strays.sum() <= allowed and not has_codes)
 
 
 def are_compact_dates(values: Floats) -> bool:
-    """Say whether numbers are all dates such as 20240131."""
+    """Say whether numbers are all dates such as 20240131, or moments such as 20240131080000."""
     values = values[~np.isnan(values)]
+    if len(values) and 1e13 < values.min() <= values.max() < 1e14:
+        values = values // 1e6
     if not len(values) or values.min() < 19000101 or values.max() > 20991231 or (values % 1).any():
         return False
     return not np.isnan(_to_datetime([f"{one:.0f}" for one in np.unique(values)], "%Y%m%d")).any()
@@ -320,12 +348,12 @@ def are_compact_dates(values: Floats) -> bool:
 def learn_order(parsed: Parsed) -> bool | None:
     """Say whether the month is first, or return None if no cell shows it and none needs it."""
     cells, ambiguous, (day, month) = parsed.cells, parsed.ambiguous, parsed.votes()
-    if ambiguous.any() and min(day, month) >= _STRAY * max(day, month):
+    if ambiguous.any() and min(day, month) >= STRAY * max(day, month):
         raise _unclear_date(parsed, "and the other cells do not settle it")
     short = [re.match(r"\s*(\d\d)\D\d\d\D([0-2]\d|3[01])\b", text) for text in cells.texts]
     if day > month and all(one or lost for one, lost in zip(short, parsed.failed, strict=True)):
         starts, ends = ({one[end] for one in short if one} for end in (1, 2))
-        if len(ends) > max(len(starts), _FEW):  # The last field varies as a day does.
+        if len(ends) > max(len(starts), FEW):  # The last field varies as a day does.
             raise ValueError(
                 f"Column {cells.name!r} holds {cells.example(~parsed.failed)}, which may begin "
                 f"with the year or the day. Fit with column_types={{{cells.name!r}: '%y/%m/%d'}} "
@@ -391,7 +419,8 @@ def date_values(parsed: Parsed, rule: Rule) -> Floats:
         if month_first is None:
             raise _unclear_date(parsed, "and the dates in training were written otherwise")
         if votes[not month_first] > votes[month_first]:
-            raise _unclear_date(parsed, "and other cells are not written as in training")
+            expected = repr(rule["format"]) if rule["format"] else "in training"
+            raise _unclear_date(parsed, f"and other cells are not written as {expected}")
     values, offsets = parsed.values(bool(month_first)), parsed.offsets
     assert offsets is not None
     counted = parsed.failed & np.array([_is_count(text) for text in parsed.cells.texts])
@@ -410,9 +439,10 @@ def _is_count(text: str) -> bool:
 def _from_counts(counts: Floats, first: float, last: float) -> tuple[Floats, Floats]:
     """Read numbers as whatever puts them nearest the dates of training, and give their offsets.
 
-    That is a year, a spreadsheet's day, or the seconds to nanoseconds since 1970 that JSON holds.
+    That is a year, a month such as 202401, a spreadsheet's day, or the seconds to nanoseconds
+    since 1970 that JSON holds.
     """
-    years = _to_datetime([f"{one:g}" for one in counts], "%Y")
+    years = _to_datetime([f"{one * 100 + 1 if one < 1e4 else one:06g}" for one in counts], "%Y%m")
     options = np.stack([years, ((counts - 25_569) * DAY).round(3), *counts / 1e3 ** np.c_[0:4]])
     options[2:, np.abs(counts) < 1e5] = np.nan
     away = np.nan_to_num(np.abs(options - (first + last) / 2), nan=np.inf)

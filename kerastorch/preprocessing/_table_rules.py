@@ -27,6 +27,7 @@ from kerastorch.preprocessing._table_levels import (
 )
 from kerastorch.preprocessing._table_parsing import DAY, NUMBER_FORMATS, Parsed, Rule
 from kerastorch.preprocessing._table_records import Column
+from kerastorch.preprocessing._table_units import learn_units, one_currency
 
 _KINDS = ("number", "category", "date", "text", "ignore")
 _UNKNOWN = "\0unknown"
@@ -136,11 +137,12 @@ def _learn_numbers(cells: Cells, rule: Rule, asked: str | None, targets: Targets
     if cells.series.dtype.kind == "M" and not asked:
         return None
     if cells.series.dtype.kind == "m":
-        values, details["unit"] = cells.series.to_numpy() / np.timedelta64(1, "D"), "day"
+        values = cells.series.to_numpy() / np.timedelta64(1, "D")
+        details |= {"unit": "day", "scales": {"day": 1, ":": 1 / 24, "::": 1 / 24}}
     elif values is None:
         parsed = parsing.parse_numbers(cells)
-        details["unit"] = parsing.learn_unit(parsed)
-        parsing.keep_unit(parsed, details["unit"])
+        details |= learn_units(cells, parsed.values(False), parsed.units)
+        parsing.convert_units(parsed, details)
         if not asked and not parsing.are_numbers(parsed):
             return None
         values = parsed.values(False)[cells.places]
@@ -156,6 +158,8 @@ def _learn_numbers(cells: Cells, rule: Rule, asked: str | None, targets: Targets
     if parsed is not None:
         values = parsed.values(details["decimal"] == ",")[cells.places]
         _note_strays(rule, parsed)
+        if not asked:
+            details["currency"] = one_currency(cells.name, parsed.texts_read(), [])
     sizes = np.abs(values[np.abs(values) < 1e300])
     rule |= details | {
         "kind": "number",
@@ -169,6 +173,9 @@ def _learn_numbers(cells: Cells, rule: Rule, asked: str | None, targets: Targets
 
 def _why_codes(cells: Cells, values: Floats, parsed: Parsed | None, targets: Targets) -> str:
     """Say why cells that all spell numbers are categories, if they are."""
+    is_long = cells.series.dtype.kind in "iu" and np.nanmax(values) > 2**53
+    if is_long and cells.series.nunique() > 2 * pd.Series(values).nunique():
+        return "its numbers differ only in more digits than a float has"
     if parsed is None and not cells.is_declared:
         return ""
     known = values[np.isfinite(values)]
@@ -190,6 +197,8 @@ def _why_codes(cells: Cells, values: Floats, parsed: Parsed | None, targets: Tar
 def _learn_dates(cells: Cells, rule: Rule, asked: str | None) -> Floats | None:
     pattern = asked if "%" in (asked or "") else None
     details: Rule = {"format": pattern, "month_first": None, "span": _ANY_DATE}
+    if pattern and "%d" in pattern and "%m" in pattern:
+        details["month_first"] = pattern.index("%m") < pattern.index("%d")
     if cells.series.dtype.kind == "M":
         details["zone"] = parsing.learn_zone(cells, None)
         details["century"] = parsing.USUAL_CENTURY
@@ -199,9 +208,8 @@ def _learn_dates(cells: Cells, rule: Rule, asked: str | None) -> Floats | None:
         if not asked and not parsing.are_dates(parsed):
             return None
         details["zone"] = parsing.learn_zone(cells, parsed)
-        details["month_first"] = None if pattern else parsing.learn_order(parsed)
-    if pattern and "%d" in pattern and "%m" in pattern:
-        details["month_first"] = pattern.index("%m") < pattern.index("%d")
+        if not pattern:
+            details["month_first"] = parsing.learn_order(parsed)
     if parsed is not None:
         found = parsing.date_values(parsed, details)
         seconds = found[cells.places]
@@ -321,7 +329,9 @@ def _numbers(cells: Cells, rule: Rule) -> Floats:
     if cells.series.dtype.kind == "m":
         return np.asarray(cells.series.to_numpy() / np.timedelta64(1, "D"))
     if (values := cells.numbers) is None:
-        parsed = parsing.keep_unit(parsing.parse_numbers(cells), rule["unit"])
+        parsed = parsing.convert_units(parsing.parse_numbers(cells), rule)
+        if rule.get("currency"):
+            one_currency(cells.name, parsed.texts_read(), rule["currency"])
         if rule["is_whole"] and rule["largest"] == 1:
             answers = np.array([_ANSWERS.get(folded(text), np.nan) for text in cells.texts])
             parsed.first = parsed.second = np.where(parsed.failed, answers, parsed.values(False))
@@ -340,6 +350,10 @@ def _numbers(cells: Cells, rule: Rule) -> Floats:
             f"Column {cells.name!r} held durations in training, and holds {finite.max():g} now, "
             "which cannot be days. Write JSON with date_format='iso', or use pandas.to_timedelta."
         )
+    if rule["decimal"] == "," and cells.series.dtype.kind == "f":  # 950.000 has become 950.0.
+        small = finite[(np.abs(finite) >= 1) & (np.abs(finite) < min(rule["smallest"] / 10, 1000))]
+        if len(small := small[np.abs(small) <= rule["largest"] / 500]):
+            raise _lost_thousands(cells, small[0], "Training had no number nearly as small.")
     if rule["is_whole"] and rule["largest"] >= 1000:
         parts = np.abs(finite[finite % 1 > 0])
         is_sure = rule["decimal"] == "," or parts.max(initial=0) < rule["smallest"] / 10

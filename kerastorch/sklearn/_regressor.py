@@ -173,9 +173,13 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
                 raise TypeError
             numbers = y.astype(np.float64, copy=False)
         except (TypeError, ValueError):
+            import pandas as pd
+
+            place = int(pd.isna(pd.to_numeric(y.astype(str).ravel(), errors="coerce")).argmax())
             raise ValueError(
-                f"{name} holds values such as {str(y.flat[0])!r}, but a regressor needs numbers. "
-                "Turn dates into numbers in a unit of your choice, and give labels to a classifier."
+                f"{name} holds values such as {str(y.flat[place])!r}, but a regressor needs "
+                f"numbers. See row {place // y[:1].size}. Drop rows that have no target, turn "
+                "amounts and dates into plain numbers, and give labels to a classifier."
             ) from None
         columns = check_array(numbers.reshape(len(y), -1), input_name=name)
         if columns.shape[1] != self.n_outputs_:

@@ -68,6 +68,13 @@ def european(text):
         lambda v: f"-£{-v}" if v < 0 else f"£{v}",
         lambda v: f"{v} %",
         lambda v: f"${v / 1000:.5f}K",
+        lambda v: f"{abs(v):,.2f} {'CR' if v < 0 else 'DR'}",
+        lambda v: f"{abs(v):,.2f}{' CR' * (v < 0)}",
+        lambda v: f"{v / 1000:.5f}k" if v > 1000 else str(v),
+        lambda v: f"{v / 1e6:.8f}M" if v > 1e6 else f"{v / 1000:.5f}K",
+        lambda v: f"{v / 1e6:.8f}M" if v > 1e6 else f"{v:,}",
+        lambda v: f"${v / 1e6:.8f} million" if v > 1e6 else f"${v:,}",
+        lambda v: f"{v}{'*' * (int(v) % 4 == 0)}",
         lambda v: Decimal(str(v)),
         lambda v: v if v > 1e6 else f"{v:,}",
     ],
@@ -95,7 +102,22 @@ def test_numbers_are_read_however_they_are_written(write):
         (["TRUE", "false", "?"], [1, 0, NAN]),
         (["06:30", "6:30 PM", "12:15 am"], [6.5, 18.5, 0.25]),
         (["1 days 12:00:00", "P0DT6H0M0S"], [1.5, 0.25]),
-        (["36 months", "1 month"], [36, 1]),
+        (["36 months", "1 month", "2 years"], [36, 1, 24]),
+        (["2 kg", "1.5 kg", "500 g", "10 lbs"], [2, 1.5, 0.5, 4.5359237]),
+        (["800 m", "900 m", "1.2 km"], [800, 900, 1200]),
+        (["30 m", "45 m", "2 h"], [30, 45, 120]),
+        (["1.8 m", "1.7 m", "1.75"], [1.8, 1.7, 1.75]),
+        (["280.5 K", "310.5 K", "300"], [280.5, 310.5, 300]),
+        (["45%", "7%", "0.5", "0.25", "1"], [0.45, 0.07, 0.5, 0.25, 1]),
+        (["45%", "7%", "0.5", "25", "1"], [45, 7, 0.5, 25, 1]),
+        (["CHF 1\u2019200.-", "CHF 12.50", "CHF -3.-"], [1200, 12.5, -3]),
+        (["1.200,- €", "12,50 €", "7 EUR"], [1200, 12.5, 7]),
+        ([" $ -   ", " $ 12.00 ", "-"], [0, 12, NAN]),
+        (["Rs. 1,234", "Rs. 5,678"], [1234, 5678]),
+        (["45:00", "54:00", "1:30:00"], [0.75, 0.9, 1.5]),
+        (["08:30", "23:00", "09:30:00"], [8.5, 23, 9.5]),
+        ([str(datetime.timedelta(hours=one)) for one in (6, 12, 36)], [0.25, 0.5, 1.5]),
+        (["1h 30m", "5h 60m", "3h"], [0.0625, 0.25, 0.125]),
     ],
 )
 def test_other_cells_settle_what_a_separator_means(cells, numbers):
@@ -109,6 +131,8 @@ def test_other_cells_settle_what_a_separator_means(cells, numbers):
         (["1,234", "5,678"], "1.234,5", 1.234),
         (["1.234 €", "5.678 €"], "1.234,5", 1234),
         (["1,234", "1.5", "2,5"], "1,234.5", 1234),
+        (["$12", "¥1800"], "number", 12),
+        (["12 USD", "15 CAD"], "number", 12),
         (["03/04/2024", "05/06/2024"], "%d/%m/%Y", pd.Timestamp("2024-04-03")),
         (["3-4-24 18:00", "5-6-24 9:00"], "%m-%d-%y", pd.Timestamp("2024-03-04 18:00")),
         (["03/04/2024", "13/01/2024", "01/13/2024"], "%d/%m/%Y", pd.Timestamp("2024-04-03")),
@@ -116,7 +140,7 @@ def test_other_cells_settle_what_a_separator_means(cells, numbers):
     ],
 )
 def test_an_ambiguous_column_is_refused_with_the_type_that_settles_it(cells, typed, first):
-    with pytest.raises(ValueError, match="Column 'x' holds .*column_types=") as refusal:
+    with pytest.raises(ValueError, match="Column 'x' .*column_types=") as refusal:
         adapted(cells)
     assert f"{{'x': {typed!r}}}" in str(refusal.value)
     assert read(adapted(cells, typed), cells)[0] == first
@@ -157,6 +181,9 @@ def test_the_sizes_in_training_settle_what_a_later_cell_means():
         (["1.234.567", "1.234"], [12.345], "marked thousands"),
         (np.arange(500, 90_000, 99), [12.345], "marked thousands"),
         (np.arange(0, 90_000, 99), (np.arange(1001, 9000, 99) / 1000), "marked thousands"),
+        (["1.234.567,5", "20.000"], [950.0], "marked thousands"),
+        (["$12", "15 USD"], ["€12"], "several currencies"),
+        (["12 kg", "15 kg"], ["3 days"], "such as '3 days'"),
         (["45%", "7%"], [0.45], "percentages"),
         (pd.to_timedelta([1, 2], "D"), [86_400_000], "durations"),
         (DAYS, ["03/04/2024"], "column_types={'x': '%d/%m/%Y'}"),
@@ -195,6 +222,12 @@ def test_a_stray_cell_is_missing(stray, values):
         (["0", "1", "2"] * 40 + ["3+"] * 3, "category"),
         (["02134", "10001"] * 5, "category"),
         (["1A", "2A", "3A"] * 5, "category"),
+        (["1M", "3M", "1Y"] * 5, "category"),
+        (["4K", "8K", "1080", "720"] * 5, "category"),
+        ([f"{row}{seat}" for row in range(1, 30) for seat in "ABDGKM"] * 2, "category"),
+        ([*DAYS.strftime("%b-%d")] * 2, "category"),
+        ([10**18 + i for i in range(5)] * 5, "category"),
+        ([10**15, 10**16, 10**17] * 5, "number"),
         (["A1", "A2", "B-3"] * 5, "category"),
         (["1.2.10", "1.10.11", "2.1.12"] * 5, "category"),
         (["10.0.0.1", "192.168.1.1"] * 5, "category"),
@@ -223,6 +256,7 @@ def test_a_columns_kind_comes_from_its_values(cells, kind):
         *["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%Y年%m月%d日", "%d/%m/%Y", "%m/%d/%Y"],
         *["%d.%m.%Y", "%d.%m.%y", "%m/%d/%y", "%d-%b-%y", "%d %B %Y", "%b %dth, %Y", "%d%b%Y"],
         *["%a, %d %b %Y %H:%M:%S", "%Y-%m-%dT%H:%M:%S.%f", "%m/%d/%Y %I:%M:%S %p"],
+        *["%Y%m%d%H%M%S", "%Y%m%dT%H%M%S", "%a %b %d %H:%M:%S %Y", "%Y-%m-%d %H:%M:%S,000"],
     ],
 )
 def test_dates_are_read_however_they_are_written(pattern):
@@ -231,6 +265,38 @@ def test_dates_are_read_however_they_are_written(pattern):
     table = adapted(cells)
     assert read(table, cells) == read(table, moments) == moments.tolist()
     assert [read(table, [one])[0] for one in cells[:6]] == moments[:6].tolist()
+
+
+MONTHS = pd.date_range("2022-01", periods=30, freq="MS")
+MONDAYS = pd.date_range("2020-12-21", periods=30, freq="7D")
+GERMAN = "Jan Feb Mrz Apr Mai Jun Jul Aug Sep Okt Nov Dez"
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "days"),
+    [
+        (MONTHS.strftime("%b-%y"), None, MONTHS),
+        (MONTHS.strftime("%Y%m"), "date", MONTHS),
+        (MONDAYS.strftime("%G-W%V"), None, MONDAYS),
+        (DAYS.strftime("%d%m%Y"), "%d%m%Y", DAYS),
+        ([f"{d.day}. {GERMAN.split()[d.month - 1]} {d.year}" for d in DAYS], None, DAYS),
+        ([*DAYS[:45].astype(str), *(DAYS[45:] - pd.Timestamp("1899-12-30")).days], None, DAYS),
+    ],
+)
+def test_a_spreadsheets_months_weeks_and_days_are_dates(cells, kind, days):
+    cells = through_csv(frame(cells)).x
+    assert read(adapted(cells, kind), cells) == days.tolist()
+
+
+def test_a_format_that_the_cells_contradict_is_refused():
+    with pytest.raises(ValueError, match="not written as '%m/%d/%Y'"):
+        adapted(DAYS.strftime("%d/%m/%Y"), "%m/%d/%Y")
+
+
+def test_a_later_cell_is_converted_to_the_unit_of_training():
+    assert read(adapted(["2 kg", "3 kg"]), ["500 g", "4"]) == [0.5, 4]
+    assert read(adapted(pd.to_timedelta([1, 2], "D")), ["06:00:00"]) == [0.25]
+    assert read(adapted(["1.234.567,5", "20.000"]), [950]) == [950]
 
 
 @pytest.mark.parametrize("kind", [None, "%d/%m/%y"])

@@ -146,3 +146,8 @@ def test_records_train_as_the_frame_does_and_a_fold_may_hold_only_new_levels():
     X = X.sort_values("town")
     scores = [cross_val_score(linear(), rows, y, cv=3) for rows in (X, through_json(X))]
     np.testing.assert_allclose(*scores, atol=1e-6)
+
+
+def test_a_target_that_is_no_number_is_named_with_its_row():
+    with pytest.raises(ValueError, match=r"such as '\?', but a regressor needs numbers. See row 2"):
+        TabularRegressor().fit(np.eye(4), pd.Series(["1.5", "2", "?", "4"]))
