@@ -29,6 +29,7 @@ from kerastorch._data.sources import DataArguments, one_batch
 from kerastorch._devices.blocks import Shard, distribute
 from kerastorch._devices.device import resolve_devices
 from kerastorch._devices.shards import is_sharded
+from kerastorch._devices.transfer import check_movable, input_device
 from kerastorch._devices.workers import join, local_rank
 from kerastorch._engine.learner import Learner
 from kerastorch._engine.settings import Settings
@@ -195,11 +196,13 @@ class Model:
             module = module.module
         preprocessor = adapting.checked("preprocessor", preprocessor)
         target_preprocessor = adapting.checked("target_preprocessor", target_preprocessor)
+        device = (input_device(module) or device) if device == "auto" else device
         devices = resolve_devices(device, local_rank())
         # On a CPU torch has no such layer, and the script should run there all the same.
         if sync_batch_norm and devices[0].type not in ("cpu", "mps"):
             module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
         workers = join(devices[0])
+        check_movable(module, devices, workers.count)
         distribute(module, shard, devices[0], workers, [self])
         learner = vars(self)[_LEARNER] = Learner(module, devices, workers, History)
         learner.shard = shard

@@ -45,6 +45,8 @@ def fit_on_workers(
     learner.check_trainable()
     check_settings(learner)
     learner.compiled().updater.flush()
+    if learner.shard:  # Or each worker would open the whole model on its device.
+        learner.lock.exclusive(learner.move, learner.devices, learner.strategy.workers)
     for callback in callbacks:
         for value in vars(callback).values():
             if isinstance(value, str | Path) and str(value).startswith("memory:/"):
@@ -143,7 +145,7 @@ class _Job:
         leaves = named_leaves([weights, state]) if learner.shard else ()
         self._shards |= {name: one for name, one in leaves if shards.is_shard(one)}
         own = {
-            "slices": {name: shards.local(one) for name, one in self._shards.items()},
+            "slices": {name: shards.local(one).cpu() for name, one in self._shards.items()},
             "updates": learner.compiled().updater.updates_done(),
         }
         if learner.strategy.workers.rank > 0:
@@ -196,7 +198,7 @@ class _Job:
         if [one["updates"] for one in everyones] != [results["updates"]] * (len(paths) + 1):
             return False
         for name, blank in results["shards"].items():
-            slices = [one["slices"].pop(name).cpu() for one in everyones]
+            slices = [one["slices"].pop(name) for one in everyones]
             blank.copy_(slices[0] if slices[0].shape == blank.shape else torch.cat(slices))
         return True
 

@@ -181,7 +181,8 @@ class Assembly:
         function = self.model.predict_step
         if has_targets := learner.target_preprocessor is not None:
             function = in_module_units(learner, function)
-        with Predictor(learner, strategy, function, None, _checks.explain_failure) as predictor:
+        predictor = Predictor(learner, strategy, function, None, _checks.explain_failure)
+        with predictor, learner.lock.turn:
             output = predictor.output(batch)
             output = restored(learner, output, batch.size) if has_targets else output
             output = as_numpy(output, batch.size, True)

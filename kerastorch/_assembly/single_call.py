@@ -60,6 +60,7 @@ def call(learner: Learner, x: Any, training: bool | None) -> Any:
         return lock.exclusive(run_training)
     lock.enter_eval(module)
     try:
-        return run()
+        with lock.turn:
+            return run()
     finally:
         lock.leave_eval()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kerastorch._base.random import seed_host
+from kerastorch._base.random import seed_host, set_device_state
 
 # Initialisers and dropout draw from global generators, so such blocks in threads take turns.
 _GENERATORS = threading.RLock()
@@ -35,7 +35,7 @@ class Seeded:
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
         for state in others:
-            torch.get_device_module(self._device).set_rng_state(state, self._device)
+            set_device_state(state, self._device)
 
     def leave(self) -> None:
         self._swap()

@@ -65,7 +65,14 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     np.random.set_state((kind, keys.numpy().astype(np.uint32), *rest))
     torch.set_rng_state(state["cpu"].clone())
     if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type].clone(), device)
+        set_device_state(state[device.type], device)
+
+
+def set_device_state(state: torch.Tensor, device: torch.device) -> None:
+    backend = torch.get_device_module(device)
+    # Setting it, even to what it is, has cuDNN seed the dropout of recurrent layers anew.
+    if not torch.equal(backend.get_rng_state(device), state):
+        backend.set_rng_state(state.clone(), device)
 
 
 @contextmanager

@@ -315,7 +315,7 @@ class StructureWatch:
 
 
 def _is_compiled(part: nn.Module) -> bool:
-    return "_orig_mod" in part._modules or part._compiled_call_impl is not None
+    return "_orig_mod" in part._modules or vars(part).get("_compiled_call_impl") is not None
 
 
 def _has_channels_last(shape: tuple[int, ...], kernel: tuple[int, ...]) -> bool:

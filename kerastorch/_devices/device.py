@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -59,6 +60,12 @@ def _resolve(device: Any, local_rank: int | None) -> torch.device:
     return torch.device(parsed.type, index)
 
 
+def as_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Pinning and streams act on the current device, and would take memory for a context there."""
+    guard: Any = getattr(torch.get_device_module(device), "device", nullcontext)
+    return guard(device)  # type: ignore[no-any-return]
+
+
 def _works(trial: Callable[[], object]) -> bool:
     try:
         trial()
@@ -94,8 +101,10 @@ class Capabilities:
 
         From any other memory that is unsafe: MPS reads it later, when it may have been freed.
         """
-        has_own_memory = self.device.type not in ("cpu", "mps")
-        return has_own_memory and _works(lambda: torch.zeros(1, device=CPU).pin_memory())
+        if self.device.type in ("cpu", "mps"):
+            return False
+        with as_current(self.device):
+            return _works(lambda: torch.zeros(1, device=CPU).pin_memory())
 
     @cached_property
     def streams(self) -> bool:

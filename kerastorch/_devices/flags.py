@@ -1,8 +1,10 @@
 """Torch's process-wide settings, which a worker needs in order to compute as its parent does."""
 
+import multiprocessing
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -21,6 +23,11 @@ _ATTRIBUTES = (
 )
 
 
+def _start_method() -> str:
+    method, known = multiprocessing.get_start_method(True), multiprocessing.get_all_start_methods()
+    return method if method in known else known[0]  # The first is the default.
+
+
 def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
     """Return how to get and how to set each."""
 
@@ -32,6 +39,8 @@ def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
     cuda = torch.backends.cuda
     return {
         "threads": (torch.get_num_threads, torch.set_num_threads),
+        # Of a loader's processes. Else it would be "spawn", by which the worker itself began.
+        "start_method": (_start_method, partial(multiprocessing.set_start_method, force=True)),
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
         "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),

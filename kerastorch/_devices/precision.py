@@ -39,6 +39,8 @@ class PrecisionPolicy:
         # An update smaller than a 256th of a bfloat16 weight is rounded away, and in float16
         # Adam's epsilon is 0.
         self.too_narrow = (torch.float16,) if asked == "bfloat16" else HALF
+        if self._asked is not None:
+            _widen_other_norms(module, self._asked)
         self.follow(module)
         if asked == "bfloat16" and all(p.dtype is not torch.bfloat16 for p in module.parameters()):
             raise ValueError(
@@ -99,6 +101,15 @@ def autocast_needed_by(module: nn.Module) -> torch.dtype | None:
     return next((p.dtype for p in module.parameters() if p.dtype in HALF), None)
 
 
+def _widen_other_norms(module: nn.Module, dtype: torch.dtype) -> None:
+    """A norm layer in one half-precision type refuses the other, which autocast would give it."""
+    norms = [layer for layer in module.modules() if isinstance(layer, _NORMS)]
+    tensors = [one for layer in norms for one in (*layer.parameters(), *layer.buffers())]
+    other = [one for one in tensors if one.dtype in HALF and one.dtype is not dtype]
+    if other and not any(map(shards.is_shard, other)):
+        _widen(module, {id(one): one for one in other})
+
+
 def _widen(module: nn.Module, chosen: dict[int, Tensor]) -> None:
     def size(parameters: Iterable[Tensor]) -> int:
         return sum(0 if is_lazy(parameter) else parameter.numel() for parameter in parameters)
@@ -121,14 +132,18 @@ def _widen(module: nn.Module, chosen: dict[int, Tensor]) -> None:
             tensors += direct(layer) if isinstance(layer, _NORMS) else ()
         for layer in widened:
             vars(layer)[_WIDENED] = True
+    to_float32(tensors)
+    for layer in layers:
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()
+
+
+def to_float32(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         if tensor.dtype in HALF:
             gradient, tensor.grad = tensor.grad, None
             tensor.data = tensor.data.float()  # An optimizer may hold this very object.
             tensor.grad = None if gradient is None else gradient.float()
-    for layer in layers:
-        if isinstance(layer, nn.RNNBase):
-            layer.flatten_parameters()
 
 
 def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kerastorch._base.layers import parts_of
 from kerastorch._base.strides import is_dense
-from kerastorch._devices.device import capabilities
+from kerastorch._devices.device import CPU, as_current, capabilities
+from kerastorch._devices.turns import turn_on
 
 _TABLES = vars(nn.Module()).keys()  # What every module has. `Module.to` sees to those.
 
@@ -27,17 +29,21 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a batch's tensor. Where the device allows, the copy overlaps the work that is queued."""
     able = capabilities(device)
     if not (able.pinning and tensor.is_cpu and tensor.layout == torch.strided):
-        return tensor.to(device)
+        with turn_on(device):
+            return tensor.to(device)
     # Pinning keeps the strides: it would fail on an expanded tensor, and pin a slice's gaps too.
     dense = tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride())
-    pinned = (tensor if dense else tensor.contiguous()).pin_memory()
-    if not able.streams:
-        return pinned.to(device, non_blocking=True)
-    backend = torch.get_device_module(device)
-    side, main = _copy_stream(device), backend.current_stream(device)
-    with backend.stream(side):
-        moved = pinned.to(device, non_blocking=True)
-    main.wait_stream(side)
+    with as_current(device):
+        pinned = (tensor if dense else tensor.contiguous()).pin_memory()
+        # Memory that came pinned may be refilled for the next batch, so its copy must be over.
+        is_ours = pinned.data_ptr() != tensor.data_ptr()
+        if not able.streams:
+            return pinned.to(device, non_blocking=is_ours)
+        backend = torch.get_device_module(device)
+        side, main = _copy_stream(device), backend.current_stream(device)
+        with backend.stream(side):
+            moved = pinned.to(device, non_blocking=is_ours)
+        main.wait_stream(side)
     # Without this, the allocator could hand the memory to the next copy while a step reads it.
     moved.record_stream(main)
     return moved
@@ -53,13 +59,55 @@ def device_of(module: nn.Module) -> torch.device | None:
     return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), None)
 
 
-def move(holders: Iterable[object], old: torch.device, new: torch.device) -> None:
+def mapped_parts(module: nn.Module) -> list[nn.Module]:
+    """Return the parts that a Hugging Face `device_map` has spread over devices, or offloaded."""
+    maps = ((part, vars(part).get("hf_device_map")) for part in parts_of(module))
+    return [
+        part
+        for part, places in maps
+        if places and (len(set(places.values())) > 1 or "disk" in places.values())
+    ]
+
+
+def input_device(module: nn.Module) -> torch.device | None:
+    """Return where the batches of a module with a `device_map` go. Its hooks take them on."""
+    for part in mapped_parts(module):
+        return next((one.device for one in part.parameters() if not one.is_meta), CPU)
+    return None
+
+
+def check_movable(module: nn.Module, devices: list[torch.device], worker_count: int) -> None:
+    if (home := input_device(module)) is not None and (devices != [home] or worker_count > 1):
+        raise ValueError(
+            "The module has a device_map, so it cannot be moved or given to several workers. "
+            "Leave device= out and run one process, or load it with no device_map."
+        )
+
+
+def _to(module: nn.Module, device: torch.device, staying: set[int]) -> None:
+    if not staying or staying.isdisjoint(map(id, chain(module.parameters(), module.buffers()))):
+        module.to(device)
+        return
+    for tensor in chain(module.parameters(recurse=False), module.buffers(recurse=False)):
+        if id(tensor) not in staying:
+            tensor.data = tensor.data.to(device)
+    for child in module.children():
+        _to(child, device, staying)
+
+
+def move(
+    holders: Iterable[object], old: torch.device, new: torch.device, kept: Iterable[Tensor] = ()
+) -> None:
     """Move modules, and the tensors and modules that these or other objects keep in attributes.
 
     A plain tensor goes along only if it is on `old`: one that is elsewhere is there on purpose.
+    So is all that has a `device_map`, and the parameters in `kept`.
     """
     holders = list(holders)
     modules = [one for one in holders if isinstance(one, nn.Module)]
+    mapped = [part for one in modules for top in mapped_parts(one) for part in parts_of(top)]
+    fixed = (chain(p.parameters(recurse=False), p.buffers(recurse=False)) for p in mapped)
+    staying = set(map(id, chain(kept, mapped, *fixed)))
     narrows = not capabilities(new).float64
     for name, parameter in chain(*(module.named_parameters() for module in modules if narrows)):
         if parameter.dtype is torch.float64:
@@ -72,6 +120,8 @@ def move(holders: Iterable[object], old: torch.device, new: torch.device) -> Non
     copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def moved(value: Any, depth: int = 0) -> Any:
+        if id(value) in staying:
+            return value
         if isinstance(value, nn.Module):
             return value if device_of(value) != old else visit(value)
         if id(value) in copies:
@@ -94,14 +144,15 @@ def move(holders: Iterable[object], old: torch.device, new: torch.device) -> Non
         for part, name, buffer in buffers if narrows else ():
             if buffer.dtype is torch.float64:  # As a pos_weight that was made from NumPy is.
                 setattr(part, name, buffer.float())
-        module.to(new)
+        _to(module, new, staying)
         for part, name, buffer in buffers if old != new else ():
             now = getattr(part, name)
             first = copies.setdefault(id(buffer), (buffer, now))[1]
             if first is not now:  # `Module.to` gives each layer its own copy of a shared buffer.
                 setattr(part, name, first)
         for part in module.modules():
-            follow(part)
+            if id(part) not in staying:
+                follow(part)
         return module
 
     def follow(holder: object) -> None:

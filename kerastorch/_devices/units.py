@@ -1,17 +1,17 @@
 """Hooks on a sharded module, for what FSDP leaves to its caller and would get wrong in silence."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager, suppress
+from copy import copy as shallow_copy
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 from torch.utils.module_tracker import ModuleTracker
 
-from kerastorch._base.tree import leaves
+from kerastorch._base.tree import leaves, map_tensors
 from kerastorch._devices import shards
 from kerastorch._devices.workers import Workers
 
@@ -153,5 +153,13 @@ def _is_view(value: Any) -> bool:
 def _without_views(unit: nn.Module, inputs: Any, output: Any) -> Any:
     """A view that is then changed in place would lose the hook that starts FSDP's backward pass."""
     if not any(map(_is_view, leaves(output))):
-        return None
-    return pytree.tree_map(lambda leaf: leaf.clone() if _is_view(leaf) else leaf, output)
+        return output
+    if isinstance(output, MutableMapping):  # It keeps its class, as Hugging Face's outputs must.
+        output = shallow_copy(output)
+        for key, value in list(output.items()):
+            output[key] = _without_views(unit, inputs, value)
+        return output
+    if isinstance(output, tuple | list):
+        parts = (_without_views(unit, inputs, value) for value in output)
+        return getattr(output, "_make", type(output))(parts)
+    return map_tensors(lambda leaf: leaf.clone() if _is_view(leaf) else leaf, output)

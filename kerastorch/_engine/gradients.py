@@ -87,10 +87,10 @@ class Gradients:
         if isinstance(first, Tensor) or first != 1:
             for parameter in parameters:
                 if parameter.grad is not None:
-                    parameter.grad.mul_(first)
+                    parameter.grad.mul_(_beside(parameter, first))
         for gradients, factor in zip(self._apart, factors, strict=True):
             for parameter, gradient in gradients.items():
-                part = (gradient * factor).to(gradient.dtype)
+                part = (gradient * _beside(gradient, factor)).to(gradient.dtype)
                 parameter.grad = part if parameter.grad is None else parameter.grad.add_(part)
         self._apart = []
         if self._averager is not None:
@@ -133,3 +133,8 @@ class Gradients:
         if self.scaler is not None:
             loss = self.scaler.scale(loss)
         self._strategy.backward(loss, parameters, self._others, retain_graph)
+
+
+def _beside(tensor: Tensor, factor: Any) -> Any:
+    """A `device_map` may have put the tensor on another device than the loss."""
+    return factor.to(tensor.device) if isinstance(factor, Tensor) else factor

@@ -21,9 +21,10 @@ from kerastorch._data.frames import FrameReader
 from kerastorch._data.graphs import is_batch_object
 from kerastorch._devices.device import CPU
 from kerastorch._devices.fsdp import check_layout, strategy_for
-from kerastorch._devices.precision import HALF
+from kerastorch._devices.precision import HALF, to_float32
 from kerastorch._devices.strategy import Strategy
-from kerastorch._devices.transfer import device_of, move
+from kerastorch._devices.transfer import check_movable, device_of, mapped_parts, move
+from kerastorch._devices.turns import turn_on
 from kerastorch._devices.workers import Workers
 from kerastorch._engine.freezing import TrainableFlags, freeze, resting_layers
 from kerastorch._engine.modes import ModuleLock, keep_training
@@ -44,6 +45,10 @@ _OF_WEIGHTS = (
     *("optimizer", "learning_rate", "weight_decay", "optimizer_options"),
     *("scheduler", "scheduler_interval", "regularizers"),
 )
+
+
+def _on_meta(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.is_meta]
 
 
 @dataclass
@@ -99,6 +104,8 @@ class Learner(TrainingRecord):
         super().__init__()
         self.module, self.family, self.lock = module, family_of(module), ModuleLock.of(module)
         self.devices = devices  # More than one if fit starts workers of its own.
+        self.lock.turn = turn_on(devices[0])
+        self._offloaded = [part for part in mapped_parts(module) if _on_meta(part)]
         self.strategy = strategy_for(devices[0], "float32", workers, module)
         self.setup: Setup | None = None
         self.missing: str | None = None  # Why a loaded model cannot train, and what to do.
@@ -169,9 +176,12 @@ class Learner(TrainingRecord):
         check(objective)
         strategy = strategy_for(self.device, settings.precision, self.strategy.workers, module)
         for one in (module, *objective.modules().values()):
-            move([one], device_of(one) or (self.device if one is module else CPU), self.device)
+            old = device_of(one) or (self.device if one is module else CPU)
+            move([one], old, self.device, self._waiting(self.devices))
         penalty = penalty_for(settings.regularizers, module)
         of_losses = objective.parameters_besides(module)
+        if strategy.precision.dtype is torch.float16 and self.device != CPU:
+            to_float32(of_losses.values())  # Loss scaling takes no half-precision gradients.
         rate, options = settings.learning_rate, settings.all_optimizer_options()
         built = build_optimizers(settings.optimizer, module, of_losses, rate, options, construct)
         drivers = build_drivers(settings.scheduler, built, settings.scheduler_interval)
@@ -195,11 +205,27 @@ class Learner(TrainingRecord):
         """Return the module under the name "", and each loss that is a module under its log key."""
         return {"": self.module, **(self.setup.objective.modules() if self.setup else {})}
 
-    def move(self, devices: list[torch.device], workers: Workers, *holders: object) -> None:
-        """Move everything, with the tensors and modules in the attributes of `holders`."""
+    def _waiting(self, devices: list[torch.device]) -> list[nn.Parameter]:
+        """Return the weights that workers will shard. No one device need have room for them."""
+        return list(self.module.parameters()) if self.shard and len(devices) > 1 else []
+
+    def move(
+        self, devices: list[torch.device], workers: Workers, *holders: object, to_run: bool = False
+    ) -> None:
+        """Move everything, with the tensors and modules in the attributes of `holders`.
+
+        Weights that workers will shard go to the host, unless this process is `to_run` the module.
+        """
         setup, old = self.setup, device_of(self.module) or self.device
         check_layout(self.module, devices[0], workers)
-        move([*self.modules().values(), *holders], old, devices[0])
+        check_movable(self.module, devices, workers.count)
+        waiting = [] if to_run else self._waiting(devices)
+        for parameter in waiting:
+            if not parameter.is_cpu:
+                parameter.data, parameter.grad = parameter.data.cpu(), None
+        with turn_on(devices[0]):
+            move([*self.modules().values(), *holders], old, devices[0], waiting)
+        self.lock.turn = turn_on(devices[0])
         if (devices[0], workers) != (self.device, self.strategy.workers):
             precision = setup.settings.precision if setup else "float32"
             self.strategy = strategy_for(devices[0], precision, workers, self.module)
@@ -300,7 +326,9 @@ class Learner(TrainingRecord):
             dtypes = (t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex())
             first, dtype = next(self.module.buffers(), first), next(dtypes, None)
         if first is not None and first.device != strategy.device:
-            self.lock.exclusive(self.move, self.devices, self.strategy.workers)
+            self.lock.exclusive(
+                partial(self.move, to_run=True), self.devices, self.strategy.workers
+            )
         norms = training and any(
             isinstance(part, BATCH_NORMS) and name not in self.frozen and name not in self.resting
             for name, part in self.module.named_modules()
@@ -323,6 +351,11 @@ class Learner(TrainingRecord):
         self.inputs = with_leaves(x, empty) if is_plain and type(x) in _PLAIN else None
 
     def check_trainable(self) -> None:
+        if any(weight.requires_grad for part in self._offloaded for weight in _on_meta(part)):
+            raise ValueError(
+                "The module's device_map has offloaded layers to the CPU or the disk, where no "
+                "update would reach them. Freeze those layers, or load it with all on GPUs."
+            )
         self.compiled().updater.check_holds(self.module, in_pass=bool(self.steps))
         self.note_training()
 

@@ -159,7 +159,7 @@ def evaluate(
         for batch in islice(source.batches(), steps):
             hooks.call("on_test_batch_begin", done, {})
             keep_evaluating(step.learner.module)
-            with step.learner.scoring:
+            with step.learner.scoring, tracker.turn:
                 step.take(batch)
             hooks.end_batch("on_test_batch_end", done, tracker, batch)
             done += 1

@@ -3,15 +3,19 @@
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import nn
 
 from kerastorch._base.layers import parts_of
+from kerastorch._devices.turns import ANY_TIME
 
 T = TypeVar("T")
 _TRAIN, _SETATTR = nn.Module.train, nn.Module.__setattr__
+_RECURRENT_FORWARDS = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
 
 
 def switch(module: nn.Module, training: bool) -> Callable[[], None]:
@@ -55,6 +59,27 @@ def keep_evaluating(module: nn.Module) -> None:
         module.eval()
 
 
+def with_cudnn_backward(layers: list[nn.RNNBase], step: Callable[[Any], T], batch: Any) -> T:
+    """Run a training step, although cuDNN has no backward pass for a layer in eval mode."""
+    with ExitStack() as hooks, ExitStack() as undo:
+
+        def before(layer: nn.RNNBase, inputs: Any) -> None:
+            if type(layer).forward in _RECURRENT_FORWARDS:
+                undo.callback(vars(layer).update, training=layer.training, dropout=layer.dropout)
+                vars(layer).update(training=True, dropout=layer.dropout * layer.training)
+            else:  # A subclass may do more in training mode, so it gets torch's slower kernels.
+                cudnn = torch.backends.cudnn
+                undo.callback(setattr, cudnn, "enabled", cudnn.enabled)
+                cudnn.enabled = False
+
+        for layer in layers:
+            if not layer.training:
+                hooks.enter_context(layer.register_forward_pre_hook(before))
+                after = layer.register_forward_hook(lambda *_: undo.close(), prepend=True)
+                hooks.enter_context(after)
+        return step(batch)
+
+
 class ModuleLock:
     """Any number of threads may run a module in eval mode, or one may change it.
 
@@ -66,6 +91,7 @@ class ModuleLock:
     )
 
     def __init__(self) -> None:
+        self.turn = ANY_TIME  # On the device. A reader takes it batch by batch.
         self._queue = threading.RLock()  # Held by a reader that waits, to go before the next step.
         self._room = threading.RLock()
         self._guard = threading.RLock()  # Of the readers and their modes.
@@ -97,6 +123,8 @@ class ModuleLock:
         thread = threading.get_ident()
         if thread == self._writer:
             return function(*arguments)
+        if self.turn.depth:  # As in a step of another model.
+            return self.turn.aside(lambda: self.exclusive(function, *arguments))
         if thread in self._readers:  # As in a callback of `evaluate`. It would wait for itself.
             module = self.leave_eval()
             try:
@@ -113,7 +141,10 @@ class ModuleLock:
                     self._is_awaited = False
             try:
                 self._writer = thread
-                return function(*arguments)
+                if self.turn is ANY_TIME:
+                    return function(*arguments)
+                with self.turn:
+                    return function(*arguments)
             finally:
                 if self._writer == thread:  # After `_absorb`, it may be another's turn already.
                     self._writer = None
@@ -123,6 +154,8 @@ class ModuleLock:
         thread = threading.get_ident()
         if thread == self._writer or thread in self._readers:
             return self._join(thread, module)
+        if self.turn.depth:
+            return self.turn.aside(partial(self.enter_eval, module))
         with self._queue, self._room:
             self._join(thread, module)
 

@@ -58,8 +58,9 @@ class Predictor:
     def __call__(self, batch: Batch, copy: bool) -> list[tuple[Any, int]]:
         """Return each worker's output for the batch, as NumPy, with its number of rows."""
         family = self._learner.family_for(batch.x)
-        output, size = family.predicted(batch.x, self.output(batch), batch.size)
-        if self._convert is not None:
-            output = self._convert(output, size)
-        own = None if batch.is_filler else (as_numpy(output, size, copy), size)
+        with self._learner.lock.turn:
+            output, size = family.predicted(batch.x, self.output(batch), batch.size)
+            if self._convert is not None:
+                output = self._convert(output, size)
+            own = None if batch.is_filler else (as_numpy(output, size, copy), size)
         return [part for part in self._strategy.workers.gather(own) if part is not None]

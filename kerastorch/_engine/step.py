@@ -12,15 +12,16 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from kerastorch._base.layers import parts_of
 from kerastorch._base.tree import describe, leaves, with_leaves
 from kerastorch._data.batch import Batch, unpack
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.casts import IntegerCasts
 from kerastorch._engine.learner import Learner
-from kerastorch._engine.modes import switch
+from kerastorch._engine.modes import switch, with_cudnn_backward
 from kerastorch._engine.predictor import Predictor
 from kerastorch._engine.protocols import Checks, Methods
 from kerastorch._engine.shifting import decide_shift
@@ -76,11 +77,14 @@ class Step:
         self.observe: Callable[[Tracker, Any, Any, Any], None] = _ignore
         copies = not learner.claim_metrics(self)
         self.tracker = Tracker(self.objective, strategy.workers, copies, training)
+        self.tracker.turn = learner.lock.turn
         self.casts: IntegerCasts | None = None  # Known from the first batch on.
         self.batch: Batch | None = None
         # From compute_loss, for this batch. The flag says that it got the batch's own targets.
         self.losses: list[tuple[Tensor, list[Term], bool]] = []
         self._has_updated = self._decides_shift = False
+        parts = parts_of(learner.module) if training and strategy.device.type != "cpu" else ()
+        self._recurrent = [part for part in parts if isinstance(part, nn.RNNBase)]
 
     def keep_outputs(self) -> None:
         """Have each batch leave what was scored in `tracker.scored`, for someone to take."""
@@ -180,6 +184,8 @@ class Step:
             function = partial(self._in_mode, function)  # The step may call the module itself.
         if self.training and not self.options.is_default and self.learner.flags.parts():
             function = partial(self.learner.obeying_flags, function)
+        if self._recurrent:
+            function = partial(with_cudnn_backward, self._recurrent, function)
         with self.strategy.precision.autocast(caches=self.options.is_default):
             if batch.is_filler:  # Its rows must not count in the metrics that the step keeps.
                 with self.tracker.attributes.borrowed():

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kerastorch._base.tree import describe, map_tensors
+from kerastorch._devices.turns import ANY_TIME
 from kerastorch._devices.workers import Workers
 from kerastorch._engine.attribute_metrics import AttributeMetrics
 from kerastorch._engine.objective import Objective, Tracked
@@ -78,6 +79,7 @@ class Scored(NamedTuple):
 
 class Tracker:
     scored: Scored | None = None  # Of the latest batch, if the step was told to keep it.
+    turn = ANY_TIME  # For reading the totals between two steps.
 
     def __init__(
         self, objective: Objective, workers: Workers, copies: bool = False, training: bool = False
@@ -215,7 +217,8 @@ class Tracker:
         """Return this worker's losses and custom values, which are cheap to read."""
         means: dict[Key, float] = {}
         for key, sums in self._means.items():
-            total, count = sums.totals()
+            with self.turn:
+                total, count = sums.totals()
             means[key] = float(total / count) if count else 0.0
         logs = {name: mean for (kind, name), mean in means.items() if kind is KeyKind.LOGGED}
         # Each term is exact over its own count, so their sum is the best figure if it is the loss.
@@ -247,8 +250,10 @@ class Tracker:
         logs, self._matrices, taken = self.means(), {}, {"loss", *self._loss_keys}
         for tracked in self.metrics if self.measured else ():
             prefix = tracked.key.removesuffix(tracked.metric.name)
-            factor = math.nan if self._has_been_nan(tracked.head) else 1.0
-            for key, value in named_values(tracked.key, tracked.metric.result(), prefix):
+            with self.turn:
+                factor = math.nan if self._has_been_nan(tracked.head) else 1.0
+                values = list(named_values(tracked.key, tracked.metric.result(), prefix))
+            for key, value in values:
                 if key in taken:
                     raise ValueError(
                         f"Two values would be logged as {key!r}, one of them from the metric "

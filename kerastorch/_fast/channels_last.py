@@ -54,7 +54,7 @@ def with_channels_last(module: nn.Module, forward: Callable[..., Result]) -> Cal
     convolutions = [part for part in parts_of(module) if isinstance(part, nn.Conv2d)]
     if not convolutions or not torch.backends.mkldnn.is_available() or _hides_calls(module):
         return forward
-    if not all(parameter.is_cpu for parameter in module.parameters()):
+    if not (all(one.is_cpu for one in module.parameters()) and torch_private.sees_autograd()):
         return forward
 
     def call(*args: Any) -> Result:

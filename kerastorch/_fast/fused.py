@@ -1,6 +1,7 @@
 """Calling a fused optimizer kernel directly, on the CPU, where we have run that."""
 
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter, is_, itemgetter
 from types import NoneType
 from typing import Any
@@ -51,8 +52,7 @@ class FusedUpdate:
         else:
             name = "adamw" if group["decoupled_weight_decay"] else "adam"
             keys = ["exp_avg", "exp_avg_sq", "step"] + ["max_exp_avg_sq"] * group["amsgrad"]
-        kernel = torch_private.fused_kernel(name)
-        if kernel is None or isinstance(group["lr"], Tensor):
+        if isinstance(group["lr"], Tensor) or not _WORKS[name]():
             return None
         parameters, gradients = group["params"], list(map(_GRAD, group["params"]))
         if NoneType in map(type, gradients):
@@ -79,7 +79,7 @@ class FusedUpdate:
             if not _kernel_accepts(parameters, columns):
                 return None
             self._checks[index] = torch_private.layout_check(tensors)
-        return kernel, group, parameters, columns
+        return torch_private.fused_kernel(name), group, parameters, columns
 
 
 def _run_kernel(
@@ -123,6 +123,27 @@ def _run_kernel(
         )
     # The kernels do not, and autograd would then miss a backward pass through stale weights.
     torch.autograd.graph.increment_version(parameters)
+
+
+def _follows_formula(name: str) -> bool:
+    """Take the second step of one weight, with a different value for every setting."""
+    group = {"lr": 0.1, "weight_decay": 0.2, "momentum": 0.3, "dampening": 0.4, "eps": 0.05}
+    group |= {"betas": (0.6, 0.7), "amsgrad": False, "maximize": False, "nesterov": False}  # type: ignore[dict-item]
+    state = {"momentum_buffer": 5} if name == "sgd" else {"exp_avg": 5, "exp_avg_sq": 7, "step": 1}
+    columns = {
+        key: [torch.tensor([value], dtype=torch.float32, device="cpu")]
+        for key, value in {"weight": 2, "grad": 3, **state}.items()
+    }
+    _run_kernel(torch_private.fused_kernel(name), group, columns["weight"], columns)
+    weight, slope = (2 * (1 - 0.1 * 0.2), 3) if name == "adamw" else (2, 3 + 0.2 * 2)
+    mean, square = (0.6 * 5 + 0.4 * slope) / (1 - 0.6**2), (0.7 * 7 + 0.3 * slope**2) / (1 - 0.7**2)
+    step = 0.3 * 5 + (1 - 0.4) * slope if name == "sgd" else mean / (square**0.5 + 0.05)
+    return bool(abs(columns["weight"][0].item() - (weight - 0.1 * step)) < 1e-5)
+
+
+_WORKS = {
+    name: torch_private.trial(partial(_follows_formula, name)) for name in ("sgd", "adam", "adamw")
+}
 
 
 def _kernel_accepts(parameters: list[Tensor], columns: dict[str, list[Tensor]]) -> bool:

@@ -21,7 +21,7 @@ from kerastorch.losses._loss import (
     Values,
     line_up,
 )
-from kerastorch.losses._spec import Kind, OutputSpec, Scale, align
+from kerastorch.losses._spec import Kind, OutputSpec, Scale, align, as_rows, has_classes_last
 
 TaskName = Literal["auto", "binary", "categorical"]
 
@@ -29,7 +29,11 @@ TaskName = Literal["auto", "binary", "categorical"]
 def log_probabilities(scores: Tensor, spec: OutputSpec) -> Tensor:
     if spec.scale == "probabilities":
         return scores.clamp(min=EPSILON).log()
-    return scores if spec.scale == "log_probabilities" else scores.log_softmax(1)
+    if spec.scale == "log_probabilities":
+        return scores
+    if has_classes_last(scores):
+        return scores.movedim(1, -1).log_softmax(-1).movedim(-1, 1)
+    return scores.log_softmax(1)
 
 
 def as_distribution(target: Tensor, scores: Tensor) -> Tensor:
@@ -203,10 +207,9 @@ class _CategoricalCrossentropy(_Crossentropy):
     ) -> Term | None:
         scores, labels = spec.classes(y_pred, y_true)
         smoothing = smoothing or self.label_smoothing
-        # Over positions, CUDA's kernel has no deterministic form.
-        is_refused = scores.ndim > 2 and torch.are_deterministic_algorithms_enabled()
-        if labels.ndim == scores.ndim or (is_refused and not scores.is_cpu):
+        if labels.ndim == scores.ndim:
             return None
+        scores, labels = as_rows(scores, labels)
         options: dict[str, Any] = {}
         if spec.may_ignore:
             options = {"ignore_index": spec.ignore_index, "reduction": "sum"}

@@ -38,8 +38,11 @@ class CTC(Loss):
             )
         check_lengths([labels], frames, spec, "the batch")
         log_p, lengths = y_pred.log_softmax(2).transpose(0, 1), (labels != 0).sum(1).tolist()
-        labels = labels.to(y_pred.device)
-        return F.ctc_loss(log_p, labels, [frames] * rows, lengths, reduction="none"), None  # type: ignore[arg-type]
+        if torch.are_deterministic_algorithms_enabled():  # CUDA's backward pass is not.
+            log_p = log_p.cpu()
+        labels = labels.to(log_p.device)
+        values = F.ctc_loss(log_p, labels, [frames] * rows, lengths, reduction="none")  # type: ignore[arg-type]
+        return values.to(y_pred.device), None
 
 
 def check_lengths(blocks: Iterable[Tensor], frames: int, spec: OutputSpec, where: str) -> None:
@@ -68,7 +71,8 @@ def check_torch_ctc(loss: Tensor) -> bool:
         if "CtcLoss" not in node.name():
             waiting.extend(one for one, _ in node.next_functions if one is not None)
             continue
-        if torch.isinf(loss) and len(rows := node._saved_result0.isinf().nonzero()):
+        by_row = getattr(node, "_saved_result0", None) if torch.isinf(loss) else None
+        if by_row is not None and len(rows := by_row.isinf().nonzero()):
             raise ValueError(
                 f"The label in row {int(rows[0])} of the batch is too long for its frames under "
                 f"CTC. {_FIX} To skip such rows, give torch's CTC zero_infinity=True, which "

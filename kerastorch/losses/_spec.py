@@ -260,3 +260,22 @@ def _one_hot_axes(target: Tensor) -> list[int]:
     ones = {axis: (total - 1).abs() < 1e-3 for axis, total in sums.items()}
     whole = [axis for axis in sums if ones[axis].all()]
     return whole or [axis for axis in sums if (ones[axis] | (sums[axis] == 0)).all()]
+
+
+def has_classes_last(scores: Tensor) -> bool:
+    """Say whether `(N, C, ...)` on an accelerator is a view of memory with the classes last."""
+    return scores.ndim > 2 and not scores.is_cpu and scores.stride(1) == 1
+
+
+def as_rows(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Flatten the positions of `(N, C, ...)`, where an accelerator's cross-entropy needs that.
+
+    Over positions, CUDA's sum has no deterministic form, and its softmax would first transpose.
+    """
+    if scores.ndim <= 2 or scores.is_cpu:
+        return scores, target
+    if not (has_classes_last(scores) or torch.are_deterministic_algorithms_enabled()):
+        return scores, target
+    is_soft = target.ndim == scores.ndim
+    target = target.movedim(1, -1).flatten(0, -2) if is_soft else target.flatten()
+    return scores.movedim(1, -1).flatten(0, -2), target

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kerastorch.losses._base import LossAdapter, Term, has_threshold, mean_of
-from kerastorch.losses._spec import Kind, OutputSpec, Scale, align, spread
+from kerastorch.losses._spec import Kind, OutputSpec, Scale, align, as_rows, spread
 
 
 class _Facts(NamedTuple):
@@ -94,10 +94,14 @@ class TorchLoss(LossAdapter):
         arguments = self._arguments(y_pred, y_true, spec)
         one_hot = self.class_axis is not None and y_true.shape == y_pred.shape
         count = self._count(arguments, spec.may_ignore or one_hot)
-        summed = module.reduction == "sum"
+        summed, scores = module.reduction == "sum", arguments[0]
+        if self.class_axis is not None and self._class is not nn.MultiMarginLoss:
+            arguments = as_rows(*arguments)
         if weight is None and module.reduction != "none" and (summed or isinstance(count, int)):
             return Term(module(*arguments), size if summed else count, summed)
         values = self._unreduced(arguments)
+        if arguments[0] is not scores:
+            values = values.view(len(scores), *scores.shape[2:])
         total = (values if weight is None else values * spread(weight, values)).sum()
         return Term(total, size, summed) if summed else mean_of(total, count)
 

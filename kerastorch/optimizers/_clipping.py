@@ -59,7 +59,7 @@ def clip(
     if most_together is not None and norm is not None:
         nn.utils.clip_grads_with_norm_(dense, most_together, norm)
         for value in others:
-            value.mul_((most_together / (norm + 1e-6)).clamp(max=1))
+            value.mul_((most_together / (norm + 1e-6)).clamp(max=1).to(value.device))
     if most_value is not None:
         if dense:
             nn.utils.clip_grad_value_(dense, most_value)

@@ -38,7 +38,7 @@ class Penalty:
                         f"The regularizer {function!r} returned {describe(value)}, but must "
                         "return one number, as a tensor. End it with .sum()."
                     )
-                loss = loss + value
+                loss = loss + value.to(loss.device)  # A device_map may have put it elsewhere.
         return loss
 
 

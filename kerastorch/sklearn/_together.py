@@ -4,6 +4,7 @@ import contextvars
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -60,15 +61,19 @@ class _Backend(ParallelBackendBase):  # type: ignore[misc]
     def terminate(self) -> None:
         self._open_calls = max(self._open_calls - 1, 0)
 
-    def submit(self, func: Callable[[], Any], callback: Any = None) -> PooledTask:
-        self._tasks.append(self._pool.add(partial(self._as_caller, func), callback))
-        return self._tasks[-1]
+    def submit(self, func: Callable[[], Any], callback: Any = None) -> SimpleNamespace:
+        then = partial(callback, None)  # Before 1.5, it wants an argument that it does not use.
+        self._tasks.append(task := self._pool.add(partial(self._as_caller, func), then))
+        return SimpleNamespace(get=partial(self._result, task))  # Before 1.5, joblib calls this.
 
     apply_async = submit  # Its name before joblib 1.5.
 
-    def retrieve_result(self, out: PooledTask, timeout: float | None = None) -> Any:
-        result = self._pool.wait_for(out)
-        self._tasks.remove(out)
+    def retrieve_result(self, out: SimpleNamespace, timeout: float | None = None) -> Any:
+        return out.get()
+
+    def _result(self, task: PooledTask) -> Any:
+        result = self._pool.wait_for(task)
+        self._tasks.remove(task)
         return result
 
     def get_nested_backend(self) -> tuple["_Backend", None]:

@@ -10,8 +10,18 @@ GPUs. It has no compressed sparse layouts, nested tensors or `torch.empty(pin_me
 its autocast keeps no cache of cast weights.
 """
 
+from tests.simulator.backend import uses_of_current_device
 from tests.simulator.installation import install
 from tests.simulator.profiles import PROFILES, Profile
+from tests.simulator.threads import count_clashes
 from tests.simulator.waits import Waits, count_waits
 
-__all__ = ["PROFILES", "Profile", "Waits", "count_waits", "install"]
+__all__ = [
+    "PROFILES",
+    "Profile",
+    "Waits",
+    "count_clashes",
+    "count_waits",
+    "install",
+    "uses_of_current_device",
+]

@@ -1,6 +1,6 @@
 """The module `torch.sim`. It has the parts of `torch.cuda` or `torch.mps` that its profile has."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import ModuleType
 
 import torch
@@ -10,6 +10,23 @@ from tests.simulator.profiles import Profile
 from tests.simulator.waits import wait
 
 MEMORY_BYTES = 8 * 2**30
+# Calls that CUDA would answer with a context on GPU 0, since no other device was made current.
+uses_of_current_device: set[str] = set()
+_made_current: list[object] = []
+
+
+@contextmanager
+def _device(device):
+    _made_current.append(device)
+    try:
+        yield
+    finally:
+        _made_current.pop()
+
+
+def use_current_device(call: str) -> None:
+    if not _made_current:
+        uses_of_current_device.add(call)
 
 
 class Event:
@@ -48,10 +65,12 @@ def synchronize(device=None) -> None:
 
 def _seed(seed: int) -> None:
     generators.default.manual_seed(seed)
+    generators.forget_cudnn_state()
 
 
 def _set_rng_state(state: torch.Tensor, device=None) -> None:
     generators.default.set_state(state)
+    generators.forget_cudnn_state()
 
 
 def _streams() -> dict[str, object]:
@@ -59,6 +78,7 @@ def _streams() -> dict[str, object]:
 
     @contextmanager
     def stream(chosen):
+        use_current_device("stream")  # On leaving, it sets the stream of that device again.
         entered.append(chosen)
         try:
             yield
@@ -80,7 +100,7 @@ def build(profile: Profile) -> ModuleType:
         device_count=lambda: 1,
         current_device=lambda: 0,
         set_device=lambda device: None,
-        device=nullcontext,
+        device=_device,
         empty_cache=lambda: None,
         synchronize=synchronize,
         Event=Event,

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor, UntypedStorage
 
-from tests.simulator import memory
+from tests.simulator import backend, memory
 from tests.simulator.memory import CPU, NAME, is_on_device, on_device, on_host
 from tests.simulator.profiles import Profile
+from tests.simulator.threads import watched
 from tests.simulator.waits import at_next_wait, wait
 
 
@@ -21,6 +22,7 @@ def register(library: torch.library.Library, profile: Profile) -> None:
     _route_storages_round_the_allocator()
 
 
+@watched
 def _to_copy(profile, source, *, device=None, non_blocking=False, pin_memory=None, **options):
     arrives = is_on_device(source) if device is None else device.type == NAME
     leaves = is_on_device(source)
@@ -34,6 +36,7 @@ def _to_copy(profile, source, *, device=None, non_blocking=False, pin_memory=Non
     return result
 
 
+@watched
 def _copy(profile, target, source, non_blocking=False):
     if not isinstance(source, Tensor):  # The dispatcher unwraps a Python number.
         on_host(target).fill_(source)
@@ -54,6 +57,14 @@ def _note_upload(profile: Profile, arrived: Tensor, source: Tensor, non_blocking
         wait("uploads", "a copy to the device")
     elif not profile.keeps_copy_sources:
         at_next_wait(weakref.finalize(source.untyped_storage(), _spoil, arrived).detach)
+    elif _is_pinned(source):  # The device reads it at some time before the next wait.
+        held = torch.empty(0, dtype=torch.uint8, device=CPU).set_(source.untyped_storage())
+        at_next_wait(partial(_check_unchanged, held, held.clone()))
+
+
+def _check_unchanged(now: Tensor, before: Tensor) -> None:
+    if not torch.equal(now, before):
+        raise RuntimeError("Pinned memory was written to while a copy from it was under way.")
 
 
 def _note_download(arrived: Tensor, non_blocking: bool) -> None:
@@ -73,6 +84,7 @@ def _spoil(tensor: Tensor) -> None:
 def _pin(profile: Profile, tensor: Tensor, device=None) -> Tensor:
     if not profile.pinning:
         raise RuntimeError("This device has no pinned memory.")
+    backend.use_current_device("pin_memory")
     # It keeps the strides, as the real one does, and so refuses an expanded tensor.
     pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU)
     pinned.untyped_storage().pinned = True

@@ -7,6 +7,8 @@ decides. Other builds get the same rules restated, and a test holds the two toge
 import torch
 from torch import Tensor
 
+from tests.simulator.waits import fail_later
+
 _CUDA_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 _FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 _accepted: set[tuple] = set()
@@ -78,3 +80,34 @@ def _layout(value):
     if isinstance(value, Tensor):
         return value.is_cpu, value.dtype, value.shape, value.is_sparse or value.stride()
     return tuple(map(_layout, value)) if isinstance(value, list | tuple) else None
+
+
+def _alert(kernel: str) -> None:
+    if torch.get_deterministic_debug_mode() == 2:
+        fail_later(f"{kernel} does not have a deterministic implementation.")
+
+
+def _nll_loss2d(scores, target, weight, reduction, *rest, **options) -> None:
+    if reduction:  # Sums and means use atomicAdd.
+        _alert("nll_loss2d_forward_out_cuda_template")
+
+
+def _bincount(values, weights=None, *rest, **options) -> None:
+    if weights is not None:
+        _alert("_bincount_cuda")
+
+
+def _unscale(gradients, *rest) -> None:
+    if any(gradient.dtype is torch.bfloat16 for gradient in gradients):
+        raise NotImplementedError(
+            "\"_amp_foreach_non_finite_check_and_unscale_cuda\" not implemented for 'BFloat16'"
+        )
+
+
+# By operator: rules that CUDA applies only once it has a GPU, and so are restated from its source.
+REFUSALS = {
+    "nll_loss2d_forward": _nll_loss2d,
+    "bincount": _bincount,
+    "_ctc_loss_backward": lambda *_, **__: _alert("ctc_loss_backward_gpu"),
+    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+}

@@ -10,6 +10,9 @@ from tests.simulator import memory
 
 _HostGenerator = torch.Generator
 default = _HostGenerator()
+# cuDNN's dropout has a state that nobody can read. Seeding `default`, or setting its state, has the
+# next recurrent layer draw a new seed for it.
+_of_cudnn: list[torch.Generator] = []
 # By address, since a kernel receives a new Python object for the same generator.
 _on_device: weakref.WeakValueDictionary[int, torch.Generator] = weakref.WeakValueDictionary()
 
@@ -55,3 +58,21 @@ def drawing_from(generator: torch.Generator | None) -> Iterator[None]:
     finally:
         default.set_state(host.get_state())
         host.set_state(kept)
+
+
+def forget_cudnn_state() -> None:
+    _of_cudnn.clear()
+
+
+@contextmanager
+def drawing_as_cudnn() -> Iterator[None]:
+    if not _of_cudnn:
+        seed = torch.randint(2**62, (), generator=default, device="cpu")
+        _of_cudnn.append(_HostGenerator().manual_seed(int(seed)))
+    kept = default.get_state()
+    default.set_state(_of_cudnn[0].get_state())
+    try:
+        yield
+    finally:
+        _of_cudnn[0].set_state(default.get_state())
+        default.set_state(kept)

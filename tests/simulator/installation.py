@@ -19,7 +19,7 @@ def install(profile: Profile) -> torch.device:
     _libraries.extend((library, fallbacks))
     kernels.register(library, profile)
     copies.register(library, profile)
-    recurrent.register(library)
+    recurrent.register(library, profile)
     autocast.register(library, fallbacks)
     if not profile.float64:
         memory.refuse_float64()

@@ -8,6 +8,7 @@ from torch import Tag, Tensor
 from tests.simulator import cuda_checks, generators, memory
 from tests.simulator.memory import CPU, NAME, aten, is_on_device, on_device, on_host
 from tests.simulator.profiles import Profile
+from tests.simulator.threads import watched
 from tests.simulator.waits import wait
 
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -82,6 +83,7 @@ class Kernel:
     def __init__(self, op, profile: Profile) -> None:
         self.op, self.name = op, op._opname
         self.checked = profile.cuda_checks and cuda_checks.applies_to(op)
+        self.refusal = cuda_checks.REFUSALS.get(self.name) if profile.cuda_checks else None
 
     @cached_property
     def names(self) -> list[str]:
@@ -123,7 +125,10 @@ class Kernel:
             return self._run_product
         return self._run_allocation if self.name.startswith("empty") else self.op._op
 
+    @watched
     def __call__(self, *arguments, **options):
+        if self.refusal is not None:
+            self.refusal(*arguments, **options)
         if self.checked:
             cuda_checks.check(self.op, arguments, options)
         for place in self.needs_wrapping:

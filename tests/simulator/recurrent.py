@@ -1,13 +1,40 @@
-"""The fused LSTM and GRU cells, which torch expects of an accelerator and lacks on the CPU."""
+"""The fused LSTM and GRU cells, which torch expects of an accelerator, and cuDNN's rules."""
+
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 
+from tests.simulator import generators
+from tests.simulator.profiles import Profile
+from tests.simulator.waits import fail_later
 
-def register(library: torch.library.Library) -> None:
+
+def register(library: torch.library.Library, profile: Profile) -> None:
     # At the autograd key they are differentiated through, and so need no backward kernels.
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
         library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") if profile.cuda_checks else ():
+        layer = getattr(torch.ops.aten, name)
+        for op in (layer.input, layer.data):
+            library.impl(op, partial(_as_cudnn, op), "AutogradPrivateUse1")
+
+
+def _as_cudnn(op, *arguments):
+    named = dict(zip((one.name for one in op._schema.arguments), arguments, strict=True))
+    is_cudnn = torch.backends.cudnn.enabled
+    drops = is_cudnn and named["train"] and named["dropout"]
+    with generators.drawing_as_cudnn() if drops else nullcontext():
+        outputs = op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
+    for output in outputs if is_cudnn and not named["train"] else ():
+        if output.requires_grad:
+            output.register_hook(_refuse_backward)
+    return outputs
+
+
+def _refuse_backward(gradient):
+    fail_later("cudnn RNN backward can only be called in training mode")
 
 
 def _biased(gates, bias):

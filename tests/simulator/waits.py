@@ -27,6 +27,7 @@ class Waits:
 
 
 _counting: list[Waits] = []
+_failures: list[str] = []
 _at_next_wait: list[Callable[[], object]] = []
 
 
@@ -45,10 +46,17 @@ def at_next_wait(finish: Callable[[], object]) -> None:
     _at_next_wait.append(finish)
 
 
+def fail_later(message: str) -> None:
+    """Raise at the next wait. In a backward pass, an error from Python would abort the process."""
+    _failures[:] = [message]
+
+
 def wait(kind: str, operation: str) -> None:
     """Finish the queued work, and record why under the field `kind` of `Waits`."""
     while _at_next_wait:
         _at_next_wait.pop(0)()
+    if _failures:
+        raise RuntimeError(_failures.pop())
     for waits in _counting:
         getattr(waits, kind).append(f"{operation} at {_caller()}")
 

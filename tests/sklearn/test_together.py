@@ -455,3 +455,20 @@ def test_tabular_estimators_stack(table, stacks):
         together = search.fit(table, Y).cv_results_["mean_test_score"]
     np.testing.assert_allclose(together, alone, **CLOSE)
     assert stacks
+
+
+class BatchLosses(kt.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        logs["last_batch"] = self.fit_state.batch_loss
+
+
+def test_the_latest_batchs_loss_is_that_of_the_fit_alone(stacks):
+    assert_as_alone([small(callbacks=[BatchLosses()])] * 2, X[:48], Y[:48])
+    assert 2 in stacks
+
+
+def test_r2_on_targets_far_from_zero_is_that_of_the_fit_alone(stacks):
+    x, y = make_regression(60, 3, random_state=0)
+    regressor = small(cls=TorchRegressor, metrics=["r2"], scale_target=False)
+    assert_as_alone([regressor] * 2, x, y / 50 + 5)
+    assert 2 in stacks

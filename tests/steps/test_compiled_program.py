@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from kerastorch import Model, schedules
-from kerastorch._fast.compiled import compiler
+from kerastorch._fast import threads as one_thread
+from kerastorch._fast.compiled import compiler, indices
+from kerastorch._fast.compiled.updates import rule_for
 from kerastorch.callbacks import BackupAndRestore, LambdaCallback
 from tests.steps.compiling import Compilations, Net, assert_agrees_with_eager, data
 
@@ -152,3 +154,89 @@ def test_a_cuda_graph_is_replayed_and_agrees_with_the_eager_step(monkeypatch):
         results.append((history, model.module.state_dict()))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
     assert len(replays) == 6  # After one eager step and one that warms up.
+
+
+class Indexing(nn.Linear):
+    def __init__(self, pick):
+        super().__init__(4, 4)
+        self.pick = pick
+
+    def forward(self, x):
+        return self.pick(super().forward(x[:, 1:]), x[:, 0].long())
+
+
+def _assigned(rows, at):
+    rows = rows.clone()
+    rows[torch.arange(len(rows)), at] = 0
+    return rows
+
+
+PICKS = {
+    "gather": lambda rows, at: rows + rows.gather(-1, index=at[:, None]),
+    "take_along_dim": lambda rows, at: rows + torch.take_along_dim(rows, at[:, None], 1),
+    "index_select": lambda rows, at: torch.index_select(rows, 1, at)[:, :4],
+    "scatter": lambda rows, at: rows.scatter_add(1, at[:, None], rows[:, :1]),
+    "brackets": lambda rows, at: rows[None, ..., at - 4 * (at < 4)][0, :, :4],
+    "assignment": _assigned,
+    "one_hot": lambda rows, at: rows * F.one_hot(at, 4),
+    "cross_entropy": lambda rows, at: rows + F.cross_entropy(rows, at.where(at > 0, -100)),
+}
+
+
+@pytest.fixture
+def _two_threads(monkeypatch):
+    monkeypatch.setattr(one_thread, "_MOST_WEIGHTS", 0)
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+def indexed_rows(rows=16):
+    x, y = data(rows)
+    return torch.cat([(torch.arange(rows) % 4)[:, None], x], 1), y
+
+
+@pytest.mark.usefixtures("_two_threads")
+@pytest.mark.parametrize("name", PICKS)
+def test_on_several_threads_an_index_is_checked_before_compiled_code_uses_it(monkeypatch, name):
+    compilations, (x, y) = Compilations(monkeypatch), indexed_rows()
+    model = Model(Indexing(PICKS[name]), device="cpu")
+    model.compile("sgd", "cross_entropy", jit_compile=True)
+    model.fit(x, y, 8, verbose=0)
+    assert compilations.runs == 1
+    x[:, 0] = 4
+    with pytest.raises(IndexError, match="is outside -?. to 3"):
+        model.fit(x, y, 8, verbose=0)
+
+
+@pytest.mark.usefixtures("_two_threads")
+def test_the_labels_of_a_named_loss_are_not_checked_twice(monkeypatch):
+    compilations = Compilations(monkeypatch)
+    monkeypatch.delattr(indices, "_check")
+    assert not assert_agrees_with_eager(Net(), *data())
+    assert compilations.runs
+
+
+@needs_compiler
+@pytest.mark.usefixtures("_two_threads")
+def test_a_bad_index_in_a_kernel_of_two_threads_leaves_the_process_and_the_weights():
+    module, (x, y) = Indexing(lambda rows, at: rows + rows.T[at, :4]), indexed_rows(8192)
+    model = Model(module, device="cpu")
+    model.compile("sgd", "cross_entropy", jit_compile=True)
+    model.fit(x, y, 4096, verbose=0)
+    x[:, 0], before = 4, module.weight.clone()
+    with pytest.raises(IndexError):
+        model.fit(x, y, 4096, verbose=0)
+    assert torch.equal(module.weight, before)
+
+
+@pytest.mark.parametrize(("eps", "size"), [(0.0, 0.0), (0.0, 1e-20), (1e-25, 1e-20)])
+def test_adams_formula_with_next_to_no_epsilon_gives_torchs_result(eps, size):
+    weight, gradient = nn.Parameter(torch.ones(2)), torch.tensor([size, 1.0])
+    optimizer = torch.optim.Adam([weight], eps=eps, betas=(0.9, 0.5))
+    (group,), ours, weight.grad = optimizer.param_groups, torch.ones(2), gradient.clone()
+    rule = rule_for(optimizer, group)
+    state = {"step": torch.zeros(()), "exp_avg": torch.zeros(2), "exp_avg_sq": torch.zeros(2)}
+    rule.apply(torch.tensor(rule.numbers(group)), [(ours, gradient, state)], torch.float64)
+    optimizer.step()
+    torch.testing.assert_close(ours, weight.detach(), equal_nan=True)

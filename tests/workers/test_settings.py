@@ -83,3 +83,15 @@ def test_as_on_windows_a_busy_worker_is_asked_to_stop_and_hands_back_its_epochs(
     with pytest.raises(KeyError, match="worker 1"):
         model.fit(*scenarios.data()[:2], epochs=5, verbose=0, callbacks=[FailsAsOnWindows()])
     assert model.history.epoch == [0, 1]
+
+
+class ReportsStartMethod(kt.callbacks.Callback):
+    def on_train_end(self, logs=None):
+        self.seen = self.fit_state.gather(multiprocessing.get_start_method())
+
+
+def test_a_loader_in_a_worker_starts_its_processes_as_the_caller_would():
+    model, reports = kt.Model(scenarios.network(), ["cpu", "cpu"]), ReportsStartMethod()
+    model.compile("sgd", "cross_entropy")
+    model.fit(*scenarios.data()[:2], verbose=0, callbacks=[reports])
+    assert reports.seen == [multiprocessing.get_start_method()] * 2

@@ -1,4 +1,5 @@
 import shutil
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import kerastorch as kt
+from kerastorch._devices import units
 from kerastorch._devices.blocks import blocks_of
 from kerastorch._saving.decode import Decoder
 from tests.workers import sharded
@@ -186,3 +188,15 @@ def test_the_blocks_are_the_items_of_lists_unless_tied_or_stacks_themselves():
         "1.layers.0",
         "1.layers.1",
     ]
+
+
+def test_an_output_keeps_its_classes_when_its_views_are_copied():
+    class Outputs(OrderedDict):
+        pass
+
+    view = (torch.ones(4, requires_grad=True) * 2).view(2, 2)
+    copied = units._without_views(None, (), given := Outputs(logits=view, states=(view, None)))
+    assert type(copied) is Outputs
+    assert given["logits"] is view
+    assert copied["logits"]._base is copied["states"][0]._base is copied["states"][1] is None
+    torch.testing.assert_close(copied, given)

@@ -6,7 +6,6 @@ caller then trains eagerly. They import the compiler when first called, which ta
 
 import contextlib
 import copy
-import functools
 import logging
 import random
 import types
@@ -18,6 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+
+from kerastorch._base.tree import leaves
+from kerastorch._base.undo import refill
+from kerastorch._fast import torch_private
+from kerastorch._fast.compiled.indices import check_indices
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]  # May empty the list that it is given.
 
@@ -88,10 +92,12 @@ class Capturer:
         entry = types.FunctionType(_entry.__code__.replace(), globals())
         latest: list[tuple[GraphModule, tuple[Tensor, ...]]] = []
         scratch_ids: set[int] = set()
+        label_ids: set[int] = set()
 
-        def backend(graph: GraphModule, _: Any) -> Callable[..., Any]:
+        def backend(graph: GraphModule, given: Any) -> Callable[..., Any]:
             _refuse_side_effects(scratch_ids)
-            _check_embedding_ids(graph)
+            places = zip(graph.graph.find_nodes(op="placeholder"), given, strict=True)
+            check_indices(graph, {node for node, one in places if id(one) in label_ids})
             outputs = [Output(i) for i in range(len(graph.graph.output_node().all_input_nodes))]
 
             def note(*inputs: Tensor) -> list[Output]:
@@ -105,17 +111,26 @@ class Capturer:
                 _teach_unions()
             self._capture = torch.compile(entry, backend=backend, fullgraph=True, dynamic=False)
             self._look_up = torch._dynamo.run(entry)
-        self._latest, self._scratch_ids = latest, scratch_ids
+        self._latest, self._scratch_ids, self._label_ids = latest, scratch_ids, label_ids
 
     def look_up(self, function: Callable[..., Any], arguments: Any) -> Captured | None:
         """Return an earlier capture, if one still holds."""
         result = self._look_up(function, arguments)
         return None if result is None else Captured(*self._latest.pop(), result)
 
-    def capture(self, function: Callable[..., Any], arguments: Any, *scratch: object) -> Captured:
-        """Capture anew. The function may change the objects in `scratch`, but nothing else."""
-        self._scratch_ids.clear()
-        self._scratch_ids.update(map(id, scratch))
+    def capture(
+        self,
+        function: Callable[..., Any],
+        arguments: Any,
+        scratch: Sequence[object] = (),
+        labels: Sequence[Tensor] = (),
+    ) -> Captured:
+        """Capture anew. The function may change the objects in `scratch`, but nothing else.
+
+        `labels` are inputs whose range the caller checks before every run.
+        """
+        refill(self._scratch_ids, map(id, scratch))
+        refill(self._label_ids, map(id, labels))
         try:
             with quietly(), _patched(torch._dynamo.config, _STRICT_DYNAMO):
                 result = self._capture(function, arguments)
@@ -164,32 +179,20 @@ def _teach_unions() -> None:
     handlers.setdefault(types.UnionType, lambda _, union: TypingVariable(union))
 
 
-def _check_embedding_ids(graph: GraphModule) -> None:
-    """Check ids before the compiled code does: on several CPU threads, it aborts the process."""
-    for node in graph.graph.find_nodes(op="call_function", target=torch.nn.functional.embedding):
-        table = node.args[1].meta["example_value"] if len(node.args) > 1 else None
-        if table is not None and table.is_cpu:
-            with graph.graph.inserting_before(node):
-                checked = graph.graph.call_function(_id_check(), (node.args[0], len(table)))
-            node.update_arg(0, checked)
-    graph.recompile()
+@torch_private.trial
+def sees_side_effects() -> bool:
+    """Say whether a capture still refuses a function that a graph cannot stand in for."""
+    holder = types.SimpleNamespace(calls=[])
 
+    def count(x: Tensor) -> Tensor:
+        holder.calls.append(1)
+        return x + 1
 
-@functools.cache
-def _id_check() -> Any:
-    @torch.library.custom_op("kerastorch::checked_ids", mutates_args=())
-    def checked_ids(ids: Tensor, count: int) -> Tensor:
-        if ids.numel() and not (ids.min() >= 0 and ids.max() < count):
-            raise IndexError(f"An Embedding with {count} rows got an id outside 0 to {count - 1}.")
-        return ids.clone()
-
-    checked_ids.register_fake(lambda ids, count: ids.clone())
-    return torch.ops.kerastorch.checked_ids.default
-
-
-def has_global_hooks() -> bool:
-    """Say whether every module has a hook. Dynamo does not notice when one is added."""
-    return bool(torch.nn.modules.module._has_any_global_hook())
+    try:
+        Capturer().capture(count, (torch.zeros(1, device="cpu"),))
+    except SideEffects:
+        return True
+    return False
 
 
 def nested_operators(graph: GraphModule) -> set[str]:
@@ -211,10 +214,13 @@ def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule
 
 
 def suits_cuda_graph(graph: GraphModule) -> bool:
-    """Say whether no operator of a traced graph is known to wait for the GPU."""
+    """Say whether no operator of a traced graph is known to wait for the GPU, or runs elsewhere."""
     from torch._inductor.utils import get_first_incompatible_cudagraph_node
 
-    return get_first_incompatible_cudagraph_node(graph) is None
+    # A replay runs only the GPU's kernels, so a number that the CPU draws would never change.
+    values = leaves([node.meta.get("val") for node in graph.graph.nodes])
+    devices = {value.device for value in values if isinstance(value, Tensor)}
+    return len(devices) == 1 and get_first_incompatible_cudagraph_node(graph) is None
 
 
 def lower(graph: GraphModule, inputs: Sequence[Tensor]) -> Runner:

@@ -83,6 +83,8 @@ def replay(tracker: Tracker, notes: list[Note], outputs: Sequence[Tensor]) -> No
         row = [outputs[value.index] if type(value) is Output else value for value in values]
         if call == "add":
             tracker.add(key, *row)
+        elif call == "latest":
+            tracker.latest[key] = row[0], row[1]
         else:
             tracker.measured = True
             tracker.metrics[key].metric._sums.add(tuple(row))  # type: ignore[attr-defined]

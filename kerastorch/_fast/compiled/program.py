@@ -135,6 +135,8 @@ class Cache:
 
     @functools.cached_property
     def capturer(self) -> Capturer:
+        if not compiler.sees_side_effects():
+            raise Refusal("this release of torch does not tell us what a step changes.")
         return Capturer()
 
     def whole(

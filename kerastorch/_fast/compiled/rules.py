@@ -79,8 +79,8 @@ def why_not_compiled(step: Step, is_custom: bool) -> str | None:
         return f"LBFGS computes the loss many times a step. {IN_PIECES}"
     if step.casts is not None and step.casts.layers:
         return "a layer that needs floats is given integers. Pass them as floats."
-    if compiler.has_global_hooks():
-        return "a hook is registered for all modules."
+    if reason := torch_private.why_global_hooks():
+        return reason
     if torch.is_anomaly_enabled():
         return "anomaly detection is on."
     if torch.is_autocast_enabled(step.strategy.device.type):

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from kerastorch._base.messages import warn
 from kerastorch._base.random import keeping_random_state
+from kerastorch._base.tree import leaves
 from kerastorch._data.batch import Batch
 from kerastorch._engine.protocols import Checks
 from kerastorch._engine.step import Step
@@ -38,6 +39,8 @@ from kerastorch._fast.compiled.program import Cache, WholeStep
 from kerastorch._fast.compiled.rules import Decisions
 from kerastorch.exceptions import PerformanceWarning
 from kerastorch.losses._base import Term
+from kerastorch.losses._loss import ClassLoss
+from kerastorch.losses._torch import TorchLoss
 from kerastorch.optimizers._scheduling import note_step
 
 # Kept apart from the model, so that copying or saving one never meets compiled code.
@@ -155,7 +158,9 @@ class CompiledStep:
         family = step.learner.family_for(batch.x)
         family.bind(batch.x, family.labels_for(batch.x, batch.y, step.purpose))
         scratch = (step.losses, self._recorder.notes)
-        captured = self._cache.capturer.capture(_compute, arguments, *scratch)
+        known = all(isinstance(one.loss, ClassLoss | TorchLoss) for one in step.objective.losses)
+        labels = leaves(batch.y) if known and step.options.is_default else ()
+        captured = self._cache.capturer.capture(_compute, arguments, scratch, labels)
         rules.check_graph(captured)
         return captured
 

@@ -50,6 +50,7 @@ class AdamRule:
     maximize: bool
     amsgrad: bool
     decoupled: bool
+    floors: bool  # Beside epsilon, the root of the smallest number is nothing.
     count = 7
 
     @property
@@ -80,7 +81,8 @@ class AdamRule:
             if self.amsgrad:
                 square = state["max_exp_avg_sq"].clamp_(min=square)
             # MKL takes ten times as long over the root of 0, which a dead unit has.
-            spread = torch.clamp(square, min=torch.finfo(square.dtype).tiny, out=gradient).sqrt_()
+            least = torch.finfo(square.dtype).tiny * self.floors
+            spread = torch.clamp(square, min=least, out=gradient).sqrt_()
             spread.add_(shifts[index]).mul_(scales[index])
             parameter.addcdiv_(mean, spread, value=-1)
 
@@ -128,7 +130,8 @@ def rule_for(optimizer: Optimizer, group: Group) -> Rule | None:
         return SGDRule(group["maximize"], bool(group["momentum"]), group["nesterov"])
     if kind is RMSprop:
         return RMSpropRule(group["maximize"], bool(group["momentum"]), group["centered"])
-    return AdamRule(group["maximize"], group["amsgrad"], group["decoupled_weight_decay"])
+    floors = bool(group["eps"] >= 1e-12)
+    return AdamRule(group["maximize"], group["amsgrad"], group["decoupled_weight_decay"], floors)
 
 
 class UpdatePlan(NamedTuple):

@@ -17,7 +17,7 @@ from kerastorch._data.batch import Batch
 from kerastorch._engine.protocols import Trainer
 from kerastorch._engine.step import Step
 from kerastorch._fast import torch_private
-from kerastorch._fast.compiled import compiler, rules
+from kerastorch._fast.compiled import rules
 from kerastorch._fast.compiled.compiler import Refusal
 from kerastorch._fast.compiled.notes import RecordingTracker, batch_tensors, replay
 from kerastorch._fast.compiled.updates import plan_for
@@ -110,13 +110,15 @@ class Member:
     def _refuse_settings(self) -> None:
         step = self._step
         casts = torch.is_autocast_enabled(step.strategy.device.type)
+        hooks = torch_private.why_global_hooks()
         reasons = {
             "train_step is overridden.": self._default is None,
             str(step.learner.family.why_eager): step.learner.family.why_eager,
             "they use mixed precision.": step.strategy.precision.dtype is not None or casts,
             "their data is not arrays.": not step.options.same_shapes,
             "class_weight is given to Model.fit.": step.options.class_weights is not None,
-            "a hook is registered for all modules.": compiler.has_global_hooks(),
+            str(hooks): hooks,
+            "this release of torch hides what autograd saves.": not torch_private.sees_autograd(),
         }
         if reason := next((reason for reason, holds in reasons.items() if holds), None):
             raise Refusal(reason)
