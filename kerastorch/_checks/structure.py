@@ -146,16 +146,14 @@ class StructureWatch:
         known = [p for one in learner.modules().values() for p in one.parameters()]
         if self._refuses:  # What the user has given to an optimizer by hand is trained at least.
             known += (updater := learner.compiled().updater).parameters(updater.names)
-        strangers = {id(one) for one in weights_behind(loss) if isinstance(one, nn.Parameter)}
-        if strangers := strangers.difference(map(id, known)):
+        strangers = {one for one in weights_behind(loss) if isinstance(one, nn.Parameter)}
+        if strangers := strangers.difference(known):
             self._find_unregistered(strangers)
 
     def explain_no_parameters(self) -> None:
         """Nothing tells where such a module lives, so its layers may not even be on the device."""
         held = (one for _, one in layers_apart(self._learner.module) if isinstance(one, nn.Module))
-        self._find_unregistered(
-            {id(p) for one in held for p in one.parameters() if p.requires_grad}
-        )
+        self._find_unregistered({p for one in held for p in one.parameters() if p.requires_grad})
 
     def _found(self, kind: str, where: str, message: str) -> None:
         finding = Finding(kind, where, message[0].upper() + message[1:])
@@ -177,15 +175,15 @@ class StructureWatch:
             with casts.applied(), learner.strategy.precision.autocast():
                 learner.forward(x, y)
 
-    def _find_unregistered(self, strangers: set[int]) -> None:
+    def _find_unregistered(self, strangers: set[nn.Parameter]) -> None:
         """Weights that only the loss uses, such as a perceptual loss's, are no mistake."""
         harm = "so they are not trained with the module, nor kept in its weights"
         by_holder = defaultdict(list)
         for name, one in layers_apart(self._learner.module):
-            own = set(map(id, one.parameters() if isinstance(one, nn.Module) else [one]))
-            if own & strangers:
+            own = set(one.parameters() if isinstance(one, nn.Module) else [one])
+            if own & strangers and not (self._refuses and _is_set_to_eval(one)):
                 by_holder[name.partition("[")[0]].append((name, one))
-                strangers = strangers - own
+            strangers = strangers - own
         for holder, ((name, one), *more) in by_holder.items():
             others = f" and of {len(more)} more" * bool(more)
             self._found(
@@ -197,11 +195,21 @@ class StructureWatch:
                 "of an nn.Module, and compile again. If they are to stay as they are, call "
                 "requires_grad_(False) on them.",
             )
+        for name in _made_from(strangers, self._learner.module):
+            self._found(
+                "unregistered",
+                name,
+                f"The attribute {name} was computed from an nn.Parameter, as by .to() or *, so it "
+                "is a plain tensor that is never trained. Put nn.Parameter(...) round the whole "
+                "expression, and compile again.",
+            )
         first = self._foreign_layers() if strangers else {}
         again = self._foreign_layers() if first else {}
         for layer, caller in first.items():
             is_new = layer not in again
-            if is_new or strangers.intersection(map(id, layer.parameters())):
+            if self._refuses and (_is_set_to_eval(layer) or (is_new and _is_set(layer, strangers))):
+                continue
+            if is_new or strangers.intersection(layer.parameters()):
                 self._found(
                     "unregistered",
                     caller,
@@ -312,6 +320,31 @@ class StructureWatch:
 
     def _name_of(self, layer: nn.Module) -> str:
         return next(str(k) for k, part in self._learner.module.named_modules() if part is layer)
+
+
+def _is_set_to_eval(layer: object) -> bool:
+    """Say whether this was meant to stay as it is, like a teacher. transformers loads all so."""
+    return not (getattr(layer, "training", True) or hasattr(layer, "from_pretrained"))
+
+
+def _is_set(layer: nn.Module, earlier: set[nn.Parameter]) -> bool:
+    """Say whether the forward that made this layer also trained it, or gave it a fixed kernel."""
+    weights = list(layer.parameters())
+    if any(one.grad is not None for one in weights):
+        return True
+    # Random weights would differ from the last call's. A norm's are constant, but have one axis.
+    return any(one.ndim > 1 for one in weights) and all(
+        any(torch.equal(one.cpu(), old.cpu()) for old in earlier) for one in weights
+    )
+
+
+def _made_from(weights: set[nn.Parameter], module: nn.Module) -> Iterator[str]:
+    """Name the attributes that were assigned an expression of one of these weights."""
+    for name, part in module.named_modules() if weights else ():
+        for key, value in vars(part).items():
+            behind = weights_behind(value) if isinstance(value, Tensor) else []
+            if len(behind) == 1 and behind[0] in weights and behind[0].numel() == value.numel():
+                yield f"{name}.{key}".lstrip(".")
 
 
 def _is_compiled(part: nn.Module) -> bool:

@@ -158,7 +158,7 @@ def read_output(rows: Picked, spec: OutputSpec, names_for: Any) -> Output:
         wide = y_pred.double() if width == 2 else y_pred
         scores = spec.probabilities(wide, "categorical", "report") if is_known else wide
         ranks = (wide - wide.flip(1)).nan_to_num(np.nan) if width == 2 else scores
-        scored = (scores if is_known else ranks).numpy(), is_known, ranks.numpy()
+        scored: Any = (scores if is_known else ranks).numpy(), is_known, ranks.numpy()
         labels = y_true.where(known, 0).numpy(), y_pred.argmax(1, keepdim=True).numpy()
         return Classes(*labels, *counted, names_for(width, True), *scored)
     said, true = decide(y_pred, spec, None, "report"), spec.flags(y_pred, y_true, "report")[0]

@@ -115,6 +115,14 @@ def parameters_in_a_list(fixed):
     return case(between(lambda m, h: h * m.gains[0], gains=gains), table())
 
 
+@faulty("unregistered", "shift", refused=True)
+def arithmetic_on_a_new_parameter(fixed):
+    device = kt.Model(head()).device
+    shift = torch.zeros(6).to(device)
+    shift = nn.Parameter(shift + 1) if fixed else nn.Parameter(shift) + 1
+    return case(between(lambda m, h: h + m.shift, shift=shift), table())
+
+
 @faulty("unregistered", "0", refused=True)
 def a_layer_made_in_forward(fixed):
     def forward(m, x):

@@ -178,3 +178,34 @@ def test_an_estimator_refuses_too_unless_it_is_told_not_to(estimator, name):
     with pytest.raises(ValueError, match="check_module=False"):
         made.fit(x.numpy(), y.numpy())
     assert made.set_params(check_module=False).fit(x.numpy(), y.numpy()).n_iter_ == 1
+
+
+def fixed_filter(m, h):
+    layer = nn.Conv1d(1, 1, 3, padding=1, bias=False)
+    layer.weight.data = torch.tensor([[[-1.0, 0, 1]]])
+    return layer.to(h.device)(h[:, None])[:, 0]
+
+
+def adapted_head(m, h):
+    layer = nn.Linear(6, 6).to(h.device)
+    with torch.enable_grad():
+        layer(torch.ones(6).to(h.device)).square().sum().backward()
+    torch.optim.SGD(layer.parameters(), 0.1).step()
+    return layer(h)
+
+
+@pytest.mark.parametrize("name", ["list", "global", "fixed filter", "adapted head"])
+def test_fit_accepts_an_outside_layer_that_may_be_meant_and_check_remarks_on_it(name):
+    teacher = kt.Model(nn.Linear(6, 6)).module.eval()
+    middle = {"fixed filter": fixed_filter, "adapted head": adapted_head}.get(name)
+    parts = {"teachers": [teacher]} if name == "list" else {}
+    model, x, y = case(networks.between(middle or (lambda m, h: teacher(h)), **parts), table())
+    assert kinds(model.check(x, y)) == ["unregistered"]
+    assert model.fit(x, y, verbose=0).epoch == [0]
+
+
+@pytest.mark.parametrize("make", [lambda: nn.BatchNorm1d(6), lambda: nn.Linear(6, 6, bias=False)])
+def test_fit_refuses_a_new_layer_that_has_its_first_weights(make):
+    model, x, y = case(networks.between(lambda m, h: make().to(h.device)(h)), table())
+    with pytest.raises(ValueError, match="makes a new"):
+        model.fit(x, y, verbose=0)
