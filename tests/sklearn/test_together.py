@@ -463,7 +463,7 @@ class BatchLosses(kt.callbacks.Callback):
 
 
 def test_the_latest_batchs_loss_is_that_of_the_fit_alone(stacks):
-    assert_as_alone([small(callbacks=[BatchLosses()])] * 2, X[:48], Y[:48])
+    assert_as_alone([small(batch_size=3, callbacks=[BatchLosses()])] * 2, X[:48], Y[:48])
     assert 2 in stacks
 
 
