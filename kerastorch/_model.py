@@ -95,7 +95,8 @@ def _assembly(model: "Model") -> Assembly:
 
 def _step(model: "Model") -> Step:
     """Return the step that is under way, or a bare one for a call from outside any loop."""
-    learner = _learner(model)
+    held = model.__dict__.get(_LEARNER)  # A step asks four times, so the usual case saves a call.
+    learner = held if type(held) is Learner else _learner(model)
     step: Step | None = getattr(learner.this_thread, "step", None)
     return step or _assembly(model).step(None, learner.strategy.without_workers(), training=True)
 

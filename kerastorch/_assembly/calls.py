@@ -172,14 +172,16 @@ class Assembly:
         They go straight to the `Predictor`: a source and a loop would outlast a small module.
         """
         learner, strategy = self.learner, self.learner.strategy
-        is_ready = all(one.adapted for one in learner.preprocessors().values())
-        if learner.preprocessor is not None or not is_ready:
+        has_targets = learner.target_preprocessor is not None
+        if learner.preprocessor is not None or (
+            has_targets and not all(one.adapted for one in learner.preprocessors().values())
+        ):
             return None
         batch = few_rows(x, DEFAULT_BATCH_SIZE, learner.batch_format(strategy, None))
         if batch is None or strategy.workers.count > 1:
             return None
         function = self.model.predict_step
-        if has_targets := learner.target_preprocessor is not None:
+        if has_targets:
             function = in_module_units(learner, function)
         predictor = Predictor(learner, strategy, function, None, _checks.explain_failure)
         with predictor, learner.lock.turn:

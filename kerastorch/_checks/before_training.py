@@ -73,7 +73,7 @@ def check_validation(tester: Step, training: Source, held_out: Source, half: boo
         batch = held_out.first_rows(2)
         with suppress(RuntimeError, TypeError, AttributeError), dry_run(module):
             with tester.strategy.precision.autocast():
-                output = family(batch.x, family.labels_for(batch.x, batch.y, tester.purpose))
+                output = family.run(batch.x, family.labels_for(batch.x, batch.y, tester.purpose))
             loss = total_of(output, tester.objective.term_weights)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise ValueError(

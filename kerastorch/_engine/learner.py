@@ -157,7 +157,7 @@ class Learner(TrainingRecord):
         return GraphNetwork(self.module)
 
     def forward(self, x: Any, labels: Any = None) -> Any:
-        return self.family_for(x)(x, labels)
+        return (self.family if type(x) is torch.Tensor else self.family_for(x)).run(x, labels)
 
     def compile(
         self,

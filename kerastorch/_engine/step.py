@@ -279,10 +279,12 @@ class Step:
             )
 
     def measure(self, x: Any, y: Any, y_pred: Any, weight: Any) -> None:
+        self.observe(self.tracker, y, y_pred, weight)
+        if not self.tracker.metrics:
+            return
         x = self.batch.x if x is None and self.batch else x
         family = self.learner.family_for(x)
-        self.observe(self.tracker, y, y_pred, weight)
-        if self.tracker.metrics and family.has_scores(self.purpose, y):
+        if family.has_scores(self.purpose, y):
             y, y_pred, weight = family.scored(x, y, y_pred, weight, self.purpose)
             size, is_filler = self._size(x, y, y_pred), bool(self.batch and self.batch.is_filler)
             with self.strategy.precision.full():

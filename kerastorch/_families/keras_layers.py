@@ -87,9 +87,9 @@ class KerasLayers(Family):
             return super().bind(x, labels)
         return (list(x) if isinstance(x, tuple) else x,), {}
 
-    def __call__(self, x: Any, labels: Any = None) -> Any:
+    def run(self, x: Any, labels: Any = None) -> Any:
         self._scope._clear_losses()  # Keras does that only as the outermost call begins.
-        return super().__call__(x, labels)
+        return super().run(x, labels)
 
     def in_mode(self, training: bool, function: Callable[[], T]) -> T:
         results: list[T] = []

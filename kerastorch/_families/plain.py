@@ -55,7 +55,7 @@ class Family:
         except (TypeError, ValueError):  # A traced module shows none.
             return inspect.signature(lambda *inputs, **keywords: None)
 
-    def __call__(self, x: Any, labels: Any = None) -> Any:
+    def run(self, x: Any, labels: Any = None) -> Any:
         """Run the module. `labels` is for one that needs them, as `labels_for` says."""
         if labels is None and isinstance(x, Tensor) and None in self._forms and not self.why_eager:
             return self.module(x)

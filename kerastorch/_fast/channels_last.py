@@ -89,6 +89,7 @@ class _ChannelsLast(TorchFunctionMode):
         tensors = list(_tensors([*args, *kwargs.values()]))
         ours = [tensor for tensor in tensors if id(tensor) in self._ours]
         starts = func is torch.conv2d and len(args) > 1 and _gains(args[0], args[1])
+        starts = starts and _is_safe(args[1], args[3] if len(args) > 3 else kwargs.get("stride", 1))
         if (
             not (starts or (ours and func in _INDIFFERENT))
             or "out" in kwargs
@@ -152,6 +153,12 @@ def _gains(images: Tensor, weight: Tensor) -> bool:
         return False
     outputs = images.numel() // max(images.size(1), 1) * weight.size(0)
     return outputs >= weight.numel() and not torch_private.has_gradient_hooks(weight)
+
+
+def _is_safe(weight: Tensor, stride: Any) -> bool:
+    """With fewer channels than a vector holds, oneDNN's strided 1x1 kernel corrupts the heap."""
+    is_strided = max(stride if isinstance(stride, tuple | list) else [stride]) > 1
+    return not (is_strided and weight.shape[2:] == (1, 1) and weight.size(1) < 16)
 
 
 def _hides_calls(module: nn.Module) -> bool:

@@ -112,7 +112,9 @@ class Head:
         return _entry(y, self.name, what)
 
     def pick(self, y_pred: Any, y: Any, weight: Any, size: int) -> tuple[Any, Any, Any]:
-        output = map_tensors(at_least_float32, self.output(y_pred))
+        output = y_pred
+        if self.name is not None or type(output) is not Tensor or output.dtype is not torch.float32:
+            output = map_tensors(at_least_float32, self.output(y_pred))
         if size == 1 and isinstance(output, Tensor):
             output = with_batch_axis(output, size)
         if self.name is not None:

@@ -219,3 +219,21 @@ def test_writing_over_a_tensor_that_the_gradient_needs_is_an_error_as_in_plain_t
     for forward in (module, with_channels_last(module, module)):
         with pytest.raises(RuntimeError, match="inplace operation"):
             forward(torch.randn(6, 1, 10, 10)).sum().backward()
+
+
+@pytest.mark.parametrize("channels", [2, 3, 7, 15])
+def test_a_strided_pointwise_convolution_of_few_channels_keeps_the_standard_layout(channels):
+    """Channels-last would make oneDNN write past its buffer in the backward pass."""
+    layer, x, seen = nn.Conv2d(channels, 48, 1, 2), torch.rand(2, channels, 64, 64), []
+
+    class Watching(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.convolution.default:
+                seen.append(args[0].is_contiguous())
+            return func(*args, **(kwargs or {}))
+
+    with Watching():
+        with_channels_last(layer, layer)(x)
+        layer.stride = (1, 1)
+        with_channels_last(layer, layer)(x)
+    assert seen == [True, False]
