@@ -379,3 +379,12 @@ for cls in (TabularClassifier, TabularRegressor):
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert printed.splitlines() == expected
+
+
+@pytest.mark.parametrize("loss", ["gamma", "absolute_error"])
+def test_a_fit_in_order_of_time_gives_intervals_and_importances_on_any_device(loss):
+    X, y = sales()
+    fitted = small(loss=loss, time_column="sold").fit(X, y - 2020)
+    low, high = fitted.predict_interval(X).T
+    assert np.mean((low < y - 2020) & (y - 2020 < high)) > 0.85
+    assert fitted.feature_importances_.sum() == pytest.approx(1)
