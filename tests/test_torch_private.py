@@ -88,7 +88,6 @@ CHANGES = {
     (torch, "_fused_adam_"): (*ANY_CHANGE, swapping("beta1", "beta2")),
     (torch, "_fused_adamw_"): (*ANY_CHANGE, swapping("lr", "weight_decay")),
     (torch, "_fused_sgd_"): (*ANY_CHANGE, swapping("momentum", "dampening")),
-    (torch, "_foreach_add_"): ANY_CHANGE,
     (torch.autograd.Variable, "_execution_engine"): (forgets_gradients, takes_keywords_only),
     (torch._C._dynamo.guards, "TensorGuards"): (*ANY_CHANGE, accepts_all),
     (torch._C._autograd, "_top_saved_tensors_default_hooks"): ANY_CHANGE,

@@ -60,7 +60,7 @@ def exported(assembly: Assembly, example: Any, output: str, part: str | None) ->
     predictor, source = assembly.predictor(one_batch(example), None, strategy, probabilities)
     batch = next(source.batches())
     if output == "module":
-        return Exported(learner.family, learner.family, batch.x)
+        return Exported(learner.family, learner.family.run, batch.x)
     form, raw = learner.batch_format(strategy, None), {}
     predict_step = in_module_units(learner, assembly.model.predict_step)
 
@@ -107,7 +107,7 @@ def _part(learner: Learner, example: Any, name: str) -> Exported:
     form.frames = FrameReader({}, module, form.dtype, False)
     form.inputs_only, form.preprocessor = True, None
     family = family_of(module)
-    return Exported(family, family, next(open_source(one_batch(example), form).batches()).x)
+    return Exported(family, family.run, next(open_source(one_batch(example), form).batches()).x)
 
 
 def _check_has_forward(module: nn.Module, prefix: str) -> None:

@@ -382,6 +382,8 @@ class Step:
         """Return the terms that `loss` was made from: with a penalty, it still counts by tokens."""
         # Calls on other targets have other counts, and a sum may since have been divided.
         calls = self.losses
+        if len(calls) == 1 and loss is calls[0][0]:  # As in the default step.
+            return calls[0][1]
         alike = len(calls) == 1 or (calls and all(own and len(t) == 1 for _, t, own in calls))
         if alike and not any(term.summed for term in calls[0][1]):
             return calls[0][1]

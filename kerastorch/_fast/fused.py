@@ -29,6 +29,7 @@ class FusedUpdate:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self._checks: dict[int, Callable[..., bool]] = {}  # By group: the last layout found safe.
+        self._counts: dict[int, tuple[list[int], list[Any]]] = {}  # Addresses, and their views.
 
     def __call__(self) -> bool:
         """Take the step and return True, or leave it to the optimizer."""
@@ -79,7 +80,16 @@ class FusedUpdate:
             if not _kernel_accepts(parameters, columns):
                 return None
             self._checks[index] = torch_private.layout_check(tensors)
-        return torch_private.fused_kernel(name), group, parameters, columns
+        steps = columns.get("step", [])
+        addresses, known = list(map(Tensor.data_ptr, steps)), self._counts.get(index)
+        if known is None or known[0] != addresses:  # A view keeps its memory, so none is reused.
+            known = self._counts[index] = addresses, _views(steps)
+        return torch_private.fused_kernel(name), group, parameters, columns, known[1]
+
+
+def _views(steps: list[Tensor]) -> list[Any]:
+    """Adding 1 to each count through torch would take a thirtieth of a small network's step."""
+    return [step.detach().numpy().reshape(1).data for step in steps]
 
 
 def _run_kernel(
@@ -87,12 +97,14 @@ def _run_kernel(
     group: Group,
     parameters: list[Tensor],
     columns: dict[str, list[Tensor]],
+    counts: list[Any],
 ) -> None:
     if not parameters:
         return
     if "step" in columns:
         beta1, beta2 = group["betas"]
-        torch_private.count_steps(columns["step"])
+        for count in counts:
+            count[0] += 1
         kernel(
             parameters,
             columns["grad"],
@@ -134,7 +146,8 @@ def _follows_formula(name: str) -> bool:
         key: [torch.tensor([value], dtype=torch.float32, device="cpu")]
         for key, value in {"weight": 2, "grad": 3, **state}.items()
     }
-    _run_kernel(torch_private.fused_kernel(name), group, columns["weight"], columns)
+    counts = _views(columns.get("step", []))
+    _run_kernel(torch_private.fused_kernel(name), group, columns["weight"], columns, counts)
     weight, slope = (2 * (1 - 0.1 * 0.2), 3) if name == "adamw" else (2, 3 + 0.2 * 2)
     mean, square = (0.6 * 5 + 0.4 * slope) / (1 - 0.6**2), (0.7 * 7 + 0.3 * slope**2) / (1 - 0.7**2)
     step = 0.3 * 5 + (1 - 0.4) * slope if name == "sgd" else mean / (square**0.5 + 0.05)

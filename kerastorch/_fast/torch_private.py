@@ -19,7 +19,6 @@ from torch.optim.optimizer import (
 )
 
 _OPTIMIZER_GLOBALS = Optimizer.__init__.__globals__
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 TRIALS: list[Any] = []
 
 
@@ -170,12 +169,6 @@ def make_adam_state(optimizer: Any, group: dict[str, Any]) -> None:
 def fused_kernel(name: str) -> Callable[..., None]:
     """Return the kernel behind `fused=True` for "adam", "adamw" or "sgd". The caller tries it."""
     return getattr(torch, f"_fused_{name}_")  # type: ignore[no-any-return]
-
-
-def count_steps(steps: list[Tensor]) -> None:
-    """Add 1 to each, on the CPU."""
-    # A Python number would be made a tensor anew for each, which takes four times as long.
-    torch._foreach_add_(steps, _ONE, alpha=1.0)
 
 
 def _run_backward(loss: Tensor, retain_graph: bool) -> None:

@@ -494,5 +494,7 @@ def position_weights(values: Tensor, weight: Tensor | None, kept: Tensor | None)
 def total_and_count(values: Tensor, weight: Any, kept: Any = None) -> tuple[Any, Any]:
     weight = position_weights(values, weight, kept)
     if weight is None:
-        return values.sum(), values.numel()
+        # A sum of booleans first copies them to integers, which takes as long again.
+        is_flags = values.dtype is torch.bool and values.is_cpu
+        return values.count_nonzero() if is_flags else values.sum(), values.numel()
     return (values * weight).sum(), weight.sum()

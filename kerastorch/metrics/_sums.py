@@ -20,7 +20,9 @@ def _stacked(column: Sequence[Any]) -> Any:
 
 def _read(values: Any) -> Floats:
     if isinstance(values, torch.Tensor):
-        return values.cpu().double().numpy()
+        values = values.cpu()
+        is_usual = values.dtype in (torch.float32, torch.int64)  # NumPy converts these faster.
+        return values.numpy().astype(np.float64) if is_usual else values.double().numpy()
     return np.array([_read(v) if isinstance(v, torch.Tensor) else v for v in values], np.float64)
 
 
@@ -72,7 +74,7 @@ class Sums:
 
     def _added(self, columns: list[Floats]) -> list[Floats]:
         # cumsum adds strictly in order, so when we read cannot change the rounding.
-        return [np.array(column.cumsum(0)[-1]) for column in columns]
+        return [np.array((one.cumsum(0) if len(one) > 1 else one)[-1]) for one in columns]
 
     def state_dict(self) -> list[torch.Tensor]:
         return [torch.tensor(total) for total in self.totals()]
