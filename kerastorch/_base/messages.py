@@ -61,6 +61,8 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
 
 def as_count(value: Any) -> Any:
     """Return a whole float, such as `np.ceil` gives, as an int, and anything else as it is."""
+    if value is None:  # The usual case, and the test of an abstract class is slow.
+        return None
     is_float = isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
     return int(value) if is_float and float(value).is_integer() else value
 

@@ -22,7 +22,10 @@ def _as_array(leaf: Any, size: int, copy: bool) -> Any:
     if not isinstance(leaf, Tensor):
         return leaf
     leaf = at_least_float32(with_batch_axis(leaf, size))
-    array = (leaf if leaf.layout is torch.strided else leaf.to_dense()).numpy(force=True)
+    leaf = leaf if leaf.layout is torch.strided else leaf.to_dense()
+    # Forcing takes four operators, which a prediction of one row notices.
+    is_plain = leaf.is_cpu and leaf.dtype is torch.float32 and not leaf.is_neg()
+    array = leaf.numpy(force=leaf.requires_grad or not is_plain)
     return array.copy() if copy else array
 
 
