@@ -71,7 +71,7 @@ MISTAKES = {
         "Remove the final softmax",
     ),
     "labels from 1": ({"y": Y + 1}, "Number the classes from 0"),
-    "labels as text": ({"y": np.array(["a", "b", "c"])[Y]}, "LabelEncoder"),
+    "labels as text": ({"y": np.array(["a", "b", "c"])[Y]}, r"preprocessing\.Labels"),
     "channels last": ({"net": CONV, "x": np.zeros((12, 4, 4, 3))}, r"transpose\(0, 3, 1, 2\)"),
     "a wrong width": ({"net": nn.Linear(5, 3)}, "in_features"),
     "no compile": ({"loss": ...}, r"Call compile\(\) first"),

@@ -85,6 +85,7 @@ def test_a_new_pickle_names_only_public_classes(make):
         if op.name == "GLOBAL" and "kerastorch" in name
     }
     packages = (kt, kt.callbacks, kt.losses, kt.metrics, kt.schedules, kt.sklearn)
+    packages += (kt.preprocessing,)
     assert "Model" in named
     assert named <= {name for package in packages for name in package.__all__}
 
