@@ -31,7 +31,7 @@ _RATE_STEPS = 30  # With the compiled optimizer, at most.
 _RATES = [*np.geomspace(1e-4, 1e-3, 5).tolist(), *np.geomspace(1e-3, 10, 250).tolist()]
 
 
-class Scored(NamedTuple):
+class ScoredOutput(NamedTuple):
     """One output beside its target, with the positions that count in rows."""
 
     head: Head
@@ -105,7 +105,7 @@ class Trials:
         # With several updates, or with none, what each is meant to train is the step's business.
         self._is_one_loss = len(self._losses) == len(self._step.updater.names) == 1
 
-    def _scored(self) -> list[Scored]:
+    def _scored(self) -> list[ScoredOutput]:
         found = []
         for head in self._step.objective.losses if self._arguments else ():
             y_pred, y, _, size = self._arguments  # type: ignore[misc]
@@ -115,7 +115,7 @@ class Trials:
                     found.append(self._read(head, output.cpu(), target.cpu()))
         return found
 
-    def _read(self, head: Head, output: Tensor, target: Tensor) -> Scored:
+    def _read(self, head: Head, output: Tensor, target: Tensor) -> ScoredOutput:
         spec, kind = head.spec, head.spec.kind
         is_small = output.ndim <= 2 and sum(map(torch.numel, self._weights)) > 8 * target[0].numel()
         if kind is None and spec.scale == "logits" and not target.is_floating_point():
@@ -133,7 +133,7 @@ class Trials:
         else:
             raise ValueError
         kept = torch.ones_like(target, dtype=torch.bool) if kept is None else kept
-        return Scored(head, kind, output[kept], target[kept], is_small)
+        return ScoredOutput(head, kind, output[kept], target[kept], is_small)
 
     def no_gradient(self) -> Iterator[Finding]:
         """A weight with no gradient is cut off if it moves the loss, and else merely unused."""

@@ -30,7 +30,7 @@ from kerastorch._engine.tracker import Tracker
 from kerastorch._report import rows as user_rows
 from kerastorch._report.outputs import Picked, has_positions, kept_entries, read_output
 from kerastorch._report.report import Report
-from kerastorch._report.rescoring import Record, Rescorer
+from kerastorch._report.rescoring import Rescorer, RowRecord
 from kerastorch._report.row_losses import row_losses
 from kerastorch.callbacks._display import Display
 from kerastorch.callbacks._list import CallbackList
@@ -135,7 +135,7 @@ class _Gathered:
                 spec.kind = "regression"
         return spec
 
-    def meaning(self, record: Record) -> OutputSpec:
+    def meaning(self, record: RowRecord) -> OutputSpec:
         assert record.for_metrics is not None
         spec, y = self._spec(record.for_metrics), record.for_metrics.y_true
         # Only all the rows together tell one-hot targets from multi-label ones.
@@ -179,13 +179,13 @@ class _Gathered:
         self._parts.append(part)
         return None if counts is None else (part[0], counts.cpu())
 
-    def record(self) -> Record:
+    def record(self) -> RowRecord:
         parts, self._parts = self._parts, []
         joined = with_leaves(parts[0], map(torch.cat, zip(*map(leaves, parts), strict=True)))
         losses, weights, for_metrics, for_loss = joined
         for_loss = None if isinstance(self.head.loss, ModuleLoss) else for_loss or for_metrics
         head = replace(self.head, name=None, spec=copy.copy(self.head.spec), next_token=None)
-        return Record(head, losses, weights, for_loss, for_metrics, *self._devices)
+        return RowRecord(head, losses, weights, for_loss, for_metrics, *self._devices)
 
 
 def _shapes(tensors: Any) -> list[tuple[int, ...]]:

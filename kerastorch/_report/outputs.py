@@ -43,7 +43,7 @@ def kept_entries(rows: Picked, spec: OutputSpec) -> Tensor:
 
 
 @dataclass
-class Output:
+class ReportedOutput:
     """A regression. Each array has a row for each sample, and a column for each value."""
 
     target: Array
@@ -61,7 +61,7 @@ class Output:
 
 
 @dataclass
-class MultiLabel(Output):
+class MultiLabel(ReportedOutput):
     """A multi-label output, and the base of `Classes`."""
 
     scores: Array  # For each label or class.
@@ -136,7 +136,7 @@ def has_positions(rows: Picked, spec: OutputSpec) -> bool:
     return spec.kind != "regression" and sum(size > 1 for size in rows.y_pred.shape[1:]) > 1
 
 
-def read_output(rows: Picked, spec: OutputSpec, names_for: Any) -> Output:
+def read_output(rows: Picked, spec: OutputSpec, names_for: Any) -> ReportedOutput:
     """`names_for(count, are_classes)` gives the names of so many classes or columns."""
     y_pred, y_true, weight = rows
     count, known = len(y_true), kept_entries(rows, spec)
@@ -152,7 +152,7 @@ def read_output(rows: Picked, spec: OutputSpec, names_for: Any) -> Output:
     width = y_pred.shape[1]
     if spec.kind == "regression":
         values = y_true.double().numpy(), spec.values(y_pred).double().numpy()
-        return Output(*values, *counted, names_for(width, False))
+        return ReportedOutput(*values, *counted, names_for(width, False))
     is_known = spec.scale not in (None, "margins")
     if spec.kind == "categorical":
         wide = y_pred.double() if width == 2 else y_pred

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kerastorch._base.files import PathLike
-from kerastorch._report.outputs import Array, Classes, MultiLabel, Output, sklearn_metrics
+from kerastorch._report.outputs import Array, Classes, MultiLabel, ReportedOutput, sklearn_metrics
 from kerastorch.callbacks._plots import add_legend, finish_axes, new_figure, save_figure
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _GUIDE: dict[str, Any] = {"color": "0.4", "linestyle": ":", "linewidth": 1.2}
 
 
 def figure_of(
-    outputs: Mapping[str | None, Output],
+    outputs: Mapping[str | None, ReportedOutput],
     pictures: Sequence[tuple[Array, str]],
     path: PathLike | None,
 ) -> Figure:
@@ -46,7 +46,7 @@ def figure_of(
     return figure
 
 
-def drawings(outputs: Mapping[str | None, Output]) -> list[tuple[str, bytes]] | None:
+def drawings(outputs: Mapping[str | None, ReportedOutput]) -> list[tuple[str, bytes]] | None:
     """Return each panel's title and its SVG, or None without matplotlib."""
     if importlib.util.find_spec("matplotlib") is None:
         return None
@@ -71,14 +71,14 @@ def short(name: Any, most: int = 16) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
-def _panels(output: Output) -> list[Panel]:
+def _panels(output: ReportedOutput) -> list[Panel]:
     if not isinstance(output, MultiLabel):
         return [_predicted, _residuals]
     first: Panel = _confusion if isinstance(output, Classes) else _outcomes
     return [first, _precision_recall, _calibration][: 2 + output.are_probabilities]
 
 
-def _draw(panel: Panel, name: str | None, output: Output, axes: Axes) -> str:
+def _draw(panel: Panel, name: str | None, output: ReportedOutput, axes: Axes) -> str:
     title = panel(output, axes)
     title = title if name is None else f"{short(name)}: {title}"
     axes.set_title(title, fontsize="medium", parse_math=False)
@@ -178,19 +178,19 @@ def _calibration(output: MultiLabel, axes: Axes) -> str:
     return "Calibration"
 
 
-def _predicted(output: Output, axes: Axes) -> str:
+def _predicted(output: ReportedOutput, axes: Axes) -> str:
     _errors(output, axes, "actual_vs_predicted")
     axes.set(xlabel="prediction", ylabel="target")
     return "Targets and predictions"
 
 
-def _residuals(output: Output, axes: Axes) -> str:
+def _residuals(output: ReportedOutput, axes: Axes) -> str:
     _errors(output, axes, "residual_vs_predicted")
     axes.set(xlabel="prediction", ylabel="target - prediction")
     return "Residuals"
 
 
-def _errors(output: Output, axes: Axes, kind: str) -> None:
+def _errors(output: ReportedOutput, axes: Axes, kind: str) -> None:
     from matplotlib.ticker import MaxNLocator
 
     counts = (output.weight > 0) & np.isfinite(output.prediction) & np.isfinite(output.target)

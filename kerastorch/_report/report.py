@@ -12,7 +12,7 @@ from kerastorch._base.files import PathLike, atomic_write
 from kerastorch._base.messages import check_count, check_number
 from kerastorch._base.tree import describe
 from kerastorch._report import page, plots
-from kerastorch._report.outputs import Array, Classes, MultiLabel, Output
+from kerastorch._report.outputs import Array, Classes, MultiLabel, ReportedOutput
 from kerastorch._report.rescoring import Rescorer, quietly
 from kerastorch._report.thresholds import best_threshold
 from kerastorch.metrics import Metric
@@ -33,7 +33,7 @@ class Report:
     def __init__(
         self,
         scores: dict[str, Any],
-        outputs: Mapping[str | None, Output],
+        outputs: Mapping[str | None, ReportedOutput],
         rescorer: Rescorer,
         index: Any,
         groups: list[Any],

@@ -26,7 +26,7 @@ _BLOCK = 4096
 
 
 @dataclass
-class Record:
+class RowRecord:
     """What was kept of one output, on the CPU."""
 
     head: Head  # A copy with no name, so that it takes the picked tensors.
@@ -43,7 +43,7 @@ class Rescorer:
     """A way to compute a score is used only if, over all rows, it gives what `evaluate` gave."""
 
     scores: Mapping[str, Any]
-    records: Mapping[str | None, Record]
+    records: Mapping[str | None, RowRecord]
     metrics: list[Tracked]
     count: int
     batch_size: int
@@ -129,13 +129,13 @@ def _batches(picked: Any, rows: Tensor, size: int, device: torch.device) -> Iter
         yield map_tensors(partial(_take, part, device), picked)
 
 
-def _mean_loss(record: Record, rows: Tensor) -> float:
+def _mean_loss(record: RowRecord, rows: Tensor) -> float:
     assert record.losses is not None
     losses = record.losses[rows].double()
     return float((losses if record.weights is None else losses * record.weights[rows]).nanmean())
 
 
-def _loss(record: Record, size: int, rows: Tensor) -> float:
+def _loss(record: RowRecord, size: int, rows: Tensor) -> float:
     head = record.head
     sums = np.zeros((len(head.parts) or 1, 2))
     for batch in _batches(record.for_loss, rows, size, record.device):
@@ -149,7 +149,7 @@ def _total_and_count(term: Term) -> tuple[float, float]:
     return float(term.value) * (1 if term.summed else count), count
 
 
-def _metric(record: Record, tracked: Tracked, key: str, size: int, rows: Tensor) -> float:
+def _metric(record: RowRecord, tracked: Tracked, key: str, size: int, rows: Tensor) -> float:
     metric, spec = tracked.metric, copy.copy(record.head.metric_spec())
     update = metric._update_known if spec.skips_nan else metric._update
     metric.reset_state()

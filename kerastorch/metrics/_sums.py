@@ -20,9 +20,9 @@ def _stacked(column: Sequence[Any]) -> Any:
 
 def _read(values: Any) -> Floats:
     if isinstance(values, torch.Tensor):
-        values = values.cpu()
-        is_usual = values.dtype in (torch.float32, torch.int64)  # NumPy converts these faster.
-        return values.numpy().astype(np.float64) if is_usual else values.double().numpy()
+        host = values.cpu()
+        is_usual = host.dtype in (torch.float32, torch.int64)  # NumPy converts these faster.
+        return np.array((host if is_usual else host.double()).numpy(), np.float64)
     return np.array([_read(v) if isinstance(v, torch.Tensor) else v for v in values], np.float64)
 
 

@@ -29,7 +29,7 @@ from kerastorch.sklearn._building import (
 from kerastorch.sklearn._estimator import NO_DATA, TorchEstimator
 from kerastorch.sklearn._inputs import DatasetRows
 from kerastorch.sklearn._rows import Rows
-from kerastorch.sklearn._scaling import Moments, Scaling
+from kerastorch.sklearn._scaling import Scaling, TargetMoments
 
 _HAS_A_LINK = "reads the output as a rate, a logarithm or a probability"
 _UNPLACED = "takes outputs that are not all in the units of y"
@@ -70,7 +70,7 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
     _has_variances = False  # The outputs are means, and then their variances.
     _is_split = False  # The module returns a tuple.
     _output_shape: tuple[int, ...] | None = None  # Of a sample, if it has several axes.
-    _seen: dict[str, Any] | None = None  # The `Moments` of a series of partial_fit calls.
+    _seen: dict[str, Any] | None = None  # The `TargetMoments` of a series of partial_fit calls.
 
     def __init__(
         self,
@@ -211,10 +211,10 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
         return self._choose_loss(width, loss)
 
     def _preprocess_targets(self, rows: Rows, fresh: bool, partial: bool) -> None:
-        scaler, moments = self.model_.target_preprocessor, Moments.of(rows.y, rows.weight)
+        scaler, moments = self.model_.target_preprocessor, TargetMoments.of(rows.y, rows.weight)
         chooses = fresh
         if partial and self._seen and not fresh:
-            moments += (before := Moments(**self._seen))
+            moments += (before := TargetMoments(**self._seen))
             chooses = _scaling.is_outgrown(scaler, before, moments, rows.y)
         self._seen = vars(moments) if partial and (fresh or self._seen) else None
         scaling = (self.target_mean_, self.target_scale_)
@@ -245,7 +245,7 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
             return isinstance(loss, Huber | nn.HuberLoss | nn.SmoothL1Loss)
         return False
 
-    def _scaling(self, rows: Rows, moments: Moments) -> Scaling | None:
+    def _scaling(self, rows: Rows, moments: TargetMoments) -> Scaling | None:
         """Return each target's mean and scale, or None to leave `y` as it is."""
         params, (asked, loss) = self._settings(), self._asked_and_loss()
         if not asked:
@@ -289,7 +289,7 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
         return self._within_bounds(x, counted, moments, scaling)
 
     def _within_bounds(
-        self, x: Any, y: NDArray[Any], moments: Moments, scaling: Scaling | None
+        self, x: Any, y: NDArray[Any], moments: TargetMoments, scaling: Scaling | None
     ) -> Scaling | None:
         """Return `scaling`, or another one that a bounded output can follow."""
         bounds, count = _scaling.bounds_of(self.model_.module, x, self._as_scores), self.n_outputs_
@@ -377,7 +377,7 @@ def _unscalable(loss: Any, reason: str) -> ValueError:
     )
 
 
-def _too_far(moments: Moments, advice: str) -> ValueError:
+def _too_far(moments: TargetMoments, advice: str) -> ValueError:
     at = moments.distance(0).argmax()
     return ValueError(
         f"y has a mean of {moments.mean[at]:.3g} and a spread of {moments.scale[at]:.3g}, but the "

@@ -23,7 +23,7 @@ _WEIGHT_SIZES = (1e3, 1e6, 30.0, 2.0) * 8  # The small ones do not overflow a de
 
 
 @dataclass
-class Moments:
+class TargetMoments:
     """The weighted mean and variance of each target."""
 
     rows: int
@@ -32,16 +32,16 @@ class Moments:
     variance: Floats
 
     @classmethod
-    def of(cls, y: Floats, weight: Floats | None) -> "Moments":
+    def of(cls, y: Floats, weight: Floats | None) -> "TargetMoments":
         mean = np.average(y, 0, weight)
         total = len(y) if weight is None else float(weight.sum())
         return cls(len(y), total, mean, np.average((y - mean) ** 2, 0, weight))
 
-    def __add__(self, other: "Moments") -> "Moments":
+    def __add__(self, other: "TargetMoments") -> "TargetMoments":
         share, gap = other.weight / (self.weight + other.weight), other.mean - self.mean
         variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
         rows, weight = self.rows + other.rows, self.weight + other.weight
-        return Moments(rows, weight, self.mean + share * gap, variance)
+        return TargetMoments(rows, weight, self.mean + share * gap, variance)
 
     @property
     def varies(self) -> NDArray[np.bool_]:
@@ -75,7 +75,9 @@ class Moments:
         return bool(is_large_enough and as_given < standardised / 2)
 
 
-def is_outgrown(scaler: Standardize | None, before: Moments, now: Moments, y: Floats) -> bool:
+def is_outgrown(
+    scaler: Standardize | None, before: TargetMoments, now: TargetMoments, y: Floats
+) -> bool:
     """Say whether the calls of `partial_fit` before that with `y` chose the scaling badly.
 
     Another scaling undoes some training, so after the first rows it takes most of a chunk.
@@ -115,7 +117,7 @@ def bounds_of(module: nn.Module, x: Any, as_scores: Callable[[Any], Floats]) -> 
     return None
 
 
-def about_bound(moments: Moments, low: Floats, high: Floats) -> Scaling:
+def about_bound(moments: TargetMoments, low: Floats, high: Floats) -> Scaling:
     """Return the scaling that leaves each bound where it is, so that a softplus stays above 0."""
     is_free, is_fixed = np.isinf(low) & np.isinf(high), np.isfinite(low) & np.isfinite(high)
     bound = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high, 0))
@@ -125,7 +127,9 @@ def about_bound(moments: Moments, low: Floats, high: Floats) -> Scaling:
     return mean, np.where(is_free, moments.scale, scale)
 
 
-def is_reached(y: Floats, moments: Moments, scaling: Scaling, low: Floats, high: Floats) -> bool:
+def is_reached(
+    y: Floats, moments: TargetMoments, scaling: Scaling, low: Floats, high: Floats
+) -> bool:
     """Say whether outputs from `low` to `high` can give `y`, but for some noise."""
     mean, scale = scaling
     missed = (y - y.clip(low * scale + mean, high * scale + mean)) ** 2

@@ -25,7 +25,7 @@ from kerastorch.sklearn._classifier import TorchClassifier
 from kerastorch.sklearn._estimator import Given
 from kerastorch.sklearn._regressor import TorchRegressor
 from kerastorch.sklearn._rows import Rows, check_some_weight, hold_out, is_splitter
-from kerastorch.sklearn._scaling import Moments, Scaling
+from kerastorch.sklearn._scaling import Scaling, TargetMoments
 from kerastorch.sklearn._tabular_encoding import encode, learn_encoding, sources
 from kerastorch.sklearn._tabular_intervals import learn_noise, margins
 from kerastorch.sklearn._tabular_linear import LinearProblem
@@ -557,7 +557,7 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
     def _loss_is_standardised(self) -> bool:
         return True  # The penalty is in those units.
 
-    def _scaling(self, rows: Rows, moments: Moments) -> Scaling:
+    def _scaling(self, rows: Rows, moments: TargetMoments) -> Scaling:
         """The losses that depend on where zero is get targets that are only divided."""
         if self.loss not in _POSITIVE:
             return moments.mean, moments.scale
