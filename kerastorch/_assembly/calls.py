@@ -177,7 +177,7 @@ class Assembly:
             has_targets and not all(one.adapted for one in learner.preprocessors().values())
         ):
             return None
-        batch = few_rows(x, DEFAULT_BATCH_SIZE, learner.batch_format(strategy, None))
+        batch = few_rows(x, DEFAULT_BATCH_SIZE, learner.input_dtype(strategy), strategy.device)
         if batch is None or strategy.workers.count > 1:
             return None
         function = self.model.predict_step

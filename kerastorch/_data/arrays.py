@@ -24,6 +24,7 @@ from kerastorch._data.readers import (
     blocks_of,
 )
 from kerastorch._devices.device import capabilities
+from kerastorch._devices.transfer import send
 from kerastorch.exceptions import PerformanceWarning
 
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
@@ -223,7 +224,7 @@ class Arrays(Source):
         return Batch(x, y, weight, size)
 
 
-def few_rows(x: Any, most: int, form: BatchFormat) -> Batch | None:
+def few_rows(x: Any, most: int, dtype: torch.dtype, device: torch.device) -> Batch | None:
     """Return up to `most` rows of plain floats as a batch, and None for anything else."""
     if type(x) not in (np.ndarray, torch.Tensor) or not (x.ndim and 0 < len(x) <= most):
         return None
@@ -234,4 +235,5 @@ def few_rows(x: Any, most: int, form: BatchFormat) -> Batch | None:
         copy = x.detach().clone(memory_format=torch.contiguous_format)
     else:
         return None
-    return Batch(form.place(copy, True), None, None, len(x))
+    copy = copy if copy.dtype is dtype else copy.to(dtype)
+    return Batch(copy if copy.device == device else send(copy, device), None, None, len(x))

@@ -317,8 +317,8 @@ class Learner(TrainingRecord):
         """A callback may make its call on one worker alone, so it must not wait for others."""
         return self.strategy.for_callback() if self.steps else self.strategy
 
-    def batch_format(self, strategy: Strategy, y: Any, training: bool = False) -> BatchFormat:
-        """Return what batches must be like now, having put the module back on its device."""
+    def input_dtype(self, strategy: Strategy) -> torch.dtype:
+        """Return the type that floating inputs must have, with the module back on its device."""
         first: Any = first_parameter(self.module)
         dtype = None if first is None else first.dtype
         if dtype is None or not dtype.is_floating_point:
@@ -329,11 +329,15 @@ class Learner(TrainingRecord):
             self.lock.exclusive(
                 partial(self.move, to_run=True), self.devices, self.strategy.workers
             )
+        return dtype or torch.get_default_dtype()
+
+    def batch_format(self, strategy: Strategy, y: Any, training: bool = False) -> BatchFormat:
+        """Return what batches must be like now."""
+        dtype = self.input_dtype(strategy)
         norms = training and any(
             isinstance(part, BATCH_NORMS) and name not in self.frozen and name not in self.resting
             for name, part in self.module.named_modules()
         )
-        dtype = dtype or torch.get_default_dtype()
         frames = FrameReader(self.columns, self.module, dtype, training)
         form = BatchFormat(self.module, frames, strategy.device, dtype, self.target_key)
         form.least_rows, form.workers = 2 if norms else 1, strategy.workers

@@ -374,7 +374,8 @@ class Step:
             if key != "loss":
                 tracker.add_term(key, Term(value, size))
             elif terms is not None and len(terms) == 1:
-                tracker.add_term(key, Term(loss, *terms[0][1:]))
+                term = terms[0]
+                tracker.add_term(key, term if term.value is loss else term._replace(value=loss))
             elif loss is not None:
                 tracker.add_term(key, Term(loss, size))
 

@@ -184,7 +184,8 @@ class Tracker:
             if head is not tracked.head:
                 head, spec = tracked.head, tracked.head.metric_spec()
                 output, target, weights = head.pick(y_pred, y, weight, size)
-                output = map_tensors(Tensor.detach, output)
+                is_tensor = type(output) is Tensor
+                output = output.detach() if is_tensor else map_tensors(Tensor.detach, output)
                 if not is_filler:
                     self._probe(head, output, target)
             rows = (output, target, weights if tracked.weighted else None)

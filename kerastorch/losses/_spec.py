@@ -63,7 +63,7 @@ class OutputSpec:
 
     def classes(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
         """Return scores as `(N, C, ...)`, and either labels `(N, ...)` or floats `(N, C, ...)`."""
-        if (known := self.known(y_true)) is not None:
+        if self.skips_nan and (known := self.known(y_true)) is not None:
             if y_true.shape == y_pred.shape:  # An empty row is padding.
                 y_true = y_true.where(known.all(self._axis(y_pred, y_true.nan_to_num()), True), 0)
             else:

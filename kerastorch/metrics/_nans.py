@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,6 +17,9 @@ def nan_probes(output: Any, target: Any, spec: OutputSpec) -> list[Tensor]:
 
     Nothing is read from the device.
     """
+    is_usual = type(output) is Tensor and output.dtype is torch.float32 and not spec.may_ignore
+    if is_usual and spec.kind == "categorical" and output.ndim == 2 and output.numel():
+        return [output.max()]  # No row is padding. It is the most common batch, so it comes first.
     if not isinstance(output, Tensor):
         tensors = [leaf for leaf in leaves(output) if isinstance(leaf, Tensor)]
         return [probe for one in tensors for probe in nan_probes(one, None, spec)]

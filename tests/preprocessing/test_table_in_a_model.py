@@ -12,11 +12,11 @@ class Embedded(torch.nn.Module):
         super().__init__()
         self.linear, self.levels = (
             torch.nn.Linear(table.width, 1),
-            torch.nn.EmbeddingBag(table.n_ids, 1),
+            torch.nn.Embedding(table.n_ids, 1),
         )
 
     def forward(self, numbers, ids):
-        return self.linear(numbers) + self.levels(ids)
+        return self.linear(numbers) + self.levels(ids).mean(1)
 
 
 @pytest.mark.parametrize("categories", ["one_hot", "ids"])
