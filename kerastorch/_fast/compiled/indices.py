@@ -51,6 +51,8 @@ def _bounds(node: Node, labels: set[Node]) -> Iterator[Bounds]:
     if node.op not in ("call_function", "call_method") or not isinstance(first, Tensor):
         return
     name = str(getattr(node.target, "__name__", node.target)).rstrip("_")
+    if node.target is torch.index_select:  # torch_geometric replaces it by one of another name.
+        name = "index_select"
     if name == "embedding" and node.target is torch.nn.functional.embedding:
         yield given(0, "input"), 0, len(_value(given(1, "weight"))), None
     elif name == "one_hot" and (classes := given(1, "num_classes", -1)) > 0:
