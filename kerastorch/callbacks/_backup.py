@@ -32,24 +32,96 @@ _IN_LONG_EPOCHS = Every(minutes=30)  # A run by steps may be all one epoch.
 
 
 class BackupAndRestore(Callback):
-    """Back the run up after each epoch or every `save_freq`, and resume from the backup.
+    """Back up a run as it trains, and resume from the backup when the script runs again.
 
-    Run the same script again after a crash, and `fit` goes on at the batch where the backup was
-    made, with the data order, random states, running metrics, callbacks and history of that moment.
-    An edit to the script takes effect, or is refused by name. A run that diverges leaves its last
-    sound backup as it is.
+    After a crash or a kill, run the same script again. `fit` continues at the batch where the
+    backup was made, with the weights, optimizer, data order, random states, running metrics,
+    callbacks and history of that moment. On a CPU, the run ends with the weights and history of an
+    uninterrupted one, bit for bit. On a GPU that also needs `set_random_seed(seed,
+    deterministic=True)`.
 
-    `TimeLimit`, `fit_state.pause()` and SIGTERM each get a backup at the end of the step. The
-    signal then takes its usual course.
+    `TimeLimit`, `fit_state.pause()` and SIGTERM each cause a backup at the end of the current
+    step. SIGTERM then ends the process, or calls the handler that you had set. It is deferred only
+    for a `fit` in the main thread, and the job scheduler must allow enough time for one step and
+    one backup before it sends SIGKILL.
+
+    A run whose weights or loss have become NaN or infinite keeps its last healthy backup. To
+    continue from there, lower `model.learning_rate` before `fit` or add gradient clipping, and run
+    the script again.
 
     Args:
-        backup_dir: A folder or a URL. Give each `fit` its own. While a run has a folder, another is
-            refused. At a URL the newest run takes over, and the older stops at its next backup.
-        save_freq: "epoch", an `Every` or a number of batches. Under `max_steps`, "epoch" also means
-            every 30 minutes.
-        double_checkpoint: Also keep the backup before the latest, in case the disk damages that.
-        delete_checkpoint: Remove the backup when the fit finishes. If it stays, the same script
-            trains nothing when it runs again.
+        backup_dir: A folder or an fsspec URL, which every machine of the run must be able to see.
+            Give each `fit` its own. On a disk, a second run is refused while the first is alive.
+            At a URL, or on a file system without locks, the newest run takes over, and the older
+            one stops with an error at its next backup.
+        save_freq: How often to back up: `"epoch"`, a number of batches, or an `Every` such as
+            `Every(minutes=10)`. With `fit(max_steps=...)`, `"epoch"` also backs up every 30
+            minutes. With gradient accumulation, a backup waits for the next optimizer update.
+        double_checkpoint: Whether to keep the previous backup too, and resume from it if the
+            latest one is damaged.
+        delete_checkpoint: Whether to remove the backup when the fit finishes. Other files in the
+            folder are never touched. With `False`, a finished fit skips to its end when the script
+            runs again. Use that in a script with several fits, or to queue more jobs than the run
+            needs.
+
+    Example:
+        >>> import tempfile, torch, kerastorch as kt
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> def script(epochs):
+        ...     kt.set_random_seed(0)
+        ...     model = kt.Model(torch.nn.Linear(4, 1))
+        ...     model.compile("sgd", "mse", learning_rate=0.1)
+        ...     backup = kt.callbacks.BackupAndRestore(folder.name, delete_checkpoint=False)
+        ...     trained = []
+        ...     note = kt.callbacks.LambdaCallback(on_epoch_end=lambda n, logs: trained.append(n))
+        ...     x, y = torch.randn(64, 4), torch.randn(64, 1)
+        ...     model.fit(x, y, epochs=epochs, callbacks=[backup, note], verbose=0)
+        ...     return trained
+        >>> script(epochs=2)
+        [0, 1]
+        >>> script(epochs=5)  # The first two epochs come from the backup.
+        [2, 3, 4]
+        >>> folder.cleanup()
+
+    **What a backup holds.** It is a complete model file, which `load_model` can open. Resuming also
+    restores the attributes that training has changed on the module, on a loss module or on a
+    `Model` subclass: numbers, strings, tensors, NumPy arrays, random generators, and containers of
+    numbers and tensors. Your own callback resumes through its `state_dict` and `load_state_dict`.
+    In an epoch that is resumed halfway, `on_epoch_begin` is called a second time, and its effects
+    on the model and on that state are undone.
+
+    **If the script has changed.** An edit either takes effect from the backup onwards, or raises an
+    error that names it. The error changes no weight and keeps the backup.
+
+    - These take effect: `epochs`, `max_steps`, the options of `kerastorch.schedules`, clipping,
+      accumulation, `loss_weights`, which layers are frozen, and a number, string or list on the
+      module or the model that training does not change. So does `model.learning_rate`, which is
+      still scaled by whatever a schedule or a plateau has done to the rate.
+    - These are refused: the layers and their buffers, the loss, the metrics, the optimizer, its
+      options and its scheduler, the training or validation data, `validation_steps`, and a tensor
+      that training leaves alone, such as a frozen weight. In the middle of an epoch, so are
+      `batch_size`, `shuffle` and the number of batches.
+    - The seed, `initial_epoch` and the initial weights no longer matter, as the run is past them.
+      A run that has already finished refuses a new seed or a new number, which could have no
+      effect.
+    - In a script that sets no seed, a module's tensors and arrays may be random. The backup's
+      tensors are then used, and a changed NumPy array or list of eight or more numbers is refused.
+    - Each callback takes the state of the one that had its class, file and `monitor`. With a new
+      `monitor` or `mode`, it starts without a best score. If `EarlyStopping` had ended the run,
+      more `patience`, a smaller `min_delta` or another `monitor` lets it continue.
+    - If training itself changes the layers, as pruning does, the backup gives a `FileWarning`.
+      Resume by calling `fit` on `load_model(path_of_the_backup)`.
+
+    **How data is compared.** Arrays are compared by their values, and very large ones by a sample
+    of rows. A `Dataset` is compared by its length, its `targets` and the repeatable parts of 32
+    samples, so one that augments at random or has moved to another folder still resumes. Streams
+    and lists of batches are not compared.
+
+    **Which data resumes exactly.** Arrays, a `Dataset` and a `DataLoader` do. A stream does if a
+    new one yields the same batches. A loader or a stream is read again up to the position of the
+    backup, which takes time. Random augmentation inside `persistent_workers` is not repeated
+    exactly. Neither is a random generator in a closure or in the validation data, or a Keras
+    `Sequence` that reshuffles itself.
     """
 
     changes_logs_or_data = False

@@ -14,17 +14,42 @@ from kerastorch.callbacks._logger import LogFrequency, Status
 
 
 class CSVLogger(FileLogger):
-    """Write a row for each epoch, counted from 0. A value that an epoch lacks is "NA".
+    """Write the logs to a CSV file, with one row for each epoch.
 
-    A run by steps has a `step` column, and a row for each validation too. A local file is whole
-    and closed after every row.
+    The first column is `epoch`, counted from 0, and the log keys follow. A value that a row lacks
+    is written as `NA`. With `fit(max_steps=...)`, `validation_freq=Every(...)` or `log_freq`, there
+    is also a `step` column, and a row for each step at which something was logged.
+
+    A local file is complete after every row, and a failed write raises an error. When
+    `BackupAndRestore` resumes a run, the rows written after the backup are removed, so each row
+    appears once. If the file was lost, the epochs and validations are written again from the
+    history, but the rows of `log_freq` are not.
+
+    A logged value named `epoch` or `step` is renamed `logged_epoch` or `logged_step` if that column
+    is taken. Text that a spreadsheet would run as a formula, such as `=1+1`, gets a leading
+    apostrophe.
 
     Args:
-        filename: A path or a URL.
+        filename: A path or an fsspec URL. For a URL, the file is uploaded at each backup, at the
+            end of the run, and in between at most every ten seconds. Until the end, the latest
+            rows may be in `<filename>.parts`. A failed upload gives a `TrackerWarning`, and the
+            next one makes up for it.
         separator: The character between cells.
-        append: Keep all rows that the file has. Otherwise a fit keeps only those before its
-            `initial_epoch`.
-        log_freq: An `Every` or a number of steps, at which to write the running means too.
+        append: Whether to keep all the rows that the file already has. By default, a fit keeps
+            only those from before its `initial_epoch`.
+        log_freq: `"epoch"`, or how often to also write the running means: a number of steps or an
+            `Every`.
+
+    Example:
+        >>> import pathlib, tempfile, torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("sgd", "mse", learning_rate=0.1)
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "log.csv")
+        ...     _ = model.fit(x, y, epochs=2, callbacks=[kt.callbacks.CSVLogger(path)], verbose=0)
+        ...     print(path.read_text().splitlines()[0])
+        epoch,learning_rate,loss
     """
 
     changes_logs_or_data = False
