@@ -22,23 +22,32 @@ _LEVEL_COST = 0.2  # A level has one effect to lose, where a number has a whole 
 
 
 class TabularEnsemble(nn.Module):
-    """Several small networks for a table, computed as one. Each adds to a linear model of its own.
+    """An ensemble of small networks for tabular data, computed as one module.
 
-    Each number is scaled by its quartiles, clipped softly, and embedded as a few piecewise linear
-    curves. Call `adapt` first, which places their bins. The linear path is zero until `set_linear`.
-    It is not trained. The buffers of `bounds` can limit what happens outside the training range.
+    Each member adds a correction to a linear model of its own, and the module returns the members'
+    average. Call `adapt` on the training numbers before you train it.
 
     Args:
-        n_numbers: How many columns `numbers` has. They should be standardised, and not NaN.
-        n_levels: How many levels all categories have together. `levels` has a column for each
-            category, and numbers the levels from 1 to `n_levels`. 0 is an unknown one.
-        n_frequent: The hidden layers see only the levels up to this one. `None` is all.
-        logits_of: With "sigmoid" or "softmax", the outputs are logits, and it is the members'
-            probabilities that are averaged. `smoothing` of that is then spread over all classes.
-        positive: Whether the outputs are exponentials, as for rates and amounts.
+        n_numbers: The number of numeric columns. They should be standardized and contain no NaN.
+        n_outputs: The number of outputs for each row.
+        n_levels: The total number of levels in all categorical columns. Levels are numbered from 1
+            to `n_levels` across the columns, and 0 is an unknown level.
+        n_frequent: The hidden layers see only the levels up to this number, and the others have
+            only a linear effect. `None` means all levels.
+        members: The number of networks.
+        width: The number of units in each hidden layer.
+        depth: The number of hidden layers.
+        dropout: The dropout rate of the hidden layers.
+        logits_of: "sigmoid" or "softmax" if the outputs are logits. The members are then averaged
+            as probabilities, and the result is returned as logits.
+        smoothing: With `logits_of`, the fraction of the averaged probability that is spread evenly
+            over the classes.
+        positive: Whether to exponentiate the outputs, as for counts and amounts.
         sparsity: The weight of `penalty`.
 
     Example:
+        >>> import torch
+        >>> from kerastorch.networks import TabularEnsemble
         >>> numbers, levels = torch.randn(20, 3), torch.randint(1, 5, (20, 1))
         >>> network = TabularEnsemble(3, 2, n_levels=4, logits_of="softmax")
         >>> network.adapt(numbers)
@@ -119,7 +128,11 @@ class TabularEnsemble(nn.Module):
 
     @torch.no_grad()
     def adapt(self, numbers: Any) -> None:
-        """Learn each column's quartiles and bins from the training rows."""
+        """Learn the distribution of each numeric column, from which its embedding is built.
+
+        Args:
+            numbers: The training rows, as finite numbers of shape `(rows, n_numbers)`.
+        """
         numbers, bins = torch.as_tensor(numbers).cpu().float(), self.bin_slopes.shape[1]
         if numbers.shape[1:] != self.center.shape[:1] or not numbers.isfinite().all():
             raise ValueError(
@@ -142,9 +155,14 @@ class TabularEnsemble(nn.Module):
 
     @torch.no_grad()
     def set_linear(self, numbers: Any, levels: Any, bias: Any, gain: Any = 1.0) -> None:
-        """Set the linear path. The last two axes of each part are the members and the outputs.
+        """Set the members' linear models, which start at zero and are not trained.
 
-        `gain` multiplies what the hidden layers add, and should be about the size of the errors.
+        Args:
+            numbers: The coefficients of the numbers, of shape `(n_numbers, members, n_outputs)`.
+            levels: The effects of the levels, of shape `(n_levels, members, n_outputs)`.
+            bias: The intercepts, of shape `(members, n_outputs)`.
+            gain: A factor on what the hidden layers add. It should be about the size of the linear
+                models' errors.
         """
         shape = (self.members, len(self.gain))
         for own, given in (
@@ -158,10 +176,16 @@ class TabularEnsemble(nn.Module):
     def forward(
         self, numbers: Tensor, levels: Tensor | None = None, members: Tensor | None = None
     ) -> Tensor:
-        """Return the members' average, of shape (rows, outputs).
+        """Return the ensemble's prediction, or the outputs of chosen members.
 
-        Or with `members`, which lists some members' numbers for each row, their own outputs, of
-        shape (rows, listed, outputs).
+        Args:
+            numbers: The numeric columns, of shape `(rows, n_numbers)`.
+            levels: The level numbers, as integers with one column for each categorical column.
+            members: The indices of the members to return for each row, of shape `(rows, k)`.
+
+        Returns:
+            The members' average, of shape `(rows, n_outputs)`. If `members` is given, their own
+            outputs, of shape `(rows, k, n_outputs)`.
         """
         levels = (
             numbers.new_zeros(numbers.shape[0], 0, dtype=torch.int64) if levels is None else levels
@@ -181,11 +205,19 @@ class TabularEnsemble(nn.Module):
 
     @torch.enable_grad()
     def effects(self, numbers: Tensor, levels: Tensor, mix: Tensor) -> Tensor:
-        """Return what each cell adds to its row's outputs, compared with the row before.
+        """Estimate how the outputs change when each cell replaces the one in the row before.
 
-        The result has a column for each number and then each category. `mix`, of shape (rows,
-        outputs), weighs the outputs. It is a first-order estimate from one backward pass, where
-        shuffling each column in turn would cost a forward pass for each.
+        This is a first-order estimate from one backward pass. Shuffling each column in turn would
+        cost a forward pass for each.
+
+        Args:
+            numbers: The numeric columns, as for `forward`.
+            levels: The level numbers, as for `forward`.
+            mix: The weight of each output in the result, of shape `(rows, n_outputs)`.
+
+        Returns:
+            One row for each input row, with the numeric columns first and then the categorical
+            ones.
         """
         usual, *parts = self._parts(numbers, levels)
         linear, embedded, hot = (part.detach().requires_grad_() for part in parts)
@@ -230,7 +262,7 @@ class TabularEnsemble(nn.Module):
         return (linear + hidden * self.gain).permute(2, 0, 1)
 
     def penalty(self) -> Tensor:
-        """Return a group lasso, which lets each member drop the columns that it does not need."""
+        """Return the sparsity penalty, which lets each member drop uninformative columns."""
         sizes = (self._curves().square().sum((1, 3)) + 1e-6).sqrt()
         total = sizes.sum() + _LEVEL_COST * self.level_scale.abs().sum()
         return total * (self.sparsity / self.members)
@@ -247,7 +279,14 @@ class TabularEnsemble(nn.Module):
         return embedded.flatten(0, 1).transpose(0, 1)
 
     def average(self, outputs: Tensor) -> Tensor:
-        """Return the prediction of some members together, from their own outputs."""
+        """Combine the outputs of several members into one prediction.
+
+        Args:
+            outputs: The members' outputs, of shape `(rows, k, n_outputs)`.
+
+        Returns:
+            Their average, of shape `(rows, n_outputs)`. Logits are averaged as probabilities.
+        """
         if self.logits_of is None:
             return outputs.mean(1)
         if self.logits_of == "sigmoid":
@@ -277,10 +316,18 @@ def _of_encoded_rows(method: AnyMethod, place: int = 0) -> AnyMethod:
 
 
 class TabularModel(Model):
-    """Trains a `TabularEnsemble`, with its penalty in the training loss.
+    """A `Model` that trains a `TabularEnsemble`, and adds its penalty to the training loss.
 
-    Where the input `members` lists members for a row, the loss and the metrics count the row once
-    for each of them. So one member can validate on the rows that the others train on.
+    If the inputs include `members`, the loss and the metrics count each row once for each member
+    that is listed for it. So one member can validate on rows that the others train on.
+
+    Args:
+        module: The `TabularEnsemble` to train.
+        device: Where to train and predict, as for `Model`.
+        sync_batch_norm: Whether to share batch statistics between workers, as for `Model`.
+        shard: Whether to split the parameters between workers, as for `Model`.
+        preprocessor: Turns raw inputs into the module's inputs, as for `Model`.
+        target_preprocessor: Turns raw targets into those that the module learns, as for `Model`.
     """
 
     estimator_name: str | None = None  # Of the class that has encoded its rows, if any.

@@ -21,6 +21,7 @@ from kerastorch.losses import Poisson, Quantile
 from kerastorch.networks import TabularEnsemble, TabularModel
 from kerastorch.networks._tabular import GammaDeviance
 from kerastorch.sklearn import _tabular_folds as folding
+from kerastorch.sklearn._arguments import estimator_args, tabular_args
 from kerastorch.sklearn._classifier import TorchClassifier
 from kerastorch.sklearn._estimator import Given
 from kerastorch.sklearn._regressor import TorchRegressor
@@ -370,46 +371,58 @@ def _joined(first: Rows, second: Rows) -> Rows:
     return Rows(x, np.concatenate([first.y, second.y]), weight)
 
 
+@estimator_args
+@tabular_args
 class TabularClassifier(TabularEstimator, TorchClassifier):
-    """A classifier for a raw table, which needs no preprocessing and no tuning.
+    """A classifier for raw tables that needs no preprocessing and no tuning.
 
-    `X` is a pandas or polars frame, an array or a list of dicts, as `preprocessing.Table` reads it:
-    numbers on any scale, categories, dates and free text, with any missing or stray cells. `y` is
-    binary, multi-class or multi-label.
+    `X` may mix numbers on any scale, categories, dates and free text, and any cell may be missing.
+    It is read by `kerastorch.preprocessing.Table`, which lists the accepted formats. After `fit`,
+    print `columns_` to see how each column was read. `y` may be binary, multi-class or multi-label.
 
-    It trains a `kerastorch.networks.TabularEnsemble`. Each member holds out another fold of the
-    rows, starts from a regularised linear model, and is kept as it was when the loss on the
-    held-out folds was least.
+    The estimator trains an ensemble of small networks on the log loss, with early stopping, and
+    averages their predictions. It uses the columns as follows:
 
-    Args:
-        column_types: Overrules how some columns are read, as in `preprocessing.Table`.
-        members, width, depth, dropout: How many networks there are, and their hidden layers.
-        sparsity: How strongly columns that add little are dropped from the hidden layers.
-        epochs: The most to train for. "auto" is 100, and fewer above 3,000 rows. With 0 the model
-            is linear.
-        patience: After how many epochs without a better `val_loss` training stops.
-        batch_size: "auto" is a twelfth of the rows, from 16 to 512.
-        validation_split: A share or a splitter, for rows that all members hold out. With 0, and no
-            `X_val`, they hold out folds, which keep `fit`'s `groups` whole. A `TimeSeriesSplit`
-            acts as `time_column` does, by the order of the rows.
-        time_column: The name of a column of dates or numbers. The latest fifth of the rows, or the
-            share in `validation_split`, is validated on, and then a new model trains on all rows.
+    - A missing cell is information that the model can learn from, and `inf` is a very large number.
+    - An integer column such as a store id is also treated as a category when the target does not
+      vary smoothly with it.
+    - A category that occurs once or never in training has no effect, so a column of unique ids does
+      no harm.
+    - A date gives a trend, a weekday and a time of day. It also gives a season if the training
+      dates span a year.
+    - Free text is read as the set of its words.
+    - Beyond the training range of a number, predictions stay level, as those of trees do. A trend
+      that holds throughout the range is extrapolated for a limited distance.
 
-    The other arguments are those of `TorchClassifier`.
+    The table must be dense and fit in memory, and there is no `partial_fit` or `warm_start`. For
+    your own network or loss, use `TorchClassifier`.
 
     Attributes:
-        model_, history_, classes_: As for `TorchClassifier`.
-        columns_: For each column's name, how it was read and whether it is used.
-        epochs_, batch_size_: What "auto" came to.
-        oof_prediction_: Each training row's probabilities, by the members that held it out. They
-            are NaN for a row that none did.
-        feature_importances_: How much each column moves the predictions. They add up to 1.
+        classes_: The sorted labels, or the column numbers of a multi-label target.
+        oof_prediction_: The out-of-fold probabilities of each training row, from the members that
+            did not train on it. They are usually a little worse than the whole ensemble's. With
+            `validation_split` or `X_val`, the rows that were trained on have NaN.
+        feature_importances_: For each column of `X`, an estimate of how far predictions move when
+            the column takes another row's value. They add up to 1, and work with `SelectFromModel`
+            and `RFE`.
+        epochs_: The maximum number of epochs, with "auto" resolved.
+        batch_size_: The batch size, with "auto" resolved.
+        history_: A dict from each log key, such as "val_loss", to its value in each epoch.
+        callbacks_: The copies of `callbacks` that ran.
+        model_: The fitted `Model`. It takes encoded rows, so predict through the estimator.
+        n_features_in_: The number of columns of `X`.
+        feature_names_in_: The names of those columns, if they are all strings.
 
     Example:
-        >>> X = [["cat", 4.0], ["dog", None], ["cat", 3.5], ["dog", 30.0]] * 10
+        >>> import pandas as pd
+        >>> from kerastorch.sklearn import TabularClassifier
+        >>> X = pd.DataFrame({"pet": ["cat", "dog"] * 20, "kg": [4.0, None, 3.5, 30.0] * 10})
         >>> y = ["purrs", "barks"] * 20
-        >>> TabularClassifier(random_state=0).fit(X, y).predict([["cat", 5.0]]).tolist()
+        >>> classifier = TabularClassifier(random_state=0).fit(X, y)
+        >>> classifier.predict([{"pet": "cat", "kg": 5.0}]).tolist()
         ['purrs']
+        >>> classifier.columns_["pet"].kind
+        'category'
     """
 
     def __init__(
@@ -449,23 +462,46 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
         return np.asarray(special.expit(np.hstack([-outputs, outputs]) if is_binary else outputs))
 
 
+@estimator_args
+@tabular_args
 class TabularRegressor(TabularEstimator, TorchRegressor):
-    """A regressor for a raw table, for one target or several.
+    """A regressor for raw tables that needs no preprocessing and no tuning.
+
+    It reads and uses the columns of `X` as `TabularClassifier` does, and has the same limits. `y`
+    is one target or several, on any scale. `predict` and `metrics` are in the units of `y`, and
+    `predict_interval` gives prediction intervals.
+
+    Predictions go at most a fifth of the training targets' range beyond that range, or one whole
+    range where a trend is extrapolated.
 
     Args:
-        loss: "squared_error" predicts the mean, "absolute_error" the median, and "quantile" the
-            `quantile`. "poisson" predicts the mean of counts, and "gamma" that of positive amounts.
-        quantile: For `loss="quantile"`, a number between 0 and 1.
-
-    The other arguments are those of `TabularClassifier`. `predict` and `metrics` are in the units
-    of `y`.
+        loss: The loss, which decides what is predicted. "squared_error" predicts the mean,
+            "absolute_error" the median, and "quantile" the given `quantile`. "poisson" predicts the
+            mean of counts, and "gamma" the mean of amounts above 0. These two always predict
+            positive values.
+        quantile: For `loss="quantile"`, the quantile to predict, between 0 and 1.
 
     Attributes:
-        oof_prediction_, feature_importances_: As for `TabularClassifier`, but predictions.
-        outliers_: The places of the rows that were left out, since their target is far from all
-            the others, as 99,999 is among hundreds, and no column sets them apart.
+        oof_prediction_: The out-of-fold prediction for each training row, from the members that did
+            not train on it. With `validation_split` or `X_val`, the rows that were trained on have
+            NaN.
+        feature_importances_: For each column of `X`, an estimate of how far predictions move when
+            the column takes another row's value. They add up to 1.
+        outliers_: The positions of the rows that were left out of training because their target
+            looks like a placeholder, such as 99999 among values in the hundreds. That takes a
+            single value far beyond all others, in at most two rows or 2% of the rows, which no
+            column explains. Several different large targets are kept.
+        epochs_: The maximum number of epochs, with "auto" resolved.
+        batch_size_: The batch size, with "auto" resolved.
+        history_: A dict from each log key, such as "val_loss", to its value in each epoch.
+        callbacks_: The copies of `callbacks` that ran.
+        model_: The fitted `Model`. It takes encoded rows, so predict through the estimator.
+        n_outputs_: The number of targets.
+        n_features_in_: The number of columns of `X`.
+        feature_names_in_: The names of those columns, if they are all strings.
 
     Example:
+        >>> from kerastorch.sklearn import TabularRegressor
         >>> X = [[town, rooms] for town in ("Ayr", "Bath") for rooms in range(1, 9)]
         >>> y = [100 * rooms + 300 * (town == "Bath") for town, rooms in X]
         >>> TabularRegressor(random_state=0).fit(X, y).predict([["Bath", 12]]).round(-1).tolist()
@@ -507,17 +543,20 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         self._store(locals())
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> NDArray[Any]:
-        """Return for each row the ends of an interval that should hold its target.
+        """Return a prediction interval for each row.
 
-        The intervals are calibrated on the rows that were held out in `fit`, and are wider where
-        the errors were larger.
+        The intervals are calibrated on the errors of up to 5,000 rows that were held out in `fit`,
+        and are wider for rows like those with larger errors. With `time_column`, they are widened
+        if the latest rows were harder to predict.
 
         Args:
-            X: Rows, as for `predict`.
-            coverage: The share of the targets that are to fall within their intervals.
+            X: The rows, as for `predict`.
+            coverage: The fraction of the targets that should fall inside their intervals. A high
+                coverage needs enough held-out rows: 0.99 needs 99.
 
         Returns:
-            An array of shape (rows, 2), or for several targets (rows, targets, 2).
+            The lower and upper ends, in an array of shape `(rows, 2)`, or `(rows, targets, 2)` for
+            several targets.
         """
         check_number("coverage", coverage, positive=True, below=1)
         x, _ = self._to_predict(X)

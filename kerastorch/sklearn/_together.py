@@ -86,19 +86,47 @@ class _Backend(ParallelBackendBase):  # type: ignore[misc]
 
 @contextmanager
 def train_together(*, max_memory: int = 2**30) -> Iterator[None]:
-    """Train the fits that scikit-learn's tools start inside this block as one batched network.
+    """Speed up a search or a cross-validation by training its fits as one batched network.
 
-    Each comes out as it would outside the block, to rounding. Those that cannot be stacked train
-    one by one, and a `PerformanceWarning` at the end of the block says why.
+    With small networks, most of the time of a fit is overhead. Inside this context manager, the
+    fits that scikit-learn starts are stacked and take their steps together. It works with whatever
+    runs its fits through joblib: the searches, `cross_val_score`, `cross_validate`, bagging with
+    `n_jobs=-1`, and these nested in each other. It needs no compiler.
+
+    Each fit gives the same result as it would alone, up to rounding, except that dropout draws
+    different masks. Each keeps its own history, callbacks, early stopping and errors, and ends as
+    an ordinary fitted estimator.
+
+    Fits share a stack even if they differ in their data, initial weights, learning rate, weight
+    decay, betas, clipping limits, schedule, epochs or callbacks. Fits that differ in their shapes,
+    layer settings, batch size, kind of optimizer, loss or metrics go in separate stacks.
+
+    In these cases a fit trains alone, and a `PerformanceWarning` at the end of the block says why:
+
+    - It uses an optimizer other than SGD, Adam, AdamW or RMSprop, gradient accumulation or mixed
+      precision.
+    - Its `model_class` overrides `train_step`, or reads `learning_rate`, `optimizer` or `history`
+      during a step.
+    - Its module has hooks, a layer that `torch.vmap` does not support such as `nn.LSTM`, or a
+      parameter that does not affect the loss.
+    - Its `forward` or its loss changes an attribute, branches on a tensor's value, or draws random
+      numbers from Python or NumPy.
+    - One step touches more than 8 MiB of weights, optimizer state and activations on a CPU, or 256
+      MiB on an accelerator. Stacking would not make it faster.
 
     Args:
-        max_memory: Further fits wait while those under way hold about this many bytes of data,
-            weights and activations.
+        max_memory: No further fit starts while those in progress hold about this many bytes of
+            data, weights and activations. At most 128 fits are in progress at once.
+
+    Note:
+        Inside the block, `n_jobs` starts no worker processes, even for other libraries' estimators.
+        A search's `fit_time` includes the time that a fit waits for the others. A callback with a
+        batch hook makes its fit wait at every batch, which loses most of the gain.
 
     Example:
         >>> from sklearn.datasets import load_iris
         >>> from sklearn.model_selection import cross_val_score
-        >>> from kerastorch.sklearn import TorchClassifier
+        >>> from kerastorch.sklearn import TorchClassifier, train_together
         >>> with train_together():
         ...     scores = cross_val_score(TorchClassifier(epochs=5), *load_iris(return_X_y=True))
         >>> len(scores)
