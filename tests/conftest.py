@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from tests import simulator
-from tests.buckets import memory_url, s3_server, s3_url  # noqa: F401
+from tests.support.buckets import memory_url, s3_server, s3_url  # noqa: F401
 
 # The suite runs one process a core; child processes inherit the limit.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

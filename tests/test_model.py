@@ -11,7 +11,7 @@ from torch import nn
 
 import kerastorch as kt
 from kerastorch.callbacks import LambdaCallback
-from tests.plain import (
+from tests.support.plain import (
     Echo,
     assert_same_weights,
     assert_untouched,

@@ -12,7 +12,7 @@ import kerastorch as kt
 from kerastorch._fast.stacked.stack import Stack
 from kerastorch.callbacks import Callback, TerminateOnNaN
 from kerastorch.sklearn import TorchClassifier, train_together
-from tests.steps.compiling import Compilations, Net, data
+from tests.fast.compiled.compiling import Compilations, Net, data
 
 X, Y = data()
 

@@ -19,7 +19,7 @@ from kerastorch.callbacks import (
 )
 from kerastorch.metrics import MAE
 from kerastorch.schedules import Noam
-from tests.plain import Echo, compiled, mlp, table
+from tests.support.plain import Echo, compiled, mlp, table
 
 HOOKS = [name for name in vars(Callback) if name.startswith("on_") and "on_batch" not in name]
 X, Y = [0.0, 0.0, 0.0], [1.0, 3.0, 8.0]

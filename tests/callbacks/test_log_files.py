@@ -15,8 +15,8 @@ from kerastorch._base.urls import Url
 from kerastorch.callbacks import BackupAndRestore, CSVLogger, LambdaCallback, TensorBoard
 from kerastorch.exceptions import TrackerWarning
 from kerastorch.sklearn import TorchClassifier
-from tests.long_runs.jobs import AtBatch, X, Y, build
-from tests.long_runs.test_steps import by_steps
+from tests.engine.test_steps import by_steps
+from tests.support.jobs import AtBatch, X, Y, build
 
 
 @pytest.fixture(params=["disk", "memory_url"])

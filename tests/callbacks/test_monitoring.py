@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss, matthews_corrcoef
 from torch import nn
 
 from kerastorch.callbacks import Callback, EarlyStopping, ReduceLROnPlateau
-from tests.plain import assert_untouched, compiled, mlp, table, weights
+from tests.support.plain import assert_untouched, compiled, mlp, table, weights
 
 NAN = math.nan
 

@@ -7,8 +7,8 @@ from torch import nn
 
 import kerastorch as kt
 from tests.checks.networks import Net
-from tests.plain import compiled
-from tests.real.stock import SIZES, Rows, pad, sentences
+from tests.product.stock import SIZES, Rows, pad, sentences
+from tests.support.plain import compiled
 
 pytestmark = [
     pytest.mark.cpu_only,
@@ -57,7 +57,7 @@ def test_a_language_model_must_be_a_decoder():
 
 @pytest.mark.parametrize("is_built", [True, False])
 def test_keras_layers_are_sound_and_a_check_leaves_their_seeds_alone(is_built):
-    from tests.keras_twin import keras
+    from tests.support.keras_twin import keras
 
     x, y = np.random.randn(16, 8, 4), np.arange(16) % 3
 

@@ -14,7 +14,7 @@ import kerastorch as kt
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
 from tests.checks import networks
 from tests.checks.networks import FAULTY, SOUND, Net, case, recurrent, series, stack, table
-from tests.plain import assert_untouched, weights
+from tests.support.plain import assert_untouched, weights
 
 REFUSED = [name for name, (*_, refused) in FAULTY.items() if refused]
 

@@ -10,7 +10,7 @@ import kerastorch as kt
 from kerastorch import preprocessing as prep
 from tests.checks import networks
 from tests.checks.networks import case, labels, stack, table
-from tests.plain import assert_untouched
+from tests.support.plain import assert_untouched
 
 
 class Noisy(Dataset):

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import kerastorch as kt
 from kerastorch._data import arrays, readers
-from tests.plain import (
+from tests.support.plain import (
     Echo,
     assert_same_weights,
     assert_untouched,

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import kerastorch as kt
-from tests.plain import Echo, assert_untouched, compiled, output_of
+from tests.support.plain import Echo, assert_untouched, compiled, output_of
 
 X = pd.DataFrame(np.arange(18.0).reshape(6, 3) ** 2 % 7, columns=[*"abc"])
 Y = pd.DataFrame(np.arange(12.0).reshape(6, 2) % 5, columns=[*"pq"])

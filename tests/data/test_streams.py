@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import kerastorch as kt
-from tests.plain import Echo, assert_same_weights, compiled, mlp, plain_loop, table
+from tests.support.plain import Echo, assert_same_weights, compiled, mlp, plain_loop, table
 
 
 class Samples(Dataset):

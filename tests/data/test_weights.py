@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import kerastorch as kt
 from tests.data.test_streams import Flow, Samples
-from tests.plain import Echo, assert_untouched, compiled, mlp, output_of, table, weights
+from tests.support.plain import Echo, assert_untouched, compiled, mlp, output_of, table, weights
 
 
 def samples(x, y, third):

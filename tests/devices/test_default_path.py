@@ -11,8 +11,8 @@ from torch import nn
 import kerastorch as kt
 from kerastorch._devices.transfer import send
 from kerastorch.callbacks import LambdaCallback
-from tests.plain import compiled, mlp, table
 from tests.simulator import count_waits
+from tests.support.plain import compiled, mlp, table
 
 OURS, TORCHS = (f"{Path(package.__file__).parent}/" for package in (kt, torch))
 

@@ -11,8 +11,8 @@ from torch import nn
 import kerastorch as kt
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
 from tests.devices.twins import assert_trained_alike, no_accelerator, on_both
-from tests.plain import Echo, compiled, mlp
 from tests.sklearn.networks import blobs
+from tests.support.plain import Echo, compiled, mlp
 
 pytestmark = pytest.mark.accelerator
 

@@ -19,7 +19,7 @@ from kerastorch._devices.device import Capabilities
 from kerastorch._fast.compiled import compiler
 from tests import simulator
 from tests.devices.twins import assert_trained_alike, on_both
-from tests.plain import mlp
+from tests.support.plain import mlp
 
 pytestmark = pytest.mark.accelerator
 

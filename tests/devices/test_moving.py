@@ -9,7 +9,7 @@ from torch import nn
 
 import kerastorch as kt
 from kerastorch.callbacks import BackupAndRestore, Callback, LambdaCallback
-from tests.plain import compiled, mlp, table
+from tests.support.plain import compiled, mlp, table
 
 pytestmark = pytest.mark.accelerator
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import kerastorch as kt
 from kerastorch.callbacks import LambdaCallback
 from tests.devices.twins import assert_trained_alike, on_both
-from tests.plain import assert_same_weights, compiled, mlp, plain_loop, table
+from tests.support.plain import assert_same_weights, compiled, mlp, plain_loop, table
 
 pytestmark = pytest.mark.accelerator
 

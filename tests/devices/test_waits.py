@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import kerastorch as kt
 from kerastorch.callbacks import Callback
-from tests.plain import compiled, mlp, table
 from tests.simulator import count_waits
+from tests.support.plain import compiled, mlp, table
 
 pytestmark = pytest.mark.simulator
 

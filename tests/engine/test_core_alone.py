@@ -18,7 +18,7 @@ from kerastorch import _checks, _fast
 from kerastorch._engine.protocols import Checks
 from kerastorch.optimizers._building import construct_plainly
 from kerastorch.sklearn import TorchClassifier
-from tests.plain import assert_untouched, compiled, mlp, plain_loop, table
+from tests.support.plain import assert_untouched, compiled, mlp, plain_loop, table
 
 PACKAGE = Path(kt.__file__).parent
 

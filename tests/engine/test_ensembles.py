@@ -8,7 +8,7 @@ from torch import nn
 
 import kerastorch as kt
 from tests.engine.test_threads import fitted_model, modes, overlap, plain_output
-from tests.plain import assert_untouched, table, weights
+from tests.support.plain import assert_untouched, table, weights
 
 
 class Mean(nn.ModuleList):

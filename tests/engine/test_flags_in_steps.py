@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import kerastorch as kt
-from tests.plain import compiled
+from tests.support.plain import compiled
 
 
 def test_a_step_may_switch_a_layer_on_and_off_as_a_keras_gan_does():

@@ -7,7 +7,7 @@ from torch import nn
 
 import kerastorch as kt
 from kerastorch.callbacks import LambdaCallback
-from tests.plain import compiled, table, weights
+from tests.support.plain import compiled, table, weights
 
 
 def network():

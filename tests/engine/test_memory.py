@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import kerastorch as kt
 from kerastorch import callbacks, schedules
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
-from tests.plain import compiled, mlp, table
+from tests.support.plain import compiled, mlp, table
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.utils import prune
 
 from kerastorch.callbacks import EarlyStopping, LambdaCallback, WeightAveraging
-from tests.plain import (
+from tests.support.plain import (
     assert_same_weights,
     assert_untouched,
     compiled,

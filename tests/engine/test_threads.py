@@ -16,7 +16,7 @@ import kerastorch as kt
 from kerastorch.callbacks import LambdaCallback
 from kerastorch.metrics import _sums
 from kerastorch.sklearn import TorchClassifier, TorchRegressor
-from tests.plain import (
+from tests.support.plain import (
     assert_same_weights,
     assert_untouched,
     compiled,

@@ -10,7 +10,7 @@ from torch import nn
 
 import kerastorch as kt
 from kerastorch.callbacks import BackupAndRestore, LambdaCallback
-from tests.keras_twin import MARKS, keras
+from tests.support.keras_twin import MARKS, keras
 
 pytestmark = MARKS[1:]
 L = keras.layers

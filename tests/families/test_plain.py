@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import kerastorch as kt
-from tests.plain import compiled
+from tests.support.plain import compiled
 
 
 class AddsMode(nn.Linear):

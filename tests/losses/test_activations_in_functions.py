@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.plain import compiled
+from tests.support.plain import compiled
 
 X, Y = torch.arange(24.0).reshape(6, 4) / 24, torch.eye(3).repeat(2, 1)
 

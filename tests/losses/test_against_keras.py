@@ -3,7 +3,15 @@ import pytest
 import torch
 
 import kerastorch as kt
-from tests.keras_twin import MARKS, TARGETS, classes_of, defaults, differing, histories, keras
+from tests.support.keras_twin import (
+    MARKS,
+    TARGETS,
+    classes_of,
+    defaults,
+    differing,
+    histories,
+    keras,
+)
 
 pytestmark = MARKS
 

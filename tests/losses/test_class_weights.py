@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from sklearn.utils.class_weight import compute_sample_weight
 
 import kerastorch as kt
-from tests.plain import Echo, Then, compiled
+from tests.support.plain import Echo, Then, compiled
 
 X, ROWS = torch.randn(6, 5), torch.rand(6)
 Y = {"size": torch.randn(6), "kind": torch.tensor([0, 0, 0, 0, 1, 2]), "flag": X[:, 0] > 0}

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from kerastorch.losses import CTC
-from tests.plain import assert_untouched, compiled, weights
+from tests.support.plain import assert_untouched, compiled, weights
 
 X = torch.randn(6, 4, 3)  # 4 frames.
 FITTING = torch.tensor([[1, 2, 1, 2, 0], [1, 1, 2, 0, 0], [2, 0, 0, 0, 0]] * 2)

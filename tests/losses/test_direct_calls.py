@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from kerastorch import losses
 from kerastorch.losses import Dice, Focal, Quantile, Sum
-from tests.plain import Echo, Then, compiled, score
+from tests.support.plain import Echo, Then, compiled, score
 
 CLASSES = [
     cls

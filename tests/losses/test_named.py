@@ -9,7 +9,7 @@ from torch import nn
 
 import kerastorch as kt
 from kerastorch.losses import Dice, Focal
-from tests.plain import (
+from tests.support.plain import (
     Echo,
     Then,
     assert_untouched,

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from kerastorch.losses import Loss
-from tests.plain import (
+from tests.support.plain import (
     Echo,
     Then,
     assert_same_weights,

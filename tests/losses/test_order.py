@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.plain import Echo, assert_untouched, compiled, mlp, score, table, weights
+from tests.support.plain import Echo, assert_untouched, compiled, mlp, score, table, weights
 
 OUTPUT, TARGET = torch.tensor([[2.0], [8.0]]), torch.tensor([[1.0], [2.0]])
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import kerastorch as kt
-from tests.plain import compiled
+from tests.support.plain import compiled
 
 
 def relative(y_pred, y_true):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.plain import Echo, assert_same_weights, compiled, score
+from tests.support.plain import Echo, assert_same_weights, compiled, score
 
 LOSSES = ["cross_entropy", nn.CrossEntropyLoss(), F.cross_entropy]
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import kerastorch as kt
 from kerastorch.losses import Quantile, Sum
-from tests.plain import assert_same_weights, compiled, score
+from tests.support.plain import assert_same_weights, compiled, score
 
 
 def test_a_sum_accumulated_over_uneven_padded_batches_is_one_step_on_the_whole_data():

@@ -8,7 +8,7 @@ import torch
 from sklearn import metrics as sk
 
 from kerastorch.metrics import Accuracy, Metric
-from tests.plain import Echo, compiled, score
+from tests.support.plain import Echo, compiled, score
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kerastorch as kt
-from tests.keras_twin import (
+from tests.support.keras_twin import (
     MARKS,
     TARGETS,
     classes_of,

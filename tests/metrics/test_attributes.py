@@ -6,7 +6,7 @@ import torch
 from sklearn import metrics as sk
 
 import kerastorch as kt
-from tests.plain import Echo, compiled
+from tests.support.plain import Echo, compiled
 
 
 class Holds(kt.Model):

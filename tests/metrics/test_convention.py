@@ -12,7 +12,7 @@ from sklearn import metrics as sk
 
 import kerastorch as kt
 from kerastorch import metrics as ours
-from tests.plain import Echo, compiled, score
+from tests.support.plain import Echo, compiled, score
 
 LOGITS = np.array([-2, -1, 0.2, 0.3, 1, 2, -0.5, 3], np.float32)
 LABELS = np.array([0, 1, 0, 1, 0, 1, 0, 0])

@@ -7,7 +7,7 @@ import torch
 from sklearn import metrics as sk
 
 from kerastorch import metrics as ours
-from tests.plain import Echo, compiled, mlp, score, table
+from tests.support.plain import Echo, compiled, mlp, score, table
 
 ROWS = 41
 

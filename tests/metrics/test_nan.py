@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn import metrics as sk
 
 import kerastorch as kt
-from tests.plain import Echo, compiled
+from tests.support.plain import Echo, compiled
 
 torchmetrics = pytest.importorskip("torchmetrics")
 

@@ -9,7 +9,7 @@ from sklearn import metrics as sk
 from torch.nn.functional import one_hot
 
 import kerastorch as kt
-from tests.plain import Echo, compiled, score
+from tests.support.plain import Echo, compiled, score
 
 tm = pytest.importorskip("torchmetrics")
 from torchmetrics import classification, clustering, segmentation  # noqa: E402

@@ -10,7 +10,7 @@ from sklearn import metrics as sk
 
 import kerastorch as kt
 from kerastorch.metrics._resolve import direction_of
-from tests.plain import Echo, compiled, score
+from tests.support.plain import Echo, compiled, score
 
 
 def test_a_vector_has_a_key_a_value_and_a_matrix_is_only_in_the_dict():

@@ -7,7 +7,7 @@ from torch import nn
 
 import kerastorch as kt
 from kerastorch.callbacks import LearningRateScheduler
-from tests.plain import assert_same_weights, compiled, mlp, plain_loop, table
+from tests.support.plain import assert_same_weights, compiled, mlp, plain_loop, table
 
 NAMES = [
     name

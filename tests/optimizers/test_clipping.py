@@ -7,7 +7,7 @@ from torch import nn
 
 import kerastorch as kt
 from kerastorch._model import _learner
-from tests.plain import assert_same_weights, compiled, mlp, table
+from tests.support.plain import assert_same_weights, compiled, mlp, table
 
 
 @pytest.mark.parametrize(

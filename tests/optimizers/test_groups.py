@@ -9,7 +9,7 @@ from torch import nn
 import kerastorch as kt
 from kerastorch._model import _learner
 from kerastorch.optimizers.schedules import CosineDecay
-from tests.plain import assert_same_weights, compiled, mlp, plain_loop, table
+from tests.support.plain import assert_same_weights, compiled, mlp, plain_loop, table
 
 
 def test_rates_and_decays_by_pattern_and_class_equal_groups_made_by_hand():

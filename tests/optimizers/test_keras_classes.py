@@ -18,10 +18,10 @@ from kerastorch.callbacks import BackupAndRestore
 from kerastorch.optimizers import schedules
 from kerastorch.regularizers import L1, L2
 from kerastorch.sklearn import TorchClassifier
-from tests.keras_classes import OPTIMIZERS, schedule_for
+from tests.fast.compiled.compiling import Compilations
 from tests.optimizers.test_other_libraries import fail_at
-from tests.plain import assert_same_weights, compiled, mlp, plain_loop, table
-from tests.steps.compiling import Compilations
+from tests.support.keras_classes import OPTIMIZERS, schedule_for
+from tests.support.plain import assert_same_weights, compiled, mlp, plain_loop, table
 
 PENALTIES = {"0.weight": L1(0.01), "*.bias": None, nn.Linear: L2(0.02)}
 
@@ -105,7 +105,7 @@ def test_an_update_that_overflows_decays_nothing():
 @pytest.mark.cpu_only
 def test_two_workers_train_as_one_process_does(monkeypatch):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "tests.workers.scenarios"])
+    context.set_forkserver_preload(["torch._dynamo", "tests.devices.scenarios"])
     monkeypatch.setattr(launch, "get_context", lambda _: context)
     module, data = mlp(), table()
     one, two = (fitted(full_model(module, device=on), data) for on in ("cpu", ["cpu", "cpu"]))

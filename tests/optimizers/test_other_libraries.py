@@ -11,7 +11,7 @@ from torch import nn
 import kerastorch as kt
 from kerastorch.callbacks import BackupAndRestore, LambdaCallback, ModelCheckpoint
 from kerastorch.schedules import WarmupCosine, WarmupLinear
-from tests.plain import assert_same_weights, compiled, mlp, plain_loop, table
+from tests.support.plain import assert_same_weights, compiled, mlp, plain_loop, table
 
 
 def fail_at(batch, epoch):

@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler
 
 from kerastorch.callbacks import LambdaCallback, ReduceLROnPlateau
 from kerastorch.schedules import ExponentialDecay, StepDecay, WarmupLinear
-from tests.plain import Echo, Then, compiled
+from tests.support.plain import Echo, Then, compiled
 
 pytestmark = pytest.mark.float64
 

@@ -18,7 +18,7 @@ from kerastorch._base import files
 from kerastorch._model import _learner
 from kerastorch._saving import tensors
 from tests.engine.test_threads import COURTESY, DEADLOCK, fresh_model, modes, overlap, start
-from tests.plain import assert_same_weights, compiled, table
+from tests.support.plain import assert_same_weights, compiled, table
 
 NAMES = ["m.h5", "m.weights.h5", "m.pt", "m.safetensors"]
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import kerastorch as kt
 from kerastorch.callbacks import BackupAndRestore, LambdaCallback
-from tests.plain import assert_same_weights, compiled, table
+from tests.support.plain import assert_same_weights, compiled, table
 
 EXACTLY = {"rtol": 0, "atol": 0}
 

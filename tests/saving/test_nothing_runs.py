@@ -11,9 +11,9 @@ from torch import nn
 import kerastorch as kt
 from kerastorch import _saving
 from kerastorch._saving import inert, objects
-from tests.plain import compiled, table
 from tests.saving import fuzz
 from tests.saving.test_refusals import append, edited, entry
+from tests.support.plain import compiled, table
 
 TRIPWIRE = f"{fuzz.__name__}:Tripwire"
 WAYS = {

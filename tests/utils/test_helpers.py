@@ -16,7 +16,7 @@ from kerastorch.utils import (
     text_dataset_from_directory,
     timeseries_dataset_from_array,
 )
-from tests.keras_twin import MARKS, keras
+from tests.support.keras_twin import MARKS, keras
 
 pytestmark = MARKS
 
