@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SIDE_BY_SIDE := -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync)
 
-.PHONY: demo test test-cpu test-sim-cuda test-sim-mps lint bench gpu-check
+.PHONY: demo test test-cpu test-sim-cuda test-sim-mps lint docs bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
@@ -22,6 +22,13 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Sphinx warns only about the files that it reads, so it starts afresh each time.
+docs: .venv/installed-docs
+	mkdir -p build/docs/source
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs/_site \
+		--doctree-dir build/docs/doctrees build/docs/source build/docs/html
+	@echo "The site is in build/docs/html/index.html."
 
 bench: .venv/installed-bench
 	$(BIN)/python benchmarks/peers.py

@@ -53,7 +53,9 @@ def _sidebar(readme: str) -> str:
     trees = []
     for section in re.split(r"^#+ ", readme, flags=re.MULTILINE):
         if rows := re.findall(r"^\| \[(.+?)\]\(([\w/.-]+)\) \|", section, re.MULTILINE):
-            pages = [f"{title} <{re.sub('^examples$', 'examples/index', to)}>" for title, to in rows]
+            pages = [
+                f"{title} <{re.sub('^examples$', 'examples/index', to)}>" for title, to in rows
+            ]
             trees.append(_toctree(pages, ":hidden:", f":caption: {section.splitlines()[0]}"))
     return "".join(trees)
 
