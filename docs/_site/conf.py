@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[2])]
 
-import kerastorch
+import kerastorch  # noqa: E402
 
 project = "kerastorch"
 release = kerastorch.__version__
