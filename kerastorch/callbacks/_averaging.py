@@ -18,22 +18,28 @@ _MOST_OVERFLOWS = 32  # In a row, under float16. By then the loss scale is far b
 
 
 class WeightAveraging(Callback):
-    """Keep an average of the weights, and use it wherever the model is judged or saved.
+    """Keep an average of the weights (EMA or SWA), and end the training with it in place.
 
-    The module holds the average from the end of an epoch's batches until the next epoch begins.
-    It does so too from a validation in the middle of an epoch until the next batch.
-    So validation, checkpoints and `EarlyStopping` all see it, and `fit` ends with it in place.
+    Training continues from the ordinary weights. The average is swapped in for each validation and
+    at the end of each epoch, so validation scores, checkpoints and `EarlyStopping` all see it. The
+    trainable parameters and the running statistics of BatchNorm are averaged.
 
     Args:
-        mode: `"ema"` is an exponential moving average, taken after each optimizer update. Its
-            bias is corrected as Adam's is, so the first weights count least even in a short run.
-            `"swa"` is the plain mean of the weights at the end of each epoch. Both average
-            BatchNorm's statistics too.
-        decay: For `"ema"`, how much an update's weights count compared with the next one's.
-        start_epoch: The first epoch to average, counted from 0.
+        mode: `"ema"` for an exponential moving average, updated after each optimizer update. Its
+            bias is corrected as in Adam, so the initial weights do not dominate a short run.
+            `"swa"` for stochastic weight averaging: the plain mean of the weights at the end of
+            each epoch.
+        decay: For `"ema"`, the factor by which older weights fade with each update, below 1. The
+            average covers roughly the last `1 / (1 - decay)` updates.
+        start_epoch: The first epoch to include in the average, counted from 0.
 
     Example:
-        >>> last_five_of_twenty = WeightAveraging("swa", start_epoch=15)
+        >>> import torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("adam", "mse")
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> last_two_epochs = WeightAveraging("swa", start_epoch=3)
+        >>> history = model.fit(x, y, epochs=5, callbacks=[last_two_epochs], verbose=0)
     """
 
     changes_logs_or_data = False

@@ -68,118 +68,285 @@ def report(callback: Any, epoch: int, news: str) -> None:
 
 
 class Callback:
-    """The base class. Override the hooks that you need; the others are never called.
+    """The base class of callbacks. Override the hooks that you need.
 
-    `self.model` is the `Model`, and setting `self.model.stop_training = True` ends a `fit`.
-    `self.params` has `epochs`, `steps` (`None` if unknown) and `verbose`. `self.fit_state` has
-    the place in the run.
+    Hooks that you do not override are never called, so they cost nothing. They run in this order:
+
+    - `fit` calls `on_train_begin`. For each epoch it then calls `on_epoch_begin`,
+      `on_train_batch_begin` and `on_train_batch_end` for each batch, and `on_epoch_end`. Each
+      validation calls the hooks of `evaluate`, followed by `on_validation_result`. Last comes
+      `on_train_end`.
+    - `evaluate` calls `on_test_begin`, then `on_test_batch_begin` and `on_test_batch_end` for each
+      batch, then `on_test_end`.
+    - `predict` calls `on_predict_begin`, then `on_predict_batch_begin` and `on_predict_batch_end`
+      for each batch, then `on_predict_end`.
+
+    A hook may call the model's `predict`, `evaluate`, `freeze` and `unfreeze`, and set its
+    `learning_rate`. To end the current call, set the model's `stop_training`, `stop_evaluating` or
+    `stop_predicting` to `True`.
+
+    If your callback has state that must survive a resume by `BackupAndRestore`, also override
+    `state_dict` and `load_state_dict`.
+
+    Attributes:
+        model: The `Model`. It stays set after the call, so drop the callback too if you want to
+            free the model's memory.
+        params: A dict with the call's `epochs`, `steps` (the batches in an epoch, or `None` if
+            unknown) and `verbose`.
+        fit_state: A `FitState`, which has the position in the run, the current batch and more. It
+            exists only during a call.
+        hook_order: Callbacks with a lower number are called first, and those with equal numbers in
+            the order of the list. The default is 0. `Timing` has -2, `WeightAveraging` -1, `Logger`
+            0.5 and `BackupAndRestore` 1.
+        changes_logs_or_data: Set this class attribute to `False` if the callback neither adds to
+            the logs nor modifies the training data. A misspelled `monitor` is then reported before
+            training starts, and arrays can stay on an accelerator between epochs. The promise is
+            not inherited, so each subclass has to repeat it.
 
     Example:
-        >>> class StopWhenGood(Callback):
-        ...     def on_epoch_end(self, epoch, logs=None):
-        ...         self.model.stop_training = logs["loss"] < 0.01
+        >>> import torch, kerastorch as kt
+        >>> class StopAfterBatches(kt.callbacks.Callback):
+        ...     def __init__(self, limit):
+        ...         self.limit = limit
+        ...
+        ...     def on_train_begin(self, logs=None):
+        ...         self.done = 0
+        ...
+        ...     def on_train_batch_end(self, batch, logs=None):
+        ...         self.done += 1
+        ...         if self.done == self.limit:
+        ...             self.model.stop_training = True
+        ...
+        ...     def state_dict(self):
+        ...         return {"done": self.done}
+        ...
+        ...     def load_state_dict(self, state):
+        ...         self.done = state["done"]
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("adam", "mse")
+        >>> x, y = torch.randn(96, 4), torch.randn(96, 1)  # Three batches of 32.
+        >>> model.fit(x, y, epochs=20, callbacks=[StopAfterBatches(4)], verbose=0).epoch
+        [0, 1]
     """
 
     model: ModelLike
     params: dict[str, Any]
     fit_state: FitState
-    hook_order: float = 0  # Lower ones are called first. Equal ones keep their places.
-    # A class that sets it to False lets a bad monitor be refused before training, and data stay on
-    # an accelerator. A subclass does not inherit that promise.
+    hook_order: float = 0
     changes_logs_or_data = True
 
     def set_model(self, model: ModelLike) -> None:
+        """Set `self.model`. It is called at the start of `fit`, `evaluate` and `predict`.
+
+        Args:
+            model: The `Model` that makes the call.
+        """
         self.model = model
 
     def set_params(self, params: dict[str, Any]) -> None:
+        """Set `self.params`. It is called at the start of `fit`, `evaluate` and `predict`.
+
+        Args:
+            params: The call's `epochs`, `steps` and `verbose`.
+        """
         self.params = params
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what a resumed run needs, as plain data and tensors."""
+        """Return the state that a backup should keep, as a dict of plain data and tensors."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up `state`. When a run resumes, this comes after `on_train_begin`."""
+        """Restore the state from a backup. When a run resumes, this follows `on_train_begin`.
+
+        Args:
+            state: What `state_dict` returned when the backup was made.
+        """
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a callback is for another run, and must not drag this one's model along.
         return {k: value for k, value in vars(self).items() if k not in ("model", "fit_state")}
 
     def idle_hooks(self) -> Collection[Callable[..., Any]]:
-        """Return hooks, as `MyCallback.on_train_batch_end`, that these settings leave no work for.
+        """Return the overridden hooks that have nothing to do with this object's settings.
 
-        They are not called, since a batch hook slows every step. A subclass's override still is.
+        These hooks are skipped, which is worthwhile because any batch hook slows every step. Name
+        them through the class, as in `[MyCallback.on_train_batch_end]`. If a subclass overrides
+        such a hook again, its version is still called.
         """
         return ()
 
     def release_resources(self) -> None:
-        """Close what is open. Called when a call ends, however it ends."""
+        """Close files and connections. It is called when a call ends, even by an exception."""
 
     def on_train_begin(self, logs: Any = None) -> None:
-        """Called before the first epoch."""
+        """Called at the start of `fit`, also when the run is about to resume from a backup.
+
+        Args:
+            logs: An empty dict.
+        """
 
     def on_train_end(self, logs: Any = None) -> None:
-        """Called after the last epoch, with its logs. It is not called after an exception."""
+        """Called at the end of `fit`, unless an exception or a pause ended the run.
+
+        Args:
+            logs: The logs of the last epoch.
+        """
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        """Called before each epoch, counted from 0."""
+        """Called before each epoch.
+
+        Args:
+            epoch: The index of the epoch, counted from 0.
+            logs: An empty dict.
+        """
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        """Called after each epoch and its validation. What you add to `logs` is kept."""
+        """Called after each epoch and its validation.
+
+        Args:
+            epoch: The index of the epoch, counted from 0.
+            logs: The epoch's loss, metrics and `learning_rate`, and the `val_` keys if it was
+                validated. What you add is seen by later callbacks and kept in the history.
+        """
 
     def on_validation_result(self, logs: Any = None) -> None:
-        """Called after each validation in `fit`, with the logs of training so far and of all sets.
+        """Called after each validation in `fit`, once all validation sets have been evaluated.
 
-        What you add to `logs` is kept.
+        With `validation_freq=Every(...)`, callbacks such as `EarlyStopping` act here and not at the
+        end of the epoch. So this is the place to add a value of your own for them to monitor.
+
+        Args:
+            logs: The running means of training, and the `val_` keys. What you add is seen by
+                later callbacks and kept in the history.
         """
 
     def on_batch_begin(self, batch: int, logs: Any = None) -> None:
-        """Another name for `on_train_batch_begin`."""
+        """An older name for `on_train_batch_begin`, as in Keras.
+
+        Args:
+            batch: The index of the batch in its epoch, counted from 0.
+            logs: An empty dict.
+        """
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
-        """Another name for `on_train_batch_end`."""
+        """An older name for `on_train_batch_end`, as in Keras.
+
+        Args:
+            batch: The index of the batch in its epoch, counted from 0.
+            logs: The running means of the loss and the metrics over the epoch so far.
+        """
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        """Called before each training batch, counted from 0 in each epoch."""
+        """Called before each training batch.
+
+        Args:
+            batch: The index of the batch in its epoch, counted from 0.
+            logs: An empty dict.
+        """
         self.on_batch_begin(batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        """Called after each training batch. `logs` is a mapping that is filled when read."""
+        """Called after each training batch.
+
+        The batch itself is in `self.fit_state.inputs`, `.targets` and `.outputs`, and its own loss
+        in `self.fit_state.batch_loss`.
+
+        Args:
+            batch: The index of the batch in its epoch, counted from 0.
+            logs: The running means of the loss and the metrics over the epoch so far. They are
+                computed only if you read them, so this is a mapping but not a `dict`. Pass
+                `dict(logs)` to functions such as `json.dumps`.
+        """
         self.on_batch_end(batch, logs)
 
     def on_test_begin(self, logs: Any = None) -> None:
-        """Called before `evaluate`, and before each validation."""
+        """Called at the start of `evaluate`, and before each validation set in `fit`.
+
+        Args:
+            logs: An empty dict.
+        """
 
     def on_test_end(self, logs: Any = None) -> None:
-        """Called after `evaluate`, and after each validation."""
+        """Called at the end of `evaluate`, and after each validation set in `fit`.
+
+        Args:
+            logs: The loss and the metrics, without the prefix `val_`.
+        """
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        """Called before each batch of an evaluation."""
+        """Called before each batch of `evaluate` or of a validation.
+
+        Args:
+            batch: The index of the batch, counted from 0.
+            logs: An empty dict.
+        """
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
-        """Called after each batch of an evaluation, with the running means."""
+        """Called after each batch of `evaluate` or of a validation.
+
+        Args:
+            batch: The index of the batch, counted from 0.
+            logs: The running means so far, as in `on_train_batch_end`.
+        """
 
     def on_predict_begin(self, logs: Any = None) -> None:
-        """Called before `predict`."""
+        """Called at the start of `predict`.
+
+        Args:
+            logs: An empty dict.
+        """
 
     def on_predict_end(self, logs: Any = None) -> None:
-        """Called after `predict`."""
+        """Called at the end of `predict`.
+
+        Args:
+            logs: An empty dict.
+        """
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
-        """Called before each batch of `predict`."""
+        """Called before each batch of `predict`.
+
+        Args:
+            batch: The index of the batch, counted from 0.
+            logs: An empty dict.
+        """
 
     def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
-        """Called after each batch of `predict`, which is in `logs["outputs"]`."""
+        """Called after each batch of `predict`.
+
+        Args:
+            batch: The index of the batch, counted from 0.
+            logs: A dict with the batch's predictions under `"outputs"`.
+        """
 
 
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
 
 
 class LambdaCallback(Callback):
-    """A callback made of functions, each under the name of its hook.
+    """Make a callback from functions, without writing a class.
+
+    Each function gets the arguments of the `Callback` hook that it is named after.
+
+    Args:
+        on_epoch_begin: Called as `function(epoch, logs)` before each epoch.
+        on_epoch_end: Called as `function(epoch, logs)` after each epoch.
+        on_train_begin: Called as `function(logs)` at the start of `fit`.
+        on_train_end: Called as `function(logs)` at the end of `fit`.
+        on_train_batch_begin: Called as `function(batch, logs)` before each training batch.
+        on_train_batch_end: Called as `function(batch, logs)` after each training batch.
+        **hooks: Functions for any other hook, such as `on_validation_result`. A name that is not
+            a hook is an error.
 
     Example:
-        >>> log = LambdaCallback(on_epoch_end=lambda epoch, logs: print(epoch, logs["loss"]))
+        >>> import torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("adam", "mse")
+        >>> show = LambdaCallback(on_epoch_end=lambda epoch, logs: print(epoch, sorted(logs)))
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> history = model.fit(x, y, epochs=2, callbacks=[show], verbose=0)
+        0 ['learning_rate', 'loss']
+        1 ['learning_rate', 'loss']
     """
 
     def __init__(

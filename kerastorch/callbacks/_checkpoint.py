@@ -22,7 +22,7 @@ from kerastorch._base.files import (
 from kerastorch._base.messages import check_count, suggest
 from kerastorch._saving.gate import NonFiniteError, discard, holds_weights_of, set_aside
 from kerastorch.callbacks._base import Callback, ModelLike, report, validates_by_clock
-from kerastorch.callbacks._monitor import Monitor, check_monitor, ranks_alike
+from kerastorch.callbacks._monitor import Monitor, check_monitor, monitor_args, ranks_alike
 
 
 class _Score(TypedDict, total=False):
@@ -50,26 +50,66 @@ def _is_better(note: Any, other: Any) -> bool:
     return one["best"] > two["best"] if one.get("mode") == "max" else one["best"] < two["best"]
 
 
+@monitor_args
 class ModelCheckpoint(Callback):
-    """Save the model after each epoch, or only when it is the best so far.
+    """Save the model during training: at regular intervals, or whenever it is the best so far.
 
-    A model that has diverged never replaces a file.
+    Open a checkpoint with `load_model`, or with `load_weights` if it holds only weights. To resume
+    an interrupted run automatically, use `BackupAndRestore`.
+
+    A folder that cannot be written is reported before the first epoch. A model whose weights or
+    loss have become NaN or infinite never replaces a file.
 
     Args:
-        filepath: A path or a URL. It may hold `{epoch}`, `{batch}` and `{step}`, all counted from
-            1, and any log key, as in `"{epoch:02d}-{val_loss:.2f}.h5"`.
-        monitor: The log key by which `save_best_only` judges.
-        verbose: 1 prints each decision.
-        save_best_only: Save only when `monitor` is the best so far for this model, over all its
-            fits and restarts. Another run's `best.h5` is set aside as `best.previous.h5`, unless
-            it is known to be worse. Under `validation_freq=Every(...)`, each validation counts.
-        save_weights_only: Save as `save_weights` does, in the format of the extension.
-        mode: "min" or "max", or "auto" to tell from the metric.
-        save_freq: "epoch", an `Every` or a number of batches.
-        initial_value_threshold: A value that the best has to beat too.
-        keep: Keep only the latest few files, or under `save_best_only` the best few. It deletes
-            only files that it wrote, and only after it has written a newer one.
-        trainable_only: Save only the weights that training changes.
+        filepath: A path or an fsspec URL. For a whole model it ends in `.h5`, `.hdf5` or `.keras`.
+            It may contain the format fields `{epoch}`, `{batch}` and `{step}`, all counted from 1,
+            and any log key, as in `"run/{epoch:02d}-{val_loss:.2f}.h5"`. A character in a value
+            that would change the folder, such as a slash, is replaced by an underscore.
+        verbose: 1 prints each decision, and 0 nothing.
+        save_best_only: Whether to save only when `monitor` is strictly better than ever before.
+            With `validation_freq=Every(...)`, that is decided after each validation.
+        save_weights_only: Whether to save only the weights, as `save_weights` does. The extension
+            then chooses the format, and may also be `.safetensors`, `.pt` or `.pth`.
+        save_freq: How often to save: `"epoch"`, a number of batches counted across epochs, or an
+            `Every`. If a `val_` key is monitored or is in `filepath`, leave this at `"epoch"`, or
+            use an `Every` that is a multiple of `validation_freq`.
+        initial_value_threshold: With `save_best_only`, a value that `monitor` must beat before
+            anything is saved.
+        keep: How many files to keep: the latest ones, or with `save_best_only` the best ones. By
+            default, none is deleted. `filepath` needs a field such as `{step}`. A file is deleted
+            only after its successor is complete, and only if this callback wrote it and nothing
+            has replaced it since. A resumed run knows the files that its backup lists.
+        trainable_only: Whether to save only the weights that training changes, such as a LoRA
+            adapter, as `save_weights(trainable_only=True)` does. It implies `save_weights_only`.
+
+    Attributes:
+        best: With `save_best_only`, the best value of `monitor` so far. Otherwise `None`.
+
+    Example:
+        >>> import tempfile, torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("adam", "mse")
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     best = ModelCheckpoint(folder + "/best.h5", save_best_only=True)
+        ...     recent = ModelCheckpoint(folder + "/{epoch:02d}.h5", keep=2)
+        ...     history = model.fit(
+        ...         x, y, epochs=3, validation_split=0.25, callbacks=[best, recent], verbose=0
+        ...     )
+        ...     best_model = kt.load_model(best.best_path)
+        >>> [path.name for path in recent.kept_paths]
+        ['03.h5', '02.h5']
+
+    **The best file is never lost.** With `save_best_only`, each file records its score. A later
+    `fit` of the same model has to beat that score, also after a resume or after loading the file,
+    as long as there was no new `compile` and the validation data is the same.
+
+    Any other run starts without a score, so it may find a file at `best.h5` that it did not write.
+    It overwrites that file only if the file has the same weights, or is known to be worse on the
+    same `monitor`, loss and validation data. Otherwise it renames the file `best.previous.h5`. If
+    that name holds a file that is not known to be worse, it uses `best.previous.2.h5`, and so on.
+    Scores on a stream or on randomly augmented data are never treated as comparable. Delete these
+    files yourself when you no longer need them.
     """
 
     changes_logs_or_data = False
@@ -180,7 +220,8 @@ class ModelCheckpoint(Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches_seen += 1
-        if self._counts_batches() and self._batches_seen % self.save_freq == 0:  # type: ignore[operator]
+        if self._counts_batches() and self._batches_seen % self.save_freq == 0:  # type:
+        ignore[operator]
             rate = self.model.learning_rate
             self._save(self.fit_state.epoch, batch + 1, {**logs, "learning_rate": rate})
 
@@ -343,12 +384,12 @@ class ModelCheckpoint(Callback):
 
     @property
     def best_path(self) -> Location | None:
-        """Under `save_best_only`, the file of the best model so far."""
+        """With `save_best_only`, the path of the best model so far. Otherwise `None`."""
         return self._best_path
 
     @property
     def kept_paths(self) -> list[Location]:
-        """Under `keep`, the files that are kept, with the best or the latest first."""
+        """With `keep`, the paths of the kept files, starting with the best or the latest."""
         return [as_path(one["path"]) for one in self._kept]
 
 

@@ -24,9 +24,34 @@ T = TypeVar("T")
 
 
 class FitState:
-    """A callback's `self.fit_state`, for the length of a call. Nothing is worked out unless read.
+    """The state of the current call, which a callback reads as `self.fit_state`.
 
-    In `evaluate` and `predict`, what belongs to one fit is there only if `is_fitting`.
+    The built-in callbacks use nothing else, so yours can do whatever they do. A value is computed
+    only when you read it. In a plain `evaluate` or `predict`, `is_fitting` is `False`, and reading
+    something that belongs to a fit, such as `step`, raises a `RuntimeError`.
+
+    In the three batch-end hooks, `inputs`, `targets` and `outputs` are the tensors that the step
+    used on this worker: on the device, and after any preprocessor. They are not copied, and are not
+    kept after the hook.
+
+    The model creates this object at the start of each call, so you never construct one yourself.
+
+    Example:
+        >>> import torch, kerastorch as kt
+        >>> class CountSamples(kt.callbacks.Callback):
+        ...     seen = 0
+        ...
+        ...     def on_train_batch_end(self, batch, logs=None):
+        ...         self.seen += len(self.fit_state.inputs)
+        ...
+        ...     def on_epoch_end(self, epoch, logs=None):
+        ...         print(f"step {self.fit_state.step}: {self.seen} samples")
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("adam", "mse")
+        >>> x, y = torch.randn(50, 4), torch.randn(50, 1)
+        >>> history = model.fit(x, y, epochs=2, callbacks=[CountSamples()], verbose=0)
+        step 2: 50 samples
+        step 4: 100 samples
     """
 
     def __init__(self, model: object, learner: Learner) -> None:
@@ -43,53 +68,63 @@ class FitState:
 
     @property
     def is_fitting(self) -> bool:
+        """Whether a `fit` is in progress. It is `True` during that fit's validation too."""
         return self._learner.run is not None
 
     @property
     def epoch(self) -> int:
-        """The epoch under way, counted from 0. In `on_epoch_end` it is the next one."""
+        """The current epoch, counted from 0. In `on_epoch_end` it is already the next one."""
         return self._run.epoch
 
     @property
     def batch(self) -> int:
-        """How many batches of that epoch are done."""
+        """The number of batches done in the current epoch. In `on_epoch_end` it is 0 again."""
         return self._run.batches_done
 
     @property
     def step(self) -> int:
-        """How many steps this fit has done, across resumes. Accumulated batches make one step."""
+        """The number of steps that this fit has done, including those before a resume.
+
+        A step is one batch, or with gradient accumulation, the batches of one update.
+        """
         return self._run.steps_done
 
     @property
     def max_steps(self) -> int | None:
+        """The `max_steps` argument of `fit`, or `None` if it was not given."""
         return self._run.max_steps
 
     @property
     def ends_epoch(self) -> bool:
-        """Whether the epoch's batches are over, so that `on_epoch_end` is next or under way."""
+        """Whether the epoch's batches are done, so that `on_epoch_end` is running or comes next."""
         return self._run.ends_epoch
 
     @property
     def batch_loss(self) -> float | None:
-        """The loss of this worker's latest batch, or `None` before the epoch's first."""
+        """The loss of this worker's latest batch alone, or `None` before the epoch's first."""
         latest = self._run.step.tracker.latest.get("loss")
         return None if latest is None else float(latest[0])
 
     @property
     def inputs(self) -> Any:
-        """In a batch-end hook, this worker's inputs of that batch, as the step got them."""
+        """In a batch-end hook, the inputs of that batch.
+
+        In `predict` with several workers, `inputs`, `targets` and `outputs` are not available.
+        """
         return self._ended_batch("inputs")[0].x
 
     @property
     def targets(self) -> Any:
-        """In a batch-end hook, that batch's targets as the step got them, or `None`."""
+        """In a batch-end hook, the targets of that batch, or `None` if it has none."""
         return self._ended_batch("targets")[0].y
 
     @property
     def outputs(self) -> Any:
         """In a batch-end hook, the module's output for that batch, from before the update.
 
-        It has no gradient. In `predict` it is `logs["outputs"]`.
+        It is detached from the graph. A custom step provides it by passing it to `compute_loss` or
+        `compute_metrics`. In `predict`, it is the same as `logs["outputs"]`. With `jit_compile`,
+        any batch-end hook of yours makes the compiled step return its outputs, read or not.
         """
         if (outputs := self._ended_batch("outputs")[1]) is None:
             raise RuntimeError(
@@ -110,42 +145,54 @@ class FitState:
 
     @property
     def gradient_norm(self) -> float | None:
-        """That of the latest update, before any clipping, or `None` if there was none."""
+        """The global gradient norm of the latest update, before clipping, or `None` before one."""
         updater = self._run.step.updater
         updater.is_watched = True
         return updater.gradient_norm()
 
     def read_logs(self) -> dict[str, Any]:
-        """Return the epoch's running means, the rate, and any validation of this very step.
+        """Return the logs as they stand now. With several workers, all must call it.
 
-        All workers must make the call.
+        Returns:
+            The epoch's running means and `learning_rate`, with the `val_` keys if this very step
+            was validated.
         """
         run = self._run
         validated = run.validated if run.validated_at == run.steps_done else {}
         return {**run.step.tracker.results(), **validated, "learning_rate": run.last_rate()}
 
     def end_interval(self) -> None:
-        """Say that the running means were logged. On an endless stream they then start again.
+        """Declare that you have logged the running means. With several workers, all must call it.
 
-        All workers must make the call.
+        If the run is one long epoch of a stream, the means then start again, so that they follow
+        the recent steps. In any other run it has no effect.
         """
         self._run.end_interval()
 
     def call_every(self, every: Every, function: Callable[[], None]) -> None:
-        """From `on_train_begin`: have `function` called so often, after any validation of a step.
+        """Have a function called at regular intervals in this fit. Call it in `on_train_begin`.
 
-        Unlike a batch hook, it costs the steps in between nothing.
+        The function runs at the end of a step, after any validation of that step. Unlike a batch
+        hook, it does not slow the steps in between.
+
+        Args:
+            every: The interval, such as `Every(steps=50)` or `Every(minutes=5)`.
+            function: A function that takes no arguments.
         """
         if not isinstance(every, Every):
             raise TypeError(f"call_every takes one such as Every(steps=50), but got {every!r}.")
         self._run.clock.add(every, function)
 
     def call_before_next_batch(self, function: Callable[[], None]) -> None:
-        """Have `function` called once, when the callbacks are done and training goes on."""
+        """Have a function called once, just before the next training batch.
+
+        Args:
+            function: A function that takes no arguments. It is not called if training ends first.
+        """
         self._run.before_next_batch.append(function)
 
     def watch_for_divergence(self) -> None:
-        """From `on_train_begin`: get ready for `has_diverged`. Any number of callbacks may."""
+        """Start the tracking that `has_diverged` needs. Call it in `on_train_begin`."""
         if self._note_start not in self._run.before_next_batch:
             self.call_before_next_batch(self._note_start)  # By then a backup has been restored.
 
@@ -153,11 +200,14 @@ class FitState:
         self._non_finite, self._had_finite_loss = non_finite(self._learner.module), self.step > 0
 
     def has_diverged(self, *, by_loss: bool = True) -> bool:
-        """Say whether training has made a weight NaN or infinite. If `is_sharded`, all must ask.
+        """Return whether training has made a weight or the loss NaN or infinite.
+
+        It is always `False` unless `watch_for_divergence` was called. Weights that were not finite
+        at the start, such as a mask, do not count. If `is_sharded`, all workers must call it.
 
         Args:
-            by_loss: Also count this worker's latest loss, where that has ceased to be finite.
-                Weights can be finite, and yet so large that every output overflows.
+            by_loss: Whether to consider this worker's latest loss as well as the weights. Weights
+                can be finite, and yet so large that every output overflows.
         """
         if self._non_finite is None:
             return False
@@ -171,9 +221,17 @@ class FitState:
         return bool(non_finite(self._learner.module) - self._non_finite) or is_lost
 
     def basis_of(self, key: str) -> str | None:
-        """Return a text that is equal in two runs only if their values of a log key compare.
+        """Return a fingerprint of the data and the loss on which a logged value is computed.
 
-        It stands for the loss and the data that the value is over, and is `None` for a stream.
+        Use it to decide whether scores from two runs can be compared.
+
+        Args:
+            key: A log key, such as `"val_loss"`.
+
+        Returns:
+            A string that two runs share only if they compute that key on the same data and, for a
+            loss, with the same loss function. `None` if the data cannot be identified, as for a
+            stream.
         """
         run, setup = self._run, self._learner.compiled()
         names = [name for name in run.sources() if name and key.startswith(name)]
@@ -186,7 +244,11 @@ class FitState:
         return None if None in checksums else f"{zlib.crc32(basis.encode()):08x}"
 
     def pause(self) -> None:
-        """Write a backup at the end of this step, and return from `fit` with `history.paused`."""
+        """Write a backup at the end of this step, and make `fit` return with `history.paused` set.
+
+        It needs a `BackupAndRestore` among the callbacks. Running the script again continues the
+        fit. With several workers, the pause may come up to 32 steps later.
+        """
         if not self.can_pause:
             raise RuntimeError(
                 "pause() needs a backup to go on from. Add BackupAndRestore('backup') to the "
@@ -195,101 +257,139 @@ class FitState:
         self._run.clock.pause_asked = True
 
     def abandon(self) -> None:
-        """Stop training for good: even if it has diverged, its backup is not kept for a rerun."""
+        """Stop training for good, so that the backup is removed even if the run has diverged."""
         self._is_abandoned = self._run.model.stop_training = True
 
     @property
     def is_abandoned(self) -> bool:
+        """Whether a callback has called `abandon`."""
         return self._is_abandoned
 
     @property
     def can_pause(self) -> bool:
+        """Whether `pause` is possible, which it is once a `BackupAndRestore` has begun."""
         return bool(self._run.clock.back_up)
 
     def call_at_pause(self, back_up: Callable[[], None]) -> None:
-        """From `on_train_begin`: let the run pause, and name what then writes the backup."""
+        """Allow this run to pause, for a backup callback of your own. Call it in `on_train_begin`.
+
+        Args:
+            back_up: A function without arguments that writes the backup when the run pauses.
+        """
         self._run.clock.back_up.append(back_up)
 
     def start_stopwatch(self) -> Callable[[], dict[str, float]]:
-        """From `on_train_begin`: return a function that gives the seconds so far, by their use."""
+        """Start timing the fit, as `Timing` does. Call it in `on_train_begin`.
+
+        Returns:
+            A function that returns the seconds spent so far, in a dict with the keys `"data"`,
+            `"step"`, `"validation"` and `"callback"`.
+        """
         return Stopwatch(self._run).read
 
     @property
     def loaders(self) -> list[DataLoader[Any]]:
-        """The `DataLoader`s that this fit reads itself, those that it has built among them."""
+        """The training and validation `DataLoader` objects, including those that `fit` built."""
         sources = (self._run.cursor.source, *(one.source for one in self._run.validations))
         found = (getattr(source, "data", None) for source in sources)
         return [loader for loader in found if isinstance(loader, DataLoader)]
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The arguments of `compile`."""
+        """The arguments of `compile`, as a dict."""
         return dict(vars(self._learner.compiled().settings))
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """The arguments of `fit` that shape the training, with the `batch_size` in force."""
+        """Some of the arguments of `fit`, as a dict.
+
+        It has `initial_epoch`, `class_weight`, `validation_split` and the `batch_size` in effect,
+        and `shuffle` if `fit` decides the order of the data.
+        """
         return dict(self._run.arguments)
 
     @property
     def total_batches(self) -> int:
-        """Trained on since `compile`, over all fits and restarts."""
+        """The number of batches trained on since `compile`, over all fits and resumes."""
         return self._learner.compiled().updater.counters.batches_done
 
     @property
     def total_updates(self) -> int:
-        """Fewer than `total_batches` when gradients accumulate or overflow."""
+        """The number of optimizer updates since `compile`, over all fits and resumes.
+
+        It is less than `total_batches` if gradients are accumulated, or overflow in float16.
+        """
         return self._learner.compiled().updater.updates_done()
 
     @property
     def last_learning_rate(self) -> float | None:
-        """That of the epoch's latest update. `model.learning_rate` is that of the next."""
+        """The rate of the epoch's latest update, or `None` before its first.
+
+        `model.learning_rate` is the rate of the next update.
+        """
         return self._learner.compiled().updater.rate_used
 
     @property
     def training_id(self) -> str:
-        """Names this training. It survives saving and loading, and `compile` starts a new one."""
+        """An id that survives saving and loading the model. Each `compile` starts a new one."""
         return self._learner.training_id
 
     @property
     def modules(self) -> dict[str, nn.Module]:
-        """All that is trained: the module under "", and each loss that is one under its log key."""
+        """The modules that train, by name. The network is under `""`.
+
+        A loss that is a module is under its log key.
+        """
         return self._learner.modules()
 
     @property
     def schedulers(self) -> list[tuple[Any, bool]]:
-        """Each scheduler, and whether a rate that a callback sets outlasts its next step."""
+        """A list with a pair for each scheduler.
+
+        A pair holds the scheduler, and whether a rate that you set survives its next step.
+        """
         drivers = self._learner.compiled().updater.drivers.values()
         return [(one.scheduler, one.keeps_changes) for one in drivers]
 
     @property
     def callbacks(self) -> list[Any]:
-        """Those of this fit, in the order in which they are called."""
+        """The callbacks of this fit, in the order in which they are called."""
         return list(self._run.hooks.callbacks)  # type: ignore[attr-defined]
 
     @property
     def has_validation(self) -> bool:
+        """Whether this fit has validation data."""
         return bool(self._run.validations)
 
     @property
     def validation_freq(self) -> Every | Container[int]:
-        """An `Every`, or the epochs that are validated, counted from 1."""
+        """An `Every`, or a container of the epochs that are validated, counted from 1."""
         return self._run.validation_freq
 
     @property
     def validated_step(self) -> int | None:
-        """The step of the latest validation."""
+        """The step of the latest validation, or `None` before the first."""
         return self._run.validated_at
 
     def validates(self, epoch: int) -> bool:
-        """Say whether this epoch, counted from 0, is due a validation. Under `Every`, any is."""
+        """Return whether `validation_freq` calls for a validation in an epoch.
+
+        With an `Every` or with `max_steps`, any epoch may have one, so it is `True` whenever there
+        is validation data.
+
+        Args:
+            epoch: The index of the epoch, counted from 0.
+        """
         run, freq = self._run, self.validation_freq
         is_open = isinstance(freq, Every) or run.max_steps is not None
         return self.has_validation and (is_open or epoch + 1 in freq)  # type: ignore[operator]
 
     @property
     def log_keys(self) -> dict[str, str | None]:
-        """The keys that are known in advance, each with whether "min" or "max" is better."""
+        """The log keys that are known before training, each with the direction that is better.
+
+        The direction is `"min"`, `"max"`, or `None` if it is not known.
+        """
         keys: dict[str, str | None] = dict(self._run.step.log_keys())
         for one in self._run.validations:
             keys.update({one.prefix + key: way for key, way in one.step.log_keys().items()})
@@ -297,13 +397,19 @@ class FitState:
 
     @property
     def absent_keys(self) -> list[str]:
-        """The losses that validation cannot log, since the module gives none in eval mode."""
+        """The validation losses that cannot be logged, as the module gives no loss in eval mode."""
         return [
             f"{one.prefix}loss" for one in self._run.validations if not one.step.options.has_loss
         ]
 
     def sees_only_log_keys(self, callback: object) -> bool:
-        """Say whether nothing can add to `log_keys` before `callback` gets an epoch's logs."""
+        """Return whether the logs that a callback gets are sure to have no keys beyond `log_keys`.
+
+        It is `False` if a custom step, a metric or an earlier callback might add one.
+
+        Args:
+            callback: The callback that reads the logs, usually `self`.
+        """
         run = self._run
         steps = [run.step, *(one.step for one in run.validations)]
         added = run.hooks.may_change_logs(callback)  # type: ignore[attr-defined]
@@ -311,15 +417,28 @@ class FitState:
 
     @property
     def is_sharded(self) -> bool:
-        """If so, every worker must take part in running or saving the model."""
+        """Whether the model is sharded, so that all workers must run or save it together."""
         return is_sharded(self._learner.module)
 
     def gather(self, value: T) -> list[T]:
-        """Return every worker's `value`, by rank. All of them must make the call."""
+        """Collect a value from every worker. All workers must call it.
+
+        Args:
+            value: This worker's value, which must be picklable.
+
+        Returns:
+            The values of all workers, in the order of their ranks.
+        """
         return self._learner.strategy.workers.gather(value)
 
     def change_weights(self, change: Callable[[], None]) -> None:
-        """Call `change` while no other thread predicts. Every worker gets worker 0's buffers."""
+        """Change the weights at a moment when no other thread is using the model.
+
+        Afterwards, every worker gets the buffers of worker 0, so all workers must call it.
+
+        Args:
+            change: A function without arguments that makes the change.
+        """
         self._learner.lock.exclusive(change)
         self._learner.strategy.synchronize(self.modules.values(), parameters=False)
 
@@ -331,10 +450,19 @@ class FitState:
         *,
         trainable_only: bool = False,
     ) -> None:
-        """Save from this worker alone, or if `is_sharded` from all, of which worker 0 writes.
+        """Save a checkpoint, optionally with a note of your own.
 
-        The file also keeps the plain data `note`. Weights that have diverged do not replace
-        finite ones: that is a `ValueError`.
+        Call it from one worker only. If `is_sharded`, all workers must call it, and worker 0
+        writes.
+
+        Args:
+            path: A path or an fsspec URL.
+            weights_only: Whether to save only the weights, as `save_weights` does.
+            note: Plain data to store in the file, which `read_note` returns.
+            trainable_only: Whether to save only the weights that training changes.
+
+        Raises:
+            ValueError: If weights that are NaN or infinite would replace finite ones in the file.
         """
         learner, only = self._learner, trainable_only
         with learner.gathered(state=not (weights_only or only)):
@@ -346,9 +474,21 @@ class FitState:
                 save_model(self._subject, path, note)
 
     def read_note(self, path: PathLike) -> Any:
-        """Return the note that a file was saved with, or `None`."""
+        """Return the note that `save` stored in a file, or `None` if there is no file or no note.
+
+        Args:
+            path: A path or an fsspec URL.
+        """
         return read_note(as_path(path))
 
     def open_backups(self) -> Backups:
-        """Return what writes and restores backups of this fit. Call it from `on_train_begin`."""
+        """Prepare to write and restore backups of this fit. Call it in `on_train_begin`.
+
+        This is what `BackupAndRestore` is built on.
+
+        Returns:
+            An object with four methods. `can_write()` says whether the run is between two updates,
+            as a backup must be. `write(path)` and `restore(path)` must be called by all workers.
+            `close()` must be called when the fit has ended.
+        """
         return Backups(self._subject, self._run)

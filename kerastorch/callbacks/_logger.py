@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, Literal
 
+from kerastorch._base.docstrings import SharedArgs
 from kerastorch._base.every import Every, check_frequency
 from kerastorch._base.messages import warn
 from kerastorch._base.random import keeping_random_state
@@ -16,6 +17,14 @@ from kerastorch.exceptions import TrackerWarning
 Status = Literal["finished", "paused", "failed"]
 LogFrequency = Literal["epoch"] | int | Every
 
+logger_args = SharedArgs("""
+    log_freq: `"epoch"` to log only after each epoch and each validation. A number of steps or an
+        `Every` also logs the running means, `batch_loss` and `gradient_norm` at that interval.
+    settings: A dict of your own settings, to log along with those of the model and the fit.
+    timeout: The seconds to wait for a new run to open, after which `fit` raises an error. It is
+        also how long `fit` waits at the end for unsent logs, before it gives a `TrackerWarning`.
+""")
+
 
 def numbers_in(logs: Mapping[str, Any]) -> dict[str, float]:
     return {
@@ -25,22 +34,37 @@ def numbers_in(logs: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
+@logger_args
 class Logger(Callback):
-    """The base class of loggers. Override `log_values`, and the other three as you need them.
+    """The base class for sending the settings and the logs of a fit to an experiment tracker.
+
+    Override `log_values`, and also `open`, `log_settings` and `close` if you need them. The base
+    class decides when to log, keeps the steps in order across fits and resumes, and calls these
+    methods on worker 0 only.
 
     Values are sent after each epoch and each validation. If `EarlyStopping` restores earlier
-    weights, their logs follow one step after the last. Only worker 0 calls the four methods, on
-    the training's thread, and what they draw from random generators is put back. Once the run has
-    begun, an error in one costs a warning.
+    weights, their logs are sent once more, one step after the last and with a `restored_epoch`
+    key, so that the run ends on the scores of the model that you have. After a crash, the steps
+    since the last backup are sent again.
 
-    Args:
-        log_freq: An `Every` or a number of steps, at which to send the running means too.
-        settings: Your own, to log beside those of the model and the fit.
+    The four methods run on the training thread, so they may read the model, and training waits for
+    them. Their use of random generators does not affect the training. An error in the `open` of a
+    new run stops the fit. Any later error only gives a `TrackerWarning`.
+
+    Attributes:
+        run_id: The id that `open` has returned.
 
     Example:
+        >>> import torch, kerastorch as kt
         >>> class Printer(Logger):
         ...     def log_values(self, values, step):
-        ...         print(step, values["loss"])
+        ...         print(step, sorted(values))
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("adam", "mse")
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> history = model.fit(x, y, epochs=2, callbacks=[Printer()], verbose=0)
+        2 ['epoch', 'learning_rate', 'loss']
+        4 ['epoch', 'learning_rate', 'loss']
     """
 
     changes_logs_or_data = False
@@ -63,21 +87,41 @@ class Logger(Callback):
         self.log_freq, self.settings = log_freq, settings
 
     def open(self, run_id: str | None) -> str | None:
-        """Start a run, or go on in `run_id` after a resume. Return the run's id.
+        """Start a run in the tracker, or continue one. It is called before the first epoch.
 
-        If that is the id which this logger had in its last fit, the steps go on from there.
+        Args:
+            run_id: After a resume, the id that this method returned before. Otherwise `None`.
+
+        Returns:
+            The id of the run, or `None` if the tracker has no ids. If it is the same id as in this
+            logger's previous fit, the steps continue from where that fit ended.
         """
         return run_id
 
     def log_settings(self, settings: dict[str, Any]) -> None:
-        """Called once a fit. After a resume it gets only the settings that have changed, if any."""
+        """Record the settings of the fit. It is called after `open`.
+
+        Args:
+            settings: The arguments of `compile`, the optimizer's rate and options, the batch size,
+                the length of the run, and your own `settings`. After a resume it has only those
+                that have changed, and the method is not called if there are none.
+        """
 
     def log_values(self, values: dict[str, float], step: int) -> None:
-        """Called with the steps done. One step may get several calls, each with other keys."""
+        """Record some of the logs. A subclass must override it.
+
+        Args:
+            values: Numbers, by log key. One step may get several calls, each with different keys.
+            step: The number of steps done.
+        """
         raise NotImplementedError
 
     def close(self, status: Status) -> None:
-        """Called when `fit` ends, however it ends."""
+        """End the run in the tracker. It is called when `fit` ends, even by an exception.
+
+        Args:
+            status: `"finished"`, `"paused"` or `"failed"`.
+        """
 
     def on_train_begin(self, logs: Any = None) -> None:
         if type(self).log_values is Logger.log_values:

@@ -4,9 +4,21 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from kerastorch._base.docstrings import SharedArgs
 from kerastorch._base.messages import check_choice, check_number, suggest
 from kerastorch.callbacks._base import validates_by_clock
 from kerastorch.metrics._resolve import direction_of
+
+monitor_args = SharedArgs("""
+    monitor: The log key to watch, such as `"val_loss"` or `"val_accuracy"`. A key that the run
+        does not log is an error, which lists the available keys. It is raised before training,
+        unless a custom step, a metric or another callback might still add the key.
+    min_delta: The absolute amount by which a value must beat the best so far to count as an
+        improvement. NaN is never an improvement.
+    mode: `"min"` if lower values of `monitor` are better, or `"max"` if higher ones are. `"auto"`
+        finds out from the metric or from the end of the key, such as `loss` or `accuracy`, and
+        raises an error if neither tells.
+""")
 
 
 class Monitor:

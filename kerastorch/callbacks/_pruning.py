@@ -10,15 +10,36 @@ from kerastorch.metrics._resolve import direction_of
 
 
 class OptunaPruning(Callback):
-    """Report `monitor` to an Optuna trial, and end the fit when the study's pruner says so.
+    """Report a value to an Optuna trial, and stop the trial when the study's pruner says so.
 
-    The fit ends as after early stopping, so its backup is removed and its trackers' runs are
-    finished. Then `fit` raises `optuna.TrialPruned`. A trial that has diverged is pruned too.
+    A pruned fit ends as it would after early stopping: its backup is removed, and its trackers'
+    runs are marked as finished. Then `fit` raises `optuna.TrialPruned`, which Optuna catches. A
+    trial whose weights or loss have become NaN or infinite is pruned too.
+
+    Optuna keeps one value for each step, so in a trial with several fits, give this callback to
+    only one of them. To train on a list of devices, the study needs a storage other than the
+    default, in-memory one.
 
     Args:
-        trial: What the study has passed to your objective.
-        monitor: A log key that improves in the study's direction. It is reported against the
-            epoch, counted from 0, or under `validation_freq=Every(...)` against the step.
+        trial: The trial that Optuna has passed to your objective function.
+        monitor: The log key to report, usually the one that your objective returns. It is reported
+            after each epoch, or with `validation_freq=Every(...)` after each validation, against
+            the step. A key that improves in the opposite direction to the study's is an error.
+
+    Example:
+        >>> import optuna, torch, kerastorch as kt
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> def objective(trial):
+        ...     model = kt.Model(torch.nn.Linear(4, 1))
+        ...     rate = trial.suggest_float("rate", 1e-4, 1e-1, log=True)
+        ...     model.compile("adam", "mse", learning_rate=rate)
+        ...     pruning = OptunaPruning(trial, "val_loss")
+        ...     history = model.fit(
+        ...         x, y, epochs=3, validation_split=0.25, callbacks=[pruning], verbose=0
+        ...     )
+        ...     return history.history["val_loss"][-1]
+        >>> study = optuna.create_study(pruner=optuna.pruners.MedianPruner(n_startup_trials=2))
+        >>> study.optimize(objective, n_trials=4)
     """
 
     changes_logs_or_data = False

@@ -6,7 +6,7 @@ from typing import Any
 
 from kerastorch._base.messages import check_count, check_number
 from kerastorch.callbacks._base import Callback, report, validates_by_clock
-from kerastorch.callbacks._monitor import Monitor, check_monitor
+from kerastorch.callbacks._monitor import Monitor, check_monitor, monitor_args
 from kerastorch.optimizers._groups import set_group_rate
 
 
@@ -20,12 +20,40 @@ def _refuse_scheduler(callback: Callback, unless_it_keeps_changes: bool) -> None
             )
 
 
+@monitor_args
 class ReduceLROnPlateau(Callback):
-    """Multiply every rate by `factor` on the `patience`-th epoch in a row with no improvement.
+    """Reduce the learning rate when a monitored value has stopped improving.
 
-    No rate is cut below `min_lr`. As in Keras, bad epochs count again from the `cooldown`-th after
-    a cut. Beside one of `kerastorch.schedules`, a cut scales the rest of the schedule. Under
-    `validation_freq=Every(...)`, patience and cooldown count validations.
+    It applies to every parameter group of every optimizer. With one of `kerastorch.schedules`, a
+    reduction scales the rest of the schedule. It also works with torch schedulers that start from
+    the current rate, such as `StepLR`. With a scheduler that would undo the reduction, such as
+    `LambdaLR` or one of `optimizers.schedules`, `fit` raises an error before training.
+
+    Args:
+        factor: The number that the rate is multiplied by, between 0 and 1.
+        patience: How many epochs in a row may fail to improve. With `patience=3`, the rate is
+            reduced after the third, which is one epoch sooner than in torch's scheduler of this
+            name. With `validation_freq=Every(...)`, `patience` and `cooldown` count validations
+            instead of epochs.
+        verbose: 1 prints each decision, and 0 nothing.
+        cooldown: How many epochs to wait after a reduction. As in Keras, the last epoch of the
+            cooldown already counts against the patience.
+        min_lr: The rate below which no group is reduced.
+
+    Attributes:
+        best: The best value of `monitor` in this fit, or `None` before the first.
+        wait: How much of the patience is used up.
+        cooldown_counter: How much of the cooldown is left.
+
+    Example:
+        >>> import torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("sgd", "mse", learning_rate=0.1)
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> # No epoch can improve by this much, so the rate is halved after every second one.
+        >>> halve = ReduceLROnPlateau("loss", factor=0.5, patience=2, min_delta=100)
+        >>> model.fit(x, y, epochs=6, callbacks=[halve], verbose=0).history["learning_rate"]
+        [0.1, 0.1, 0.1, 0.05, 0.05, 0.025]
     """
 
     changes_logs_or_data = False
@@ -106,9 +134,26 @@ class ReduceLROnPlateau(Callback):
 
 
 class LearningRateScheduler(Callback):
-    """Set the rate before each epoch to `schedule(epoch, rate)`, or to `schedule(epoch)`.
+    """Set the learning rate before each epoch, from a function of the epoch.
 
-    Epochs count from 0. Several parameter groups keep their proportions.
+    It sets `model.learning_rate`, so several parameter groups keep their proportions. It cannot be
+    combined with a scheduler in `compile`. To change the rate after each update, use one of
+    `kerastorch.schedules` instead.
+
+    Args:
+        schedule: A function that returns the new rate. It is called as `schedule(epoch, rate)`
+            with the current rate, or as `schedule(epoch)` if it takes one argument. Epochs are
+            counted from 0.
+        verbose: 1 prints each new rate, and 0 nothing.
+
+    Example:
+        >>> import torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("sgd", "mse", learning_rate=0.1)
+        >>> decay = LearningRateScheduler(lambda epoch, rate: rate if epoch < 2 else rate / 2)
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> model.fit(x, y, epochs=4, callbacks=[decay], verbose=0).history["learning_rate"]
+        [0.1, 0.1, 0.05, 0.025]
     """
 
     changes_logs_or_data = False

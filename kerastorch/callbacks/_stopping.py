@@ -9,16 +9,48 @@ import torch
 
 from kerastorch._base.messages import check_count
 from kerastorch.callbacks._base import Callback, report, say, validates_by_clock
-from kerastorch.callbacks._monitor import Monitor, check_monitor, ranks_alike
+from kerastorch.callbacks._monitor import Monitor, check_monitor, monitor_args, ranks_alike
 
 
+@monitor_args
 class EarlyStopping(Callback):
-    """Stop on the `patience`-th epoch in a row that does not improve `monitor`.
+    """Stop training when a monitored value has stopped improving.
 
-    `restore_best_weights` puts the best epoch's weights and buffers back when the run ends,
-    whether or not it stopped early. As in Keras, an epoch that improves but does not beat
-    `baseline` uses patience, though it never stops the run itself, and neither does the first.
-    Under `validation_freq=Every(...)`, patience counts validations.
+    Each `fit` resets the callback, so one object can serve several models.
+
+    Args:
+        patience: How many epochs in a row may fail to improve. With `patience=3`, training stops
+            after the third, and with 0 or 1, after the first. Epochs without validation do not
+            count against a `val_` key. With `validation_freq=Every(...)`, patience counts
+            validations instead of epochs.
+        verbose: 1 prints each decision, and 0 nothing.
+        baseline: A value that `monitor` must beat for the patience to be reset. As in Keras, an
+            epoch that improves but does not beat it uses up patience, though that epoch never
+            stops the run itself.
+        restore_best_weights: Whether to restore the weights and buffers of the best epoch when
+            training ends, whether or not it stopped early. A copy of them is kept in CPU memory.
+            Weights that have become NaN or infinite are never chosen, and the optimizer's state is
+            not restored. If the module's structure has changed since the best epoch, as pruning
+            changes it, an error is raised and the last weights stay.
+        start_from_epoch: How many epochs to ignore at the start, for example during a warm-up.
+
+    Attributes:
+        best: The best value of `monitor`, or `None` before the first.
+        best_epoch: The epoch of that value, counted from 0.
+        best_step: With `validation_freq=Every(...)`, the step of that value. Otherwise `None`.
+        stopped_epoch: The epoch in which it stopped the run, counted from 0, or 0 if it did not.
+        wait: How much of the patience is used up.
+
+    Example:
+        >>> import torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("sgd", "mse", learning_rate=0.0)  # So the loss never improves.
+        >>> stop = EarlyStopping("val_loss", patience=3, restore_best_weights=True)
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> model.fit(x, y, epochs=100, validation_split=0.25, callbacks=[stop], verbose=0).epoch
+        [0, 1, 2, 3]
+        >>> stop.best_epoch
+        0
     """
 
     changes_logs_or_data = False
@@ -145,7 +177,23 @@ def _copy_weights(module: torch.nn.Module) -> dict[str, Any]:
 
 
 class TerminateOnNaN(Callback):
-    """Stop after the first batch whose loss is NaN or infinite, or raise if `raise_error`."""
+    """Stop training after the first batch whose loss is NaN or infinite.
+
+    It reads the loss after every batch, which makes the CPU wait for a GPU and can slow training.
+    If a custom `train_step` logs no `loss`, it checks every key that has "loss" in its name.
+
+    Args:
+        raise_error: Whether to raise a `RuntimeError`. By default, `fit` ends the epoch and
+            returns normally.
+
+    Example:
+        >>> import torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("sgd", "mse", learning_rate=1e6)  # Far too high.
+        >>> x, y = torch.randn(640, 4), torch.randn(640, 1)
+        >>> model.fit(x, y, epochs=100, callbacks=[TerminateOnNaN()], verbose=0).epoch
+        [0]
+    """
 
     changes_logs_or_data = False
 

@@ -41,24 +41,50 @@ def _is_due(freq: int | Every, epoch: int) -> bool:
 
 
 class TensorBoard(FileLogger):
-    """Write the logs for `tensorboard --logdir logs`, under the names that Keras uses.
+    """Write the logs as event files for TensorBoard. It needs `pip install tensorboard`.
 
-    `loss` becomes `epoch_loss` in the run `log_dir/train`, and `val_loss` the same tag in
-    `log_dir/validation`, so the two share a chart. Steps are epochs, counted from 0. What is
-    due by an `Every` is written against the fit's steps, as `step_loss` and so on.
+    View them with `tensorboard --logdir logs`. The names are those of Keras: `loss` becomes
+    `epoch_loss` in the run `train`, and `val_loss` gets the same tag in the run `validation`, so
+    the two curves share a chart. They are plotted against the epoch, counted from 0. Whatever is
+    due by an `Every`, including validation, is plotted against the step, as `step_loss` and so on.
+
+    A fit with `initial_epoch` continues the curves. So does a run that `BackupAndRestore` resumes,
+    after the events written since the backup have been removed. With several workers, only worker
+    0 writes, so a sharded model cannot use `histogram_freq`, `embeddings_freq` or `write_graph`.
 
     Args:
-        log_dir: Give each experiment its own. It may be a URL, such as `s3://bucket/run`.
-        histogram_freq: Write a histogram of each parameter every so many epochs. 0 is never.
-        write_graph: Trace the module on its first batch, and write its graph.
-        write_images: Beside each histogram, write the parameter as a grey image.
-        write_steps_per_second: Also write each epoch's batches per second.
-        update_freq: `"batch"`, or a number of batches, also writes `batch_loss` and so on.
-            This and the other two frequencies may be an `Every`.
-        profile_batch: A batch of this `fit`, counted from 1, or the first and the last of several,
-            to trace with `torch.profiler`. 0 is none.
-        embeddings_freq: Write each `Embedding` for the projector every so many epochs. 0 is never.
-        embeddings_metadata: A file with a label for each row, or such files by submodule name.
+        log_dir: The folder for the event files. Give each experiment its own. It may be an fsspec
+            URL, such as `s3://bucket/run`, to which the files are uploaded at each backup, at the
+            end, and in between at most every ten seconds.
+        histogram_freq: How often to write a histogram of each parameter: a number of epochs or an
+            `Every`. 0 writes none.
+        write_graph: Whether to trace the module on its first batch and write its graph. Unlike in
+            Keras this is off by default, because tracing runs `forward` again. If the module
+            cannot be traced, you get a `TrackerWarning` and training continues.
+        write_images: Whether to write each parameter as a grey image along with its histogram.
+        write_steps_per_second: Whether to write each epoch's training batches per second, as
+            `epoch_steps_per_second`.
+        update_freq: How often to write the running means and the learning rate within an epoch.
+            `"epoch"` writes none. `"batch"` or a number of batches writes `batch_loss` and so on,
+            against the batches trained since `compile`. An `Every` writes `step_loss` and so on.
+        profile_batch: The batch to trace with `torch.profiler`, counted from 1 in this fit, or a
+            pair with the first and the last batch. 0 traces none. The trace is written to
+            `train/*.pt.trace.json`, which Perfetto can open.
+        embeddings_freq: How often to write each `Embedding` for TensorBoard's projector: a number
+            of epochs or an `Every`. 0 writes none.
+        embeddings_metadata: The path of a file with one label a line for the embedding's rows, or
+            a dict of such paths by submodule name.
+
+    Example:
+        >>> import os, tempfile, torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("adam", "mse")
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     board = TensorBoard(folder, histogram_freq=1)
+        ...     history = model.fit(x, y, validation_split=0.25, callbacks=[board], verbose=0)
+        ...     print(sorted(os.listdir(folder)))
+        ['train', 'validation']
     """
 
     changes_logs_or_data = False

@@ -9,15 +9,36 @@ from kerastorch.callbacks._base import Callback
 
 
 class TimeLimit(Callback):
-    """Pause the run once so much time has passed since this object was made.
+    """Pause the run before a job's time runs out, so that the next job can continue it.
 
-    The step under way ends, `BackupAndRestore` writes a backup, and `fit` returns with
-    `history.paused` true. The same script then goes on from there. Leave a margin for one step,
-    one validation and one backup.
+    The time is counted from when this object is created, so create it at the top of the script. It
+    needs a `BackupAndRestore` among the callbacks. When the time is up, the current step finishes,
+    a backup is written, and `fit` returns with `history.paused` set to `True`. `on_train_end` is
+    not called, so `EarlyStopping` does not restore the best weights yet. End the script there, and
+    run it again to continue.
+
+    Leave a margin for one step, one validation and one backup. With several workers, the limit may
+    be noticed up to 32 steps late.
+
+    Args:
+        hours: The hours allowed. The three arguments are added together.
+        minutes: The minutes allowed.
+        seconds: The seconds allowed.
+
+    Attributes:
+        limit: The total time allowed, in seconds.
 
     Example:
-        >>> TimeLimit(hours=3, minutes=50).limit
-        13800
+        >>> import tempfile, torch, kerastorch as kt
+        >>> limit = TimeLimit(seconds=0.001)  # For a four-hour job: TimeLimit(hours=3.9)
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("adam", "mse")
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     backup = kt.callbacks.BackupAndRestore(folder)
+        ...     history = model.fit(x, y, epochs=100, callbacks=[backup, limit], verbose=0)
+        >>> history.paused
+        True
     """
 
     changes_logs_or_data = False

@@ -14,11 +14,40 @@ _ADVICE = {
 
 
 class Timing(Callback):
-    """Log `data_seconds`, `step_seconds`, `validation_seconds` and `callback_seconds`.
+    """Measure how a fit's time is divided between data loading, steps, validation and callbacks.
 
-    They cover the epoch so far, and are in the logs of each epoch and each validation. `totals`
-    has the sums over the fit, and `bottleneck` names the largest. With `verbose`, it says so when
-    the fit ends. On an accelerator it waits for the device at each batch, which slows the run.
+    It adds `data_seconds`, `step_seconds`, `validation_seconds` and `callback_seconds` to the logs
+    of each epoch and each validation. They cover the epoch up to that point. The largest share
+    tells you what to change:
+
+    - `"data"`: Load in parallel, with `loader_options={"num_workers": 4, "persistent_workers":
+      True}`. Decode, resize and tokenize once, before the run. Copy the files to a local disk, or
+      pass arrays if the data fits in memory.
+    - `"step"`: Nothing is holding the training up. For faster steps, try the `precision` and
+      `jit_compile` arguments of `compile`.
+    - `"validation"`: Validate less often, or set `validation_steps` or a larger
+      `validation_batch_size`.
+    - `"callback"`: Save and log less often.
+
+    One-time costs, such as importing a tracker, are included, so judge a short run by its later
+    epochs. On an accelerator, it waits for the device at each batch, which slows the run.
+
+    Args:
+        verbose: 1 prints the `summary` when the fit ends, and 0 nothing.
+
+    Attributes:
+        totals: The seconds of the whole fit, under `"data"`, `"step"`, `"validation"` and
+            `"callback"`.
+
+    Example:
+        >>> import torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("adam", "mse")
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
+        >>> timing = Timing(verbose=0)
+        >>> history = model.fit(x, y, epochs=2, callbacks=[timing], verbose=0)
+        >>> list(timing.totals)
+        ['data', 'step', 'validation', 'callback']
     """
 
     changes_logs_or_data = False
@@ -30,7 +59,7 @@ class Timing(Callback):
 
     @property
     def bottleneck(self) -> str | None:
-        """One of "data", "step", "validation" and "callback", or `None` before any epoch."""
+        """The key of the largest value in `totals`, or `None` if nothing has been timed yet."""
         return max(self.totals, key=self.totals.__getitem__, default=None)
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -58,7 +87,7 @@ class Timing(Callback):
             say(self.model, self.summary())
 
     def summary(self) -> str:
-        """Return each use's share of the time, and what to do about the largest."""
+        """Return a line of text with each part's share of the time, and advice on the largest."""
         if self.bottleneck is None:
             return "Nothing has been timed yet."
         whole = sum(self.totals.values())

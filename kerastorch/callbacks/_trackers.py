@@ -14,7 +14,7 @@ from typing import Any
 from kerastorch._base.messages import check_number
 from kerastorch.callbacks._base import ModelLike
 from kerastorch.callbacks._display import is_interactive
-from kerastorch.callbacks._logger import LogFrequency, Logger, Status
+from kerastorch.callbacks._logger import LogFrequency, Logger, Status, logger_args
 from kerastorch.callbacks._mlflow_run import MLflowRun
 from kerastorch.callbacks._outbox import Entry, Outbox, RemoteRun, open_within
 from kerastorch.callbacks._settings import plain
@@ -118,20 +118,33 @@ class RemoteLogger(Logger):
         raise NotImplementedError
 
 
+@logger_args
 class MLflow(RemoteLogger):
-    """Log to the active MLflow run or that of `MLFLOW_RUN_ID`, and else to a new one.
+    """Log the settings and the logs of a fit to MLflow. It needs `pip install mlflow`.
 
-    A run that it has started goes on after a resume, and is "SCHEDULED" while it is paused.
-    Training never waits for the server.
+    If you have started a run yourself, it logs to that run and leaves it open. Otherwise it uses
+    the run in the environment variable `MLFLOW_RUN_ID`, or starts a new one. When
+    `BackupAndRestore` resumes the fit, the same run continues and no step is repeated. While the
+    fit is paused, a run that it started has the status `SCHEDULED`. Fits that overlap in one
+    process get a run each.
+
+    A second `fit` in one run continues from the last step, and logs a setting that has changed
+    under a name such as `learning_rate.from_step_500`. Characters that MLflow does not allow in a
+    name are replaced, so `mAP@0.5` becomes `mAP_0.5`. See `Logger` for what is sent, and when.
+
+    A background thread does the sending, so training never waits for the server. If the server
+    goes down, the latest 100,000 entries are kept, in backups too, and sent when it is back.
 
     Args:
-        experiment_name: It is created if need be. By default, the one that MLflow is set to.
-        run_name: By default, MLflow makes one up.
-        tracking_uri: By default, the one that MLflow is set to.
-        tags: Set on the run.
-        log_freq: An `Every` or a number of steps, at which to send the running means too.
-        settings: Your own, to log beside those of the model and the fit.
-        timeout: Seconds to wait for the run to open, and at the end for the last logs to arrive.
+        experiment_name: The experiment of a new run, which is created if it does not exist. By
+            default, MLflow's current experiment.
+        run_name: The name of a new run. By default, MLflow generates one.
+        tracking_uri: The address of the tracking server or store. By default, MLflow's current one.
+        tags: Tags to set on the run.
+
+    Example:
+        >>> tracker = MLflow("my-experiment", log_freq=50, settings={"dataset": "v2"})
+        >>> callbacks = [tracker]  # For model.fit(..., callbacks=callbacks).
     """
 
     changes_logs_or_data = False
@@ -172,18 +185,30 @@ class MLflow(RemoteLogger):
         return run
 
 
+@logger_args
 class WandB(RemoteLogger):
-    """Log to the active Weights & Biases run if there is one, and else to a new one.
+    """Log the settings and the logs of a fit to Weights & Biases. It needs `pip install wandb`.
 
-    Values are drawn against `fit/step`, so W&B's own step is left to you. Training never waits
-    for the server.
+    If you have called `wandb.init` yourself, it logs to that run and leaves it open. Otherwise it
+    starts a new run, which continues when `BackupAndRestore` resumes the fit. Fits that overlap in
+    one process get a run each. In offline mode, each job writes its own folder under the same run
+    id, and after a crash two folders may both hold the steps since the last backup.
+
+    Values are plotted against `fit/step`, so W&B's own step counter remains yours to use. A second
+    `fit` in one run continues from the last step, and logs a setting that has changed under a name
+    such as `learning_rate.from_step_500`. See `Logger` for what is sent, and when.
+
+    A background thread does the sending, so training never waits for the server. `timeout` also
+    limits W&B's upload of your artifacts at the end, and `wandb sync` sends whatever is left.
 
     Args:
-        project: That of a new run.
-        log_freq: An `Every` or a number of steps, at which to send the running means too.
-        settings: Your own, to log beside those of the model and the fit.
-        timeout: Seconds to wait for the run to open, and at the end for the last logs to arrive.
-        options: They go to `wandb.init`, as `name`, `mode` and `dir` do.
+        project: The project of a new run.
+        **options: Further arguments for `wandb.init`, such as `name`, `mode` and `dir`. They are an
+            error if a run is already active.
+
+    Example:
+        >>> tracker = WandB("my-project", log_freq=50, mode="offline")
+        >>> callbacks = [tracker]  # For model.fit(..., callbacks=callbacks).
     """
 
     changes_logs_or_data = False
