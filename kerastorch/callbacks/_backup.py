@@ -224,8 +224,8 @@ class BackupAndRestore(Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._counts_batches():
-            self._due |= self.fit_state.total_batches % self.save_freq == 0  # type:
-            ignore[operator] if self._due:
+            self._due |= self.fit_state.total_batches % self.save_freq == 0  # type: ignore[operator]
+            if self._due:
                 self._back_up_soon()
 
     def _back_up_soon(self) -> None:

@@ -220,8 +220,7 @@ class ModelCheckpoint(Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches_seen += 1
-        if self._counts_batches() and self._batches_seen % self.save_freq == 0:  # type:
-        ignore[operator]
+        if self._counts_batches() and self._batches_seen % self.save_freq == 0:  # type: ignore[operator]
             rate = self.model.learning_rate
             self._save(self.fit_state.epoch, batch + 1, {**logs, "learning_rate": rate})
 
