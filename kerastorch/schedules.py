@@ -1,9 +1,28 @@
-"""Learning-rate schedules that fit themselves to the run: `compile(scheduler=WarmupCosine())`.
+"""Learning-rate schedules that adapt to the length of the run.
 
-A schedule gives a factor that multiplies each parameter group's own rate. A step is one optimizer
-update, or one epoch under `scheduler_interval="epoch"`. A length may be a number of steps (an
-int) or a share of the run (a float below 1). The run's length comes from `fit`, unless
-`total_steps` is given.
+Pass one to `compile` as `scheduler`. It gives a factor that multiplies the rate of each parameter
+group, so `learning_rate` is the peak of the curve. Keras's schedules, which give the rate itself,
+are in `kerastorch.optimizers.schedules`.
+
+Example:
+    >>> import torch, kerastorch as kt
+    >>> model = kt.Model(torch.nn.Linear(4, 1))
+    >>> model.compile("adamw", "mse", learning_rate=0.01, scheduler=WarmupLinear(warmup=2))
+    >>> x, y = torch.randn(32, 4), torch.randn(32, 1)  # One update in each epoch.
+    >>> model.fit(x, y, epochs=6, verbose=0).history["learning_rate"]
+    [0.005, 0.01, 0.01, 0.0075, 0.005, 0.0025]
+
+A step is one optimizer update, or one epoch with `scheduler_interval="epoch"`. A length such as
+`warmup` is a number of steps if it is an integer, and a fraction of the run if it is a float below
+1. A schedule learns the length of the run from `fit`, unless you give it `total_steps`.
+
+Each `fit` starts the curve again, unless it resumes from a backup or has an `initial_epoch`. To
+spread one curve over several fits, give the schedule `total_steps`, and give each later fit its
+`initial_epoch`.
+
+You can still set `model.learning_rate`. In a callback, or between fits that share one curve, the
+next update uses your rate and the rest of the curve is scaled to match. Between any other two fits,
+your rate becomes the new peak.
 """
 
 import functools
@@ -13,6 +32,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from kerastorch._base.docstrings import SharedArgs
 from kerastorch._base.messages import check_count, check_number
 from kerastorch._base.missing_names import explain_missing as _explain_missing
 
@@ -35,6 +55,13 @@ _KERAS_NAMES = (
     "PolynomialDecay"
 )
 _Class = TypeVar("_Class", bound=type[Any])
+_schedule_args = SharedArgs("""
+    warmup: How long the rate takes to reach its peak, as a number of steps (an integer) or a
+        fraction of the run (a float below 1).
+    final_factor: The rate at the end of the run, as a fraction of the peak.
+    total_steps: The length of the run in steps. By default, `fit` works it out. Pass it for
+        `train_on_batch`, for a stream of unknown length, or for a curve that spans several fits.
+""")
 
 if not TYPE_CHECKING:  # Or a type checker would accept every name.
     __getattr__ = _explain_missing(__name__, {_KERAS_NAMES: _KERAS})
@@ -77,9 +104,22 @@ def _cosine(start: float, end: float, done: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * min(done, 1))) / 2
 
 
+@_schedule_args
 @dataclass
 class Schedule:
-    """The base class. A subclass writes `factor`."""
+    """The base class of schedules that scale the learning rate. To write one, override `factor`.
+
+    Example:
+        >>> class HalveAtMidpoint(Schedule):
+        ...     def factor(self, step, total):
+        ...         return 1.0 if step < total / 2 else 0.5
+        >>> import torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("sgd", "mse", learning_rate=0.1, scheduler=HalveAtMidpoint())
+        >>> x, y = torch.randn(32, 4), torch.randn(32, 1)
+        >>> model.fit(x, y, epochs=4, verbose=0).history["learning_rate"]
+        [0.1, 0.1, 0.05, 0.05]
+    """
 
     total_steps: int | None = field(default=None, kw_only=True)
 
@@ -87,9 +127,12 @@ class Schedule:
         check_count("total_steps", self.total_steps, optional=True)
 
     def factor(self, step: int, total: int | None) -> float:
-        """Return what the rate is multiplied by at `step`, counted from 0, of `total`.
+        """Return the number by which the learning rate is multiplied at a step.
 
-        `total` is `None` where the data has no length.
+        Args:
+            step: The index of the step, counted from 0. After the last update, it equals `total`.
+            total: The number of steps in the run, or `None` if that is unknown, as for a stream
+                without a length or for `train_on_batch`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define factor(step, total).")
 
@@ -128,33 +171,49 @@ class _WarmupThenDecay(Schedule):
         return 1 + (self.final_factor - 1) * done
 
 
+@_schedule_args
 @_on_wrong_arguments(_KERAS)
 @dataclass
 class WarmupCosine(_WarmupThenDecay):
-    """Rise linearly over `warmup`, then fall along half a cosine to `final_factor`.
+    """Raise the learning rate linearly to its peak, then lower it along half a cosine.
 
     Example:
-        >>> [round(WarmupCosine(warmup=2).factor(step, 4), 2) for step in range(4)]
-        [0.5, 1.0, 1.0, 0.5]
+        >>> [round(WarmupCosine(warmup=2).factor(step, 6), 2) for step in range(6)]
+        [0.5, 1.0, 1.0, 0.85, 0.5, 0.15]
     """
 
     _curved = True
 
 
+@_schedule_args
 @_on_wrong_arguments(_KERAS)
 @dataclass
 class WarmupLinear(_WarmupThenDecay):
-    """Rise linearly over `warmup`, then fall linearly to `final_factor`."""
+    """Raise the learning rate linearly to its peak, then lower it linearly.
+
+    Example:
+        >>> [WarmupLinear(warmup=2).factor(step, 6) for step in range(6)]
+        [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]
+    """
 
     _curved = False
 
 
+@_schedule_args
 @_on_wrong_arguments(_KERAS)
 @dataclass
 class OneCycle(Schedule):
-    """Rise from `start_factor` to the full rate over `warmup`, then fall to `final_factor`.
+    """The one-cycle policy, which raises the learning rate and then lowers it, along cosines.
 
-    The defaults give the rates of torch's `OneCycleLR`. Momentum is left alone.
+    The defaults give the same rates as `torch.optim.lr_scheduler.OneCycleLR`, with `learning_rate`
+    as its `max_lr`. Unlike that scheduler, it does not change the momentum.
+
+    Args:
+        start_factor: The rate of the first step, as a fraction of the peak.
+
+    Example:
+        >>> [round(OneCycle().factor(step, 10), 2) for step in (0, 1, 2, 5, 9)]
+        [0.04, 0.52, 1.0, 0.61, 0.0]
     """
 
     warmup: float = 0.3
@@ -175,10 +234,21 @@ class OneCycle(Schedule):
         return _cosine(1, self.final_factor, (step - peak) / max(total - 1 - peak, 1e-9))
 
 
+@_schedule_args
 @_on_wrong_arguments(_KERAS)
 @dataclass
 class StepDecay(Schedule):
-    """Multiply the rate by `decay_rate` after every `decay_steps`."""
+    """Multiply the learning rate by a constant factor at regular intervals.
+
+    Args:
+        decay_steps: The interval, as a number of steps (an integer) or a fraction of the run (a
+            float below 1).
+        decay_rate: The factor, above 0 and at most 1.
+
+    Example:
+        >>> [StepDecay(decay_steps=2, decay_rate=0.5).factor(step, 6) for step in range(6)]
+        [1.0, 1.0, 0.5, 0.5, 0.25, 0.25]
+    """
 
     decay_steps: float
     decay_rate: float = 0.1
@@ -192,10 +262,24 @@ class StepDecay(Schedule):
         return self.decay_rate ** (step // max(1, self._steps(self.decay_steps, total)))
 
 
+@_schedule_args
 @_on_wrong_arguments(_KERAS)
 @dataclass
 class ExponentialDecay(Schedule):
-    """Shrink the rate smoothly, by `decay_rate` over each `decay_steps` or else over the run."""
+    """Lower the learning rate smoothly, by the same factor at each step.
+
+    Keras's class of this name, whose first argument is the rate, is in `optimizers.schedules`.
+
+    Args:
+        decay_steps: The length over which the rate is multiplied by `decay_rate`, as a number of
+            steps (an integer) or a fraction of the run (a float below 1). By default, the whole
+            run.
+        decay_rate: The factor by which the rate shrinks over that length, above 0 and at most 1.
+
+    Example:
+        >>> [ExponentialDecay(decay_rate=0.25).factor(step, 100) for step in (0, 50, 100)]
+        [1.0, 0.5, 0.25]
+    """
 
     decay_steps: float | None = None
     decay_rate: float = 0.1
@@ -211,10 +295,19 @@ class ExponentialDecay(Schedule):
         return float(self.decay_rate ** (step / max(1, self._steps(length, total))))
 
 
+@_schedule_args
 @_on_wrong_arguments(_KERAS)
 @dataclass
 class Noam(Schedule):
-    """Rise linearly to the full rate over `warmup`, then fall as the step's inverse square root."""
+    """The Transformer's schedule, a linear warm-up followed by inverse square root decay.
+
+    The peak is `learning_rate` itself, with no scaling by the model's width. If `warmup` is an
+    integer, the length of the run does not matter, so it also suits an endless stream.
+
+    Example:
+        >>> [Noam(warmup=4).factor(step, None) for step in (0, 1, 3, 15)]
+        [0.25, 0.5, 1.0, 0.5]
+    """
 
     warmup: float = 4000
 

@@ -109,8 +109,15 @@ class BackupAndRestore(Callback):
     - Each callback takes the state of the one that had its class, file and `monitor`. With a new
       `monitor` or `mode`, it starts without a best score. If `EarlyStopping` had ended the run,
       more `patience`, a smaller `min_delta` or another `monitor` lets it continue.
+    - A new release of torch or of another library does not prevent resuming. Layers are then
+      compared only by their class and shape.
     - If training itself changes the layers, as pruning does, the backup gives a `FileWarning`.
       Resume by calling `fit` on `load_model(path_of_the_backup)`.
+
+    **A script with several fits.** Give each its own `backup_dir`, and pass
+    `delete_checkpoint=False`. End the script if a fit returns with `history.paused`, because the
+    next one would back up half-trained weights, and is refused. The backup folder also keeps a copy
+    of a fit's best checkpoint, and puts it back if an earlier fit has taken that file's name.
 
     **How data is compared.** Arrays are compared by their values, and very large ones by a sample
     of rows. A `Dataset` is compared by its length, its `targets` and the repeatable parts of 32

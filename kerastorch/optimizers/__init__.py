@@ -1,4 +1,37 @@
-"""Keras's optimizers: its arguments and defaults, over torch's classes."""
+"""Optimizers with the arguments and defaults of Keras's, built on those of torch.
+
+Pass one to `compile`, which builds the matching torch optimizer for the module's parameters and
+stores it as `model.optimizer`. A name such as `compile("adam")` gives torch's class with torch's
+defaults instead. From the same initial weights, training closely follows Keras's, and each class
+notes where its arithmetic differs. Keras's learning-rate schedules are in
+`kerastorch.optimizers.schedules`.
+
+Example:
+    >>> import torch, kerastorch as kt
+    >>> model = kt.Model(torch.nn.Linear(8, 2))
+    >>> rate = kt.optimizers.schedules.CosineDecay(1e-2, decay_steps=100)
+    >>> optimizer = kt.optimizers.Adam(rate, weight_decay=1e-2, clipnorm=1.0)
+    >>> model.compile(optimizer, "cross_entropy")
+    >>> isinstance(model.optimizer, torch.optim.Adam)
+    True
+
+**Sparse embeddings.** An embedding with `sparse=True` has sparse gradients, which most optimizers
+cannot use. `"sgd"` and `"adagrad"` can, without weight decay. For Adam, give each submodule its own
+optimizer, as in `compile({"embedding": "sparseadam", "head": "adam"})`. Any other combination
+raises an error before the first update, which shows that dict for your module.
+
+**Other libraries.** `compile` also takes their optimizers and schedulers:
+
+- A Hugging Face scheduler, such as that of `get_linear_schedule_with_warmup`, is stepped after each
+  update.
+- A timm scheduler is stepped after each epoch or each update, as its `t_in_epochs` says.
+- The `lr_scale` that timm's `layer_decay` gives to parameter groups is applied with any scheduler,
+  or with none. Groups whose rates already differ are left alone, except by timm's and Keras's
+  schedules.
+- A schedule-free optimizer has its `train()` and `eval()` called at the right times, so callbacks,
+  validation, `predict` and saved files see the averaged weights. BatchNorm still gathers its
+  statistics at the training weights, and a thread that predicts during `fit` may see those weights.
+"""
 
 from typing import TYPE_CHECKING
 

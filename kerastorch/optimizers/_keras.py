@@ -9,11 +9,29 @@ from torch import nn, optim
 
 from kerastorch.optimizers._groups import split
 from kerastorch.optimizers._muon import MuonWithAdamW, check_sized, embeddings_of
-from kerastorch.optimizers._recipe import Decay, Optimizer, Rate
+from kerastorch.optimizers._recipe import Decay, Optimizer, Rate, optimizer_args
 
 
+@optimizer_args
 class SGD(Optimizer):
-    """Gradient descent, with momentum if you ask for it."""
+    """Stochastic gradient descent, with optional momentum. It builds `torch.optim.SGD`.
+
+    With momentum, a change of the learning rate scales the whole velocity at once, whereas in Keras
+    it takes effect gradually. With both momentum and `weight_decay`, the update is not compiled by
+    `jit_compile`.
+
+    Args:
+        momentum: The share of the previous velocity that is kept in each update, such as 0.9. 0 is
+            plain gradient descent.
+        nesterov: Whether to use Nesterov momentum.
+
+    Example:
+        >>> import torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile(SGD(0.1, momentum=0.9), "mse")
+        >>> model.learning_rate
+        0.1
+    """
 
     _kind = optim.SGD
 
@@ -36,8 +54,21 @@ class SGD(Optimizer):
         return not self.momentum
 
 
+@optimizer_args
 class RMSprop(Optimizer):
-    """Divides each gradient by the root of a running mean of its square."""
+    """RMSprop, which divides each gradient by the root of a moving average of its square.
+
+    It builds `torch.optim.RMSprop`, which adds `epsilon` after taking the root. Keras adds it
+    before, and so takes smaller steps where gradients are below about 0.001. With momentum, a
+    change of the learning rate acts at once, as for `SGD`. With `weight_decay`, the update is not
+    compiled by `jit_compile`.
+
+    Args:
+        rho: The decay rate of the moving average. Torch calls it `alpha`.
+        momentum: The share of the previous velocity that is kept in each update.
+        centered: Whether to divide by an estimate of the gradient's standard deviation, instead of
+            its root mean square.
+    """
 
     _kind = optim.RMSprop
 
@@ -59,12 +90,20 @@ class RMSprop(Optimizer):
         return {"alpha": self.rho, "eps": self.epsilon, **same}
 
 
+@optimizer_args
 class Adam(Optimizer):
-    """Adam.
+    """Adam, which scales each step by moving averages of the gradient and of its square.
+
+    It builds `torch.optim.Adam`, which adds `epsilon` after the bias correction. Keras adds it
+    before, and so takes smaller first steps where gradients are about as small as `epsilon`.
 
     Example:
-        >>> Adam(3e-4, clipnorm=1.0).learning_rate
-        0.0003
+        >>> import torch, kerastorch as kt
+        >>> net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+        >>> model = kt.Model(net)
+        >>> model.compile(Adam({"0.*": 1e-4, "*": 1e-3}, global_clipnorm=1.0), "mse")
+        >>> [group["lr"] for group in model.optimizer.param_groups]
+        [0.0001, 0.001]
     """
 
     _kind: ClassVar[type[optim.Optimizer]] = optim.Adam
@@ -90,8 +129,22 @@ class Adam(Optimizer):
         return True
 
 
+@optimizer_args
 class AdamW(Adam):
-    """Adam, with a weight decay of 0.004 unless you give another."""
+    """Adam with decoupled weight decay. It builds `torch.optim.AdamW`.
+
+    It differs from `Adam` only in the order of its arguments and in the default of `weight_decay`.
+    That is Keras's 0.004, whereas `compile("adamw")` has torch's 0.01.
+
+    Example:
+        >>> import torch, kerastorch as kt
+        >>> net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8))
+        >>> model = kt.Model(net)
+        >>> decay = {"*.bias": 0.0, torch.nn.LayerNorm: 0.0, "*": 0.05}
+        >>> model.compile(AdamW(3e-4, weight_decay=decay), "mse")
+        >>> [group["weight_decay"] for group in model.optimizer.param_groups]
+        [0.0, 0.0, 0.05]
+    """
 
     _kind = optim.AdamW
 
@@ -129,14 +182,25 @@ def _moments(recipe: Adam | _WithMoments) -> dict[str, Any]:
     return {"betas": (float(recipe.beta_1), float(recipe.beta_2)), "eps": recipe.epsilon}
 
 
+@optimizer_args
 class Adamax(_WithMoments):
-    """Adam, with a running maximum in place of the mean square."""
+    """A variant of Adam that divides by a decaying maximum of the gradient's magnitude.
+
+    It builds `torch.optim.Adamax`.
+
+    Args:
+        beta_2: The decay rate of that maximum.
+    """
 
     _kind = optim.Adamax
 
 
+@optimizer_args
 class Nadam(_WithMoments):
-    """Adam with Nesterov's momentum."""
+    """Adam with Nesterov momentum.
+
+    It builds `torch.optim.NAdam`, with Keras's schedule for the momentum.
+    """
 
     _kind = optim.NAdam
 
@@ -148,8 +212,16 @@ class Nadam(_WithMoments):
         return True
 
 
+@optimizer_args
 class Adagrad(Optimizer):
-    """Divides each gradient by the root of the sum of its squares so far."""
+    """Adagrad, which divides each gradient by the root of the sum of its squares so far.
+
+    It builds `torch.optim.Adagrad`. Lazy layers must have their sizes before `compile`, so call
+    `predict` on one sample first.
+
+    Args:
+        initial_accumulator_value: The value at which each sum of squares starts.
+    """
 
     _kind = optim.Adagrad
 
@@ -172,8 +244,16 @@ class Adagrad(Optimizer):
         }
 
 
+@optimizer_args
 class Adadelta(Optimizer):
-    """Scales each step by the ratio of recent steps to recent gradients."""
+    """Adadelta, which scales each gradient by the ratio of recent updates to recent gradients.
+
+    It builds `torch.optim.Adadelta`. The default rate is Keras's 0.001. For the algorithm as it was
+    published, and as torch runs it by default, pass `learning_rate=1.0`.
+
+    Args:
+        rho: The decay rate of the moving averages of the squared gradients and updates.
+    """
 
     _kind = optim.Adadelta
 
@@ -192,8 +272,23 @@ class Adadelta(Optimizer):
         return {"rho": self.rho, "eps": self.epsilon}
 
 
+@optimizer_args
 class Adafactor(Optimizer):
-    """Keeps a matrix's mean squares by row and by column only, to save memory."""
+    """Adafactor, which saves memory by tracking a matrix's squared gradients per row and column.
+
+    It builds `torch.optim.Adafactor`. Each step is proportional to the parameter's root mean
+    square, and to the smaller of `learning_rate` and `1 / sqrt(step)`.
+
+    Args:
+        beta_2_decay: The exponent in the decay rate of the moving averages, which is
+            `1 - step ** beta_2_decay`.
+        epsilon_1: A small number that keeps the denominator away from zero.
+        epsilon_2: The least value used for a parameter's root mean square, so that a parameter
+            which starts at zero still moves.
+        clip_threshold: The largest root mean square that an update may have before it is scaled by
+            the step size.
+        relative_step: It must be `True`, since torch's class has no other mode.
+    """
 
     _kind = optim.Adafactor
 
@@ -222,10 +317,46 @@ class Adafactor(Optimizer):
         return {"beta2_decay": self.beta_2_decay, "eps": epsilons, "d": self.clip_threshold}
 
 
+@optimizer_args
 class Muon(Optimizer):
-    """Muon for the matrices, and AdamW for other shapes, embeddings and `exclude_layers`.
+    """Muon for the weight matrices, and AdamW for all other parameters.
 
-    `exclude_layers` holds regular expressions, which are looked for in the parameters' names.
+    Muon replaces each matrix's momentum with the nearest orthogonal matrix, approximately, before
+    applying it. Parameters that do not have exactly two dimensions get AdamW, and by default so do
+    embeddings. The output layer usually should too, so name it in `exclude_layers`.
+
+    It builds a `MuonWithAdamW`. Torch orthogonalizes in bfloat16, whereas Keras uses the dtype of
+    the weights. Lazy layers must have their sizes before `compile`.
+
+    Args:
+        adam_beta_1: AdamW's decay rate for the moving average of the gradient.
+        adam_beta_2: AdamW's decay rate for the moving average of the squared gradient.
+        adam_weight_decay: The weight decay of the parameters that get AdamW.
+        epsilon: A small number that keeps AdamW's denominator away from zero.
+        weight_decay: The weight decay of the matrices that get Muon. A dict by pattern, as for
+            `learning_rate`, applies to every parameter that it matches.
+        exclude_layers: Regular expressions. A parameter gets AdamW if one of them occurs in its
+            name in `named_parameters()`. One that matches nothing is an error.
+        exclude_embeddings: Whether `Embedding` and `EmbeddingBag` layers get AdamW.
+        muon_a: The first coefficient of the Newton-Schulz iteration that orthogonalizes.
+        muon_b: The second coefficient of that iteration.
+        muon_c: The third coefficient of that iteration.
+        adam_lr_ratio: AdamW's learning rate, as a multiple of `learning_rate`. It cannot be
+            combined with a dict of rates.
+        momentum: Muon's momentum.
+        ns_steps: The number of Newton-Schulz iterations.
+        nesterov: Whether Muon uses Nesterov momentum.
+        rms_rate: The factor that matches the size of Muon's updates to AdamW's. It must be 0.2, the
+            only value that torch has.
+
+    Example:
+        >>> import torch, kerastorch as kt
+        >>> net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+        >>> model = kt.Model(net)
+        >>> model.compile(Muon(exclude_layers=["^2"]), "mse")
+        >>> muon = [group for group in model.optimizer.param_groups if group["use_muon"]]
+        >>> [parameter.shape for group in muon for parameter in group["params"]]
+        [torch.Size([8, 4])]
     """
 
     _kind = MuonWithAdamW

@@ -12,10 +12,30 @@ from kerastorch.optimizers._groups import as_groups, split
 
 
 class MuonWithAdamW(Optimizer):
-    """Torch's `Muon` for matrices, and its `AdamW` for the rest, as one optimizer.
+    """A torch optimizer that uses `torch.optim.Muon` for matrices and AdamW for the rest.
 
-    A group with `"use_muon": False` gets AdamW whatever its shapes. `options` go to Muon, and
-    `adamw_options` to AdamW. Both get `lr`, and `weight_decay` if it is given.
+    Torch's Muon accepts only parameters with two dimensions, so it cannot train a whole network.
+    `compile("muon")` builds this class, with AdamW for biases, norms, convolutions, embeddings and
+    the last of several `Linear` layers. A network that has only matrices gets torch's Muon alone.
+    To divide the parameters differently, build it yourself and pass it to `compile`.
+
+    Args:
+        params: Parameters, or parameter groups. Those with two dimensions get Muon, unless their
+            group has `"use_muon": False`. All others get AdamW.
+        lr: The learning rate of both.
+        weight_decay: The weight decay of both. By default, each has torch's default.
+        adamw_options: Further arguments for `torch.optim.AdamW`, which may override the two above.
+            With `compile("muon")`, pass them as `optimizer_options={"adamw_options": {...}}`.
+        **options: Further arguments for `torch.optim.Muon`.
+
+    Example:
+        >>> from torch import nn
+        >>> body, head = nn.Linear(4, 8, bias=False), nn.Linear(8, 2, bias=False)
+        >>> groups = [{"params": body.parameters()}]
+        >>> groups += [{"params": head.parameters(), "use_muon": False}]
+        >>> optimizer = MuonWithAdamW(groups, lr=0.02, adamw_options={"lr": 3e-4})
+        >>> [(group["use_muon"], group["lr"]) for group in optimizer.param_groups]
+        [(True, 0.02), (False, 0.0003)]
     """
 
     def __init__(
@@ -41,6 +61,15 @@ class MuonWithAdamW(Optimizer):
         super().__init__(filled, {"lr": lr})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update all the parameters once.
+
+        Args:
+            closure: A function that computes the loss and its gradients, as for any torch
+                optimizer.
+
+        Returns:
+            What `closure` returned, or `None`.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:

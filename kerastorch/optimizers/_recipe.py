@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from kerastorch._base.docstrings import SharedArgs
 from kerastorch._base.messages import check_count, check_number, suggest
 from kerastorch._base.missing_names import LeftOut
 from kerastorch.optimizers._groups import DECAY, as_groups, split, sync_rate
@@ -36,13 +37,47 @@ _BESIDE: "weakref.WeakKeyDictionary[torch.optim.Optimizer, dict[str, Any]]" = (
     weakref.WeakKeyDictionary()
 )
 
+optimizer_args = SharedArgs("""
+    learning_rate: A number, one of `optimizers.schedules`, or a dict of rates such as
+        `{"backbone.*": 1e-5, "*": 1e-3}`. A key is a glob pattern of parameter names, a module
+        class or a tuple of classes. Each parameter takes the first key that matches it, and `"*"`
+        takes the rest. Without `"*"`, the rest get the default of torch's class.
+    weight_decay: Decoupled weight decay, as in AdamW. Each update shrinks a weight by the
+        fraction `learning_rate * weight_decay`, independently of its gradient. It is a number, or
+        a dict by pattern as for `learning_rate`, where a parameter that no key matches gets none.
+    beta_1: The decay rate of the moving average of the gradient.
+    beta_2: The decay rate of the moving average of the squared gradient.
+    epsilon: A small number that keeps the denominator away from zero.
+    amsgrad: Whether to use AMSGrad, which divides by the largest average of the squared gradient
+        so far.
+    **common: Options that all these optimizers take. The first four are also arguments of
+        `compile`, and a model's optimizers must agree on them.
 
+        - `clipnorm` limits the norm of each parameter's gradient.
+        - `global_clipnorm` limits the norm of all the gradients together.
+        - `clipvalue` limits the absolute value of each element of the gradients.
+        - `gradient_accumulation_steps` is the number of batches in each update. Unlike in Keras,
+          batches are weighted by their size, and the end of an epoch completes an update.
+        - `name` is accepted for compatibility with Keras, and has no effect.
+
+        Keras's `use_ema` and `loss_scale_factor` are refused. Use the `WeightAveraging` callback
+        and `compile(precision="mixed_float16")` instead.
+""")
+
+
+@optimizer_args
 class Optimizer:
-    """What Keras's optimizers share. `compile` builds a torch optimizer, `model.optimizer`.
+    """The base class of the optimizers with Keras's arguments.
 
-    `learning_rate` is a number or one of `optimizers.schedules`. `weight_decay` shrinks the weights
-    apart from the gradient, as in AdamW. Either may be a dict of patterns, as in `compile`. Each
-    class also takes `clipnorm`, `clipvalue`, `global_clipnorm` and `gradient_accumulation_steps`.
+    Such an object holds only settings. `compile` builds a torch optimizer from it, which is
+    `model.optimizer`. After that, only `learning_rate` can still be set on it. To change anything
+    else, edit `model.optimizer.param_groups` or compile again. Calling `compile(model.optimizer)`
+    keeps the clipping and accumulation that were given here.
+
+    To write an optimizer of your own, subclass `torch.optim.Optimizer` instead of this class.
+
+    Args:
+        name: Accepted for compatibility with Keras. It has no effect.
     """
 
     _kind: ClassVar[type[torch.optim.Optimizer]]
@@ -76,7 +111,10 @@ class Optimizer:
 
     @property
     def learning_rate(self) -> Any:
-        """The rate. After `compile` it is the model's current one, and setting it sets that."""
+        """The learning rate. After `compile`, it reads and sets the model's current rate.
+
+        It cannot be set while the rate follows one of `optimizers.schedules`.
+        """
         if (built := built_from(self)) is None:
             return self._rate
         sync_rate(built)
@@ -110,7 +148,25 @@ class Optimizer:
     def exclude_from_weight_decay(
         self, var_list: Iterable[nn.Parameter] | None = None, var_names: Iterable[str] | None = None
     ) -> None:
-        """Spare these parameters, and those whose names hold one of these regular expressions."""
+        """Turn off weight decay for some parameters. Call it before `compile`.
+
+        A second call replaces the first. A name or a parameter that the module does not have is an
+        error in `compile`.
+
+        Args:
+            var_list: The parameters to exclude.
+            var_names: Regular expressions. A parameter is excluded if one of them occurs in its
+                name in `named_parameters()`.
+
+        Example:
+            >>> import torch, kerastorch as kt
+            >>> optimizer = kt.optimizers.AdamW(weight_decay=0.05)
+            >>> optimizer.exclude_from_weight_decay(var_names=["bias"])
+            >>> model = kt.Model(torch.nn.Linear(4, 1))
+            >>> model.compile(optimizer, "mse")
+            >>> [group["weight_decay"] for group in model.optimizer.param_groups]
+            [0.05, 0.0]
+        """
         names = [var_names] if isinstance(var_names, str) else list(var_names or ())
         self._spared = (list(var_list or ()), names)
 

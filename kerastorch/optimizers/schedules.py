@@ -1,7 +1,17 @@
-"""Keras's schedules, which are passed as the rate: `Adam(learning_rate=CosineDecay(1e-3, 1000))`.
+"""Keras's learning-rate schedules, which you pass in place of the learning rate.
 
-Each gives the rate itself, from the number of updates since `compile`. So it goes on from one
-`fit` to the next. Those in `kerastorch.schedules` fit themselves to each run instead.
+Each gives the rate itself as a function of the step, which is the number of optimizer updates since
+`compile`. So a second `fit` continues along the curve, and the rate cannot be set by hand or by a
+callback. For schedules that adapt to the length of each run, see `kerastorch.schedules`.
+
+Example:
+    >>> import torch, kerastorch as kt
+    >>> rate = PiecewiseConstantDecay(boundaries=[3], values=[0.1, 0.01])
+    >>> model = kt.Model(torch.nn.Linear(4, 1))
+    >>> model.compile(kt.optimizers.SGD(learning_rate=rate), "mse")
+    >>> x, y = torch.randn(64, 4), torch.randn(64, 1)  # Two updates in each epoch.
+    >>> model.fit(x, y, epochs=3, verbose=0).history["learning_rate"]
+    [0.1, 0.1, 0.01]
 """
 
 import math
@@ -9,6 +19,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from kerastorch._base.docstrings import SharedArgs
 from kerastorch._base.messages import check_number
 from kerastorch._base.missing_names import explain_missing as _explain_missing
 from kerastorch.schedules import Schedule, _on_wrong_arguments
@@ -30,13 +41,30 @@ _ADVICE = {
     "serialize deserialize": "Pass the object to compile(). Model.save stores it.",
     "Noam OneCycle StepDecay WarmupCosine WarmupLinear": _FACTORS,
 }
+_schedule_args = SharedArgs("""
+    initial_learning_rate: The rate at step 0.
+    staircase: Whether to round `step / decay_steps` down, so that the rate drops at intervals
+        instead of falling smoothly.
+    name: Accepted for compatibility with Keras. It has no effect.
+""")
 
 if not TYPE_CHECKING:  # Or a type checker would accept every name.
     __getattr__ = _explain_missing(__name__, _ADVICE)
 
 
 class LearningRateSchedule(Schedule):
-    """The base class. A subclass writes `__call__(step)`, which gets an int and returns a rate."""
+    """The base class of Keras-style schedules. To write your own, override `__call__`.
+
+    Example:
+        >>> class Warmup(LearningRateSchedule):
+        ...     def __call__(self, step):
+        ...         return 0.1 * min(1, (step + 1) / 4)
+        >>> import torch, kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile(kt.optimizers.SGD(Warmup()), "mse")
+        >>> model.learning_rate
+        0.025
+    """
 
     __hash__ = object.__hash__
 
@@ -44,6 +72,11 @@ class LearningRateSchedule(Schedule):
         pass
 
     def __call__(self, step: int) -> float:
+        """Return the learning rate at a step.
+
+        Args:
+            step: The number of updates since `compile`, as a Python integer.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define __call__(step).")
 
     def __eq__(self, other: object) -> bool:
@@ -54,6 +87,12 @@ class LearningRateSchedule(Schedule):
         return f"{type(self).__name__}({settings})"
 
     def factor(self, step: int, total: int | None) -> float:
+        """Return `self(step)`, after checking that it is a valid rate. Do not override it.
+
+        Args:
+            step: The number of updates since `compile`.
+            total: Ignored, since these schedules do not depend on the length of the run.
+        """
         rate = float(self(step))
         check_number(f"What {type(self).__name__} returns for step {step}", rate)
         return rate
@@ -96,8 +135,15 @@ class _ByPeriods(LearningRateSchedule):
         return step // self.decay_steps if self.staircase else step / self.decay_steps
 
 
+@_schedule_args
 class ExponentialDecay(_ByPeriods):
-    """Multiply the rate by `decay_rate` over each `decay_steps`, or at their end with `staircase`.
+    """Decay the learning rate exponentially.
+
+    The rate is `initial_learning_rate * decay_rate ** (step / decay_steps)`.
+
+    Args:
+        decay_steps: The number of steps over which the rate is multiplied by `decay_rate`.
+        decay_rate: The factor by which the rate shrinks in that many steps.
 
     Example:
         >>> [ExponentialDecay(1.0, 2, 0.5, staircase=True)(step) for step in range(5)]
@@ -108,15 +154,39 @@ class ExponentialDecay(_ByPeriods):
         return float(self.initial_learning_rate * self.decay_rate ** self._periods(step))
 
 
+@_schedule_args
 class InverseTimeDecay(_ByPeriods):
-    """Divide the rate by a number that starts at 1 and gains `decay_rate` each `decay_steps`."""
+    """Decay the learning rate in inverse proportion to the step.
+
+    The rate is `initial_learning_rate / (1 + decay_rate * step / decay_steps)`.
+
+    Args:
+        decay_steps: The number of steps over which the divisor grows by `decay_rate`.
+        decay_rate: The amount by which the divisor grows in that many steps.
+
+    Example:
+        >>> [InverseTimeDecay(1.0, 10, 1.0)(step) for step in (0, 10, 30)]
+        [1.0, 0.5, 0.25]
+    """
 
     def __call__(self, step: int) -> float:
         return self.initial_learning_rate / (1 + self.decay_rate * self._periods(step))
 
 
+@_schedule_args
 class PiecewiseConstantDecay(LearningRateSchedule):
-    """Give `values[i]` up to and including step `boundaries[i]`, and the last value after that."""
+    """Keep the learning rate constant between given steps.
+
+    Args:
+        boundaries: The steps after which the rate changes, in increasing order.
+        values: The rates, one more than there are boundaries. `values[i]` applies up to and
+            including step `boundaries[i]`, and the last value applies from then on.
+
+    Example:
+        >>> schedule = PiecewiseConstantDecay([100, 200], [1.0, 0.5, 0.1])
+        >>> [schedule(step) for step in (100, 101, 200, 201)]
+        [1.0, 0.5, 0.5, 0.1]
+    """
 
     def __init__(
         self, boundaries: Sequence[float], values: Sequence[float], name: str | None = None
@@ -133,9 +203,26 @@ class PiecewiseConstantDecay(LearningRateSchedule):
         return self.values[bisect_left(self.boundaries, step)]
 
 
+@_schedule_args
 @_on_wrong_arguments(_FACTORS)
 class PolynomialDecay(LearningRateSchedule):
-    """Fall to `end_learning_rate` over `decay_steps`. With `cycle`, rise and fall again."""
+    """Decay the learning rate to a final value along a polynomial, by default a straight line.
+
+    The rate lies above `end_learning_rate` by its initial distance times
+    `(1 - step / decay_steps) ** power`.
+
+    Args:
+        decay_steps: The number of steps until the rate reaches `end_learning_rate`.
+        end_learning_rate: The final rate.
+        power: The exponent of the polynomial.
+        cycle: Whether to jump back up after every `decay_steps` and decay again, each time from a
+            lower rate. By default, the rate stays at `end_learning_rate`.
+
+    Example:
+        >>> schedule = PolynomialDecay(1.0, 100, end_learning_rate=0.5)
+        >>> [schedule(step) for step in (0, 50, 100, 150)]
+        [1.0, 0.75, 0.5, 0.5]
+    """
 
     initial_learning_rate: float
     decay_steps: float
@@ -168,11 +255,23 @@ class PolynomialDecay(LearningRateSchedule):
         return float(self.end_learning_rate + span * left**self.power)
 
 
+@_schedule_args
 @_on_wrong_arguments(_FACTORS)
 class CosineDecay(LearningRateSchedule):
-    """Fall along half a cosine over `decay_steps`, to `alpha` times the highest rate.
+    """Decay the learning rate along half a cosine, after an optional linear warm-up.
 
-    With `warmup_target`, first rise to that linearly over `warmup_steps`.
+    Args:
+        decay_steps: The number of steps that the decay takes, not counting the warm-up. After them,
+            the rate stays at its lowest.
+        alpha: The lowest rate, as a fraction of the rate at which the decay starts.
+        warmup_target: The rate at the end of the warm-up, from which the decay starts. By default
+            there is no warm-up, and the decay starts from `initial_learning_rate`.
+        warmup_steps: The number of steps in the warm-up. It needs `warmup_target`.
+
+    Example:
+        >>> schedule = CosineDecay(0.0, decay_steps=100, warmup_target=1.0, warmup_steps=10)
+        >>> [round(schedule(step), 2) for step in (0, 5, 10, 60, 110)]
+        [0.0, 0.5, 1.0, 0.5, 0.0]
     """
 
     initial_learning_rate: float
@@ -215,8 +314,21 @@ class CosineDecay(LearningRateSchedule):
         return peak * (self.alpha + (1 - self.alpha) * _half_cosine(done))
 
 
+@_schedule_args
 class CosineDecayRestarts(LearningRateSchedule):
-    """Fall along half a cosine again and again: each `t_mul` times as long, `m_mul` as high."""
+    """Decay the learning rate along half a cosine, and restart from the top each time (SGDR).
+
+    Args:
+        first_decay_steps: The number of steps in the first decay.
+        t_mul: The length of each decay, as a multiple of the previous one.
+        m_mul: The height of each decay, as a multiple of the previous one.
+        alpha: The lowest rate, as a fraction of `initial_learning_rate`.
+
+    Example:
+        >>> schedule = CosineDecayRestarts(1.0, first_decay_steps=10, t_mul=2.0, m_mul=0.5)
+        >>> [round(schedule(step), 2) for step in (0, 5, 10, 20, 30)]
+        [1.0, 0.5, 0.5, 0.25, 0.25]
+    """
 
     initial_learning_rate: float
     first_decay_steps: float

@@ -1,4 +1,24 @@
-"""Penalties on weights, which count in the loss: `compile(regularizers={"*.weight": L2(1e-4)})`."""
+"""Penalties on the weights, which are added to the loss.
+
+A torch layer has no `kernel_regularizer`, so pass `compile` a dict that says which parameters get
+which penalty.
+
+Example:
+    >>> import torch, kerastorch as kt
+    >>> net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+    >>> model = kt.Model(net)
+    >>> model.compile("adam", "mse", regularizers={"0.weight": L1(1e-5), "*.weight": L2(1e-4)})
+
+A key is a glob pattern of parameter names, a module class, or a tuple of classes. A class matches
+every parameter inside such a module. Each parameter takes the first key that matches it, and `"*"`
+takes those that are left. A key that would apply to nothing is an error.
+
+A value is a `Regularizer`, the string `"l1"` or `"l2"` for that class with its default factor, a
+function from a parameter to a scalar tensor, or `None` for no penalty.
+
+As in Keras, the penalty is included in both `loss` and `val_loss`, and a frozen parameter adds
+nothing. `Model.compute_loss` adds it, so an override gets it by calling `super()`.
+"""
 
 from typing import TYPE_CHECKING
 

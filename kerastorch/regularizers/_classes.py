@@ -7,9 +7,23 @@ from kerastorch._base.messages import check_choice, check_number
 
 
 class Regularizer:
-    """The base class. A subclass writes `__call__`, from one parameter to its penalty."""
+    """The base class of regularizers. To write your own, override `__call__`.
+
+    Example:
+        >>> import torch
+        >>> class NonNegative(Regularizer):
+        ...     def __call__(self, x):
+        ...         return 0.5 * torch.relu(-x).sum()
+        >>> NonNegative()(torch.tensor([1.0, -3.0]))
+        tensor(1.5000)
+    """
 
     def __call__(self, x: Tensor) -> Tensor:
+        """Return the penalty for one parameter, as a scalar tensor.
+
+        Args:
+            x: The parameter. During training, one in half precision is first converted to float32.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define __call__(x).")
 
     def __repr__(self) -> str:
@@ -23,7 +37,18 @@ def _factor(name: str, value: float) -> float:
 
 
 class L1(Regularizer):
-    """`l1` times the sum of the absolute values."""
+    """Penalize the absolute values of the weights, which pushes many of them towards zero.
+
+    The penalty is `l1 * sum(abs(x))`.
+
+    Args:
+        l1: The strength of the penalty.
+
+    Example:
+        >>> import torch
+        >>> L1(0.5)(torch.tensor([1.0, -3.0]))
+        tensor(2.)
+    """
 
     def __init__(self, l1: float = 0.01) -> None:
         self.l1 = _factor("l1", l1)
@@ -33,7 +58,13 @@ class L1(Regularizer):
 
 
 class L2(Regularizer):
-    """`l2` times the sum of the squares.
+    """Penalize the squares of the weights, which keeps them small.
+
+    The penalty is `l2 * sum(x ** 2)`. Unlike an optimizer's `weight_decay`, it is part of the
+    logged loss.
+
+    Args:
+        l2: The strength of the penalty.
 
     Example:
         >>> import torch
@@ -49,7 +80,14 @@ class L2(Regularizer):
 
 
 class L1L2(Regularizer):
-    """The sum of an `L1` and an `L2`."""
+    """Apply both an L1 and an L2 penalty, as an elastic net does.
+
+    The penalty is `l1 * sum(abs(x)) + l2 * sum(x ** 2)`.
+
+    Args:
+        l1: The strength of the penalty on the absolute values.
+        l2: The strength of the penalty on the squares.
+    """
 
     def __init__(self, l1: float = 0.0, l2: float = 0.0) -> None:
         self.l1, self.l2 = _factor("l1", l1), _factor("l2", l2)
@@ -63,9 +101,15 @@ def _sum_of_squares(x: Tensor) -> Tensor:
 
 
 class OrthogonalRegularizer(Regularizer):
-    """`factor` times the mean absolute cosine between two rows, or two columns, of a matrix.
+    """Encourage the rows or the columns of a weight matrix to be orthogonal to each other.
 
-    These are of torch's matrix: a `Linear`'s rows are the columns of a Keras `Dense`'s kernel.
+    The penalty is `factor` times the mean absolute cosine over all pairs. A parameter that does not
+    have exactly two dimensions is an error.
+
+    Args:
+        factor: The strength of the penalty.
+        mode: `"rows"` or `"columns"`. Torch stores a `Linear` layer's weight transposed compared
+            with a Keras `Dense` kernel, so swap the two when you port a Keras model.
     """
 
     def __init__(self, factor: float = 0.01, mode: str = "rows") -> None:

@@ -1,4 +1,9 @@
-"""What Keras scripts take from `keras.utils`."""
+"""Helpers for labels, sequences, time series and folders of files, as in `keras.utils`.
+
+The dataset functions return a torch `DataLoader` or `Dataset`, which `fit`, `evaluate` and
+`predict` accept directly. Using a name from `keras.utils` that is not here raises an error that
+says what to use instead.
+"""
 
 from typing import TYPE_CHECKING, Any
 

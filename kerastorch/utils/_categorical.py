@@ -10,9 +10,21 @@ from kerastorch._base.messages import check_count
 
 
 def to_categorical(x: Any, num_classes: int | None = None) -> NDArray[np.float32] | torch.Tensor:
-    """Return a one-hot row for each label: a tensor for a tensor, else a NumPy array.
+    """Convert class indices to one-hot vectors.
 
-    As in Keras, a last axis of length 1 gives way to the classes.
+    The loss `"cross_entropy"` accepts class indices directly, so you need this only for a loss that
+    expects one-hot targets, such as `losses.CategoricalCrossentropy`.
+
+    Args:
+        x: Whole numbers from 0, as a list, an array or a tensor of any shape. Fractions, negative
+            numbers and indices beyond `num_classes` are errors.
+        num_classes: The length of each vector. By default, the largest index plus 1. Pass it if a
+            part of your data may lack the last class.
+
+    Returns:
+        A float32 NumPy array, or a tensor on the same device if `x` is a tensor. It has the shape
+        of `x` with the classes as a new last axis. As in Keras, a column of shape `(n, 1)` gives
+        `(n, num_classes)`.
 
     Example:
         >>> to_categorical([0, 2]).tolist()

@@ -67,22 +67,37 @@ def timeseries_dataset_from_array(
     start_index: int | None = None,
     end_index: int | None = None,
 ) -> Any:
-    """Return a `DataLoader` of `(windows, targets)`, cut from a series as Keras cuts them.
+    """Cut a time series into sliding windows, each with its target.
+
+    The windows are the same as Keras's. They are cut as they are read, so the series is not copied
+    for each window, and may stay on disk. A series that is too short for one window is an error.
 
     Args:
-        data: An array, a tensor, a frame, a memmap or an h5py dataset, with time on the first axis.
-        targets: `targets[i]` belongs to the window that *starts* at step `i`. So to forecast the
-            step after each window, pass `data[sequence_length:]`. `None` gives windows alone.
-        sequence_length: The steps in a window.
-        sequence_stride: The distance between the starts of two windows.
-        sampling_rate: The distance between two steps of a window.
-        batch_size: The windows in a batch. `None` gives the `Dataset` of single windows, in order.
-        shuffle: Whether the loader draws a new order for each pass.
-        seed: Seeds that order. Without one it follows `set_random_seed`.
-        start_index: The first step that a window may hold.
-        end_index: The step before which every window ends.
+        data: The series, with time on the first axis. It may be an array, a tensor, a frame of
+            numbers, a memmap or an h5py dataset.
+        targets: The targets, where `targets[i]` belongs to the window that *starts* at step `i`. So
+            to forecast the step after each window, pass `data[sequence_length:]`. Windows that
+            have no target are left out. Pass `None` for windows without targets.
+        sequence_length: The number of time steps in a window.
+        sequence_stride: The distance between the starts of two successive windows.
+        sampling_rate: The distance between two successive steps within a window. With 2, a window
+            holds `data[i]`, `data[i + 2]` and so on.
+        batch_size: The number of windows in a batch, or `None` to get a `Dataset` of single windows
+            in the order of time.
+        shuffle: Whether the loader visits the windows in a new random order in each pass. `predict`
+            still returns its rows in the order of time.
+        seed: The seed of that order. By default, it follows `set_random_seed`.
+        start_index: The first step of `data` that a window may include. Use it with `end_index` to
+            keep the last part of a series for validation. It does not shift `targets`.
+        end_index: The step before which every window must end. It does not limit `targets`.
+
+    Returns:
+        A `DataLoader` of `(windows, targets)`, or of windows alone. A batch of windows has the
+        shape `(batch_size, sequence_length, ...)`. With `batch_size=None`, the underlying
+        `Dataset`.
 
     Example:
+        >>> import numpy as np
         >>> series = np.arange(6)
         >>> windows, targets = next(iter(timeseries_dataset_from_array(series, series[3:], 3)))
         >>> windows.tolist(), targets.tolist()
@@ -119,19 +134,28 @@ def pad_sequences(
     truncating: Literal["pre", "post"] = "pre",
     value: Any = 0.0,
 ) -> NDArray[Any]:
-    """Return the sequences as one NumPy array of shape `(sequences, maxlen, ...)`, as Keras does.
+    """Pad and truncate sequences to the same length, and stack them into one array.
+
+    To turn sentences into padded ids, use `preprocessing.Text` instead.
 
     Args:
-        sequences: Lists, arrays or tensors, of numbers or of vectors.
+        sequences: Lists, arrays or tensors, whose steps are numbers or vectors of one shape.
         maxlen: The length of the result's rows. By default, that of the longest sequence.
-        dtype: The result's type. The default is int32, and refuses values that it would change.
-        padding: Whether a short sequence is filled up before ("pre") or after ("post").
-        truncating: Whether a long sequence loses its start ("pre") or its end ("post").
-        value: What fills it up.
+        dtype: The dtype of the result. The default is int32, as in Keras. But where Keras would cut
+            fractions off, values that int32 cannot hold are an error, so pass `"float32"` for
+            those.
+        padding: Whether a short sequence is padded at the start (`"pre"`) or the end (`"post"`).
+        truncating: Whether a long sequence loses its start (`"pre"`) or its end (`"post"`).
+        value: The value to pad with.
+
+    Returns:
+        A NumPy array of shape `(len(sequences), maxlen, ...)`.
 
     Example:
         >>> pad_sequences([[1], [2, 3, 4]], maxlen=2).tolist()
         [[0, 1], [3, 4]]
+        >>> pad_sequences([[1], [2, 3, 4]], padding="post").tolist()
+        [[1, 0, 0], [2, 3, 4]]
     """
     check_count("maxlen", maxlen, optional=True)
     check_choice("padding", padding, ["pre", "post"])

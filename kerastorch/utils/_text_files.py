@@ -52,35 +52,53 @@ def text_dataset_from_directory(
     encoding: str | None = None,
     verbose: bool = True,
 ) -> Any:
-    """Return a `DataLoader` of `(texts, labels)` from `directory`, which has one folder a class.
+    """Load labelled texts from a folder that has a subfolder of `.txt` files for each class.
 
-    The loader has the attributes `class_names` and `file_paths`.
+    The files are read on demand, as Python strings. To turn them into ids, give the model a
+    `preprocessor` such as `preprocessing.Text`. The model remembers the class names that it was
+    trained on, so a test folder may lack some of the classes.
 
     Args:
-        directory: Holds `pos/1.txt`, `neg/2.txt` and so on. Hidden files are skipped, and so are
-            those beside the class folders.
-        labels: `"inferred"` from the folders; `None`; or one class index for each file, in the
-            order of the `file_paths` that `labels=None` gives.
-        label_mode: `"int"` for a class index, `"categorical"` for a one-hot vector, `"binary"`
-            for `[0.]` or `[1.]`, or `None` for texts alone.
-        class_names: The classes to use, in the order of their indices. By default, all, sorted.
-        batch_size: The texts in a batch. `None` gives the `Dataset` of single texts, in order.
-        max_length: The most characters to keep of a text.
-        shuffle: Whether the loader draws a new order for each pass, which validation's never does.
-        seed: Chooses the split, with the same files as in Keras, and seeds the order.
-        validation_split: The share to hold out. Without `shuffle`, it is the last of each class.
-        subset: `"training"`, `"validation"`, or `"both"` for a pair.
-        follow_links: Whether to enter links to folders inside a class folder.
-        encoding: Needed only for files that are neither UTF-8 nor UTF-16.
+        directory: The folder, laid out as `pos/1.txt`, `neg/2.txt` and so on. Hidden files are
+            skipped, and so are files outside the class folders.
+        labels: `"inferred"` to take the classes from the subfolders, or `None` for unlabelled
+            files. It may also be a list with a class index for each file, in the order of the
+            `file_paths` that `labels=None` gives.
+        label_mode: The form of a label. `"int"` gives the class index, `"categorical"` a one-hot
+            vector, `"binary"` `[0.0]` or `[1.0]` for two classes, and `None` no label.
+        class_names: The subfolders to use, in the order of their class indices. By default, all of
+            them in sorted order, and one that has no text file is an error.
+        batch_size: The number of texts in a batch, or `None` to get a `Dataset` of single texts in
+            the order of the files.
+        max_length: The number of characters to keep from the start of each text. By default, all.
+        shuffle: Whether the loader visits the files in a new random order in each pass. The
+            validation subset is never shuffled.
+        seed: The seed of the split and of the order. A seed holds out the same files as in Keras.
+            Without one, the split is still the same on every call.
+        validation_split: The fraction of the files to hold out, between 0 and 1. They are chosen at
+            random, or with `shuffle=False` they are the last files of each class.
+        subset: With `validation_split`, the part to return: `"training"`, `"validation"` or
+            `"both"`.
+        follow_links: Whether to follow symbolic links to folders inside a class folder.
+        encoding: The encoding of the files. UTF-8, and UTF-16 with a byte order mark, need none.
         verbose: Whether to print how many files were found.
 
+    Returns:
+        A `DataLoader` of `(texts, labels)`, or with `batch_size=None` a `Dataset`. Either has the
+        attributes `class_names` and `file_paths`. With `subset="both"`, a pair of them for training
+        and validation.
+
     Example:
-        >>> folder = getfixture("tmp_path")
-        >>> for name, text in {"neg": "A dull film.", "pos": "A fine film."}.items():
-        ...     (folder / name).mkdir()
-        ...     _ = (folder / name / "1.txt").write_text(text)
-        >>> next(iter(text_dataset_from_directory(folder, shuffle=False, verbose=False)))
-        [('A dull film.', 'A fine film.'), tensor([0, 1])]
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     for name, text in {"neg": "A dull film.", "pos": "A fine film."}.items():
+        ...         pathlib.Path(folder, name).mkdir()
+        ...         _ = pathlib.Path(folder, name, "1.txt").write_text(text)
+        ...     reviews = text_dataset_from_directory(folder, shuffle=False)
+        ...     texts, labels = next(iter(reviews))
+        Found 2 files belonging to 2 classes.
+        >>> reviews.class_names, list(texts), labels.tolist()
+        (['neg', 'pos'], ['A dull film.', 'A fine film.'], [0, 1])
     """
     check_choice("label_mode", label_mode, ["int", "categorical", "binary", None])
     check_count("max_length", max_length, optional=True)

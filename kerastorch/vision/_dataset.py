@@ -20,16 +20,33 @@ Transform = Callable[[torch.Tensor], Any]
 
 @dataclass(eq=False, repr=False)
 class ImageDataset(FileDataset):
-    """Image files that are read on demand, as `(image, label)`, or `image` without labels.
+    """A torch `Dataset` of image files, whose items are `(image, label)`, or images without labels.
 
-    `image_dataset_from_directory` and `image_dataset_from_csv` make these.
+    Get one from `image_dataset_from_directory` or `image_dataset_from_csv`.
+
+    A file is read when its item is requested. The image is rotated as its EXIF tag says, converted
+    to the `color_mode`, resized, and made a float32 tensor of shape `(channels, height, width)`
+    with values from 0 to 1. It then goes through `augmentation` and `transform`.
+
+    Grey, palette and CMYK images are converted. Transparent ones are placed on white, unless
+    `color_mode="rgba"`. A 16-bit image is scaled so that 65,535 becomes 1. Grey ones keep their
+    full depth, while Pillow reads colour at 8 bits. A floating-point TIFF keeps its values. A
+    damaged file raises an `OSError` that names it, when it is first read.
+
+    The `validation_split` argument of `fit` also works on this dataset. It holds out the last part
+    of each class, or whole groups if there are `groups`, and those images get no `augmentation`.
 
     Attributes:
-        file_paths: The file of each sample, in order.
-        targets: The class index of each sample, or its number under `label_mode="float"`, or
-            a tuple of class indices under `"multi_label"`.
-        class_names: The name of each class index. Empty where there are no classes.
-        groups: The number of each sample's group under `group_column`, and else `None`.
+        file_paths: The path of each image, in order.
+        targets: The class index of each image, or `None` without labels. With `label_mode="float"`
+            each is a number, and with `"multi_label"` a tuple of class indices.
+        class_names: The name of each class, in the order of the indices. It is empty if there are
+            no classes.
+        label_mode: The form in which an item gives its label.
+        read: The function that turns a path into a tensor, before `augmentation` and `transform`.
+        groups: With `group_column`, a number for each image's group. Otherwise `None`.
+        augmentation: The function that is applied to training images only, or `None`.
+        transform: The function that is then applied to every image, or `None`.
     """
 
     augmentation: Transform | None
