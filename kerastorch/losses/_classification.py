@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kerastorch._base.messages import check_choice, check_number
+from kerastorch.losses._arguments import loss_args
 from kerastorch.losses._base import Term, mean_of, weighted_mean
 from kerastorch.losses._keras_arguments import checked_share
 from kerastorch.losses._loss import (
@@ -87,8 +88,12 @@ def binary_focal(
     return values if alpha is None else values * (target * alpha + (1 - target) * (1 - alpha))
 
 
+@loss_args
 class Hinge(FormulaLoss):
-    """`max(1 - y_true * y_pred, 0)`, for targets of -1 and 1, or of 0 and 1."""
+    """The hinge loss, which is the mean of `max(1 - y_true * y_pred, 0)`.
+
+    `y_pred` holds raw scores. The targets are -1 and 1, and a target of 0 counts as -1.
+    """
 
     _name, _kind, _scale, _by_element = "hinge", "binary", "margins", True
 
@@ -96,8 +101,12 @@ class Hinge(FormulaLoss):
         return F.relu(1 - torch.where(target > 0, scores, -scores))
 
 
+@loss_args
 class SquaredHinge(FormulaLoss):
-    """The square of `Hinge`."""
+    """The squared hinge loss, which is the mean of `max(1 - y_true * y_pred, 0) ** 2`.
+
+    `y_pred` holds raw scores. The targets are -1 and 1, and a target of 0 counts as -1.
+    """
 
     _name, _kind, _scale, _by_element = "squared_hinge", "binary", "margins", True
 
@@ -105,8 +114,14 @@ class SquaredHinge(FormulaLoss):
         return F.relu(1 - torch.where(target > 0, scores, -scores)).square()
 
 
+@loss_args
 class CategoricalHinge(FormulaLoss):
-    """How far the true class's score is from leading all others by 1."""
+    """The hinge loss for several classes, on raw scores.
+
+    It is `max(1 + other - true, 0)`, where `true` is the score of the true class, and `other` is
+    the highest score of another class, or 0 if that is higher. The targets are one-hot rows or
+    class indices.
+    """
 
     _name, _kind, _scale = "categorical_hinge", "categorical", "margins"
 
@@ -134,8 +149,12 @@ class _OfProbabilities(FormulaLoss):
         return scores, target, kept
 
 
+@loss_args
 class KLDivergence(_OfProbabilities):
-    """The Kullback-Leibler divergence. It takes probabilities unless `from_logits`."""
+    """The Kullback-Leibler divergence, `sum(y_true * log(y_true / y_pred))` over the classes.
+
+    Use it when the targets are distributions, as in distillation.
+    """
 
     _smooths = True
 
@@ -155,10 +174,15 @@ class KLDivergence(_OfProbabilities):
         return loss + torch.xlogy(target, target).sum(1) if target.ndim == scores.ndim else loss
 
 
+@loss_args
 class CategoricalGeneralizedCrossEntropy(_OfProbabilities):
-    """`(1 - p ** q) / q` of the true class's probability, which wrong labels disturb less.
+    """The generalized cross-entropy, a classification loss that is robust to wrong labels.
 
-    It takes probabilities unless `from_logits`.
+    It is `(1 - p ** q) / q`, where `p` is the predicted probability of the true class.
+
+    Args:
+        q: A number between 0 and 1. Near 0 the loss is the cross-entropy, and near 1 it is `1 - p`,
+            which wrong labels affect least.
     """
 
     def __init__(
@@ -226,10 +250,14 @@ class _CategoricalCrossentropy(_Crossentropy):
         return Term(value, labels.numel())
 
 
+@loss_args
 class CategoricalCrossentropy(_CategoricalCrossentropy):
-    """Cross-entropy against one-hot or soft rows. It takes probabilities unless `from_logits`.
+    """The cross-entropy for several classes, with one-hot or soft targets.
+
+    It also accepts class indices. A target row that is all zeros is padding, and is left out.
 
     Example:
+        >>> from kerastorch.losses import CategoricalCrossentropy
         >>> round(CategoricalCrossentropy()([[0, 1]], [[0.5, 0.5]]).item(), 4)
         0.6931
     """
@@ -247,8 +275,16 @@ class CategoricalCrossentropy(_CategoricalCrossentropy):
         self._configure(from_logits, label_smoothing, axis)
 
 
+@loss_args
 class SparseCategoricalCrossentropy(_CategoricalCrossentropy):
-    """Cross-entropy against class indices. It takes probabilities unless `from_logits`."""
+    """The cross-entropy for several classes, with class indices as the targets.
+
+    Example:
+        >>> from kerastorch.losses import SparseCategoricalCrossentropy
+        >>> loss = SparseCategoricalCrossentropy(from_logits=True)
+        >>> round(loss([1], [[2.0, 2.0]]).item(), 4)
+        0.6931
+    """
 
     def __init__(
         self,
@@ -265,8 +301,19 @@ class SparseCategoricalCrossentropy(_CategoricalCrossentropy):
         self.ignore_class = ignore_class
 
 
+@loss_args
 class BinaryCrossentropy(_Crossentropy):
-    """Cross-entropy of each yes or no. It takes probabilities unless `from_logits`."""
+    """The cross-entropy for binary and multi-label targets, which lie between 0 and 1.
+
+    Args:
+        label_smoothing: A number from 0 to 1. Each target moves that fraction of the way to 0.5.
+        axis: The axis over which a sample's labels are averaged, before the reduction.
+
+    Example:
+        >>> from kerastorch.losses import BinaryCrossentropy
+        >>> round(BinaryCrossentropy(from_logits=True)([[1.0]], [[0.0]]).item(), 4)
+        0.6931
+    """
 
     _kind, _by_element = "binary", True
     _formula = staticmethod(binary_cross_entropy)
@@ -290,8 +337,20 @@ class BinaryCrossentropy(_Crossentropy):
         return weighted_mean(binary_cross_entropy(scores, target, spec), None, kept)
 
 
+@loss_args
 class BinaryFocalCrossentropy(_Crossentropy):
-    """`BinaryCrossentropy` times `(1 - p) ** gamma`. `alpha` needs `apply_class_balancing`."""
+    """The focal loss for binary and multi-label targets, which concentrates on hard samples.
+
+    It is `BinaryCrossentropy` times `(1 - p) ** gamma`, where `p` is the predicted probability of
+    the true answer.
+
+    Args:
+        apply_class_balancing: Whether to weight the two answers by `alpha`.
+        alpha: The weight of the positives. The negatives get `1 - alpha`. Setting it without
+            `apply_class_balancing=True` is an error.
+        label_smoothing: A number from 0 to 1. Each target moves that fraction of the way to 0.5.
+        axis: The axis over which a sample's labels are averaged, before the reduction.
+    """
 
     _kind, _by_element = "binary", True
 
@@ -338,8 +397,16 @@ class _CategoricalFocal(_Crossentropy):
         return categorical_focal(scores, target, spec, self.gamma, alpha)
 
 
+@loss_args
 class CategoricalFocalCrossentropy(_CategoricalFocal):
-    """`CategoricalCrossentropy` times `alpha * (1 - p) ** gamma`. `alpha` may be one a class."""
+    """The focal loss for several classes, with one-hot targets.
+
+    It is `CategoricalCrossentropy` times `alpha * (1 - p) ** gamma`, where `p` is the predicted
+    probability of the true class. So it concentrates on hard samples.
+
+    Args:
+        alpha: A factor on the whole loss, or a list with a weight for each class.
+    """
 
     def __init__(
         self,
@@ -357,8 +424,15 @@ class CategoricalFocalCrossentropy(_CategoricalFocal):
         self._focus(alpha, gamma)
 
 
+@loss_args
 class SparseCategoricalFocalCrossentropy(_CategoricalFocal):
-    """`CategoricalFocalCrossentropy` against class indices."""
+    """The focal loss for several classes, with class indices as the targets.
+
+    It has the formula of `CategoricalFocalCrossentropy`.
+
+    Args:
+        alpha: A factor on the whole loss, or a list with a weight for each class.
+    """
 
     def __init__(
         self,
@@ -403,18 +477,23 @@ class _OfEitherKind(_OfProbabilities):
         return spec.kind_for(y_pred, y_true, type(self).__name__)
 
 
+@loss_args
 class Focal(_OfEitherKind):
-    """Cross-entropy scaled by `(1 - p) ** gamma`, where `p` is the true class's probability.
+    """The focal loss on logits, for binary or multi-class targets. The string is "focal".
+
+    It is the cross-entropy times `(1 - p) ** gamma`, where `p` is the predicted probability of the
+    true class. So it concentrates on hard samples, which helps when classes are imbalanced.
 
     Args:
-        gamma: How much less the easy samples count.
-        alpha: For binary targets, the weight of positives, with `1 - alpha` for negatives. For
-            categorical ones it scales the whole loss, as in Keras.
-        task: "binary", "categorical", or "auto", which is binary for a single output and
-            categorical for class indices.
-        from_logits: `False` for probabilities. `None` is logits, unless `compile` says otherwise.
+        alpha: For binary targets, the weight of the positives, with `1 - alpha` for the negatives.
+            For multi-class targets it is a factor on the whole loss, as in Keras.
+        task: "binary", "categorical" or "auto". "auto" is binary for a single output, and
+            categorical for class indices. For multi-label or one-hot targets you must say which.
+        from_logits: Whether `y_pred` holds logits. `None` means that it does, unless `compile` has
+            `from_logits=False`.
 
     Example:
+        >>> from kerastorch.losses import Focal
         >>> round(Focal(gamma=2)([0], [[0.0, 0.0]]).item(), 4)  # ln 2 / 4
         0.1733
     """
@@ -446,19 +525,25 @@ class Focal(_OfEitherKind):
         return binary_focal(scores, target, spec, self.gamma, self.alpha)
 
 
+@loss_args
 class Dice(_OfEitherKind):
-    """`1 - (2 * overlap + smooth) / (predicted + true + smooth)`, for each sample on its own.
+    """The Dice loss for segmentation, computed for each sample.
+
+    It is `1 - (2 * sum(p * y_true) + smooth) / (sum(p) + sum(y_true) + smooth)`, where `p` is the
+    predicted probability. Keras's `Dice` computes one ratio for the whole batch, as `Tversky()`
+    does here.
 
     Args:
-        smooth: Keeps the ratio defined for an empty mask.
-        task: "binary" for a sigmoid, or "categorical" for a softmax and the mean over the classes.
-            "auto" is binary for a target of the output's size, and categorical for class indices.
-        from_logits: Whether the output is logits. With `None`, a direct call takes probabilities,
-            and `compile` gives logits unless its own `from_logits` says otherwise.
-        axis: The axes to sum over, in place of each sample's.
-        reduction: As for `Loss`, like `name` and `dtype`.
+        smooth: A small number that keeps the ratio defined for an empty mask.
+        task: "binary" turns logits into probabilities with a sigmoid. "categorical" uses a softmax,
+            and averages the loss over the classes. "auto" is binary for a target of the output's
+            size, and categorical for class indices.
+        from_logits: Whether `y_pred` holds logits. With `None`, a direct call takes probabilities,
+            and `compile` takes logits unless it has `from_logits=False`.
+        axis: The axes to sum over. By default they are all the positions of one sample.
 
     Example:
+        >>> from kerastorch.losses import Dice
         >>> round(Dice()([[1, 1, 1, 1]], [[0.5, 0.5, 0.5, 0.5]]).item(), 4)
         0.3333
     """
@@ -517,11 +602,20 @@ class Dice(_OfEitherKind):
         return (2 * (p * target).sum(axis) + self.smooth) / sizes.clamp(min=1e-12)
 
 
+@loss_args
 class Tversky(_OfProbabilities):
-    """A Dice loss that weighs false alarms by `alpha` and misses by `beta`.
+    """The Tversky loss, a Dice loss with separate weights for the two kinds of error.
 
-    It sums over `axis`. As in Keras, None is the whole batch, so the batch size then matters.
-    It takes probabilities, or with `from_logits` applies a sigmoid.
+    It is `1 - TP / (TP + alpha * FP + beta * FN)`, where the true positives, false positives and
+    false negatives are sums of probabilities. With the defaults it is Keras's `Dice`.
+
+    Args:
+        alpha: The weight of the false positives.
+        beta: The weight of the false negatives.
+        axis: The axes to sum over. `None` sums over the whole batch, as in Keras, so the loss then
+            depends on the batch size.
+        from_logits: Whether `y_pred` holds logits, to which a sigmoid is applied. By default it
+            holds probabilities, in `compile` too.
     """
 
     def __init__(
@@ -557,8 +651,20 @@ class Tversky(_OfProbabilities):
         return 1 - hits / (hits + errors + EPSILON), None
 
 
+@loss_args
 class Circle(Loss):
-    """Draws the unit embeddings of one label together, and others apart, within each batch."""
+    """The circle loss for metric learning, which pulls embeddings with the same label together.
+
+    `y_pred` holds L2-normalized embeddings of shape `(batch, size)`, and `y_true` holds a label for
+    each. The pairs are formed within a batch, so the loss depends on which samples share one. A
+    sample is left out unless its batch has both a positive and a negative for it.
+
+    Args:
+        gamma: The scale of the similarities. The higher it is, the more the hardest pairs count.
+        margin: The relaxation margin. Positive pairs should have a cosine similarity above
+            `1 - margin`, and negative pairs one below `margin`.
+        remove_diagonal: Whether to leave out the pair of each sample with itself.
+    """
 
     _per_sample = False
 

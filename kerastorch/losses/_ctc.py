@@ -8,14 +8,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kerastorch.losses._arguments import loss_args
 from kerastorch.losses._loss import MEAN, Loss, Reduction, Values
 from kerastorch.losses._spec import OutputSpec
 
 _FIX = "Its loss is infinite. Drop or shorten that label, or let the module give more frames."
 
 
+@loss_args
 class CTC(Loss):
-    """Connectionist temporal classification of logits `(N, T, C)`. Label 0 is blank and padding."""
+    """The connectionist temporal classification loss, for speech and handwriting recognition.
+
+    `y_pred` holds logits of shape `(batch, frames, classes)`, and `y_true` holds labels of shape
+    `(batch, length)`. Class 0 is the blank and also pads the labels, so number the symbols from 1.
+
+    A label needs one frame for each symbol, and one more between two equal symbols. A label that is
+    too long is an error that names its row. In training, the same holds for your own function or
+    module if it calls PyTorch's CTC loss.
+    """
 
     def __init__(self, reduction: Reduction = MEAN, name: str = "ctc", dtype: Any = None) -> None:
         super().__init__(name, reduction, dtype)

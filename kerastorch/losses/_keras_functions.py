@@ -18,7 +18,16 @@ def _function(name: str, cls: type[Loss]) -> Callable[..., Tensor]:
         return cls(**options).call(y_true, y_pred)
 
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"Return `{cls.__name__}(**options)` of each sample."
+    function.__doc__ = f"""Return the `{cls.__name__}` loss of each sample, without reduction.
+
+    Passed to `compile`, as a loss or a metric, this function stands for that class with its
+    default arguments.
+
+    Args:
+        y_true: The targets, as a tensor, an array or a list.
+        y_pred: The predictions, in the form that the class takes.
+        **options: Arguments of the class.
+    """
     CLASSES[function] = cls
     return function
 

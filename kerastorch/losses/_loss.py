@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kerastorch._devices.precision import at_least_float32
+from kerastorch.losses._arguments import loss_args
 from kerastorch.losses._base import LossAdapter, Term, has_threshold, reduced
 from kerastorch.losses._functions import FunctionLoss
 from kerastorch.losses._keras_arguments import check_dtype, checked_reduction
@@ -27,18 +28,16 @@ Values = tuple[Tensor, Tensor | None]  # A loss for each position, and which pos
 LinedUp = tuple[Tensor, Tensor, Tensor | None]  # Output, target, and which positions count.
 
 
+@loss_args
 class Loss(nn.Module):
-    """The base of the loss classes. They are called as `loss(y_true, y_pred, sample_weight=None)`.
+    """The base class of the losses, which are called as `loss(y_true, y_pred, sample_weight)`.
 
-    A subclass writes `call`, and returns one value a sample.
-
-    Args:
-        name: The log key, where the loss is a metric or a part of a `Sum`.
-        reduction: "sum_over_batch_size" or "mean", "mean_with_sample_weight", "sum", or "none"
-            for the value of each sample.
-        dtype: Only float32, which is the least precision that a loss works in.
+    To write your own, subclass it and define `call` with torch operations. The base class applies
+    the weights and the reduction. A loss is an `nn.Module`, so any parameters that it has are
+    trained with the model.
 
     Example:
+        >>> from kerastorch.losses import Loss
         >>> class Cubed(Loss):
         ...     def call(self, y_true, y_pred):
         ...         return (y_true - y_pred).abs().pow(3).mean(-1)
@@ -69,14 +68,23 @@ class Loss(nn.Module):
         check_dtype(dtype)
         self.name, self.reduction = name, checked_reduction(reduction)
 
+    @loss_args
     def call(self, y_true: Any, y_pred: Any) -> Tensor:
-        """Return the loss of each sample, before any weights and reduction."""
+        """Return the loss of each sample, before any weights and reduction.
+
+        An override gets the targets first, unless its parameter names put the output first.
+        """
         values, kept = self._direct_values(*as_tensors(y_true, y_pred))
         return values if kept is None else values.where(kept, 0)
 
     @checks_order
+    @loss_args
     def forward(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
-        """Return the loss of `y_pred` against `y_true`, each sample times its `sample_weight`."""
+        """Compute the loss. Calling the object runs this method.
+
+        Returns:
+            A scalar tensor, or with `reduction="none"` the weighted loss of each sample.
+        """
         y_true, y_pred = as_tensors(y_true, y_pred)
         if type(self).call is Loss.call:
             values, kept = self._direct_values(y_true, y_pred)
@@ -93,6 +101,7 @@ class Loss(nn.Module):
         return values if kept is None else values.where(kept, 0)
 
     def extra_repr(self) -> str:
+        """Return the settings, as `repr` shows them."""
         settings = vars(self).items()
         return ", ".join(f"{k}={v!r}" for k, v in settings if k[0] != "_" and k != "training")
 

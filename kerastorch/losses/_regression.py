@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kerastorch._base.messages import check_number
+from kerastorch.losses._arguments import loss_args
 from kerastorch.losses._base import Term, weighted_mean
 from kerastorch.losses._loss import (
     EPSILON,
@@ -57,22 +58,38 @@ class _Distance(_Regression):
         raise NotImplementedError
 
 
+@loss_args
 class MeanSquaredError(_Distance):
-    """The mean of `(y_true - y_pred) ** 2`."""
+    """The mean squared error, which is the mean of `(y_true - y_pred) ** 2`.
+
+    Example:
+        >>> from kerastorch.losses import MeanSquaredError
+        >>> MeanSquaredError()([[1.0], [3.0]], [[1.0], [1.0]], sample_weight=[1.0, 0.5]).item()
+        1.0
+    """
 
     _name = "mean_squared_error"
     _kernel = staticmethod(F.mse_loss)
 
 
+@loss_args
 class MeanAbsoluteError(_Distance):
-    """The mean of `abs(y_true - y_pred)`."""
+    """The mean absolute error, which is the mean of `abs(y_true - y_pred)`."""
 
     _name = "mean_absolute_error"
     _kernel = staticmethod(F.l1_loss)
 
 
+@loss_args
 class Huber(_Distance):
-    """Quadratic for errors up to `delta`, and linear beyond."""
+    """The Huber loss, which is quadratic for small errors and linear for large ones.
+
+    An error up to `delta` costs `error ** 2 / 2`, and a larger one costs
+    `delta * (abs(error) - delta / 2)`. So outliers count less than in the squared error.
+
+    Args:
+        delta: The size of the error at which the loss becomes linear.
+    """
 
     def __init__(
         self,
@@ -89,8 +106,13 @@ class Huber(_Distance):
         return F.huber_loss(scores, target, reduction=reduction, delta=self.delta)
 
 
+@loss_args
 class MeanAbsolutePercentageError(_Regression):
-    """The mean absolute error, in percent of the target."""
+    """The mean absolute error as a percentage of the target.
+
+    It is the mean of `100 * abs(y_true - y_pred) / abs(y_true)`. The divisor is at least 1e-7, so a
+    target of 0 gives a huge loss.
+    """
 
     _name = "mean_absolute_percentage_error"
 
@@ -98,8 +120,12 @@ class MeanAbsolutePercentageError(_Regression):
         return 100 * (scores - target).abs() / target.abs().clamp(min=EPSILON)
 
 
+@loss_args
 class MeanSquaredLogarithmicError(_Regression):
-    """The mean squared error of `log(1 + value)`."""
+    """The mean of `(log(1 + y_true) - log(1 + y_pred)) ** 2`, for values that are not negative.
+
+    Values below 1e-7 are raised to that, so a negative prediction gets no gradient.
+    """
 
     _name, _symmetric = "mean_squared_logarithmic_error", True
 
@@ -107,8 +133,9 @@ class MeanSquaredLogarithmicError(_Regression):
         return (scores.clamp(min=EPSILON).log1p() - target.clamp(min=EPSILON).log1p()).square()
 
 
+@loss_args
 class LogCosh(_Regression):
-    """The mean of `log(cosh(y_pred - y_true))`."""
+    """The mean of `log(cosh(y_pred - y_true))`, a smooth loss that is robust to outliers."""
 
     _name, _symmetric, _by_error = "log_cosh", True, True
 
@@ -117,8 +144,14 @@ class LogCosh(_Regression):
         return error + F.softplus(-2 * error) - math.log(2)  # cosh itself overflows at 89.
 
 
+@loss_args
 class Poisson(_Regression):
-    """The Poisson loss of an output that is a rate, or with `from_logits` the log of one."""
+    """The Poisson loss for counts, which is the mean of `rate - y_true * log(rate)`.
+
+    Args:
+        from_logits: Whether `y_pred` holds the logarithm of the rate, as it does for the string
+            "poisson". By default it holds the rate itself, and must be positive.
+    """
 
     from_logits = False
 
@@ -143,8 +176,15 @@ class Poisson(_Regression):
         return F.poisson_nll_loss(scores, target, self.from_logits, eps=EPSILON, reduction="none")
 
 
+@loss_args
 class CosineSimilarity(_Regression):
-    """Minus the cosine of the angle between output and target, which are vectors along `axis`."""
+    """The negative cosine similarity of the predictions and the targets.
+
+    It is -1 for vectors that point the same way, and 1 for opposite ones.
+
+    Args:
+        axis: The axis along which the vectors lie.
+    """
 
     _by_element, _symmetric = False, True
 
@@ -172,16 +212,18 @@ class CosineSimilarity(_Regression):
 
 
 class Quantile(Loss):
-    """The pinball loss, which makes the output estimate a quantile of the target.
+    """The quantile, or pinball, loss, which trains a module to predict quantiles of the target.
 
-    For one quantile other than the median, a direct call takes `y_true` and `y_pred` by keyword,
-    since swapping them would give the opposite quantile.
+    For a single quantile other than the median, a direct call needs `y_true` and `y_pred` by
+    keyword, because swapping them would score the opposite quantile.
 
     Args:
-        quantiles: One or several, each between 0 and 1. With several, the output's last axis has
-            a column for each, and the loss is their mean.
+        quantiles: One quantile or several, each between 0 and 1. With several, the output's last
+            axis has a column for each, and the loss is their mean. Metrics such as "mae" then score
+            the median, so include 0.5.
 
     Example:
+        >>> from kerastorch.losses import Quantile
         >>> Quantile([0.25, 0.75])([4.0], [[0.0, 6.0]]).item()
         0.75
     """

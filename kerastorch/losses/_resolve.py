@@ -14,6 +14,7 @@ from kerastorch._base.messages import check_choice, check_number, find_name, loo
 from kerastorch._base.tree import describe
 from kerastorch.losses import _classification as classes
 from kerastorch.losses import _regression as numbers
+from kerastorch.losses._arguments import loss_args
 from kerastorch.losses._base import LossAdapter
 from kerastorch.losses._functions import FunctionLoss
 from kerastorch.losses._keras_arguments import checked_share, refuse_keras_object
@@ -57,16 +58,21 @@ _PARTS: "WeakKeyDictionary[Sum, dict[str, LossAdapter]]" = WeakKeyDictionary()
 
 
 class Sum(nn.Module):
-    """Several losses of one output, added up.
+    """The weighted sum of several losses of one output, such as `Sum("bce", "dice")`.
 
-    A direct call reads the output as `compile` would, so strings take logits. Where the values
-    cannot show a mistaken order, as with "mape", it takes `y_true` and `y_pred` by keyword.
+    In `compile`, each part is also logged before its weight is applied, as "bce_loss" and
+    "dice_loss". The parts must agree on what the output is, such as logits. A distance such as
+    "mse" beside a classification loss is computed on the probabilities.
+
+    A direct call reads the output as `compile` does, so strings take logits. If swapped arguments
+    would silently give another number, as with "mape", pass `y_true` and `y_pred` by keyword.
 
     Args:
-        losses: Each is a name, an object or a function.
-        weights: A factor for each loss. The default is 1.
+        *losses: The losses. Each is a string, a loss object or a function.
+        weights: A factor for each loss. The default is 1 for all.
 
     Example:
+        >>> from kerastorch.losses import Sum
         >>> Sum("mse", "mae", weights=[1, 10])([0.0], [2.0]).item()
         24.0
     """
@@ -89,8 +95,9 @@ class Sum(nn.Module):
         SumLoss(self, self._parts())  # Refuses parts that cannot go together.
 
     @checks_order
+    @loss_args
     def forward(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
-        """Return the weighted sum of the losses, each sample times its `sample_weight`."""
+        """Return the weighted sum of the losses, as a scalar. Calling the object runs this."""
         (y_true, y_pred), loss = as_tensors(y_true, y_pred), self._direct()
         if loss.scale == "probabilities":
             check_probabilities("This Sum", y_pred)
@@ -99,6 +106,7 @@ class Sum(nn.Module):
         return loss.term(y_pred, y_true, sample_weight, spec_for(loss, None), len(y_pred)).value
 
     def extra_repr(self) -> str:
+        """Return the parts and their weights, as `repr` shows them."""
         return f"{[name_of(loss) for loss in self.losses]}, weights={self.weights}"
 
     def _check_order(self, y_true: Any, y_pred: Any) -> None:
@@ -230,9 +238,17 @@ def spec_for(
 
 
 def output_spec(loss: Any, from_logits: bool | None = None) -> OutputSpec:
-    """Return what a module's output means under a loss, as `compile` works it out.
+    """Work out what a module's output means under a loss, as `compile` does.
+
+    Args:
+        loss: A string, a loss object or a function.
+        from_logits: Whether the output is logits, as in `compile`. `None` lets the loss decide.
+
+    Returns:
+        An `OutputSpec`.
 
     Example:
+        >>> from kerastorch.losses import output_spec
         >>> spec = output_spec("cross_entropy")
         >>> spec.kind, spec.scale
         ('categorical', 'logits')

@@ -6,8 +6,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from kerastorch._base.docstrings import SharedArgs
+
 Kind = Literal["categorical", "binary", "regression"]
 Scale = Literal["logits", "log_probabilities", "probabilities", "margins", "log_rates"]
+
+_batch_args = SharedArgs(
+    """
+    y_pred: The module's output for one batch.
+    y_true: The targets of that batch.
+    target: The targets of one batch.
+    user: The name of the loss or metric that is asking, for error messages.
+    """
+)
 
 
 def align(y_pred: Tensor, y_true: Tensor) -> Tensor:
@@ -47,7 +58,26 @@ def spread(weight: Tensor, values: Tensor) -> Tensor:
 
 @dataclass  # With slots, a field that an older pickle lacks would have no default.
 class OutputSpec:
-    """How to read one output. The loss and `compile`'s arguments decide, never the values."""
+    """What a module's output means, as `output_spec` returns it.
+
+    The loss and the arguments of `compile` decide this, never the output's values. Most code needs
+    only `kind`, `scale` and `values`. The other methods are those with which the built-in losses
+    and metrics match an output to its targets.
+
+    Attributes:
+        kind: "categorical", "binary" or "regression", or `None` if the loss does not say.
+        scale: "logits", "log_probabilities", "probabilities", "margins" or "log_rates", or `None`
+            if the loss does not say. A regression output has "probabilities", because an estimate
+            of targets that are 0 or 1 is one.
+        class_axis: The axis of the classes, if it was given.
+        ignore_index: The label that marks padding.
+        found_axis: The axis of the classes, as an earlier batch showed it.
+        may_ignore: Whether the targets may contain `ignore_index`.
+        targets_checked: Whether the range of the targets has been checked already.
+        keras: Whether the classes are on the last axis when axis 1 would fit too, as in Keras.
+        quantiles: The quantiles on the output's last axis, if there are several.
+        skips_nan: Whether a target of NaN is missing, and is left out.
+    """
 
     kind: Kind | None = None
     scale: Scale | None = None
@@ -61,8 +91,12 @@ class OutputSpec:
     quantiles: tuple[float, ...] = ()  # Where the last axis has a column for each of several.
     skips_nan: bool = False  # A target of NaN is missing, and does not count.
 
+    @_batch_args
     def classes(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
-        """Return scores as `(N, C, ...)`, and either labels `(N, ...)` or floats `(N, C, ...)`."""
+        """Return the scores, with the classes on axis 1, and the targets to match.
+
+        The targets are class indices without that axis, or floats in the shape of the scores.
+        """
         if self.skips_nan and (known := self.known(y_true)) is not None:
             if y_true.shape == y_pred.shape:  # An empty row is padding.
                 y_true = y_true.where(known.all(self._axis(y_pred, y_true.nan_to_num()), True), 0)
@@ -76,8 +110,9 @@ class OutputSpec:
         labels = y_true.squeeze(axis) if y_true.ndim == y_pred.ndim else y_true
         return y_pred.movedim(axis, 1), labels.long()
 
+    @_batch_args
     def labels(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return scores as `(N, C, ...)`, labels, and which of these count (`None` for all)."""
+        """Return the scores, the class indices, and a mask of those that count or `None`."""
         scores, target = self.classes(y_pred, y_true)
         if target.ndim == scores.ndim:
             return scores, target.argmax(1), self.kept_rows(target)
@@ -97,8 +132,9 @@ class OutputSpec:
         # Such a loss checks its own targets. Here one batch must do: reading makes a GPU wait.
         return self.kind != kind and not torch.compiler.is_compiling() and not self.targets_checked
 
+    @_batch_args
     def flags(self, y_pred: Tensor, y_true: Tensor, user: str) -> tuple[Tensor, Tensor | None]:
-        """Return which binary targets say yes, and which count (`None` for all)."""
+        """Return which binary targets are positive, and a mask of those that count or `None`."""
         target = align(y_pred, y_true)
         kept = self.kept_flags(target)
         if self._must_check("binary"):
@@ -112,39 +148,52 @@ class OutputSpec:
             self.targets_checked = True
         return target > (0.5 if target.is_floating_point() else 0), kept
 
+    @_batch_args
     def kept_rows(self, target: Tensor) -> Tensor:
-        """Return which one-hot positions count: not the empty ones, nor the ignored class's."""
+        """Return a mask of the one-hot targets that are neither all zero nor the ignored class."""
         kept = target.sum(1) > 0
         if 0 <= self.ignore_index < target.shape[1]:
             return kept & (target[:, self.ignore_index] < 1)
         return kept
 
+    @_batch_args
     def kept_flags(self, target: Tensor) -> Tensor | None:
+        """Return a mask of the binary targets that count, or `None` if all do."""
         # Where 0 pads another output's tokens, it is still one of a binary output's two answers.
         return self.known(target) if self.ignore_index in (0, 1) else self.kept(target)
 
+    @_batch_args
     def kept_values(self, target: Tensor) -> Tensor | None:
-        """Return which entries count in a distance. In regression, -100 is a value like others."""
+        """Return a mask of the targets that count in a distance, or `None` if all do.
+
+        In regression, -100 is an ordinary value.
+        """
         return self.kept_flags(target) if self.kind == "binary" else self.known(target)
 
+    @_batch_args
     def can_miss(self, target: Any) -> bool:
+        """Return whether `target` could hold a NaN that stands for a missing value."""
         is_tensor = self.skips_nan and isinstance(target, Tensor) and target.ndim > 0
         return is_tensor and (target.is_floating_point() or target.is_complex())
 
+    @_batch_args
     def known(self, target: Tensor) -> Tensor | None:
-        """Return which entries are not missing, or `None` if none can be."""
+        """Return a mask of the targets that are not missing, or `None` if none can be missing."""
         return ~target.isnan() if self.skips_nan and self.can_miss(target) else None
 
+    @_batch_args
     def without_missing(self, y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor, Any]:
-        """Return both with 0 where the target is missing, and `known`.
+        """Return the output and the targets with 0 where a target is missing, and `known`.
 
-        Masking only the result would not do: the gradient would be 0 times NaN.
+        Masking only the loss would not be enough, because its gradient would be 0 times NaN.
         """
         if not self.skips_nan or (known := self.known(y_true)) is None:
             return y_pred, y_true, None
         return y_pred.where(known, 0), y_true.where(known, 0), known
 
+    @_batch_args
     def kept(self, target: Tensor) -> Tensor | None:
+        """Return a mask of the targets that are neither ignored nor missing, or `None` for all."""
         if self.skips_nan and (known := self.known(target)) is not None:
             return known & (target != self.ignore_index)
         if not self.may_ignore or target.dtype is torch.bool:
@@ -153,8 +202,9 @@ class OutputSpec:
             return None  # -100 would wrap round to the label 156.
         return target != self.ignore_index
 
+    @_batch_args
     def kind_for(self, y_pred: Tensor, y_true: Tensor, user: str) -> Kind:
-        """Return the kind of classification, from the shapes where the loss does not tell."""
+        """Return "binary" or "categorical", going by the shapes if the loss does not say."""
         if self.kind in ("categorical", "binary"):
             return self.kind
         if y_pred.numel() != y_true.numel():
@@ -167,22 +217,34 @@ class OutputSpec:
             "says which, such as 'categorical_accuracy' or 'binary_focal_crossentropy'."
         )
 
+    @_batch_args
     def probabilities(self, y_pred: Tensor, kind: Kind, user: str) -> Tensor:
-        """Return probabilities, with any classes on axis 1."""
+        """Return the output as probabilities.
+
+        Args:
+            y_pred: The module's output, with any classes on axis 1.
+            kind: "categorical" applies a softmax to logits, and "binary" a sigmoid.
+        """
         if self.scale == "probabilities":
             return y_pred
         if self.scale in ("logits", "log_probabilities"):
             return y_pred.softmax(1) if kind == "categorical" else y_pred.sigmoid()
         raise self.scale_unknown(user)
 
+    @_batch_args
     def scale_unknown(self, user: str) -> ValueError:
+        """Return the error to raise when probabilities are needed and `scale` is not known."""
         return ValueError(
             f"{user} needs probabilities, but the loss does not say whether the module gives "
             "logits or probabilities. Pass from_logits=True or from_logits=False to compile()."
         )
 
+    @_batch_args
     def values(self, y_pred: Tensor) -> Tensor:
-        """Return the output on the target's scale, for metrics of distance."""
+        """Return the output on the scale of the targets.
+
+        Logits become probabilities, logarithms are exponentiated, and anything else is unchanged.
+        """
         if self.scale == "log_rates" or self.scale == "log_probabilities":
             return y_pred.exp()
         if self.scale == "logits" and self.kind == "binary":
@@ -191,7 +253,9 @@ class OutputSpec:
             return y_pred.softmax(self.known_axis(y_pred))
         return y_pred
 
+    @_batch_args
     def cosines(self, y_pred: Tensor, y_true: Tensor) -> Tensor:
+        """Return the cosine similarity of the vectors on `class_axis` or the last axis."""
         axis = -1 if self.class_axis is None else self.class_axis
         if y_pred.ndim < 2 or y_pred.shape[axis] == 1:
             raise ValueError(
@@ -200,7 +264,9 @@ class OutputSpec:
             )
         return torch.cosine_similarity(y_pred, y_true, dim=axis)
 
+    @_batch_args
     def known_axis(self, y_pred: Tensor) -> int:
+        """Return the axis of the classes, or raise a `ValueError` if it is not known yet."""
         axis = self.found_axis if self.class_axis is None else self.class_axis
         if axis is None and y_pred.ndim > 2:
             raise ValueError(

@@ -46,20 +46,37 @@ def _metrics_in(outer: "Metric") -> dict[str, Any]:
 
 
 class Metric:
-    """A number computed over a whole epoch. Subclass it and write the three methods.
+    """The base class of the metrics, which accumulate a value over a pass through the data.
 
-    Set `direction` to "max" or "min" to tell callbacks which is better.
+    To write your own, subclass it and define `reset_state`, `update_state` and `result`. Keep the
+    state in plain attributes.
+
+    You can also subclass a built-in metric. If you pass the output, or a slice of it, on to
+    `super().update_state`, it is read as the loss declares. Anything that you compute from logits,
+    such as `y_pred.sigmoid()`, is read as in a direct call.
+
+    When you train on several workers, pass a metric with its own state to `compile`. As an
+    attribute of the model it is refused, because the workers' states cannot be merged. Totals that
+    are kept in `Mean` and `Sum` can be.
 
     Args:
-        name: The log key. By default, the class's name in snake case.
+        name: The key in the logs. The default is the class's name in snake case.
+
+    Attributes:
+        direction: "max" if higher values are better, or "min" if lower ones are. With it, callbacks
+            such as `EarlyStopping` can monitor the metric without a `mode`.
 
     Example:
+        >>> from kerastorch.metrics import Metric
         >>> class WorstError(Metric):
         ...     direction = "min"
+        ...
         ...     def reset_state(self):
         ...         self.worst = 0.0
+        ...
         ...     def update_state(self, y_true, y_pred, sample_weight=None):
         ...         self.worst = max(self.worst, (y_pred - y_true).abs().max().item())
+        ...
         ...     def result(self):
         ...         return self.worst
         >>> WorstError().name
@@ -85,30 +102,45 @@ class Metric:
     )
 
     def reset_state(self) -> None:
-        """Forget everything. It is called before each pass over the data."""
+        """Clear the state. The model calls this before each pass over the data."""
         raise NotImplementedError(f"{type(self).__name__} must define reset_state().")
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        """Take in one batch. An override gets the first two in the order that its names show.
+        """Add one batch to the state.
+
+        An override gets the target and the output in the order that its parameter names show. If
+        they do not show it, a subclass of a built-in metric gets the target first.
 
         Args:
             y_true: The targets.
-            y_pred: The module's output.
-            sample_weight: One weight a sample, or one a position.
+            y_pred: The predictions, such as a module's output.
+            sample_weight: A weight for each sample, or for each position in a sample. The model
+                passes it only to its `weighted_metrics`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define update_state().")
 
     def result(self) -> Any:
-        """Return the value so far: a number, an array, or a dict of them."""
+        """Return the value of the batches since the last reset, as a number, an array or a dict."""
         raise NotImplementedError(f"{type(self).__name__} must define result().")
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        """Pass one batch to `update_state`, and return the result so far."""
+        """Add one batch with `update_state`, and return the result so far.
+
+        Args:
+            *arguments: The positional arguments of `update_state`, usually `y_true` and `y_pred`.
+            **keywords: Its keyword arguments, such as `sample_weight`.
+
+        Returns:
+            What `result` returns.
+        """
         self.update_state(*arguments, **keywords)
         return self.result()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what a backup in mid-epoch must keep. By default, every attribute."""
+        """Return the state that a backup in the middle of an epoch must keep.
+
+        By default that is a copy of every attribute, apart from functions.
+        """
         kept = {k: v for k, v in vars(self).items() if isinstance(v, Metric) or not callable(v)}
         state = {k: copy.deepcopy(v) for k, v in kept.items()}
         inner = {
@@ -118,6 +150,11 @@ class Metric:
         return {**state, _INNER: inner} if inner else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the state, as when a run resumes from a backup.
+
+        Args:
+            state: A dict that `state_dict` returned.
+        """
         vars(self).update({k: copy.deepcopy(v) for k, v in state.items() if k != _INNER})
         for place, metric in _metrics_in(self).items():
             if (saved := state.get(_INNER, {}).get(place)) is not None:
@@ -225,13 +262,13 @@ class BuiltIn(Metric):
 
     @checks_order
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        """Take in one batch.
+        """Add one batch to the state.
 
         Args:
             y_true: The targets, as a tensor, an array or a list.
-            y_pred: The predictions. For classes they are probabilities, unless the metric has
-                `from_logits=True` or is a preset on logits, as `F1` is.
-            sample_weight: One weight a sample, or one a position.
+            y_pred: The predictions. For classification they are probabilities, unless the metric
+                takes logits by default or has `from_logits=True`.
+            sample_weight: A weight for each sample, or for each position in a sample.
         """
         spec, is_assumed = self._spec_of_call(y_pred)
         y_pred = at_least_float32(torch.as_tensor(y_pred).detach())
@@ -245,7 +282,7 @@ class BuiltIn(Metric):
             self._saw_nan = probe.isnan() | self._saw_nan
 
     def result(self) -> Any:
-        """Return the value of all batches since the last reset. It is NaN if an output was."""
+        """Return the value of the batches since the last reset, or NaN if a prediction was NaN."""
         return _plain(self._value()) * (math.nan if self._saw_nan else 1.0)
 
     def state_dict(self) -> dict[str, Any]:

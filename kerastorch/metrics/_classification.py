@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch.losses._spec import OutputSpec, Scale, align
+from kerastorch.metrics._arguments import logit_args, metric_args, rate_args
 from kerastorch.metrics._base import SumMetric, total_and_count
 from kerastorch.metrics._sums import Floats
 from kerastorch.metrics._thresholds import (
@@ -73,19 +74,22 @@ class _Accuracy(SumMetric):
     _of_classes = True
 
 
+@metric_args
 class Accuracy(_Accuracy):
-    """The share of labels that are right. For multi-label outputs it is element-wise.
+    """The fraction of predicted labels that are correct. The string is "accuracy".
 
-    Called directly, it takes probabilities, scores of several classes, or integer labels.
+    For several classes, the prediction is the class with the highest score. For binary and
+    multi-label outputs, each output is compared with a threshold and counts separately. Keras's
+    `Accuracy` differs, as it compares the output itself with the target.
+
+    A direct call takes probabilities, scores for several classes, or integer labels.
 
     Args:
-        threshold: The probability above which a binary output says yes (0.5 unless given).
-        task: Overrules the kind of classification that the loss implies.
-        from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
-        name: The log key.
-        dtype: Only float32, for Keras's sake.
+        task: "binary" or "categorical", to override the kind of classification that the loss
+            implies.
 
     Example:
+        >>> from kerastorch.metrics import Accuracy
         >>> Accuracy()([0, 1], [[0.8, 0.2], [0.8, 0.2]])
         0.5
     """
@@ -126,8 +130,15 @@ class Accuracy(_Accuracy):
         return total_and_count(predicted == true, weight, kept)
 
 
+@metric_args
 class TopKAccuracy(_Accuracy):
-    """The share of samples whose class is among the `k` highest scores."""
+    """The fraction of samples whose true class is among the `k` highest scores.
+
+    The targets are class indices or one-hot rows.
+
+    Args:
+        name: The key in the logs. The default for `k=5` is "top_5_accuracy".
+    """
 
     _empty = math.nan
 
@@ -142,14 +153,13 @@ class TopKAccuracy(_Accuracy):
         return total_and_count((top == labels.unsqueeze(1)).any(1), weight, kept)
 
 
+@metric_args
 class BinaryAccuracy(_Accuracy):
-    """The share of outputs that are above `threshold` exactly where the target says yes.
+    """The fraction of binary outputs that are on the correct side of a threshold.
 
     Args:
-        name: The log key.
-        dtype: Only float32, for Keras's sake.
-        threshold: A probability. As in Keras, 0 cuts logits at 0, which is the same as 0.5.
-        from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
+        threshold: The probability above which an output is positive. As in Keras, 0 is compared
+            with the raw output, so for logits it acts like 0.5.
     """
 
     _assumed = "probabilities"
@@ -182,20 +192,26 @@ class BinaryAccuracy(_Accuracy):
         return total_and_count(yes == truth, weight, kept)
 
 
+@metric_args
 class CategoricalAccuracy(_Accuracy):
-    """The share of one-hot targets whose class has the highest score."""
+    """The fraction of samples whose true class has the highest score, for one-hot targets."""
 
     def _statistics(self, y_pred: Tensor, y_true: Tensor, weight: Any, spec: OutputSpec) -> Any:
         scores, labels, kept = spec.labels(y_pred, y_true)
         return total_and_count(scores.argmax(1) == labels, weight, kept)
 
 
+@metric_args
 class SparseCategoricalAccuracy(CategoricalAccuracy):
-    """The share of class indices that have the highest score."""
+    """The fraction of samples whose true class has the highest score, for class indices."""
 
 
+@metric_args
 class TopKCategoricalAccuracy(_Accuracy):
-    """The share of one-hot targets whose class fewer than `k` others outscore."""
+    """The fraction of samples whose true class is in the top `k`, for one-hot targets.
+
+    As in Keras, a class that ties for the last of those places counts as correct.
+    """
 
     def __init__(
         self, k: int = 5, name: str = "top_k_categorical_accuracy", dtype: Any = None
@@ -211,8 +227,13 @@ class TopKCategoricalAccuracy(_Accuracy):
         return total_and_count(hits, weight, kept)
 
 
+@metric_args
 class SparseTopKCategoricalAccuracy(TopKCategoricalAccuracy):
-    """The same for class indices. With `from_sorted_ids`, the output is ids, the best first."""
+    """The fraction of samples whose true class is in the top `k`, for class indices.
+
+    Args:
+        from_sorted_ids: Whether `y_pred` holds class ids, with the best first, instead of scores.
+    """
 
     def __init__(
         self,
@@ -249,16 +270,6 @@ class _Confusion(SumMetric):
         name: str | None = None,
         dtype: Any = None,
     ) -> None:
-        """Score each class, and average.
-
-        Args:
-            average: As in scikit-learn. "auto" is "binary" for two classes, and else "macro".
-                `None` gives one value for each class.
-            threshold: The probability above which an output says yes (0.5 unless given).
-            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
-            name: The log key.
-            dtype: Only float32, for Keras's sake.
-        """
         super().__init__(name, dtype)
         self._set_from_logits(from_logits)
         check_choice("average", average, get_args(Average))
@@ -340,22 +351,6 @@ class _Rate(_Confusion):
         name: str | None = None,
         dtype: Any = None,
     ) -> None:
-        """Score each class, and average.
-
-        With `thresholds`, `top_k` or `class_id` it counts as Keras does instead: each output is
-        a yes or a no, and all are pooled.
-
-        Args:
-            average: As in scikit-learn. "auto" is "binary" for two classes, and else "macro".
-                `None` gives one value for each class.
-            threshold: The probability above which an output says yes (0.5 unless given).
-            thresholds: A probability, or a list that gives a value for each.
-            top_k: Only this many of a row's highest scores may say yes.
-            class_id: The one column to count.
-            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
-            name: The log key.
-            dtype: Only float32, for Keras's sake.
-        """
         super().__init__(average, threshold, from_logits=from_logits, name=name, dtype=dtype)
         check_count("top_k", top_k, optional=True)
         check_count("class_id", class_id, 0, optional=True)
@@ -385,10 +380,16 @@ class _Rate(_Confusion):
         return share(*self._ratio(*totals[0][:3])).squeeze()
 
 
+@metric_args
+@rate_args
 class Precision(_Rate):
-    """Of the samples predicted to be in a class, the share that are.
+    """The fraction of predicted positives that are true positives.
+
+    For a single output it equals Keras's `Precision`. For several, it scores each class or label
+    and averages them. `Precision(thresholds=0.5)` pools them instead, as Keras does.
 
     Example:
+        >>> from kerastorch.metrics import Precision
         >>> Precision()([1, 1, 0, 1], [0.9, 0.2, 0.7, 0.1])
         0.5
     """
@@ -397,15 +398,37 @@ class Precision(_Rate):
         return hits, predicted
 
 
+@metric_args
+@rate_args
 class Recall(_Rate):
-    """Of the samples in a class, the share that are predicted to be."""
+    """The fraction of actual positives that are predicted to be positive.
+
+    For a single output it equals Keras's `Recall`. For several, it scores each class or label and
+    averages them. `Recall(thresholds=0.5)` pools them instead, as Keras does.
+
+    Example:
+        >>> from kerastorch.metrics import Recall
+        >>> Recall()([1, 1, 0], [0.9, 0.2, 0.7])
+        0.5
+    """
 
     def _ratio(self, hits: Floats, predicted: Floats, true: Floats) -> tuple[Floats, Floats]:
         return hits, true
 
 
+@metric_args
+@logit_args
 class F1(_Confusion):
-    """The harmonic mean of precision and recall. Called directly, it takes logits."""
+    """The F1 score, which is the harmonic mean of precision and recall. The string is "f1".
+
+    For masks it is the Dice coefficient of the predicted labels. For Keras's arguments and
+    defaults, use `F1Score`.
+
+    Example:
+        >>> from kerastorch.metrics import F1
+        >>> F1()([1, 1, 0, 0], [2.0, -1.0, 3.0, -2.0])
+        0.5
+    """
 
     _assumed = "logits"
 
@@ -413,8 +436,23 @@ class F1(_Confusion):
         return 2 * hits, predicted + true
 
 
+@metric_args
 class IoU(_Confusion):
-    """Intersection over union of the predicted and the true positions (the Jaccard index)."""
+    """The intersection over union, or Jaccard index, of the predicted and the true labels.
+
+    By default it scores class 1 if there are two classes, and otherwise averages over the classes.
+
+    Args:
+        num_classes: The number of classes. If given, the metric works as Keras's `IoU` does. The
+            next five arguments need it, and it cannot be combined with `average` or `threshold`.
+        target_class_ids: The classes to average over. The default is all of them.
+        name: The key in the logs. The default is "iou".
+
+    Example:
+        >>> from kerastorch.metrics import IoU
+        >>> IoU()([1, 1, 0, 0], [0.9, 0.2, 0.1, 0.3])
+        0.5
+    """
 
     name = "iou"
     num_classes: int | None = None
@@ -434,22 +472,6 @@ class IoU(_Confusion):
         name: str | None = None,
         dtype: Any = None,
     ) -> None:
-        """Score each class, and average.
-
-        Args:
-            average: As in scikit-learn. "auto" is "binary" for two classes, and else "macro".
-                `None` gives one value for each class.
-            threshold: The probability above which an output says yes (0.5 unless given).
-            num_classes: Makes it Keras's class, which the next five arguments belong to.
-            target_class_ids: The classes to average over.
-            ignore_class: A label that does not count.
-            sparse_y_true: Whether the targets are labels, and not one-hot.
-            sparse_y_pred: Whether the output is labels, and not scores.
-            axis: The axis of the classes.
-            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
-            name: The log key.
-            dtype: Only float32, for Keras's sake.
-        """
         if isinstance(average, int):
             raise TypeError(f"Name Keras's arguments: IoU(num_classes={average}, ...).")
         super().__init__(average, threshold, from_logits=from_logits, name=name, dtype=dtype)

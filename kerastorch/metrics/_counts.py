@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kerastorch._base.docstrings import SharedArgs
 from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch.losses._keras_arguments import checked_share
 from kerastorch.losses._spec import OutputSpec
+from kerastorch.metrics._arguments import metric_args
 from kerastorch.metrics._base import SumMetric
 from kerastorch.metrics._sums import Floats
 from kerastorch.metrics._thresholds import (
@@ -23,6 +25,16 @@ from kerastorch.metrics._thresholds import (
     count_outcomes,
     scores_for,
     share,
+)
+
+_f_score_args = SharedArgs(
+    """
+    average: "macro" is the plain mean over the classes, "weighted" weights each by its number of
+        targets, and "micro" pools their counts. `None` gives a value for each class.
+    threshold: The probability above which an output is positive. With `None`, a sample's highest
+        score is positive, and a single output is positive above 0.5. So set it for multi-label
+        targets.
+    """
 )
 
 
@@ -50,14 +62,6 @@ class _Outcome(_Counting):
         *,
         from_logits: bool | None = None,
     ) -> None:
-        """Count one outcome.
-
-        Args:
-            thresholds: A probability (0.5 unless given), or a list that gives a count for each.
-            name: The log key.
-            dtype: Only float32, for Keras's sake.
-            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
-        """
         super().__init__(name, dtype, from_logits)
         self.thresholds = checked_thresholds(thresholds)
         self._several = len(self.thresholds or ()) > 1
@@ -73,10 +77,12 @@ class _Outcome(_Counting):
         return (np.array(self._signs) @ totals[0]).squeeze()
 
 
+@metric_args
 class TruePositives(_Outcome):
-    """The number of outputs above the threshold whose target says yes.
+    """The number of outputs that are above the threshold and have a positive target.
 
     Example:
+        >>> from kerastorch.metrics import TruePositives
         >>> TruePositives()([0, 1, 1, 1], [0.9, 0.2, 0.8, 0.7])
         2.0
     """
@@ -84,20 +90,23 @@ class TruePositives(_Outcome):
     _signs = (1, 0, 0, 0)
 
 
+@metric_args
 class FalsePositives(_Outcome):
-    """The number of outputs above the threshold whose target says no."""
+    """The number of outputs that are above the threshold but have a negative target."""
 
     direction, _signs = "min", (-1, 1, 0, 0)
 
 
+@metric_args
 class FalseNegatives(_Outcome):
-    """The number of outputs not above the threshold whose target says yes."""
+    """The number of outputs that are not above the threshold but have a positive target."""
 
     direction, _signs = "min", (-1, 0, 1, 0)
 
 
+@metric_args
 class TrueNegatives(_Outcome):
-    """The number of outputs not above the threshold whose target says no."""
+    """The number of outputs that are not above the threshold and have a negative target."""
 
     _signs = (1, -1, -1, 1)
 
@@ -139,8 +148,13 @@ class _BestAt(_Counting):
         return rates[self._best].max(initial=0, where=rates[self._given] >= self.value - 1e-7)
 
 
+@metric_args
 class PrecisionAtRecall(_BestAt):
-    """The best precision at any threshold with at least this recall."""
+    """The best precision at any threshold that reaches a given recall, or 0 if none does.
+
+    Args:
+        recall: The minimum recall, from 0 to 1.
+    """
 
     _best, _given = "precision", "recall"
 
@@ -158,8 +172,13 @@ class PrecisionAtRecall(_BestAt):
         self._configure(recall, num_thresholds, class_id)
 
 
+@metric_args
 class RecallAtPrecision(_BestAt):
-    """The best recall at any threshold with at least this precision."""
+    """The best recall at any threshold that reaches a given precision, or 0 if none does.
+
+    Args:
+        precision: The minimum precision, from 0 to 1.
+    """
 
     _best, _given = "recall", "precision"
 
@@ -177,8 +196,15 @@ class RecallAtPrecision(_BestAt):
         self._configure(precision, num_thresholds, class_id)
 
 
+@metric_args
 class SensitivityAtSpecificity(_BestAt):
-    """The best sensitivity at any threshold with at least this specificity."""
+    """The best sensitivity at any threshold that reaches a given specificity, or 0 if none does.
+
+    Sensitivity is the true positive rate, and specificity is the true negative rate.
+
+    Args:
+        specificity: The minimum specificity, from 0 to 1.
+    """
 
     _best, _given = "sensitivity", "specificity"
 
@@ -196,8 +222,15 @@ class SensitivityAtSpecificity(_BestAt):
         self._configure(specificity, num_thresholds, class_id)
 
 
+@metric_args
 class SpecificityAtSensitivity(_BestAt):
-    """The best specificity at any threshold with at least this sensitivity."""
+    """The best specificity at any threshold that reaches a given sensitivity, or 0 if none does.
+
+    Sensitivity is the true positive rate, and specificity is the true negative rate.
+
+    Args:
+        sensitivity: The minimum sensitivity, from 0 to 1.
+    """
 
     _best, _given = "specificity", "sensitivity"
 
@@ -215,17 +248,14 @@ class SpecificityAtSensitivity(_BestAt):
         self._configure(sensitivity, num_thresholds, class_id)
 
 
+@metric_args
+@_f_score_args
 class FBetaScore(_Counting):
-    """The F-score in which recall counts `beta` times as much as precision.
+    """The F-beta score, a weighted harmonic mean of precision and recall.
 
     Args:
-        average: "micro", "macro", "weighted", or `None` for one value a class.
-        beta: The weight of recall.
-        threshold: The probability above which an output says yes. With `None`, a row's highest
-            score does, and a single output does above 0.5.
-        name: The log key.
-        dtype: Only float32, for Keras's sake.
-        from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
+        beta: How many times as important recall is as precision.
+        name: The key in the logs.
     """
 
     def __init__(
@@ -268,8 +298,13 @@ class FBetaScore(_Counting):
         return np.average(scores, weights=true if weighted else None)
 
 
+@metric_args
+@_f_score_args
 class F1Score(FBetaScore):
-    """`FBetaScore` with a `beta` of 1."""
+    """The F1 score, with Keras's arguments and defaults.
+
+    By default it gives a value for each class. `F1`, which the string "f1" names, gives one number.
+    """
 
     def __init__(
         self,
@@ -283,10 +318,12 @@ class F1Score(FBetaScore):
         super().__init__(average, 1.0, threshold, name, dtype, from_logits=from_logits)
 
 
+@metric_args
 class MeanIoU(_Counting):
-    """Intersection over union, averaged over the classes that occur.
+    """The intersection over union, averaged over the classes that occur.
 
-    An output with a score for each class is reduced to labels, whatever `sparse_y_pred` says.
+    A class occurs if it is among the targets or the predictions. With two classes and a single
+    output, a probability above 0.5 predicts class 1.
     """
 
     def __init__(
@@ -321,8 +358,9 @@ class MeanIoU(_Counting):
         return Overlap.of(self).mean(totals[0])
 
 
+@metric_args
 class OneHotMeanIoU(MeanIoU):
-    """`MeanIoU` for one-hot targets."""
+    """The intersection over union for one-hot targets, averaged over the classes that occur."""
 
     def __init__(
         self,
@@ -336,8 +374,9 @@ class OneHotMeanIoU(MeanIoU):
         super().__init__(num_classes, name, dtype, ignore_class, False, sparse_y_pred, axis)
 
 
+@metric_args
 class OneHotIoU(MeanIoU):
-    """`OneHotMeanIoU` over the classes in `target_class_ids`."""
+    """The intersection over union for one-hot targets, averaged over the chosen classes."""
 
     def __init__(
         self,
@@ -353,8 +392,14 @@ class OneHotIoU(MeanIoU):
         self._choose(target_class_ids)
 
 
+@metric_args
 class BinaryIoU(MeanIoU):
-    """`MeanIoU` of outputs that say yes from `threshold` up."""
+    """The intersection over union for a binary output.
+
+    Args:
+        target_class_ids: The classes to average over. Pass `[1]` to score only the foreground.
+        threshold: The probability from which an output is class 1.
+    """
 
     def __init__(
         self,

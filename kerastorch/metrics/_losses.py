@@ -17,6 +17,7 @@ from kerastorch.losses._spec import OutputSpec, align
 from kerastorch.losses._sum import SumLoss
 from kerastorch.losses._torch import TorchLoss
 from kerastorch.metrics._adapters import cannot_weigh
+from kerastorch.metrics._arguments import logit_args, metric_args
 from kerastorch.metrics._base import SumMetric, estimates, total_and_count
 from kerastorch.metrics._sums import Floats
 
@@ -68,14 +69,15 @@ class LossMetric(SumMetric):
         return sum(weight * total / count if count else math.nan for weight, total, count in parts)
 
 
+@metric_args
+@logit_args
 class Perplexity(SumMetric):
-    """`exp` of the mean cross-entropy over all real tokens of the data.
+    """The perplexity of a language model, which is `exp` of its mean cross-entropy.
 
-    Args:
-        name: The log key.
-        from_logits: Whether a direct call gives logits, as it does unless this is False.
+    The mean is over all tokens of the pass that are not padding.
 
     Example:
+        >>> from kerastorch.metrics import Perplexity
         >>> round(Perplexity()([2], [[0.0, 0.0, 0.0, 0.0]]), 4)
         4.0
     """
@@ -144,50 +146,55 @@ class _OfLoss(SumMetric):
         return total_and_count(values if kept is None else values.where(kept, 0), weight, kept)
 
 
+@metric_args
 class MeanSquaredLogarithmicError(_OfLoss):
-    """The mean squared error of `log(1 + value)`."""
+    """The mean of `(log(1 + y_true) - log(1 + y_pred)) ** 2`."""
 
     _class = losses.MeanSquaredLogarithmicError
 
 
+@metric_args
 class LogCoshError(_OfLoss):
-    """The mean of `log(cosh(y_pred - y_true))`."""
+    """The mean of `log(cosh(y_pred - y_true))`.
+
+    Args:
+        name: The key in the logs. The default is "logcosh".
+    """
 
     name, _class = "logcosh", losses.LogCosh
 
 
+@metric_args
 class Poisson(_OfLoss):
-    """`losses.Poisson` of the whole data."""
+    """The Poisson loss as a metric, which is the mean of `rate - y_true * log(rate)`."""
 
     _class = losses.Poisson
 
 
+@metric_args
 class Hinge(_OfLoss):
-    """`losses.Hinge` of the whole data."""
+    """The hinge loss as a metric. See `kerastorch.losses.Hinge`."""
 
     _class = losses.Hinge
 
 
+@metric_args
 class SquaredHinge(_OfLoss):
-    """`losses.SquaredHinge` of the whole data."""
+    """The squared hinge loss as a metric. See `kerastorch.losses.SquaredHinge`."""
 
     _class = losses.SquaredHinge
 
 
+@metric_args
 class CategoricalHinge(_OfLoss):
-    """`losses.CategoricalHinge` of the whole data."""
+    """The hinge loss for several classes as a metric. See `kerastorch.losses.CategoricalHinge`."""
 
     _class = losses.CategoricalHinge
 
 
+@metric_args
 class KLDivergence(_OfLoss):
-    """`losses.KLDivergence` of the whole data.
-
-    Args:
-        name: The log key.
-        dtype: Only float32, for Keras's sake.
-        from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
-    """
+    """The mean Kullback-Leibler divergence between the target and the predicted distributions."""
 
     _class, _of_classes = losses.KLDivergence, True
 
@@ -198,8 +205,13 @@ class KLDivergence(_OfLoss):
         self._set_from_logits(from_logits)
 
 
+@metric_args
 class BinaryCrossentropy(_OfLoss):
-    """`losses.BinaryCrossentropy` of the whole data."""
+    """The mean cross-entropy for binary and multi-label targets.
+
+    Args:
+        label_smoothing: A number from 0 to 1. Each target moves that fraction of the way to 0.5.
+    """
 
     _class, _of_classes = losses.BinaryCrossentropy, True
 
@@ -214,8 +226,9 @@ class BinaryCrossentropy(_OfLoss):
         self._loss = losses.BinaryCrossentropy(from_logits, label_smoothing)
 
 
+@metric_args
 class CategoricalCrossentropy(_OfLoss):
-    """`losses.CategoricalCrossentropy` of the whole data."""
+    """The mean cross-entropy for several classes, with one-hot or soft targets."""
 
     _class, _of_classes = losses.CategoricalCrossentropy, True
 
@@ -231,8 +244,9 @@ class CategoricalCrossentropy(_OfLoss):
         self._loss = losses.CategoricalCrossentropy(from_logits, label_smoothing, axis)
 
 
+@metric_args
 class SparseCategoricalCrossentropy(_OfLoss):
-    """`losses.SparseCategoricalCrossentropy` of the whole data."""
+    """The mean cross-entropy for several classes, with class indices as the targets."""
 
     _class, _of_classes = losses.SparseCategoricalCrossentropy, True
 

@@ -10,13 +10,20 @@ from kerastorch._devices.precision import at_least_float32
 from kerastorch.losses._order import target_first_by_name
 from kerastorch.losses._resolve import name_of
 from kerastorch.losses._spec import OutputSpec, differ_by_a_column
+from kerastorch.metrics._arguments import metric_args
 from kerastorch.metrics._base import SumMetric, total_and_count
 from kerastorch.metrics._sums import Floats
 
 
 class _OfValues(SumMetric):
     def update_state(self, values: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
-        """Take in a number or an array. The weights match its leading axes."""
+        """Add values to the state.
+
+        Args:
+            values: A number, a tensor, an array or a list.
+            sample_weight: One weight, or an array of them that matches the leading axes of
+                `values`.
+        """
         values = torch.as_tensor(values).detach()
         values = at_least_float32(values) if values.is_floating_point() else values.long()
         if sample_weight is not None:
@@ -27,10 +34,16 @@ class _OfValues(SumMetric):
         raise NotImplementedError
 
 
+@metric_args
 class Mean(_OfValues):
-    """The weighted mean of the values that you give to `update_state`. Each row counts once.
+    """The running weighted mean of the values that you pass to `update_state`.
+
+    Use it to track a quantity in your own `train_step`. It cannot be passed to `compile`, because
+    it takes values rather than targets and predictions. If the values have several axes, each row
+    counts as one sample.
 
     Example:
+        >>> from kerastorch.metrics import Mean
         >>> mean = Mean(name="loss")
         >>> mean.update_state([1.0, 3.0])
         >>> mean.update_state(8.0, sample_weight=2)
@@ -44,8 +57,12 @@ class Mean(_OfValues):
         return total / width, count / width
 
 
+@metric_args
 class Sum(_OfValues):
-    """The weighted total of the values that you give to `update_state`."""
+    """The running weighted total of the values that you pass to `update_state`.
+
+    Like `Mean`, it is for your own `train_step`, and cannot be passed to `compile`.
+    """
 
     def _totals(self, values: Tensor, weight: Any) -> tuple[Any, ...]:
         return total_and_count(values, weight)[:1]
@@ -54,10 +71,20 @@ class Sum(_OfValues):
         return totals[0]
 
 
+@metric_args
 class MeanMetricWrapper(SumMetric):
-    """The mean of `fn(y_true, y_pred, **kwargs)`, which returns one value a sample.
+    """A metric that averages the values of a function over all samples.
 
-    If the names of its parameters put the output first, it gets the output first.
+    Args:
+        fn: A function of `(y_true, y_pred)` that returns one value for each sample. If its
+            parameter names put the output first, it gets the output first.
+        **kwargs: Further keyword arguments for `fn`.
+
+    Example:
+        >>> from kerastorch.metrics import MeanMetricWrapper
+        >>> bias = MeanMetricWrapper(lambda y_true, y_pred: y_pred - y_true, name="bias")
+        >>> bias([1.0, 2.0], [2.0, 4.0])
+        1.5
     """
 
     _per_sample, _masks_nan, _weighs_entries = False, False, True

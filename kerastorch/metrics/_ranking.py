@@ -14,6 +14,7 @@ from kerastorch._base.random import keeping_random_state
 from kerastorch._devices.device import CPU
 from kerastorch._devices.transfer import to_float64
 from kerastorch.losses._spec import OutputSpec
+from kerastorch.metrics._arguments import metric_args, ranking_args
 from kerastorch.metrics._base import RowMetric, position_weights
 from kerastorch.metrics._nans import finite
 from kerastorch.metrics._sums import Floats
@@ -63,16 +64,6 @@ class _Ranking(RowMetric):
         name: str | None = None,
         dtype: Any = None,
     ) -> None:
-        """Score each class against the rest, and average.
-
-        A class that has only one outcome in the data is left out. With none left, it is NaN.
-
-        Args:
-            average: As in scikit-learn. `None` gives one value for each class.
-            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
-            name: The log key.
-            dtype: Only float32, for Keras's sake.
-        """
         super().__init__(name, dtype)
         self._set_from_logits(from_logits)
         check_choice("average", average, get_args(Average))
@@ -140,10 +131,31 @@ class _Ranking(RowMetric):
         return getattr(metrics, self._function)(true, score, sample_weight=counts)
 
 
+@metric_args
+@ranking_args
 class AUC(_Ranking):
-    """The area under the ROC curve, or with `curve="PR"` under the precision-recall curve.
+    """The area under the ROC curve, or under the precision-recall curve. The string is "auc".
 
-    It uses every score. `num_thresholds` or `thresholds` asks for Keras's grid instead.
+    Each class or label is scored against the rest. One that has only positives or only negatives is
+    left out, and the result is NaN if none remains. Every score of the pass is kept in memory.
+
+    By default the area is exact. Keras approximates it on a grid and pools the columns, so for its
+    number use `AUC(num_thresholds=200, multi_label=False)`.
+
+    Args:
+        curve: "ROC", or "PR" for the precision-recall curve.
+        num_thresholds: If given, the curve is evaluated only at this many evenly spaced thresholds.
+        thresholds: A list of probabilities to use as that grid instead.
+        summation_method: How the area between two points of the curve is computed. "interpolation"
+            interpolates, "minoring" uses the lower of their heights, and "majoring" the higher.
+        multi_label: Keras's way to choose `average`. `True` is "macro", and `False` is "micro".
+        num_labels: If given, it is an error if the output has another number of columns.
+        label_weights: A weight for each column.
+
+    Example:
+        >>> from kerastorch.metrics import AUC
+        >>> AUC()([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
+        0.75
     """
 
     _function, _assumed = "roc_auc_score", "probabilities"
@@ -167,23 +179,6 @@ class AUC(_Ranking):
         name: str | None = None,
         dtype: Any = None,
     ) -> None:
-        """Score each class against the rest, and average.
-
-        A class that has only one outcome in the data is left out. With none left, it is NaN.
-
-        Args:
-            average: As in scikit-learn. `None` gives one value for each class.
-            curve: "ROC" or "PR".
-            num_thresholds: The size of an even grid of probabilities.
-            thresholds: The probabilities of another grid.
-            summation_method: "interpolation", "minoring" or "majoring", as in Keras.
-            multi_label: False pools the columns, as Keras does by default.
-            num_labels: The number of columns, as a check.
-            label_weights: The weight of each column.
-            from_logits: Whether a direct call gives logits. In `compile`, the loss tells.
-            name: The log key.
-            dtype: Only float32, for Keras's sake.
-        """
         allowed = ("macro", None if multi_label else "micro")
         if multi_label is not None and average not in allowed:
             raise ValueError(
@@ -251,10 +246,17 @@ class AUC(_Ranking):
         return (np.diff(x) * pick(y[:-1], y[1:])).sum()
 
 
+@metric_args
+@ranking_args
 class AveragePrecision(_Ranking):
-    """The area under the precision-recall curve, as scikit-learn sums it.
+    """The average precision, which summarizes the precision-recall curve as scikit-learn does.
 
-    Called directly, it takes logits.
+    Each class or label is scored against the rest. One that has only positives or only negatives is
+    left out, and the result is NaN if none remains. Every score of the pass is kept in memory.
+
+    Args:
+        from_logits: Whether `y_pred` holds logits in a direct call, as it does by default. It
+            matters only for more than two classes. In `compile`, the loss says what the output is.
     """
 
     _function, _assumed = "average_precision_score", "logits"

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kerastorch._base.docstrings import SharedArgs
 from kerastorch._base.messages import check_choice, check_count
 from kerastorch._devices.transfer import to_float64
 from kerastorch._migrations.metrics import cosine_state, moment_totals
 from kerastorch.losses._loss import EPSILON, LinedUp
 from kerastorch.losses._spec import OutputSpec, align, spread
+from kerastorch.metrics._arguments import metric_args
 from kerastorch.metrics._base import (
     OrderGuard,
     SumMetric,
@@ -21,6 +23,13 @@ from kerastorch.metrics._base import (
     total_and_count,
 )
 from kerastorch.metrics._sums import Floats, Sums
+
+_correlation_args = SharedArgs(
+    """
+    axis: The axis along which to correlate. By default the outputs of each sample are correlated
+        with its targets. With 0, the samples of each batch are, so the batch size matters.
+    """
+)
 
 
 class _MeanError(SumMetric):
@@ -40,31 +49,36 @@ class _MeanError(SumMetric):
         return (difference.abs() if difference.is_complex() else difference).square()
 
 
+@metric_args
 class MeanSquaredError(_MeanError):
-    """The mean of `(y_true - y_pred) ** 2`.
+    """The mean squared error, which is the mean of `(y_true - y_pred) ** 2`.
 
     Example:
+        >>> from kerastorch.metrics import MeanSquaredError
         >>> MeanSquaredError()([[0.0], [2.0]], [[0.0], [0.0]])
         2.0
     """
 
 
+@metric_args
 class RootMeanSquaredError(_MeanError):
-    """The root of the mean squared error over all outputs of the whole data."""
+    """The square root of the mean squared error, over all outputs and all samples."""
 
     def _finish(self, *totals: Floats) -> Any:
         return math.sqrt(super()._finish(*totals))
 
 
+@metric_args
 class MeanAbsoluteError(_MeanError):
-    """The mean of `abs(y_true - y_pred)`."""
+    """The mean absolute error, which is the mean of `abs(y_true - y_pred)`."""
 
     def _error(self, difference: Tensor, y_true: Tensor) -> Tensor:
         return difference.abs()
 
 
+@metric_args
 class MeanAbsolutePercentageError(_MeanError):
-    """The mean absolute error, in percent of the target."""
+    """The mean of `100 * abs(y_true - y_pred) / abs(y_true)`, which is a percentage."""
 
     _order: OrderGuard = "checked"
 
@@ -78,13 +92,15 @@ def _aligned(y_pred: Tensor, y_true: Tensor, spec: OutputSpec, user: str) -> Lin
     return spec.without_missing(y_pred, align(y_pred, y_true).to(y_pred.dtype))
 
 
+@metric_args
 class CosineSimilarity(SumMetric):
-    """The mean cosine of the angle between output and target. The loss of that name is minus it.
+    """The mean cosine similarity of the predictions and the targets.
+
+    Higher is better. The loss of the same name is its negative.
 
     Args:
-        name: The log key.
-        dtype: Only float32, for Keras's sake.
-        axis: The axis of the vectors. With `None` it is `compile`'s `class_axis`, or the last.
+        axis: The axis along which the vectors lie. `None` uses the `class_axis` of `compile`, or
+            the last axis if there is none.
     """
 
     direction, _order = "max", "symmetric"
@@ -141,15 +157,26 @@ class _Correlation(SumMetric):
         raise NotImplementedError
 
 
+@metric_args
+@_correlation_args
 class PearsonCorrelation(_Correlation):
-    """The mean of each sample's correlation between output and target, along `axis`."""
+    """The Pearson correlation of the predictions and the targets, averaged over the samples.
+
+    To correlate a single output with its target over the whole data, pass `scipy.stats.pearsonr` to
+    `compile` instead.
+    """
 
     def _scale(self, first: Tensor, second: Tensor, gap: Tensor) -> Tensor:
         return first.sqrt() * second.sqrt()
 
 
+@metric_args
+@_correlation_args
 class ConcordanceCorrelation(_Correlation):
-    """As `PearsonCorrelation`, but a shift or a change of scale lowers it too."""
+    """Lin's concordance correlation of the predictions and the targets, averaged over the samples.
+
+    Unlike the Pearson correlation, it is also lowered by a shift or a difference in scale.
+    """
 
     def _scale(self, first: Tensor, second: Tensor, gap: Tensor) -> Tensor:
         return (first + second + gap.square() + EPSILON) / 2
@@ -207,8 +234,20 @@ def _explained_shares(totals: Floats) -> tuple[Floats, Floats]:
     return np.where(weight != 0, shares, math.nan), variance * varies
 
 
+@metric_args
 class R2Score(SumMetric):
-    """The share of the target's variance that is explained. `num_regressors` adjusts it."""
+    """The coefficient of determination, R², which is the fraction of variance that is explained.
+
+    A perfect model scores 1, and one that predicts the mean scores 0. As in scikit-learn, a
+    constant target scores 1 if it is predicted exactly, and otherwise 0.
+
+    Args:
+        class_aggregation: How several targets are combined. "uniform_average" is their plain mean,
+            "variance_weighted_average" weights each by its variance, and `None` gives a value for
+            each.
+        num_regressors: The number of input features, to compute the adjusted R². With 0 there is no
+            adjustment.
+    """
 
     direction = "max"
     class_aggregation: str | None = "uniform_average"
@@ -250,32 +289,48 @@ class R2Score(SumMetric):
         return np.average(shares, weights=variances if by_variance else None)
 
 
+@metric_args
 class MSE(MeanSquaredError):
-    """The preset that "mse" names."""
+    """The `MeanSquaredError` that the string "mse" names. With no data it is NaN, not 0."""
 
     _empty = math.nan
 
 
+@metric_args
 class RMSE(RootMeanSquaredError):
-    """The preset that "rmse" names."""
+    """The `RootMeanSquaredError` that the string "rmse" names. With no data it is NaN, not 0."""
 
     _empty = math.nan
 
 
+@metric_args
 class MAE(MeanAbsoluteError):
-    """The preset that "mae" names."""
+    """The `MeanAbsoluteError` that the string "mae" names. With no data it is NaN, not 0."""
 
     _empty = math.nan
 
 
+@metric_args
 class MAPE(MeanAbsolutePercentageError):
-    """The preset that "mape" names. A direct call takes `y_true` and `y_pred` by keyword."""
+    """The `MeanAbsolutePercentageError` that the string "mape" names.
+
+    A direct call needs `y_true` and `y_pred` by keyword, because swapping them changes the result.
+    """
 
     _empty, _order = math.nan, "keywords"
 
 
+@metric_args
 class R2(R2Score):
-    """The preset that "r2" names. A direct call takes `y_true` and `y_pred` by keyword."""
+    """The `R2Score` that the string "r2" names, averaged over the targets.
+
+    A direct call needs `y_true` and `y_pred` by keyword, because swapping them changes the result.
+
+    Example:
+        >>> from kerastorch.metrics import R2
+        >>> R2()(y_true=[1.0, 3.0], y_pred=[1.0, 2.0])
+        0.5
+    """
 
     _empty, _order = math.nan, "keywords"
 

@@ -20,12 +20,19 @@ _RESOLVED: "WeakKeyDictionary[Rescaled, Metric]" = WeakKeyDictionary()
 
 
 class Rescaled(Metric):
-    """Gives `metric` each output and target as `value * scale + mean`, in float64.
+    """A metric in the original units, for a module that trains on targets that you have scaled.
 
-    `metric` is anything that `compile` takes as one, and keeps its name. `scale` and `mean` are
-    numbers, or have one entry for each target.
+    The wrapped metric gets each output and each target as `value * scale + mean`, in float64, and
+    keeps its name. You do not need this if the model scales the targets itself, with
+    `target_preprocessor=Standardize()`.
+
+    Args:
+        metric: Anything that `compile` accepts as a metric.
+        scale: What the targets were divided by, as one number or one for each target.
+        mean: What was subtracted from them before that, as one number or one for each target.
 
     Example:
+        >>> from kerastorch.metrics import Rescaled
         >>> metric = Rescaled("mae", scale=10, mean=150)
         >>> metric.update_state(y_true=[1.0], y_pred=[0.5])
         >>> metric.name, metric.result()
@@ -56,7 +63,15 @@ class Rescaled(Metric):
 
     @checks_order
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        """Take in one batch. Unless `metric` is symmetric, pass the first two by keyword."""
+        """Add one batch to the state.
+
+        Pass the first two by keyword, unless their order makes no difference, as for "mae".
+
+        Args:
+            y_true: The scaled targets.
+            y_pred: The predictions, on the same scale.
+            sample_weight: A weight for each sample, or for each position in a sample.
+        """
         weight = None if sample_weight is None else torch.as_tensor(sample_weight)
         self._update(
             torch.as_tensor(y_pred).detach(), torch.as_tensor(y_true), weight, OutputSpec()

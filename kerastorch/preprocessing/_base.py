@@ -21,41 +21,50 @@ AnyPreprocessor = TypeVar("AnyPreprocessor", bound="Preprocessor")
 
 
 class Preprocessor:
-    """The base of all preprocessors. A subclass needs `transform`, and nothing else is required.
+    """The base class of all preprocessors.
 
-    To learn from data, write `update_state(rows)`, and `reset_state()` and `finish()` if you need
-    them. Adapting calls `reset_state`, then `update_state` with one block of rows after another,
-    and then `finish`. Keep totals rather than rows, since the data may be larger than memory.
+    To write your own, subclass it and define `transform`. A preprocessor for targets also needs
+    `inverse`. To learn from data, define `update_state`, and `reset_state` and `finish` if you need
+    them. Adapting calls `reset_state`, then `update_state` for each block of rows, and then
+    `finish`. Keep running totals rather than rows, since the data may be larger than memory.
 
-    What has been learnt lives in attributes, as plain data: numbers, strings, None, tensors, NumPy
-    arrays of numbers, and lists, tuples and dicts of these. Files hold the attributes, and a
-    loaded preprocessor does not run `__init__`. Make anything else, such as an index or another
-    library's object, a `functools.cached_property`: those are never saved, and are dropped
-    whenever the state changes.
+    Keep what is learned in attributes, as plain data: numbers, strings, `None`, tensors, numeric
+    NumPy arrays, and lists, tuples and dicts of these. Files store the attributes, and loading does
+    not call `__init__`. Make anything else, such as another library's object, a
+    `functools.cached_property`. Those are never saved, and are rebuilt after the state changes. As
+    with a module, your class must be imported or passed in `custom_objects` when the model is
+    loaded.
 
     Attributes:
-        takes: What `update_state` and `transform` get, always with one entry a sample on the first
-            axis. "tensors" is numbers in their own dtype, on any device: `transform` must then use
-            torch operations only, and an exported program holds it. "arrays" is a NumPy array,
-            of objects or strings where there is text. "frames" is the same, but leaves a pandas
-            or polars frame as it is. These two stay outside an export, which takes their result.
-        gives_ids: Whether the result is ids. For a target, `predict` then gives the module's
+        takes: The form in which `update_state` and `transform` get their rows. With "tensors", the
+            default, they get a tensor in the data's own dtype, on any device. `transform` must then
+            use only torch operations, and becomes part of an exported model. With "arrays" they get
+            a NumPy array, which may hold strings or objects. "frames" is the same, except that a
+            pandas or polars frame arrives unchanged. These two stay outside an exported model,
+            which takes their result.
+        gives_ids: Whether the result is ids. For a target, `predict` then returns the module's
             scores, and `predict_labels` calls `inverse`. Otherwise `predict` calls `inverse`.
-        fixed_shape: Whether a row's result is the same in any batch. If not, as when padding to a
-            batch's longest row, `transform` gets exactly one batch at a time.
-        adapted: Whether it is ready. One that has no `update_state` always is.
-        width: The number of features or of ids in the result, once it is adapted.
-        columns: The names of the columns, if it was adapted on a frame and does not take frames.
+        fixed_shape: Whether a row's result is the same in any batch. Set it to `False` if not, as
+            when you pad to the batch's longest row. `transform` then gets one batch at a time.
+        columns: The column names, if it was adapted to a frame and `takes` is not "frames". Later
+            frames are matched by name: extra columns are ignored, and a missing one is an error.
 
     Example:
-        >>> class Log(Preprocessor):
+        >>> from kerastorch.preprocessing import Preprocessor
+        >>> class DivideByPeak(Preprocessor):
+        ...     def reset_state(self):
+        ...         self.peak = 0.0
+        ...
+        ...     def update_state(self, rows):
+        ...         self.peak = max(self.peak, rows.abs().max().item())
+        ...
         ...     def transform(self, rows):
-        ...         return rows.log1p()
+        ...         return rows / self.peak
         ...
         ...     def inverse(self, values):
-        ...         return values.expm1()
-        >>> Log()([0.0, 0.0])
-        tensor([0., 0.], dtype=torch.float64)
+        ...         return values * self.peak
+        >>> DivideByPeak().adapt([1.0, -4.0])([2.0]).tolist()
+        [0.5]
     """
 
     takes: Literal["tensors", "arrays", "frames"] = "tensors"
@@ -70,10 +79,15 @@ class Preprocessor:
 
     @property
     def adapted(self) -> bool:
+        """Whether it is ready to use, which one that has no `update_state` always is."""
         return self._adapted or type(self).update_state is Preprocessor.update_state
 
     @property
     def width(self) -> int | None:
+        """The number of features or ids in the result, for sizing a network's first layer.
+
+        Reading it before the preprocessor is adapted raises a `RuntimeError`.
+        """
         self._check_adapted()
         return self._width
 
@@ -82,37 +96,59 @@ class Preprocessor:
         self._width = value
 
     def reset_state(self) -> None:
-        """Forget what has been learnt, and start the totals."""
+        """Forget what was learned. Adapting calls this first."""
 
     def update_state(self, rows: Any) -> None:
-        """Take one block of rows into the totals."""
+        """Learn from one block of rows. Adapting calls this for each block.
+
+        Args:
+            rows: The block, in the form that `takes` names, with the samples on the first axis.
+        """
 
     def finish(self) -> None:
-        """Work out the state from the totals, set `width`, and raise if the data was of no use."""
+        """Compute the final state from the totals, and set `width`. Adapting calls this last."""
 
     def transform(self, rows: Any) -> Any:
-        """Return a tensor, or a tuple or dict of tensors, with one entry for each of `rows`.
+        """Transform a block of rows. To apply a preprocessor to raw data, call the object itself.
 
-        It must not change the state or `rows`. The model casts floats to its own dtype afterwards.
+        An override must give the same result each time, and must change neither the state nor
+        `rows`. The model casts floats to its own dtype afterwards.
+
+        Args:
+            rows: The block, in the form that `takes` names, with the samples on the first axis.
+
+        Returns:
+            A tensor, a NumPy array, or a tuple or dict of tensors, with one entry for each row.
         """
         raise NotImplementedError(f"{type(self).__name__} must define transform(self, rows).")
 
     def inverse(self, values: Tensor) -> Any:
-        """Undo `transform`, which a target's preprocessor must be able to do.
+        """Undo `transform`. Only a preprocessor for targets needs this.
 
-        With `gives_ids` it returns a NumPy array of labels. Otherwise it returns a tensor, and
-        uses torch operations only, since gradients and exports go through it.
+        Args:
+            values: Transformed targets, or the module's predictions of them.
+
+        Returns:
+            With `gives_ids`, a NumPy array of labels. Otherwise a tensor, computed with torch
+            operations only, because gradients and exports go through it.
         """
         raise NotImplementedError(f"{type(self).__name__} must define inverse(self, values).")
 
     def adapt(self: AnyPreprocessor, data: Any, *, part: Any = None) -> AnyPreprocessor:
-        """Learn from `data`, in place of whatever was learnt before, and return this preprocessor.
+        """Learn from `data`, and discard whatever was learned before.
+
+        `fit` does this for you. Call it yourself if you need `width` to build the network, if you
+        train with `train_on_batch`, or if the data is a generator or a stream that may never end.
+        Pass only the training rows.
 
         Args:
-            data: An array, a frame or a list; or a `Dataset`, a `DataLoader` or an iterable of
-                batches, which is read once.
-            part: Where in each sample or batch the rows are: an index, a key, or a tuple of
-                these for nested data. The default is the `x` of `(x, y)`, and for `Labels` the `y`.
+            data: An array, a frame or a list. It may also be a `Dataset`, a `DataLoader` or an
+                iterable of batches, which is read once.
+            part: Which part of each sample or batch to read, as an index, a key, or a tuple of
+                these for nested data. The default is the `x` of `(x, y)`, or the `y` for `Labels`.
+
+        Returns:
+            The preprocessor itself.
         """
         before = self.__getstate__()
         try:
@@ -127,18 +163,29 @@ class Preprocessor:
         return self
 
     def __call__(self, rows: Any) -> Any:
-        """Return the result for raw rows: an array, a tensor, a frame or a list."""
+        """Apply the preprocessor to raw data.
+
+        Args:
+            rows: An array, a tensor, a frame or a list, with the samples on the first axis.
+
+        Returns:
+            A tensor, or a tuple or dict of tensors, with one entry for each row.
+        """
         self._check_adapted()
         result = self.transform(self._read(rows))
         is_numbers = isinstance(result, np.ndarray) and result.dtype.kind in "biufc"
         return from_numpy(result) if is_numbers else result
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the settings and what has been learnt, as plain data."""
+        """Return the settings and the learned state, as a dict of plain data."""
         return {name: value for name, value in self.__getstate__().items() if not callable(value)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up what `state_dict` gave."""
+        """Restore the settings and the learned state.
+
+        Args:
+            state: A dict that `state_dict` returned.
+        """
         functions = {name: value for name, value in self.__getstate__().items() if callable(value)}
         self.__dict__ = functions | dict(state)
 

@@ -25,18 +25,28 @@ _PADDING = -100  # The default of ignore_index, in torch and in compile.
 
 
 class Labels(Preprocessor):
-    """Turns class labels of any type into ids from 0, in sorted order, and back.
+    """Turn class labels into ids from 0, in sorted order, and back.
 
-    A label that it was not adapted to is an error. The label -100 is padding, and stays as it is.
-    A missing label becomes NaN.
+    Use it as a `target_preprocessor`. The labels may be strings, integers, booleans or NumPy dates.
+    `predict` still returns scores, `predict_labels` returns labels, and the keys of `class_weight`
+    are labels too. For one output under a regression loss, `predict_labels` returns the nearest
+    class.
+
+    A label that training did not have is an error, which `fit` raises before the first update if it
+    is in the validation data. A missing label becomes NaN, which is an error unless you compile
+    with `ignore_index=float("nan")`. The label -100 is padding, and stays -100. Any other
+    `ignore_index` refers to an id, not to a label.
 
     Args:
-        classes: Known labels, in the order of their ids. They take the place of adapting.
+        classes: All the labels, in the order of their ids. If given, no adapting is needed.
 
     Example:
+        >>> from kerastorch.preprocessing import Labels
         >>> labels = Labels().adapt(["pos", "neg", "pos"])
-        >>> labels(["pos", "neg"]), labels.inverse([0]).tolist()
-        (tensor([1, 0]), ['neg'])
+        >>> labels(["pos", "neg"])
+        tensor([1, 0])
+        >>> labels.inverse([0]).tolist()
+        ['neg']
     """
 
     takes = "arrays"
@@ -95,7 +105,11 @@ class Labels(Preprocessor):
         return torch.from_numpy(ids.reshape(rows.shape))
 
     def inverse(self, values: Any) -> NDArray[Any]:
-        """Return the label of each id."""
+        """Return the label of each id, as a NumPy array.
+
+        Args:
+            values: Ids, of any shape.
+        """
         return np.take(self.classes, torch.as_tensor(values).numpy(force=True))
 
     def _default_part(self, batch: Any) -> Any:

@@ -78,22 +78,24 @@ def as_array(values: Sequence[Any]) -> NDArray[Any]:
 
 
 class Lookup(Preprocessor):
-    """Turns strings, or integers of any size, into dense ids for an `nn.Embedding`.
+    """Turn strings, or integers of any size, into consecutive ids for an `nn.Embedding`.
 
-    The known values are numbered from 1 in sorted order. Id 0 stands for any other value, and for
-    a missing one. The result has the shape of the data, and all its columns share the ids.
+    The known values are numbered from 1 in sorted order. Id 0 stands for an unknown or missing
+    value, so the embedding needs `width` rows. The result has the shape of the data. All columns
+    share the ids, so give each column its own `Lookup` to keep them apart.
 
     Args:
-        max_tokens: The most ids to use, counting the one for the unknown. The most frequent values
-            are kept.
-        vocabulary: Known values, in the order of their ids. They take the place of adapting.
+        max_tokens: The maximum number of ids, including id 0. The most frequent values are kept.
+        vocabulary: The known values, in the order of their ids. If given, no adapting is needed.
 
     Attributes:
         vocabulary: The known values, as a list. The first has id 1.
 
     Example:
-        >>> Lookup().adapt(["Oslo", "Lima", "Oslo"])(["Oslo", "Rome"])
-        tensor([2, 0])
+        >>> from kerastorch.preprocessing import Lookup
+        >>> lookup = Lookup().adapt(["Oslo", "Lima", "Oslo"])
+        >>> lookup(["Oslo", "Rome"]), lookup.width
+        (tensor([2, 0]), 3)
     """
 
     gives_ids = True
@@ -110,6 +112,7 @@ class Lookup(Preprocessor):
 
     @property
     def takes(self) -> Literal["tensors", "arrays"]:  # type: ignore[override]
+        """It takes "tensors", and can be exported, if all its values are 64-bit integers."""
         return "tensors" if self._holds_int64 else "arrays"
 
     def reset_state(self) -> None:
@@ -175,7 +178,11 @@ class Lookup(Preprocessor):
         return torch.where((known[places] == values) & (values == rows), ids[places], 0)
 
     def inverse(self, values: Any) -> NDArray[Any]:
-        """Return the value of each id, and None for the unknown."""
+        """Return the value of each id, as a NumPy array, with `None` for id 0.
+
+        Args:
+            values: Ids, of any shape.
+        """
         self._check_adapted()
         return np.take(
             as_array([None, *self.vocabulary]), torch.as_tensor(values).numpy(force=True)

@@ -17,25 +17,44 @@ _EPSILON = np.finfo(np.float64).eps
 
 
 class Standardize(Preprocessor):
-    """Shifts and scales numbers to mean 0 and spread 1, feature by feature.
+    """Shift and scale each feature to mean 0 and standard deviation 1.
 
-    NaN is left out of the statistics, and stays NaN. A constant feature is only shifted. As a
-    target's preprocessor, it leaves `predict`, the metrics and a loss of your own in the target's
-    units.
+    NaN is left out of the statistics, and stays NaN. A constant feature is only shifted.
+
+    As a `target_preprocessor`, it makes the module learn standardized targets, while you see the
+    original units. Targets whose `sample_weight` is 0 are left out of the statistics. A module that
+    ends in a sigmoid, a softplus or a ReLU cannot reach standardized targets, and is refused. For a
+    positive output, use `Standardize(mean=0, variance=size**2)`, which only divides.
+
+    With a standardized target, the units are as follows:
+
+    - `predict`, `model(x)` and the metrics are in the target's units. So is the variance that a
+      module predicts under `nn.GaussianNLLLoss`. `predict` returns float64 if the mean is so large
+      that float32 would lose the detail.
+    - The squared, absolute, Huber, log-cosh, quantile and Gaussian losses are in standardized
+      units, so the usual learning rates work. So is a loss that the module computes itself. The
+      logged loss is then in these units too.
+    - Any other loss is in the target's units: "mape", a Huber loss whose `delta` you set, or your
+      own function. So is an override of `compute_loss` or `compute_metrics`.
+    - Your own `train_step`, `test_step` or `predict_step` works in standardized units, and so does
+      a `compute_loss` that you override along with one of the first two. Whatever `predict_step`
+      returns is converted back as if it were values of the target.
 
     Args:
-        axis: The axis of the features, counting the rows as axis 0: -1 for a table or a series,
-            and 1 for the channels of images. It may be several axes, or None for one mean of
-            all values. Data with a single axis is one feature.
-        mean: Known means, one for each feature. With `variance`, they take the place of adapting.
-        variance: Known variances.
+        axis: The axis of the features, where the samples are axis 0. Use -1 for a table or a time
+            series, and 1 for the channels of images. It may also be a tuple of axes, or `None` for
+            one mean of all values. Data with a single axis is one feature.
+        mean: Known means, one for each feature. With `variance`, no adapting is needed.
+        variance: Known variances, one for each feature.
 
     Attributes:
-        mean: Each feature's mean, as a float64 array.
-        scale: Each feature's standard deviation, or 1 where it is constant.
+        mean: The mean of each feature, as a float64 array.
+        scale: The standard deviation of each feature, or 1 where it is constant.
 
     Example:
-        >>> Standardize().adapt([[1.0, 10.0], [3.0, 10.0]])([[3.0, 12.0]]).tolist()
+        >>> from kerastorch.preprocessing import Standardize
+        >>> standardize = Standardize().adapt([[1.0, 10.0], [3.0, 10.0]])
+        >>> standardize([[3.0, 12.0]]).tolist()
         [[1.0, 2.0]]
     """
 
@@ -121,6 +140,11 @@ class Standardize(Preprocessor):
         return (rows - mean) / scale if rest is None else (rows - mean - rest) / scale
 
     def inverse(self, values: Tensor) -> Tensor:
+        """Return standardized values in the original units.
+
+        Args:
+            values: A tensor with its features on `axis`.
+        """
         self._check_adapted()
         if self.mean.size > 1:
             self._check_features(values, self.mean.shape)

@@ -20,33 +20,72 @@ _YEAR = 365.2425
 
 
 class Table(Preprocessor):
-    """Reads a raw table, as `read_csv` gives it, into what a network takes.
+    """Turn a raw table, as `pandas.read_csv` returns it, into a network's input.
 
-    Each column's kind is decided from its values, once, when the table is adapted. Later tables
-    are read by those rules, whatever their dtypes, and their columns go by name.
+    A table is a pandas or polars frame, a list of dicts, a dict of columns, an array or a list of
+    rows. The kind of each column is decided from its values, once, when the preprocessor is
+    adapted. Later tables are read by the same rules, whatever their dtypes, so a row gets the same
+    result alone, in any batch, and through CSV or JSON. Print `columns_` to see the decisions.
 
-    Numbers are standardised. A missing one is 0, and a column that had gaps gets an indicator of
-    them. A date is a standardised trend, with the sine and cosine of each cycle that training spans
-    twice: the day, the week and the year. Free text is an indicator for each common word.
+    Later tables are matched by column name, in any order, and a name may differ in case and spaces.
+    Extra columns are ignored, and it is an error if a column that is used is absent. If either
+    table has no names, columns are matched by position.
+
+    **Numbers** may be written as `12,345.50`, `12.345,5`, `12 345`, `$12.00`, `12 EUR`, `$1.2M`,
+    `45%` or `12 kg`. `(12.00)`, `12-` and `12.00 CR` are negative. Booleans, times of day (in
+    hours) and durations (in days) are numbers too. Common units of mass, length, volume, time and
+    bytes are converted to the column's most frequent one. Two currencies in one column are an
+    error, unless `column_types` says "number". A number is standardized, and a missing one becomes
+    0. A column with missing values in training also gets an indicator of them.
+
+    **Dates** may be date or period objects, or be written as `2024-01-31T08:00Z`, `31/01/2024`,
+    `1/31/24 8:00 PM`, `31 Jan 2024` (also in German, French and Spanish), `2024-01`, `Jan-24`,
+    `2024Q1`, `2024-W05` or `20240131`. They are read in the time zone that training had, or each in
+    its own if there was none. Two-digit years get the centuries that put the training dates closest
+    together, ending by 2050. A date becomes a standardized number, with the sine and cosine of the
+    day, the week and the year, for each cycle that training spans twice.
+
+    **Text** is a column whose cells have several words and rarely repeat. It becomes an indicator
+    for each of its 1,000 most frequent words.
+
+    **Categories** are everything else, including codes such as `01` or `2A`, ids that are too long
+    for a float, and a pandas categorical of integers that repeat. Spellings that differ only in
+    case or spaces are merged, unless the target differs between them, as it may for the genotypes
+    `AA`, `Aa` and `aa`. A code is still recognized if a later file has turned `01` into 1 or `NA`
+    into a missing value. An unknown level is not an error, but a number in a column of names is.
+
+    A stray cell among numbers or dates, such as `?` or `#DIV/0!`, counts as missing. If most cells
+    of a later column cannot be read, that is an error. So is an ambiguous column, such as
+    `03/04/2024` where no day is above 12, `1,234` with no other clue to the decimal mark, or
+    `1.234` beside `987`. The error names the column and says what to pass.
 
     Args:
-        column_types: Overrules the reading of some columns. It maps a name to "number", "category",
-            "date", "text" or "ignore", to a date format such as "%d/%m/%Y", or to "1,234.5" or
-            "1.234,5" for numbers that are written so.
-        categories: With "one_hot" the result is one float matrix, with an indicator for each of a
-            column's commonest 1,000 levels. With "ids" it is `(numbers, ids)`, with a column of ids
-            for each category. No two columns share an id, so one `Embedding` serves them all, and
-            0 stands for a level that training did not have.
+        column_types: A dict that overrides how some columns are read. A key is a column's name, or
+            its position in an array. A value is one of these:
+
+            - "number", "category", "date" or "text". Numbers that are declared to be dates are read
+              as timestamps, years, months such as 202401, or spreadsheet day numbers.
+            - "ignore", to leave the column out.
+            - A date format such as "%d/%m/%Y". Later tables may still hold ISO dates.
+            - "1,234.5" or "1.234,5", for numbers with a decimal point or a decimal comma.
+
+        categories: With "one_hot", the result is one float matrix of `width` columns, with an
+            indicator for each of a category's 1,000 most frequent levels. With "ids", it is a pair
+            `(numbers, ids)`, where `ids` has a column for each category. No two columns share an
+            id, so one embedding serves them all. Id 0 is an unknown level.
 
     Attributes:
-        columns_: For each column's name, how it was read. It prints as a table.
-        width: The number of columns in the float matrix.
-        n_ids: With "ids", how many rows the `Embedding` needs.
-        n_categories: With "ids", how many columns `ids` has.
+        n_ids: With `categories="ids"`, the number of rows that the embedding needs.
+        n_categories: With `categories="ids"`, the number of columns of `ids`.
 
     Example:
+        >>> from kerastorch.preprocessing import Table
         >>> rows = [{"price": "$1,200", "town": "Bath"}, {"price": "$800", "town": "Ayr"}]
         >>> table = Table().adapt(rows)
+        >>> table.columns_
+        column  kind      missing  unparsed  levels  used  reason
+        price   number    0        0                 yes
+        town    category  0        0         2       yes
         >>> table([{"town": " BATH", "price": 1400}])
         tensor([[2., 0., 1.]])
     """
@@ -66,18 +105,33 @@ class Table(Preprocessor):
 
     @property
     def columns_(self) -> ColumnInfos:
+        """A dict from each column's name to a record of how it was read, which prints as a table.
+
+        A record has these fields:
+
+        - `kind` is "number", "category", "date", "text" or "ignore".
+        - `missing` counts the training rows with no value, including the unparsed ones.
+        - `unparsed` counts the cells that could not be read as a number or a date.
+        - `levels` lists the categories, or the words of a text.
+        - `used` is false if the column is empty, constant or a unique id. Later tables may then
+          lack it.
+        - `reason` says why the column is not used, or what else was notable about it.
+        """
         self._check_adapted()
         return describe_columns(self.rules)
 
     def adapt(self, data: Any, *, part: Any = None, target: Any = None) -> "Table":
-        """Decide how each column is read, and return this table.
+        """Decide how each column is read. This holds the whole table in memory.
 
         Args:
-            data: A pandas or polars frame, an array, a list of rows or of dicts, or batches.
-            part: As for `Preprocessor.adapt`.
-            target: The rows' targets, which `fit` passes if it is given arrays. They
-                show whether spellings such as "Aa" and "aa" are
-                different categories. Without them, case counts only in such short or mixed codes.
+            data: The training table, or a `Dataset`, a `DataLoader` or an iterable of batches.
+            part: Which part of each sample or batch to read, as for `Preprocessor.adapt`.
+            target: The targets of the rows, which `fit` passes when it is given arrays. They show
+                whether spellings such as "Aa" and "aa" are different categories. Without them, case
+                matters in short or mixed-case codes, and not in words.
+
+        Returns:
+            The preprocessor itself.
         """
         self._target = target
         try:

@@ -71,25 +71,34 @@ def as_sentences(rows: NDArray[Any], user: str) -> list[str]:
 
 
 class Text(Preprocessor):
-    """Turns sentences into rows of word ids, for an `nn.Embedding` with `padding_idx=0`.
+    """Turn sentences in any language into rows of word ids.
 
-    Case, punctuation and the way in which an accent is encoded make no difference. An emoji is a
-    word, and so is each character of a script without spaces, such as Chinese, Japanese or Thai.
-    Id 0 is padding, at the end of a row, and id 1 is any unknown word.
+    Id 0 is padding at the end of a row, and id 1 is any unknown word. So the network should start
+    with an embedding of `width` rows and `padding_idx=0`.
+
+    Sentences are split into words as follows:
+
+    - Case, ligatures and the encoding of accents make no difference. The accents themselves are
+      kept, so "ou" and "où" are different words.
+    - Spaces and punctuation separate words, and that includes apostrophes and hyphens.
+    - In scripts without spaces, such as Chinese, Japanese and Thai, each character is a word.
+    - An emoji, a flag or a currency sign is one word.
+    - A missing value is an empty sentence. A number in place of a sentence is an error.
 
     Args:
-        max_tokens: The most ids to use, counting those two. The most frequent words are kept.
-        max_length: The length of a row. Longer sentences lose their end. By default it is the
-            length of the longest sentence that was adapted to.
-        pad: "fixed" gives every row that length, so a sentence's prediction is the same in any
-            batch. "batch" pads to a batch's longest sentence and cuts only at `max_length`, which
-            is faster, and right only for a network that masks id 0.
+        max_tokens: The maximum number of ids, including 0 and 1. The most frequent words are kept.
+        max_length: The number of ids in a row. Longer sentences are cut at the end. The default is
+            the length of the longest training sentence, so set it if a few are very long.
+        pad: "fixed" pads every row to that length, so a sentence's prediction is the same in any
+            batch. "batch" pads only to the batch's longest sentence, and cuts only at `max_length`.
+            That is faster, but correct only for a network that masks id 0.
 
     Attributes:
-        vocabulary: The word of each id, the most frequent first.
-        length: The length of a row. Under `pad="batch"` it is `max_length`.
+        vocabulary: The word of each id, with the most frequent words first.
+        length: The number of ids in a row. With `pad="batch"` it is `max_length`.
 
     Example:
+        >>> from kerastorch.preprocessing import Text
         >>> text = Text().adapt(["A good film!", "A dull film"])
         >>> text.vocabulary
         ['', '[UNK]', 'a', 'film', 'dull', 'good']
@@ -114,6 +123,7 @@ class Text(Preprocessor):
 
     @property
     def fixed_shape(self) -> bool:  # type: ignore[override]
+        """Whether a sentence gets the same ids in any batch, as it does with `pad="fixed"`."""
         return self.pad == "fixed"
 
     def reset_state(self) -> None:
@@ -161,7 +171,11 @@ class Text(Preprocessor):
         return torch.from_numpy(result)
 
     def inverse(self, values: Any) -> NDArray[Any]:
-        """Return the word of each id."""
+        """Return the word of each id, as a NumPy array.
+
+        Args:
+            values: Ids, of any shape.
+        """
         self._check_adapted()
         ids: NDArray[np.int64] = torch.as_tensor(values).numpy(force=True)
         return np.array(self.vocabulary, object)[ids]

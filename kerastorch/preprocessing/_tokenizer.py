@@ -20,18 +20,25 @@ _TRIAL = " It's 1 Café, 好?"
 
 
 class Tokenizer(Preprocessor):
-    """Turns sentences, or rows of two, into the inputs of a Hugging Face model.
+    """Turn sentences into the inputs of a Hugging Face model.
 
-    It keeps the tokenizer's vocabulary and rules as plain data, so a saved model loads with no
-    network. A batch is padded to its longest row, which the attention mask hides from the model.
+    The result is a dict with "input_ids", "attention_mask" and, if the model takes them,
+    "token_type_ids". Each batch is padded to its longest row. A tokenizer that has no attention
+    mask pads to `max_length` instead. A frame or an array with two columns is read as pairs of
+    sentences.
+
+    The model's file holds the tokenizer's vocabulary and rules, so loading it needs no download.
 
     Args:
-        tokenizer: What `AutoTokenizer.from_pretrained` gives. Later changes to it have no effect.
-        max_length: The most tokens in a row, counting the special ones. Longer rows are cut. By
-            default it is the tokenizer's `model_max_length`.
+        tokenizer: A fast tokenizer, as `AutoTokenizer.from_pretrained` returns. One that is written
+            in Python is refused. Later changes to it have no effect, so first add any tokens, and a
+            padding token if it has none.
+        max_length: The maximum number of tokens in a row, including the special ones. Longer rows
+            are truncated. The default is the tokenizer's `model_max_length`.
 
     Example:
         >>> from transformers import BertTokenizer
+        >>> from kerastorch.preprocessing import Tokenizer
         >>> words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "film"]
         >>> bert = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
         >>> Tokenizer(bert)(["Good film", "Bad"])["input_ids"]
@@ -80,6 +87,7 @@ class Tokenizer(Preprocessor):
 
     @property
     def fixed_shape(self) -> bool:  # type: ignore[override]
+        """Whether every row is padded to `max_length`, because there is no attention mask."""
         return "attention_mask" not in self.inputs
 
     def _check_agrees(self, tokenizer: Any) -> None:

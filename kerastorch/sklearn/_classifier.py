@@ -14,6 +14,7 @@ from sklearn.utils.validation import column_or_1d
 
 from kerastorch._base.messages import check_number
 from kerastorch.preprocessing import Labels
+from kerastorch.sklearn._arguments import data_args, estimator_args
 from kerastorch.sklearn._building import build_loss, meaning_of
 from kerastorch.sklearn._estimator import NO_DATA, TorchEstimator
 from kerastorch.sklearn._rows import Rows
@@ -32,40 +33,50 @@ def _gives_probabilities(classifier: "TorchClassifier") -> bool:
     return not _gives_margins(classifier)
 
 
+@estimator_args
 class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
-    """A torch network as a scikit-learn classifier: binary, multi-class or multi-label.
+    """A PyTorch network as a scikit-learn classifier.
+
+    `y` holds one label for each sample (strings, integers or booleans), or a matrix of 0s and 1s
+    for a multi-label task. The module should return logits, with one for each class or label. For
+    two classes, a single output also works.
+
+    Numeric inputs should be on a scale of about 1, so put a `StandardScaler` in front. For a raw
+    table, with categories, dates or missing values, use `TabularClassifier`.
 
     Args:
-        module: `None` for an MLP, with the options `width`, `depth`, `activation` and `dropout`.
-            Or a class or function, which is given `n_features`, `n_outputs` (the number of
-            classes, also for two) and `input_shape` if it names them. Or a built module: each fit
-            trains a copy, from the weights that it came with.
-        loss: `None` is cross-entropy, or binary cross-entropy for multi-label targets and for a
-            module with one output.
-        batch_size: "auto" is up to 200 rows.
-        validation_split: The share to hold out: shuffled, seeded and stratified, or under
-            `shuffle=False` the last rows. Or one of scikit-learn's splitters.
-        callbacks: A list, or a dict by name. Each fit runs copies, which are in `callbacks_`.
-        class_weight: "balanced", or a dict from label to weight.
-        warm_start: Whether `fit` goes on from the fitted weights and optimizer state.
-        random_state: Fixes the first weights, the order, the split and dropout.
-        model_class: A subclass of `Model`, for a custom loss or step.
-        allow_nan: Whether `X` may hold NaN, for a module that handles it.
-        check_module: False skips the checks that `Model.fit` makes of the module's structure.
-        **part__option: Options of a part, such as `module__width`, `optimizer__weight_decay`,
-            `loss__label_smoothing`, `scheduler__warmup` and `callbacks__stop__patience`.
-
-    The other arguments are those of `Model`, `Model.compile` and `Model.fit`.
+        loss: A name, a loss object or class, or a function, as in `Model.compile`. `None` is
+            cross-entropy, or binary cross-entropy for multi-label targets and for a module with one
+            output. The loss receives each label as its index in `classes_`. A binary loss with one
+            output for each class trains each class against the rest. With a hinge loss, the
+            estimator has `decision_function` instead of `predict_proba`. With a function of your
+            own, set `from_logits` too, so that the outputs can be turned into probabilities.
 
     Attributes:
-        model_: The fitted `Model`.
-        history_: Each log key's values, one an epoch.
         classes_: The sorted labels, or the column numbers of a multi-label target.
+        history_: A dict from each log key, such as "val_loss", to its value in each epoch.
+        callbacks_: The copies of `callbacks` that ran.
+        model_: The fitted `Model`. Its `fit`, `evaluate` and `predict_labels` use the original
+            labels, and the trained network is `model_.module`.
+        n_features_in_: The number of columns of `X`.
+        feature_names_in_: The names of those columns, if `X` was a frame with string names.
 
     Example:
+        >>> from torch import nn
+        >>> from kerastorch.sklearn import TorchClassifier
         >>> X, y = [[-2.0], [-1.0], [1.0], [2.0]], ["no", "no", "yes", "yes"]
         >>> TorchClassifier(module__width=32, random_state=0).fit(X, y).predict([[3.0]]).tolist()
         ['yes']
+
+        A function builds your own network to fit the data:
+
+        >>> def make_net(n_features, n_outputs, width=16):
+        ...     return nn.Sequential(
+        ...         nn.Linear(n_features, width), nn.ReLU(), nn.Linear(width, n_outputs)
+        ...     )
+        >>> classifier = TorchClassifier(make_net, module__width=8, epochs=2).fit(X, y)
+        >>> classifier.predict_proba(X).shape
+        (4, 2)
     """
 
     def __init__(
@@ -101,6 +112,7 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
     ) -> None:
         self._store(locals())
 
+    @data_args
     def partial_fit(
         self,
         X: Any,
@@ -110,7 +122,19 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         *,
         groups: Any = None,
     ) -> "TorchClassifier":
-        """Train for one more epoch on these samples. The first call needs all the `classes`."""
+        """Train for one more epoch on the given samples.
+
+        The optimizer keeps its state between calls, and `history_` grows. Callbacks start afresh in
+        each call, so `EarlyStopping` cannot end a series of calls. See `set_params` for the
+        parameters that can change between calls.
+
+        Args:
+            classes: All the labels that will ever occur. The first call needs them, unless the task
+                is multi-label.
+
+        Returns:
+            The estimator itself.
+        """
         fresh = not hasattr(self, "model_")
         if fresh and classes is None and np.shape(y)[1:] in ((), (1,)):
             raise ValueError(
@@ -131,8 +155,13 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
             self._train((X, y, sample_weight), NO_DATA, fresh, True, classes, groups)
         return self
 
+    @data_args
     def predict(self, X: Any) -> NDArray[Any]:
-        """Return each sample's label, or a row of 0s and 1s for a multi-label task."""
+        """Predict the label of each sample.
+
+        Returns:
+            An array of labels from `classes_`, or a matrix of 0s and 1s for a multi-label task.
+        """
         scores = self._scores(X)
         if self._picks_one_column():
             return np.asarray(self.classes_[scores.argmax(1)])
@@ -146,8 +175,14 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         return np.asarray(self.classes_[yes[:, 0].astype(np.intp)])
 
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
+    @data_args
     def predict_proba(self, X: Any) -> NDArray[Any]:
-        """Return the probability of each of `classes_`, one row a sample."""
+        """Predict the probability of each class. It is not available with a hinge loss.
+
+        Returns:
+            An array with a row for each sample and a column for each of `classes_`. The rows add up
+            to 1, unless the task is multi-label.
+        """
         self._check_fitted()
         proba: NDArray[Any] = self._call("predict_proba", X, activation=self._activation())
         if self._one_against_rest():
@@ -156,8 +191,12 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         return proba
 
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
+    @data_args
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
-        """Return the logarithm of `predict_proba`. From logits it is finite where that is 0."""
+        """Return the logarithm of `predict_proba`.
+
+        If the module returns logits, the result stays finite where a probability rounds to 0.
+        """
         self._check_fitted()
         if self._fitted.meaning.scale != "logits" or self._one_against_rest():
             with np.errstate(divide="ignore"):
@@ -169,8 +208,14 @@ class TorchClassifier(ClassifierMixin, TorchEstimator):  # type: ignore[misc]
         return np.asarray(special.log_expit(both))
 
     @available_if(_gives_margins)  # type: ignore[untyped-decorator]
+    @data_args
     def decision_function(self, X: Any) -> NDArray[Any]:
-        """Return the margins of a hinge loss, which gives no probabilities."""
+        """Predict the margin of each class. It is available only with a hinge loss.
+
+        Returns:
+            An array with a column for each of `classes_`. For two classes it has one number for
+            each sample, which is positive for `classes_[1]`.
+        """
         scores = self._scores(X)
         if self._label_dtype is not None or len(self.classes_) > 2:
             return scores

@@ -25,6 +25,7 @@ from kerastorch._migrations.estimators import take_scaling, upgrade_estimator
 from kerastorch._saving.plain import expect
 from kerastorch.losses import OutputSpec
 from kerastorch.sklearn import _building as building
+from kerastorch.sklearn._arguments import data_args
 from kerastorch.sklearn._backups import FitBackups
 from kerastorch.sklearn._copying import Memo, copied
 from kerastorch.sklearn._inputs import (
@@ -136,6 +137,7 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
     check_module: bool = True
 
     @explains_keywords
+    @data_args
     def fit(
         self: AnyEstimator,
         X: Any,
@@ -147,11 +149,37 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         y_val: Any = None,
         sample_weight_val: Any = None,
     ) -> AnyEstimator:
-        """Train a new network for `epochs`, or with `warm_start` the fitted one for as many more.
+        """Train a new network, or with `warm_start=True` continue to train the fitted one.
 
-        `y` may be left out for a `Dataset` of `(x, y)`. `validation_split` keeps the rows of each
-        of `groups` together. `X_val` and `y_val` are validation data, in its place. A `Pipeline`
-        transforms `X_val` only if it has `transform_input=["X_val"]`.
+        Parameter values are checked here. Training that diverges to NaN raises an error.
+
+        With a `BackupAndRestore` callback, a script that is run again resumes where it stopped,
+        with the same validation rows. Each fit of a search backs up to a subfolder that is named
+        after its parameters and data, so seed a module that you pass already built. With
+        `delete_checkpoint=False`, a repeated search skips the fits that have finished. An estimator
+        that `TimeLimit` has paused is not fitted: `model_.history.paused` is true, and `predict`,
+        `score` and `save` raise `NotFittedError`.
+
+        Args:
+            X: The samples. The tabular estimators take a pandas or polars frame, a list of dicts, a
+                dict of columns, an array or a list of rows. When they predict, they match columns
+                by name, in any order, and ignore extra ones. The other estimators take any of
+                these:
+
+                - An array, a tensor or a frame. It may have more than two axes, as images do, or
+                  hold integer ids for an embedding.
+                - A sparse matrix, which is made dense one batch at a time.
+                - An `Inputs` or a dict, for a module with several inputs.
+                - A map-style `Dataset` of `x`, `(x, y)` or `(x, y, sample_weight)`. Its inputs are
+                  read one batch at a time, and its targets once.
+
+        Returns:
+            The estimator itself.
+
+        Note:
+            Fits in different threads take turns, because torch's random generators are global.
+            `n_jobs` uses processes by default, and pickles the callbacks for each. A callback that
+            holds an open file, an in-memory Optuna study or a `shared` list is then an error.
         """
         warm_start = self._settings()["warm_start"]
         check_choice("warm_start", warm_start, [True, False])
@@ -163,11 +191,14 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
 
     @property
     def n_iter_(self) -> int:
-        """How many epochs the network has been trained for, over all calls."""
+        """The number of epochs for which the network has been trained, over all calls."""
         return max(map(len, self.history_.values()), default=0)
 
     def get_metadata_routing(self) -> Any:
-        """Return what a search is to pass on. That includes `groups`, unless you decline them."""
+        """Return the metadata that this estimator requests from searches and pipelines.
+
+        It requests `groups` by default. Call `set_fit_request(groups=False)` to decline them.
+        """
         return with_groups_request(super().get_metadata_routing())
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -113,13 +113,21 @@ def _flat(value: Any) -> Any:
 
 
 class Inputs:
-    """Several inputs as one `X`, which scikit-learn can split by rows.
+    """Several named inputs as one `X`, which scikit-learn can split by rows.
 
-    Each is an array, tensor, frame or sparse matrix, and goes to the parameter of `forward` that
-    has its name.
+    Each input goes to the parameter of the module's `forward` that has its name. The module's class
+    or function then gets `n_features` and `input_shape` as dicts with the same names.
+
+    Searches, calibration, voting and stacking accept an `Inputs`. Scalers and
+    `permutation_importance` do not, because it has no columns, so transform each input first.
+
+    Args:
+        **inputs: Arrays, tensors, frames or sparse matrices, all with the same number of rows.
 
     Example:
-        >>> X = Inputs(num=np.zeros((5, 3)), ids=np.arange(5))
+        >>> import numpy as np
+        >>> from kerastorch.sklearn import Inputs
+        >>> X = Inputs(numbers=np.zeros((5, 3)), ids=np.arange(5))
         >>> len(X), X[:2]["ids"].tolist()
         (5, [0, 1])
     """
@@ -143,11 +151,11 @@ class Inputs:
 
     @property
     def shape(self) -> tuple[int]:
-        """The number of rows, which is all that the inputs have in common."""
+        """A tuple that holds only the number of rows."""
         return (len(self),)
 
     def keys(self) -> KeysView[str]:
-        """Return the names, so that `dict(inputs)` gives the arrays."""
+        """Return the names of the inputs, so that `dict(inputs)` gives the arrays by name."""
         return self._inputs.keys()
 
     def __len__(self) -> int:

@@ -112,7 +112,15 @@ class Parameters(Storable):
         self.__dict__.update(named, **nested)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Return the parameters. `deep` adds the parts' options that are at their defaults."""
+        """Get the estimator's parameters.
+
+        Args:
+            deep: Whether to include the options of its parts, such as `module__width`, even where
+                they have their default values.
+
+        Returns:
+            A dict from each parameter's name to its value.
+        """
         params: dict[str, Any] = super().get_params(deep=False)
         params.update({name: value for name, value in vars(self).items() if _is_nested(name)})
         for prefix, part in self._parts(params).items() if deep else ():
@@ -122,7 +130,37 @@ class Parameters(Storable):
         return params
 
     def set_params(self: AnyEstimator, **params: Any) -> AnyEstimator:
-        """Set parameters. A name that cannot take effect is an error; values wait for `fit`."""
+        """Set parameters of the estimator, or options of its parts.
+
+        A name with two underscores sets an option of a part, here, in a search's grid or in the
+        constructor. The tabular estimators take only those of the callbacks.
+
+        - `module__width` is an argument of the module's class or function.
+        - `optimizer__weight_decay` is an argument of the optimizer.
+        - `loss__label_smoothing` is an argument of a loss that is a class, an object or a function.
+        - `scheduler__warmup` is an argument of the schedule, or of a torch scheduler's class.
+        - `model_class__alpha` is an argument of your subclass of `Model`.
+        - `callbacks__stop__patience` is an argument of the callback in `callbacks={"stop": ...}`.
+          In a list, the first callback is `callbacks__0`.
+        - `callbacks__stop` replaces that callback, and `None` turns it off.
+
+        Between calls of `partial_fit`, or of `fit` with `warm_start=True`, you can change the
+        arguments of `Model.compile`. The optimizer keeps its moments, the rate returns to
+        `learning_rate`, and a torch scheduler starts again. Changing `optimizer` itself, `amsgrad`
+        or `centered`, or turning on `momentum`, gives a fresh optimizer. Changing `module`,
+        `model_class`, their options or `scale_target` makes the next such call raise an error.
+
+        Args:
+            **params: The new values, by name. The values are not checked until `fit`.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            ValueError: If a name would have no effect, such as a misspelled one, or `module__width`
+                for a module that is already built. So a grid never compares identical models. The
+                options of a part that takes `**kwargs` cannot be checked.
+        """
         known = self.get_params(deep=False)
         for name in params.keys() - known.keys():
             if not _is_nested(name):

@@ -18,6 +18,7 @@ from kerastorch.losses._resolve import resolve_loss
 from kerastorch.losses._torch import as_torch_object
 from kerastorch.preprocessing import Standardize
 from kerastorch.sklearn import _scaling
+from kerastorch.sklearn._arguments import data_args, estimator_args
 from kerastorch.sklearn._building import (
     aims_at_targets,
     as_scores,
@@ -43,24 +44,57 @@ _SAMPLE_ROWS = 16  # So many show what a module's output is like.
 _VERY_FAR = 20  # From 0. Training would seldom get there.
 
 
+@estimator_args
 class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
-    """A torch network as a scikit-learn regressor, for one target or several.
+    """A PyTorch network as a scikit-learn regressor, for one target or several.
+
+    Numeric inputs should be on a scale of about 1, so put a `StandardScaler` in front. The targets
+    may be on any scale. For a raw table, with categories, dates or missing values, use
+    `TabularRegressor`.
 
     Args:
-        module: As for `TorchClassifier`. `n_outputs` is the number of targets.
-        loss: `None` is the mean squared error.
-        scale_target: Whether the module learns `y` standardised. "auto" is so for the default
-            network, and for a module of yours if `y` is far from 1 and the module does not give
-            values in its units already. `predict`, `model_`, the `metrics` and a loss of your own
-            are in the units of `y` in any case.
+        loss: A name, a loss object or class, or a function, as in `Model.compile`. `None` is the
+            mean squared error. With a Poisson loss, the module returns logarithms and `predict`
+            returns counts. The module may have more outputs than there are targets if the loss
+            takes them, as `losses.Quantile([0.1, 0.5, 0.9])` does. With `nn.GaussianNLLLoss`, it
+            returns the mean and the variance as a pair.
+        scale_target: Whether the module learns standardized targets, using the mean and standard
+            deviation of the training rows. `False` never standardizes. `True` always does, and
+            raises an error if the loss or a bounded output rules that out. "auto" decides as
+            follows:
 
-    The other arguments are those of `TorchClassifier`.
+            - The default network learns standardized targets. With a relative loss such as MAPE,
+              MSLE or cosine, it does so only if they are larger than about 20.
+            - Your own module does if `y` is far from unit scale: its standard deviation is above 5
+              or below 0.05, or its mean is far from 0. A trained module that already predicts in
+              the units of `y` stays in them.
+            - If the output has one bound, as after a softplus, `y` is only divided. If it has two,
+              as after a sigmoid, `y` is left alone. It is an error if the output then cannot reach
+              `y`.
+            - If the loss reads the output as a logarithm or a probability, as Poisson does, `y` is
+              left alone.
+            - If `model_class` overrides `train_step`, `y` is left alone. If it is far from unit
+              scale, an error asks you to choose `True` or `False`.
 
     Attributes:
-        model_: The fitted `Model`.
-        history_: Each log key's values, one an epoch.
+        history_: A dict from each log key, such as "val_loss", to its value in each epoch.
+        callbacks_: The copies of `callbacks` that ran.
+        model_: The fitted `Model`, which predicts and exports in the units of `y`. The trained
+            network is `model_.module`.
+        n_outputs_: The number of targets.
+        n_features_in_: The number of columns of `X`.
+        feature_names_in_: The names of those columns, if `X` was a frame with string names.
+
+    Note:
+        `predict`, the `metrics`, relative losses such as MAPE, and a loss or `compute_loss` of your
+        own are always in the units of `y`. The built-in squared, absolute, Huber, quantile and
+        Gaussian losses are in standardized units, and so are their "loss" and "val_loss". A Huber
+        loss's `delta` or `beta` that you set is in the units of `y`, or with `scale_target=True` in
+        standard deviations.
 
     Example:
+        >>> import numpy as np
+        >>> from kerastorch.sklearn import TorchRegressor
         >>> X = np.linspace(-1, 1, 50).reshape(-1, 1)
         >>> y = 1000 * X[:, 0] ** 2
         >>> TorchRegressor(learning_rate=0.01, random_state=0).fit(X, y).score(X, y) > 0.9
@@ -105,12 +139,21 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
     ) -> None:
         self._store(locals())
 
+    @data_args
     def partial_fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None
     ) -> "TorchRegressor":
-        """Train for one more epoch on these samples.
+        """Train for one more epoch on the given samples.
 
-        The first call sets the scaling of `y`, which changes only if later targets outgrow it.
+        The optimizer keeps its state between calls, and `history_` grows. Callbacks start afresh in
+        each call, so `EarlyStopping` cannot end a series of calls. See `set_params` for the
+        parameters that can change between calls.
+
+        The first call sets the scaling of `y`. It is chosen again only if the first 32 rows show it
+        to be far off, or if most of a later call's targets are over ten standard deviations away.
+
+        Returns:
+            The estimator itself.
         """
         fresh = not hasattr(self, "model_")
         with self._undone_on_error():
@@ -119,27 +162,39 @@ class TorchRegressor(RegressorMixin, TorchEstimator):  # type: ignore[misc]
 
     @property
     def target_mean_(self) -> NDArray[np.float64]:
-        """What is taken off each target before the module learns it."""
+        """The value that is subtracted from each target, or 0 if `y` is not standardized."""
         scaler = self.model_.target_preprocessor
         return scaler.mean.flatten() if scaler else np.zeros(self.n_outputs_)
 
     @property
     def target_scale_(self) -> NDArray[np.float64]:
-        """What each target is then divided by."""
+        """The value by which each target is then divided, or 1 if `y` is not scaled."""
         scaler = self.model_.target_preprocessor
         return scaler.scale.flatten() if scaler else np.ones(self.n_outputs_)
 
+    @data_args
     def predict(self, X: Any) -> NDArray[Any]:
-        """Return predictions in the units of `y`, with as many axes as it had.
+        """Predict the targets of each sample, in the units of `y`.
 
-        With more outputs than targets, as for quantiles, there is a column for each output.
+        Returns:
+            A float64 array with the axes that `y` had. If the module has more outputs than there
+            are targets, as for quantiles or variances, it has a column for each output.
         """
         values = self._scores(X).astype(np.float64, copy=False)
         is_wide = self._fitted.width != self.n_outputs_
         return np.asarray(values if is_wide else values.reshape(len(values), *self._target_shape))
 
+    @data_args
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return R², of the mean if the module also gives a variance."""
+        """Return the coefficient of determination, R², of the predictions.
+
+        If the module also predicts a variance, the mean is scored. If it predicts several
+        quantiles, this raises an error, so give a search its own `scoring` function.
+
+        Args:
+            y: The true targets.
+            sample_weight: A weight for each sample.
+        """
         predicted, count = self.predict(X), self.n_outputs_
         if self._fitted.width != count and not self._has_variances:
             raise ValueError(

@@ -62,12 +62,19 @@ _PUBLIC_MODULES = (*_FUNCTION_MODULES, "sklearn.model_selection")  # Private one
 
 class Storable(BaseEstimator):  # type: ignore[misc]
     def save(self, path: PathLike) -> None:
-        """Write the fitted estimator to one HDF5 file, with no pickle.
+        """Save the fitted estimator to one HDF5 file, without pickle.
 
-        It holds the parameters, the labels, any scaling and all that `Model.save` does.
+        The file holds the parameters, the labels, the preprocessing and the history, and everything
+        that `Model.save` writes. A parameter that it cannot hold, such as a lambda, is left out
+        with a `FileWarning`. The loaded estimator still predicts, and its `fit` asks for that
+        parameter.
+
+        To save a whole pipeline, use `joblib`. skops and `mlflow.sklearn` also work, and store this
+        file. Pass them the types that `skops.io.get_untrusted_types` lists, as `trusted` or
+        `skops_trusted_types`.
 
         Args:
-            path: A file's path or a URL.
+            path: A file path or a URL.
         """
         self._check_fitted()
         model = copy.copy(self._stored_model())  # It shares all but its attributes.
@@ -88,13 +95,20 @@ class Storable(BaseEstimator):  # type: ignore[misc]
         device: Device | None = None,
         custom_objects: Any = None,
     ) -> AnyEstimator:
-        """Return the estimator that `save` wrote.
+        """Load an estimator that `save` wrote.
+
+        `kerastorch.load_model` opens the same file, but returns only the estimator's `model_`.
 
         Args:
-            path: A file's path or a URL.
-            device: Replaces the saved `device`, if it is given.
-            custom_objects: As for `Model.load`. If only a parameter needs one that is not here, the
-                estimator predicts, and `fit` asks for that parameter.
+            path: A file path or a URL.
+            device: If given, it replaces the saved `device`.
+            custom_objects: Your own classes and functions that the file refers to, as for
+                `Model.load`. Loading runs no code that the file chooses, so a class with a
+                `__setstate__` or a `__del__` must be listed. If only a parameter needs a missing
+                object, the estimator still predicts, and `fit` asks for that parameter.
+
+        Returns:
+            The fitted estimator.
         """
         known = {} if cls.__module__.startswith("kerastorch.") else {cls.__name__: cls}
         known |= names.by_name(custom_objects)

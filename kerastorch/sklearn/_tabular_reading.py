@@ -38,19 +38,34 @@ class TableEstimator(TorchEstimator):
 
     @property
     def columns_(self) -> ColumnInfos:
-        """For each column's name, how it was read and whether it is used. It prints as a table."""
+        """How each column was read and whether it is used, by the column's name.
+
+        It prints as a table. See `kerastorch.preprocessing.Table.columns_` for the fields.
+        """
         self._check_fitted()
         return describe_columns(self._table.rules)
 
     def export(self, path: PathLike) -> None:
-        """Write an ONNX file, which goes from the columns to the answer without torch.
+        """Export the estimator to an ONNX file that goes from the columns to the prediction.
 
-        Each column that is used is an input of one axis, under its name, or "x0", "x1" and so on.
-        Numbers are float64, and so are dates, as seconds since 1970. NaN is missing. Categories are
-        strings, and "" is missing. The outputs are "prediction", or "label" and "probabilities".
+        The file runs in onnxruntime without torch, and matches `predict` to about six digits. It
+        has an input of shape `(rows,)` for each column that is used, under the column's name, or
+        "x0", "x1" and so on for an array:
+
+        - A number is a float64, with NaN for a missing value.
+        - A date is a float64 of seconds since 1970, with NaN for a missing value. It is in UTC if
+          the training dates had a time zone, and otherwise in local time.
+        - A category is a string, spelled as in training, with "" for a missing value. Up to 5,000
+          levels are also recognized in upper, lower and title case, and with a space at either end.
+
+        A regressor's output is "prediction", and a classifier's are "label" and "probabilities". If
+        a column has one of those names, the output gets the prefix `output_`.
 
         Args:
-            path: A file's path or a URL, which ends in ".onnx".
+            path: A file path or a URL that ends in ".onnx".
+
+        Raises:
+            ValueError: If the estimator uses a column of free text, which cannot be exported.
         """
         used = {name: one.kind for name, one in self.columns_.items() if one.used}
         if (path := as_path(path)).suffix.lower() != ".onnx":

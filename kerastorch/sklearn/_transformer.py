@@ -26,6 +26,7 @@ from kerastorch._base.messages import check_choice, suggest
 from kerastorch._base.tree import describe
 from kerastorch._saving.plain import expect
 from kerastorch.preprocessing import Standardize
+from kerastorch.sklearn._arguments import data_args
 from kerastorch.sklearn._estimator import TorchEstimator
 from kerastorch.sklearn._inputs import DatasetRows, Inputs, count_rows, take_rows, wrap_dataset
 from kerastorch.sklearn._rows import with_groups_request
@@ -42,22 +43,29 @@ class TorchTransformer(
     MetaEstimatorMixin,  # type: ignore[misc]
     Storable,
 ):
-    """Fits a copy of an estimator, and gives the output of one of its layers as features.
+    """A transformer that trains a network, and outputs one of its hidden layers as features.
+
+    Use it to feed a learned embedding to another estimator, or to reduce dimensions with an
+    autoencoder.
 
     Args:
-        estimator: A `TorchClassifier` or `TorchRegressor`. One in a `FrozenEstimator` is used as it
-            was fitted.
-        layer: A name from the module's `named_modules()`. `None` is "encoder" if there is one, and
-            else what goes into the last layer to run that has a matrix of weights.
-        reconstruct: Whether the estimator learns `X` in place of `y`, as an autoencoder does.
-            "auto" is so for a regressor that gets no `y`.
-        random_state: If given, it replaces the estimator's own.
+        estimator: A `TorchClassifier` or `TorchRegressor`. `fit` trains a copy of it, and a search
+            reaches its parameters as in `estimator__epochs`. Wrap a fitted estimator in
+            scikit-learn's `FrozenEstimator` to use it without training again.
+        layer: The layer whose output to return, as a name from the module's `named_modules()`.
+            `None` uses "encoder" if there is such a layer. Otherwise it uses the input of the last
+            layer to run that has a weight matrix.
+        reconstruct: Whether the estimator learns to predict `X` instead of `y`, as an autoencoder
+            does. "auto" does so for a regressor that gets no `y`. A pipeline passes `y` to every
+            step, so an autoencoder in a supervised pipeline needs `True`.
+        random_state: If given, it replaces the estimator's own `random_state`.
 
     Attributes:
         estimator_: The fitted estimator.
 
     Example:
-        >>> from kerastorch.sklearn import TorchRegressor
+        >>> import numpy as np
+        >>> from kerastorch.sklearn import TorchRegressor, TorchTransformer
         >>> autoencoder = TorchTransformer(TorchRegressor(module__width=2, epochs=1))
         >>> autoencoder.fit_transform(np.eye(5)).shape
         (5, 2)
@@ -74,6 +82,7 @@ class TorchTransformer(
         self.random_state = random_state
         self.estimator, self.layer, self.reconstruct = estimator, layer, reconstruct
 
+    @data_args
     def fit(
         self,
         X: Any,
@@ -85,7 +94,15 @@ class TorchTransformer(
         y_val: Any = None,
         sample_weight_val: Any = None,
     ) -> "TorchTransformer":
-        """Fit a copy of the estimator. The arguments are those of its `fit`."""
+        """Train a copy of the estimator, and find the layer to read.
+
+        Args:
+            X: The samples, in any of the forms that the estimator's `fit` takes.
+            y: The targets. Leave it out to train a regressor as an autoencoder.
+
+        Returns:
+            The transformer itself.
+        """
         check_choice("reconstruct", self.reconstruct, ["auto", True, False])
         frozen = isinstance(self.estimator, FrozenEstimator)
         estimator = self.estimator.estimator if frozen else self.estimator
@@ -118,8 +135,9 @@ class TorchTransformer(
         self.estimator_, self._tap = estimator, tap
         return self
 
+    @data_args
     def transform(self, X: Any) -> NDArray[Any]:
-        """Return the layer's output in eval mode, flattened to one row a sample."""
+        """Return the layer's output in eval mode, flattened to one row for each sample."""
         check_is_fitted(self)
         x, batch_size = self.estimator_._to_predict(X)
         features = _read_features(self.estimator_.model_, self._tap, x, batch_size)
@@ -128,14 +146,19 @@ class TorchTransformer(
 
     @property
     def n_features_in_(self) -> int:
+        """The number of columns of `X` in `fit`."""
         return int(self.estimator_.n_features_in_)
 
     @property
     def feature_names_in_(self) -> NDArray[Any]:
+        """The names of the columns of `X` in `fit`, if it was a frame with string names."""
         return np.asarray(self.estimator_.feature_names_in_)
 
     def get_metadata_routing(self) -> Any:
-        """Return what a search is to pass on. That includes `groups`, unless you decline them."""
+        """Return the metadata that this transformer requests from searches and pipelines.
+
+        It requests `groups` by default. Call `set_fit_request(groups=False)` to decline them.
+        """
         return with_groups_request(super().get_metadata_routing())
 
     def __sklearn_tags__(self) -> Any:
