@@ -11,7 +11,8 @@ underscores and may end in "loss", so "CrossEntropyLoss" works too.
 | "kl_divergence", "kld", "kl_div" | Logits | The same |
 | "categorical_focal_crossentropy" | Logits | The same |
 | "nll" | Log-probabilities | The same |
-| "binary_cross_entropy", "bce", "bce_with_logits" | A logit for each label | 0 to 1 |
+| "binary_cross_entropy", "bce" | A logit for each label | 0 to 1 |
+| "bce_with_logits", "binary_cross_entropy_with_logits" | A logit for each label | 0 to 1 |
 | "binary_focal_crossentropy" | A logit for each label | 0 to 1 |
 | "focal" | Logits | Class indices, or 0 to 1 for a single logit |
 | "dice" | Logits | A mask of the output's size, or class indices |

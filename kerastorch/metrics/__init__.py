@@ -13,7 +13,8 @@ for the pass, so a model that has diverged never gets a best score.
 | "binary_accuracy" | `Accuracy(task="binary")` |
 | "categorical_accuracy", "sparse_categorical_accuracy" | `Accuracy(task="categorical")` |
 | "top_3_accuracy", for any number | `TopKAccuracy(3)` |
-| "top_k_accuracy", "top_k_categorical_accuracy" | `TopKAccuracy(5)` |
+| "top_k_accuracy" | `TopKAccuracy(5)` |
+| "top_k_categorical_accuracy", "sparse_top_k_categorical_accuracy" | `TopKAccuracy(5)` |
 | "precision" | `Precision` |
 | "recall" | `Recall` |
 | "f1", "f1_score", "dice", "dice_score", "dice_coefficient" | `F1` |

@@ -324,6 +324,9 @@ class MeanIoU(_Counting):
 
     A class occurs if it is among the targets or the predictions. With two classes and a single
     output, a probability above 0.5 predicts class 1.
+
+    Args:
+        name: The key in the logs. The default is "mean_io_u", as in Keras.
     """
 
     def __init__(
@@ -360,7 +363,11 @@ class MeanIoU(_Counting):
 
 @metric_args
 class OneHotMeanIoU(MeanIoU):
-    """The intersection over union for one-hot targets, averaged over the classes that occur."""
+    """The intersection over union for one-hot targets, averaged over the classes that occur.
+
+    Args:
+        name: The key in the logs. The default is "one_hot_mean_io_u", as in Keras.
+    """
 
     def __init__(
         self,
@@ -376,7 +383,11 @@ class OneHotMeanIoU(MeanIoU):
 
 @metric_args
 class OneHotIoU(MeanIoU):
-    """The intersection over union for one-hot targets, averaged over the chosen classes."""
+    """The intersection over union for one-hot targets, averaged over the chosen classes.
+
+    Args:
+        name: The key in the logs. The default is "one_hot_io_u", as in Keras.
+    """
 
     def __init__(
         self,
@@ -399,6 +410,7 @@ class BinaryIoU(MeanIoU):
     Args:
         target_class_ids: The classes to average over. Pass `[1]` to score only the foreground.
         threshold: The probability from which an output is class 1.
+        name: The key in the logs. The default is "binary_io_u", as in Keras.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ estimator_args = SharedArgs(
     shuffle: Whether to shuffle the rows in each epoch. It also affects `validation_split`.
     validation_split: The fraction of the rows to hold out for validation, or a scikit-learn
         splitter. A fraction holds out random rows, stratified by class for binary and multi-class
-        targets, which `Model.fit` does not do by default. With `shuffle=False` it holds out the
+        targets, whereas `Model.fit` takes the last rows. With `shuffle=False` it holds out the
         last rows, and with `fit(groups=...)` whole groups. Of a splitter, the first split is used,
         or the last if it is a `TimeSeriesSplit`. A splitter without a seed takes the estimator's.
         It is an error to hold out every row of a class.
