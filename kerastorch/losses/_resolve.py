@@ -61,8 +61,8 @@ class Sum(nn.Module):
     """The weighted sum of several losses of one output, such as `Sum("bce", "dice")`.
 
     In `compile`, each part is also logged before its weight is applied, as "bce_loss" and
-    "dice_loss". The parts must agree on what the output is, such as logits. A distance such as
-    "mse" beside a classification loss is computed on the probabilities.
+    "dice_loss", unless a metric has that key. The parts must agree on what the output is, such as
+    logits. A distance such as "mse" beside a classification loss is computed on the probabilities.
 
     A direct call reads the output as `compile` does, so strings take logits. If swapped arguments
     would silently give another number, as with "mape", pass `y_true` and `y_pred` by keyword.

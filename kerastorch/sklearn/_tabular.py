@@ -85,7 +85,12 @@ class TabularEstimator(TableEstimator):
 
     @available_if(lambda self: False)  # type: ignore[untyped-decorator]
     def partial_fit(self, *args: Any, **kwargs: Any) -> None:
-        """Not available: the encoding, the folds and the linear model need all the rows."""
+        """Not available, because a tabular estimator needs all the rows at once.
+
+        Args:
+            *args: Not used.
+            **kwargs: Not used.
+        """
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

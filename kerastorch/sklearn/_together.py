@@ -118,6 +118,9 @@ def train_together(*, max_memory: int = 2**30) -> Iterator[None]:
         max_memory: No further fit starts while those in progress hold about this many bytes of
             data, weights and activations. At most 128 fits are in progress at once.
 
+    Returns:
+        A context manager, for use in a `with` statement.
+
     Note:
         Inside the block, `n_jobs` starts no worker processes, even for other libraries' estimators.
         A search's `fit_time` includes the time that a fit waits for the others. A callback with a
