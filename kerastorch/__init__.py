@@ -1,4 +1,19 @@
-"""Keras's compile, fit, evaluate, predict, save and load, on any PyTorch module."""
+"""Keras's compile, fit, evaluate, predict, save and load, on any PyTorch module.
+
+Start with `Model`, which wraps a `torch.nn.Module`. The subpackages `callbacks`, `losses`,
+`metrics`, `optimizers`, `preprocessing`, `regularizers`, `schedules` and `utils` are imported with
+this package. `kerastorch.sklearn`, `kerastorch.vision` and `kerastorch.networks` need an import of
+their own. Any name that starts with an underscore is private.
+
+Example:
+    >>> import torch
+    >>> import kerastorch as kt
+    >>> model = kt.Model(torch.nn.Linear(4, 1))
+    >>> model.compile("adam", "mse")
+    >>> history = model.fit(torch.randn(64, 4), torch.randn(64), epochs=2, verbose=0)
+    >>> model.predict(torch.randn(3, 4), verbose=0).shape
+    (3, 1)
+"""
 
 from typing import TYPE_CHECKING
 

@@ -30,12 +30,14 @@ _WINDOW = 7  # Batches averaged, to see through their noise.
 
 @dataclass(frozen=True)
 class RateSweep:
-    """What `find_learning_rate` found.
+    """The result of `Model.find_learning_rate`.
 
     Attributes:
-        suggestion: A tenth of the rate at which the loss was lowest.
-        rates: The rates tried, up to where the loss blew up.
-        losses: The loss at each of them, averaged with its neighbours.
+        suggestion: A tenth of the rate at which the smoothed loss was lowest. It is a starting
+            point, which a short sweep cannot make exact.
+        rates: The learning rates that were tried, up to where the loss blew up. With several
+            parameter groups, they are those of `model.learning_rate`.
+        losses: The loss at each rate, averaged with its neighbours.
     """
 
     suggestion: float
@@ -43,7 +45,17 @@ class RateSweep:
     losses: list[float] = field(repr=False)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """Return a matplotlib figure of the loss against the rate, saved if `path` is given."""
+        """Draw the loss against the learning rate, and mark the suggestion.
+
+        This needs matplotlib.
+
+        Args:
+            path: A file or URL to write. Without it, the figure belongs to pyplot, so a notebook or
+                `plt.show()` displays it.
+
+        Returns:
+            The matplotlib figure.
+        """
         return plot_rate_sweep(self.rates, self.losses, self.suggestion, path)
 
 

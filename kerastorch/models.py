@@ -1,4 +1,8 @@
-"""Keras's `keras.models`: `Model` and `load_model`."""
+"""`Model` and `load_model`, at the place where Keras has them.
+
+They do the same as `kerastorch.Model` and `kerastorch.load_model`. For `Sequential`, use
+`Model(torch.nn.Sequential(...))`.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -8,13 +8,23 @@ from kerastorch._base.messages import check_count, check_number
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Every:
-    """A frequency in `steps`, `epochs` or `minutes`, for any argument that takes one.
+    """A frequency in steps, epochs or minutes.
 
-    A step is one batch, or one window of `gradient_accumulation_steps` batches. Steps count from
-    the start of the fit, across resumes. Minutes count from the end of the last time.
+    Pass it wherever a frequency is expected, such as `validation_freq` of `Model.fit`, `save_freq`
+    of a checkpoint or a backup, and `log_freq` of a logger. Give exactly one of the three
+    arguments. Whatever is due happens at the end of a step, and at the same step on all workers.
+
+    Args:
+        steps: A number of steps. A step is one batch, or `gradient_accumulation_steps` batches.
+            Steps count from the start of the `fit`, across resumes.
+        epochs: A number of epochs.
+        minutes: A number of minutes. They count from the end of the previous occurrence, so a slow
+            validation cannot crowd out the training.
 
     Example:
-        >>> Every(steps=500)
+        >>> import kerastorch as kt
+        >>> checkpoint = kt.callbacks.ModelCheckpoint("{step}.h5", save_freq=kt.Every(minutes=10))
+        >>> kt.Every(steps=500)
         Every(steps=500)
     """
 

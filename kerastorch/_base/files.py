@@ -34,7 +34,11 @@ _LOCK = ".lock"
 
 
 class LoadError(ValueError):
-    """A file is damaged, is of another kind, or does not fit the model it is loaded into."""
+    """A file is damaged, is of another kind, or does not fit the model that loads it.
+
+    `Model.load` and `Model.load_weights` raise it, and leave an existing model unchanged. A file
+    that cannot be read at all, for example because it is missing, raises an `OSError` instead.
+    """
 
     __module__ = "kerastorch"
 

@@ -13,15 +13,25 @@ from kerastorch._base.messages import check_count
 
 
 def set_random_seed(seed: int, deterministic: bool = False) -> None:
-    """Seed Python, NumPy and torch on every device. Call it before you build the module.
+    """Seed the random generators of Python, NumPy and torch, on every device.
 
-    Loader workers take their seeds from torch's generator, so they follow. `deterministic=True`
-    also makes torch and cuDNN pick repeatable kernels, which can be slower.
+    Call it before you build the module, since that draws the initial weights. `DataLoader` workers
+    take their seeds from torch's generator, so they follow. Any `DataLoader` draws from that
+    generator, so a seeded `fit` repeats only if no other thread is reading a loader or a dataset.
+
+    Args:
+        seed: A non-negative integer.
+        deterministic: Whether to also make torch and cuDNN use deterministic kernels, for the rest
+            of the process. A GPU needs this to repeat a run exactly, and it can be slower. The
+            built-in losses then avoid the CUDA kernels that have no deterministic form, while a
+            loss function of your own has to do so itself.
 
     Example:
-        >>> set_random_seed(1)
+        >>> import torch
+        >>> import kerastorch as kt
+        >>> kt.set_random_seed(1)
         >>> first = torch.rand(2)
-        >>> set_random_seed(1)
+        >>> kt.set_random_seed(1)
         >>> torch.equal(first, torch.rand(2))
         True
     """

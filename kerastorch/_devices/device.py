@@ -159,10 +159,26 @@ class Capabilities:
 
 @cache
 def capabilities(device: torch.device | str) -> Capabilities:
-    """Return what a device can do.
+    """Find out what a device supports. Each fact is determined when you first read it.
+
+    Args:
+        device: A `torch.device` such as `model.device`, or a name such as `"cuda:0"`.
+
+    Returns:
+        An object with these attributes.
+
+        - `float64`: Whether the device computes in float64. If not, as on MPS, data and buffers
+          become float32, and float64 parameters are an error.
+        - `fused_adam`: Whether Adam and AdamW use their fused kernel.
+        - `pinning`: Whether batches are copied to it through pinned memory.
+        - `streams`: Whether those copies run on a second stream.
+        - `fast_bfloat16`: Whether bfloat16 is supported in hardware, rather than emulated.
+        - `mixed_dtype`: The dtype that `precision="mixed"` uses, or `None` for float32.
+        - `worker_backend`: The `torch.distributed` backend for several workers, or `None`.
 
     Example:
-        >>> capabilities("cpu").float64
+        >>> import kerastorch as kt
+        >>> kt.device_capabilities("cpu").float64
         True
     """
     return Capabilities(torch.device(device))

@@ -20,10 +20,12 @@ Curves = dict[str, dict[int, float]]  # For each log key, its value at each epoc
 
 
 class Comparison:
-    """What `compare` returns. It prints as its frame.
+    """Several training runs side by side, as returned by `compare`.
+
+    It prints as the table that `to_frame` returns.
 
     Attributes:
-        monitor: The log key that picks each run's best epoch.
+        monitor: The log key by which each run's best epoch is chosen.
     """
 
     def __init__(self, histories: Mapping[Any, History], monitor: str | None, mode: str) -> None:
@@ -47,10 +49,11 @@ class Comparison:
         }
 
     def to_frame(self) -> Any:
-        """Return a pandas frame with a row for each run: its length, and its best epoch's logs.
+        """Return a pandas frame with a row for each run.
 
-        `best_epoch` counts from 0, as `history.epoch` does. Runs that were validated within their
-        epochs have `steps` and `best_step` instead.
+        The columns are the run's number of `epochs`, its `best_epoch` counted from 0, and the logs
+        of that epoch. Runs that were validated within their epochs are compared by step, and have
+        `steps` and `best_step` instead.
         """
         import pandas
 
@@ -67,12 +70,16 @@ class Comparison:
     ) -> "Figure":
         """Draw a panel for each logged value, with a colour for each run.
 
+        Validation curves are solid, training curves beside them are dashed, and a dot marks each
+        run's best value of `monitor`. This needs matplotlib.
+
         Args:
-            path: A file or URL to write. Without it the figure is pyplot's, for `plt.show()`.
-            keys: The panels to draw. By default, every number that was logged.
+            path: A file or URL to write. Without it, the figure belongs to pyplot, so a notebook or
+                `plt.show()` displays it.
+            keys: The log keys to draw, such as `["loss", "accuracy"]`. By default all are drawn.
 
         Returns:
-            The matplotlib figure. Validation is solid, training is dashed, and a dot is the best.
+            The matplotlib figure.
         """
         panels = _plots.panel_keys(self._keys, keys)
         columns = 2 if len(panels) == 4 else min(len(panels), 3)
@@ -114,20 +121,24 @@ class Comparison:
 def compare(
     runs: Mapping[Any, Any] | Iterable[Any], *, monitor: str | None = None, mode: str = "auto"
 ) -> Comparison:
-    """Put the curves and the best epochs of several runs side by side.
+    """Compare the learning curves and the best epochs of several training runs.
 
     Args:
-        runs: A dict from names to histories, models or the paths of saved models, or a list of
-            these. Only plain data is read from a file, so none of its classes is imported.
-        monitor: The key that picks each best epoch: `val_loss` if all have it, or else `loss`.
-        mode: Whether the `"min"` or the `"max"` of `monitor` is best, if its name does not say.
+        runs: A dict from names to runs, or an iterable of runs such as `Path("runs").glob("*.h5")`.
+            A run is a `History`, its `history` dict, a trained model, or the path of a saved one.
+            Only plain data is read from a file, so none of its classes is imported.
+        monitor: The log key by which to choose each run's best epoch. The default is `"val_loss"`
+            if every run has it, and otherwise `"loss"`.
+        mode: Whether the `"min"` or the `"max"` of `monitor` is best. `"auto"` infers it from the
+            name.
 
     Returns:
-        A `Comparison`, with `to_frame()` and `plot()`.
+        A `Comparison`, which has `to_frame` and `plot`.
 
     Example:
+        >>> import kerastorch as kt
         >>> runs = {"small": {"loss": [0.9, 0.5, 0.6]}, "large": {"loss": [0.7, 0.4]}}
-        >>> compare(runs).to_frame()["loss"].to_dict()
+        >>> kt.compare(runs).to_frame()["loss"].to_dict()
         {'small': 0.5, 'large': 0.4}
     """
     if not isinstance(runs, Mapping):

@@ -24,10 +24,30 @@ _MOST_ROWS_FOR_PAGE_INTERVALS = 50_000  # Beyond, they are slow to compute and t
 
 
 class Report:
-    """What `Model.report` returns. A notebook shows it as a page, and `print` as text.
+    """A model's results on each row of some data, as returned by `Model.report`.
+
+    A notebook shows it as a page, and `print` shows it as text. It keeps each row's target, output
+    and loss, so none of its methods runs the module again. A score that a custom step or
+    `compute_loss` computes has no interval and no slices.
 
     Attributes:
         scores: The dict that `evaluate(return_dict=True)` gives for the same rows.
+
+    Example:
+        >>> import torch
+        >>> import kerastorch as kt
+        >>> logits, y = [[2.0], [-1.0], [0.5], [-3.0]], [1, 0, 0, 0]
+        >>> model = kt.Model(torch.nn.Identity())
+        >>> model.compile(loss="bce", metrics=["accuracy"])
+        >>> report = model.report(logits, y, by=["new", "new", "old", "old"], verbose=0)
+        >>> report.scores["accuracy"]
+        0.75
+        >>> report.slices["accuracy"].to_dict()
+        {'new': 1.0, 'old': 0.5}
+        >>> report.worst(1).index.tolist()
+        [2]
+        >>> round(report.best_threshold("f1"), 2)
+        0.75
     """
 
     def __init__(
@@ -49,12 +69,20 @@ class Report:
     def interval(
         self, name: str, confidence: float = 0.95, *, resamples: int | None = None
     ) -> tuple[float, float]:
-        """Return a percentile bootstrap interval for one score. It is the same each time.
+        """Compute a percentile bootstrap confidence interval for one score.
+
+        The rows are resampled with a fixed seed, so the result is the same each time. The interval
+        assumes independent rows, and says nothing about how another training run would score. With
+        only a few dozen rows, or a handful of mistakes, it is too narrow.
 
         Args:
-            name: A key of `scores`, or the name of any other metric, which is then weighted.
-            confidence: How often such an interval should hold the score of endless data.
-            resamples: How often the rows are drawn again: 1,000, or 200 above 10,000 rows.
+            name: A key of `scores`, or the name of a metric that was not compiled, such as `"f1"`.
+                Such a metric is weighted by any sample weights.
+            confidence: The confidence level, between 0 and 1.
+            resamples: The number of resamples. The default is 1,000, or 200 above 10,000 rows.
+
+        Returns:
+            The pair `(low, high)`, which is NaN if the score is not finite.
         """
         check_number("confidence", confidence, positive=True, below=1)
         check_count("resamples", resamples, 2, optional=True)
@@ -74,10 +102,18 @@ class Report:
 
     @cached_property
     def samples(self) -> Any:
-        """A pandas frame with each row's `target`, `prediction` and `loss`, under its index.
+        """A pandas frame with each row's `target`, `prediction` and `loss`.
 
-        The loss is before any sample weight. With several outputs, each has these columns after
-        its name, and `loss` is their sum under `loss_weights`.
+        The index is that of the frame or series that was passed, or else each row's position in the
+        data. A class appears under its name if the model knows one, with the probability of the
+        prediction as `confidence`. A multi-label output gives a tuple of the labels that are on,
+        which the columns of a frame `y` name. A regression is in the target's units, and of several
+        quantiles it shows the one nearest to the median. Images from files also have their `path`.
+
+        `loss` is the compiled loss of that row alone, before any sample weight. If `compile` has no
+        loss, it is the cross-entropy or the squared error. With several outputs, each output's
+        columns start with its name, as in `kind_target`, and `loss` is the sum under
+        `loss_weights`.
         """
         import pandas
 
@@ -100,10 +136,16 @@ class Report:
         return pandas.DataFrame(columns, self._index)
 
     def worst(self, n: int = 10) -> Any:
-        """Return the `n` rows of `samples` with the highest loss, and each one's raw `input`.
+        """Find the rows with the highest loss.
 
-        A loss of NaN is the worst. Rows with no target or a weight of 0 are left out. Only the
-        first `max_inputs` have an `input`.
+        A loss of NaN comes first. Rows with no target or a weight of 0 are left out.
+
+        Args:
+            n: The number of rows.
+
+        Returns:
+            Those rows of `samples`, worst first, with a further column `input` that holds what was
+            passed, before any preprocessor. Only the first `max_inputs` rows have an input.
         """
         import pandas
 
@@ -115,10 +157,11 @@ class Report:
 
     @cached_property
     def per_class(self) -> Any:
-        """A frame of each class's or label's scores against the rest, under the sample weights.
+        """A pandas frame with the scores of each class or label against the rest.
 
-        The columns are `precision`, `recall`, `f1`, `auc`, `average_precision` and `support`. With
-        several outputs, the index has the output's name first.
+        The columns are `precision`, `recall`, `f1`, `auc`, `average_precision` and `support`, all
+        weighted by any sample weights. With several outputs, `per_class.loc[name]` is the frame of
+        one output. For a regression, reading it raises a `ValueError`.
         """
         import pandas
 
@@ -129,7 +172,11 @@ class Report:
 
     @cached_property
     def slices(self) -> Any:
-        """A frame with the number of `rows` and the `scores` for each value of `by`."""
+        """A pandas frame with the number of `rows` and the scores of each group.
+
+        The groups are those passed as `by` to `Model.report`. Without any, reading it raises a
+        `ValueError`.
+        """
         import pandas
 
         if not self._groups:
@@ -148,16 +195,27 @@ class Report:
     def best_threshold(
         self, metric: str | Callable[..., float] = "f1", *, output: str | None = None
     ) -> Any:
-        """Return the probability above which to say yes, so that `metric` is best on these rows.
+        """Find the decision threshold at which a metric is best on these rows.
+
+        It is for binary and multi-label outputs. Predict the positive class where its probability
+        is above the threshold. To avoid an optimistic score, choose the threshold on validation
+        rows and measure it on others.
 
         Args:
-            metric: "f1", "accuracy", "balanced_accuracy", "mcc", "iou", "precision" or "recall",
-                or a function of `(y_true, y_pred)` on 0 and 1 as in `sklearn.metrics`.
-            output: The output's name, if several could be meant.
+            metric: `"f1"`, `"accuracy"`, `"balanced_accuracy"`, `"mcc"`, `"iou"`, `"precision"` or
+                `"recall"`, for which every threshold is tried. It may also be a function of
+                `(y_true, y_pred)` on labels of 0 and 1, as in `sklearn.metrics`, which gets any
+                weights as `sample_weight`. A function is searched from coarse to fine, and is
+                maximized unless its name ends in `_loss` or `_error`.
+            output: The name of the output, if the model has several that qualify.
 
         Returns:
-            A number for two classes, which is for the second. For a multi-label output, a pandas
-            series with one for each label, and NaN for a label that is always or never true.
+            For two classes, the threshold for the second. For a multi-label output, a pandas series
+            with a threshold for each label, which is NaN if the label is always or never true.
+
+        Raises:
+            ValueError: If no output is binary or multi-label, or the rows have only one of two
+                classes.
         """
         import pandas
 
@@ -184,10 +242,14 @@ class Report:
         return threshold
 
     def plot(self, path: PathLike | None = None) -> "Figure":
-        """Draw confusion, precision-recall and calibration, or residuals, and the worst images.
+        """Draw the report's charts. This needs matplotlib.
+
+        A classifier gets its confusion matrix, precision-recall curves and calibration, and a
+        regression gets its residuals. If the inputs are images, the worst are shown too.
 
         Args:
-            path: A file or URL to write. Without it the figure is pyplot's, for `plt.show()`.
+            path: A file or URL to write. Without it, the figure belongs to pyplot, so a notebook or
+                `plt.show()` displays it.
 
         Returns:
             The matplotlib figure.
@@ -195,10 +257,17 @@ class Report:
         return plots.figure_of(self._outputs, page.pictures(self.worst(8)), path)
 
     def to_html(self, path: PathLike | None = None) -> str:
-        """Return the report as one page that needs no other file and runs no script.
+        """Render the report as one self-contained HTML page, with no scripts.
+
+        The page shows the scores with their intervals (up to 50,000 rows), the charts, the tables,
+        and the worst rows with their inputs. If the inputs are private, pass `max_inputs=0` to
+        `Model.report`.
 
         Args:
-            path: A file or URL to write it to. It shows the worst rows' inputs to whoever reads it.
+            path: A file or URL to write the page to.
+
+        Returns:
+            The page's HTML.
         """
         text = page.document(self._repr_html_())
         if path is not None:

@@ -23,12 +23,31 @@ def with_place(logs: Mapping[str, Any], **place: int | None) -> dict[str, Any]:
 
 
 class History(Callback):
-    """What `fit` returns.
+    """The logs of a training run, as returned by `Model.fit`.
 
-    `history` maps each log key to its values, and `epoch` lists the epochs, counted from 0. With
-    `validation_freq`, a `val_` list is shorter than `epoch`; `rows` has each epoch's own logs.
-    `validations` has the logs of each validation, with its `step` and `epoch`. `paused` says that
-    the run has stopped at a backup, and goes on when the script runs again.
+    `fit` adds this callback by itself, and keeps it as `model.history`. It includes any values that
+    other callbacks add to the logs.
+
+    Attributes:
+        history: A dict from each log key to the list of its values, one for each epoch. A `val_`
+            list is shorter if `validation_freq` skips epochs. If an epoch has several validations,
+            the list holds the latest.
+        epoch: The numbers of the epochs, counted from 0.
+        rows: The logs of each of those epochs, as a list of dicts.
+        paused: Whether the run stopped at a backup, for example because of a `TimeLimit`, and will
+            continue when the script runs again.
+
+    Example:
+        >>> import torch
+        >>> import kerastorch as kt
+        >>> model = kt.Model(torch.nn.Linear(4, 1))
+        >>> model.compile("adam", "mse")
+        >>> x, y = torch.randn(20, 4), torch.randn(20)
+        >>> history = model.fit(x, y, epochs=3, validation_split=0.2, verbose=0)
+        >>> history.epoch, len(history.history["val_loss"])
+        ([0, 1, 2], 3)
+        >>> history.to_frame().columns.tolist()
+        ['loss', 'val_loss', 'learning_rate']
     """
 
     __slots__ = ("_shown", "model")  # See `without_model`.
@@ -49,6 +68,7 @@ class History(Callback):
 
     @cached_property
     def validations(self) -> list[dict[str, Any]]:
+        """The logs of each validation, as a list of dicts that also hold its `step` and `epoch`."""
         return self._own_validations()
 
     def _own_validations(self) -> list[dict[str, Any]]:
@@ -57,7 +77,14 @@ class History(Callback):
         return rows
 
     def set_validation(self, step: int, epoch: int, logs: Any, again: bool = False) -> None:
-        """Add a validation's logs, or `again` put them in place of the last row."""
+        """Record the logs of one validation. `fit` calls this.
+
+        Args:
+            step: The number of steps that had been trained.
+            epoch: The epoch, counted from 0.
+            logs: The values by log key.
+            again: Whether to replace the last record rather than add one.
+        """
         rows = self._own_validations()
         rows[len(rows) - again :] = [with_place(logs, step=step, epoch=epoch)]
 
@@ -65,7 +92,12 @@ class History(Callback):
         self.set_row(epoch, logs)  # With what other callbacks have added.
 
     def set_row(self, epoch: int, logs: Any) -> None:
-        """Add an epoch's logs, in place of the last row if that is of the same epoch."""
+        """Record the logs of one epoch, replacing the last row if it is of the same epoch.
+
+        Args:
+            epoch: The epoch, counted from 0.
+            logs: The values by log key.
+        """
         if self.epoch and self.epoch[-1] == epoch:
             self.epoch.pop()
             for key in self.rows.pop():
@@ -91,11 +123,12 @@ class History(Callback):
         self.paused = state.get("paused", False)
 
     def to_frame(self) -> Any:
-        """Return a pandas frame with a row for each epoch, and NaN where a key was not logged."""
-        try:
-            import pandas
-        except ImportError:
-            raise ImportError("to_frame() needs pandas: pip install pandas") from None
+        """Return the logs as a pandas frame with a row for each epoch.
+
+        The index counts epochs from 0. A value that was not logged in an epoch is NaN.
+        """
+        import pandas
+
         return pandas.DataFrame(self.rows, index=pandas.Index(self.epoch, name="epoch"))
 
     def plot(
@@ -106,13 +139,19 @@ class History(Callback):
         monitor: str | None = None,
         mode: str = "auto",
     ) -> Any:
-        """Draw the training and validation curves, the rate and the best epoch.
+        """Draw a panel for each logged value, with its training and validation curves.
+
+        A dotted line marks the best epoch. The axis counts epochs from 1, as the progress lines do.
+        This needs matplotlib.
 
         Args:
-            path: A file or URL to write. Without it the figure is pyplot's, for `plt.show()`.
-            keys: The panels to draw. By default, every number that was logged.
-            monitor: The key that picks the best epoch. By default `val_loss`, or else `loss`.
-            mode: Whether the `"min"` or the `"max"` of `monitor` is best, if its name does not say.
+            path: A file or URL to write. Without it, the figure belongs to pyplot, so a notebook or
+                `plt.show()` displays it.
+            keys: The log keys to draw, such as `["loss", "accuracy"]`. By default all are drawn.
+            monitor: The log key by which to choose the best epoch. The default is `"val_loss"`, or
+                `"loss"` without validation.
+            mode: Whether the `"min"` or the `"max"` of `monitor` is best. `"auto"` infers it from
+                the name.
 
         Returns:
             The matplotlib figure.
