@@ -5,6 +5,8 @@ the CPU it checks nothing. If their strides differ, it pairs the wrong elements 
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
+from operator import attrgetter, itemgetter, ne
 from types import MethodType
 from typing import Any
 
@@ -20,6 +22,7 @@ from kerastorch.optimizers._groups import DECAY
 
 # In half precision the fused kernels round differently enough to notice.
 _DTYPES = (torch.float32, torch.float64)
+_BYTES, _GRAD = attrgetter("nbytes"), attrgetter("grad")
 
 
 def decays(optimizer: Optimizer) -> bool:
@@ -85,25 +88,56 @@ def fused_options(
 def align_state(optimizer: Optimizer) -> None:
     """Give the optimizer's state the device, dtype and strides of its parameters."""
     for group in optimizer.param_groups:
-        devices = {parameter.device for parameter in group["params"] if group.get("fused")}
-        if not all(capabilities(device).fused_adam for device in devices):
-            group["fused"] = None
-        for parameter in group["params"]:
-            state, form = optimizer.state.get(parameter, {}), _form(parameter)
-            for key, value in state.items():
-                if key == "step" and isinstance(value, Tensor):
-                    on_device = group.get("fused") or group.get("capturable")
-                    if on_device or not value.is_cpu:
-                        state[key] = value.to(parameter.device if on_device else "cpu")
-                elif _form(value) != form or form is None:
-                    state[key] = _aligned(value, parameter)
+        _align(optimizer, group, _doubtful(optimizer, group, group["params"]))
 
 
-def _form(value: Any) -> tuple[Any, ...] | None:
-    """Return what must agree between a plain tensor and its parameter. It is quick to compare."""
-    if type(value) not in (Tensor, torch.nn.Parameter) or value.layout is not torch.strided:
-        return None
-    return value.shape, value.stride(), value.dtype, value.device
+def _align(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> None:
+    # Loaded state lies beside its parameters even on a device that has no fused kernel.
+    devices = {one.device for one in parameters + group["params"][:1] if group.get("fused")}
+    if not all(capabilities(device).fused_adam for device in devices):
+        group["fused"] = None
+        parameters = group["params"]  # Their counts of steps go back to the CPU.
+    on_device = group.get("fused") or group.get("capturable")
+    for parameter in parameters:
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if key != "step" or not isinstance(value, Tensor):
+                state[key] = _aligned(value, parameter)
+            elif on_device or not value.is_cpu:
+                state[key] = value.to(parameter.device if on_device else "cpu")
+
+
+def _doubtful(
+    optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor], *gradients: list[Any]
+) -> list[Tensor]:
+    """Return the parameters whose state or gradient may lie otherwise in memory than they do.
+
+    This runs before every fused step on an accelerator, so it reads few attributes and leaves the
+    loops to C. State is dense, so with equal strides and bytes a parameter is dense too.
+    """
+    states: list[Any] = list(map(optimizer.state.get, parameters))
+    stateless = [] if all(states) else [p for p, s in zip(parameters, states, strict=True) if not s]
+    if stateless:
+        parameters = list(compress(parameters, states))
+        gradients = tuple(list(compress(one, states)) for one in gradients)
+        states = list(filter(None, states))
+    try:
+        columns = {key: list(map(itemgetter(key), states)) for key in set().union(*states)}
+        steps, places = columns.pop("step", []), list(map(Tensor.get_device, parameters))
+        on_device = group.get("fused") or group.get("capturable")
+        pairs: list[Any] = [
+            (places if on_device else [-1] * len(steps), map(Tensor.get_device, steps))
+        ]
+        pairs += [(places, map(Tensor.get_device, one)) for one in columns.values()]
+        sizes, strides = list(map(_BYTES, parameters)), list(map(Tensor.stride, parameters))
+        pairs += [(sizes, map(_BYTES, one)) for one in columns.values()]
+        # Torch itself sees to the shape, dtype and device of a gradient.
+        pairs += [(strides, map(Tensor.stride, one)) for one in (*columns.values(), *gradients)]
+        unequal = [(own, other) for own, read in pairs if (other := list(read)) != own]
+    except (KeyError, TypeError, AttributeError, RuntimeError):  # Not all are strided tensors.
+        return stateless + parameters
+    found = {id(p): p for pair in unequal for p in compress(parameters, map(ne, *pair))}
+    return stateless + list(found.values())
 
 
 def cut_to_fit(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
@@ -121,19 +155,19 @@ def cut_to_fit(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
 
 def prepare_step(optimizer: Optimizer) -> None:
     """Make `optimizer.step()` safe for the gradients that are there now."""
-    fused = [group for group in optimizer.param_groups if group.get("fused")]
-    for group in fused:
+    groups = optimizer.param_groups
+    for group in groups if any(one.get("fused") for one in groups) else ():
         used = [parameter for parameter in group["params"] if parameter.grad is not None]
-        if not all(_is_safe_to_fuse(parameter) for parameter in used) or (
-            isinstance(optimizer, SGD) and _momentum_is_partly_missing(optimizer, used)
+        doubtful = _doubtful(optimizer, group, used, list(map(_GRAD, used)))
+        if group.get("fused") and (
+            not all(map(_is_safe_to_fuse, doubtful))
+            or (isinstance(optimizer, SGD) and _momentum_is_partly_missing(optimizer, used))
         ):
-            group["fused"] = False
-            continue
-        for parameter in used:
+            group["fused"], doubtful = False, group["params"]
+        for parameter in doubtful if group.get("fused") else ():
             _check_shapes(optimizer.state.get(parameter, {}), parameter)
             parameter.grad = _aligned(parameter.grad, parameter)
-    if fused:
-        align_state(optimizer)
+        _align(optimizer, group, doubtful)
     if "fused" in optimizer.defaults and not all(g["fused"] for g in optimizer.param_groups):
         # Or a GradScaler would hand its scale to an optimizer that is no longer fused.
         vars(optimizer).pop("_step_supports_amp_scaling", None)
