@@ -131,7 +131,8 @@ class Assembly:
         self.learner.compiled()
         asked.allows_large_batches = partial(self.may_evaluate_in_bulk, steps)
         source = open_source(*self.format(asked, strategy, "test_step"))
-        step = self.step(source, strategy, training=False)
+        keeps_outputs = hooks.may_read_batch("on_test_batch_end")
+        step = self.step(source, strategy, training=False, keeps_outputs=keeps_outputs)
         strategy.synchronize(self.learner.modules().values())
         display.begin("Evaluate", count := _shortest(steps, source.steps))
         with self.calling(hooks, display, 1, count):
@@ -238,6 +239,7 @@ class Assembly:
         training: bool,
         class_weight: Any = None,
         validation: Validation | None = None,
+        keeps_outputs: bool = False,
     ) -> Step:
         learner, setup = self.learner, self.learner.compiled()
         custom_step = self.overrides("train_step" if training else "test_step")
@@ -261,7 +263,10 @@ class Assembly:
             self.model, learner, source, purpose, custom_step, is_default, other
         )
         as_given = self.takes_targets_as_given()
+        units = TargetUnits(learner, as_given) if scalers_of(learner) else None
         options = StepOptions(
+            terms=(units or setup.objective).terms,
+            keeps_outputs=keeps_outputs,
             unscales=as_given,
             is_default=is_default,
             adds_terms=self.adds_terms(),
@@ -274,8 +279,7 @@ class Assembly:
         )
         kind = ShardedStep if isinstance(strategy, Sharded) else Step
         step = kind(learner, self.model, strategy, purpose, options, checks)
-        if scalers_of(learner):
-            step.terms = (units := TargetUnits(learner, as_given)).terms
+        if units is not None:
             units.check_losses()
             units.note_layouts()
             if as_given:

@@ -113,11 +113,13 @@ def _fit(assembly: Assembly, arguments: FitArguments) -> History:
     source, held_out = _open(assembly, arguments, hooks)
     for one in held_out.values() if learner.preprocessors() else ():
         adapting.check_held_out(learner, one, arguments.validation_steps)
-    validations = [_validation(assembly, arguments, source, *one) for one in held_out.items()]
+    validations = [
+        _validation(assembly, arguments, hooks, source, *one) for one in held_out.items()
+    ]
     _check_keys(learner.compiled().updater, validations)
-    step = assembly.step(
-        source, strategy, True, arguments.class_weight, next(iter(validations), None)
-    )
+    validation = next(iter(validations), None)
+    keeps_outputs = hooks.may_read_batch("on_train_batch_end")
+    step = assembly.step(source, strategy, True, arguments.class_weight, validation, keeps_outputs)
     if arguments.check_module:
         _checks.watch_structure(step, source)
     if isinstance(arguments.data.y, str):
@@ -158,9 +160,15 @@ def _recorded(fit: FitArguments, source: Source) -> dict[str, Any]:
 
 
 def _validation(
-    assembly: Assembly, fit: FitArguments, training: Source, prefix: str, source: Source
+    assembly: Assembly,
+    fit: FitArguments,
+    hooks: CallbackList,
+    training: Source,
+    prefix: str,
+    source: Source,
 ) -> Validation:
-    tester = assembly.step(source, assembly.learner.strategy, training=False)
+    keeps_outputs = hooks.may_read_batch("on_test_batch_end")
+    tester = assembly.step(source, assembly.learner.strategy, False, keeps_outputs=keeps_outputs)
     half = assembly.overrides("train_step") and not assembly.overrides("test_step")
     _checks.check_validation(tester, training, source, half)
     if isinstance(fit.validation_freq, Every) and not fit.validation_freq.epochs:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -50,8 +51,9 @@ class Trials:
         self._use: Callable[[Tensor], object] = id
         self._losses: list[Tensor] = []
         self._arguments: tuple[Any, Any, Any, int] | None = None
-        self._update, self._terms = step.update, step.terms
-        vars(step).update(update=self._take_loss, terms=self._take_arguments)
+        self._update, self._terms = step.update, step.options.terms
+        step.options = replace(step.options, terms=self._take_arguments)
+        vars(step).update(update=self._take_loss)
         self._cut: dict[str, nn.Parameter] = {}  # The weights that the loss gave no gradient.
         self._is_plain = False  # The loss is the compiled one, with nothing added.
 

@@ -262,8 +262,10 @@ class Learner(TrainingRecord):
 
     def obeying_flags(self, step: Callable[[Any], T], batch: Any) -> T:
         """Run a step of the user's, which may switch a layer's flag just before it calls it."""
+        if not (parts := self.flags.parts()):
+            return step(batch)
         with ExitStack() as undo:
-            for part in self.flags.parts():
+            for part in parts:
                 if not isinstance(part, torch.jit.ScriptModule):  # These refuse hooks.
                     undo.enter_context(part.register_forward_pre_hook(self.obey_flags))
             return step(batch)

@@ -151,8 +151,6 @@ def evaluate(
     step: Step, source: Source, steps: int | None, hooks: Hooks, progress: Progress | None = None
 ) -> Logs:
     tracker, done = step.tracker, 0
-    if hooks.may_read_batch("on_test_batch_end"):
-        step.keep_outputs()
     with step.active():
         tracker.reset()
         hooks.call("on_test_begin", {})

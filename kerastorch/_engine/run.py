@@ -66,8 +66,6 @@ class Run:
         self._begins_batches = self.hooks.listens("on_train_batch_begin")
         self._by_batch = self._begins_batches or self.hooks.listens("on_train_batch_end")
         self._batch: Any = None  # The one under way, if a hook is to see it.
-        if self.hooks.may_read_batch("on_train_batch_end"):
-            self.step.keep_outputs()
         self.clock, freq = Clock(self._workers), self.validation_freq
         self.validation_alarm = self.clock.add(freq) if isinstance(freq, Every) else None
 

@@ -43,6 +43,8 @@ from kerastorch.losses._spec import OutputSpec
 class StepOptions:
     """What assembly knows of the model and the data. The defaults are right for any of them."""
 
+    terms: Callable[[Any, Any, Any, int], list[Term]]  # `Objective.terms`, or one that has units.
+    keeps_outputs: bool = False  # Each batch leaves them in `tracker.scored`, for a hook to take.
     is_default: bool = False  # The model overrides neither the step, nor its loss or metrics.
     adds_terms: bool = False  # Its compute_loss or its step may give a mapping of losses.
     loss_options: Mapping[str, Any] = field(
@@ -73,8 +75,6 @@ class Step:
         self.objective, self.updater = setup.objective, setup.updater
         self.purpose, self.options, self.checks = purpose, options, checks
         self.call_module: Callable[[Any, Any], Any] = learner.forward
-        self.terms: Callable[[Any, Any, Any, int], list[Term]] = self.objective.terms
-        self.observe: Callable[[Tracker, Any, Any, Any], None] = _ignore
         copies = not learner.claim_metrics(self)
         self.tracker = Tracker(self.objective, strategy.workers, copies, training)
         self.tracker.turn = learner.lock.turn
@@ -83,12 +83,7 @@ class Step:
         # From compute_loss, for this batch. The flag says that it got the batch's own targets.
         self.losses: list[tuple[Tensor, list[Term], bool]] = []
         self._has_updated = self._decides_shift = False
-        parts = parts_of(learner.module) if training and strategy.device.type != "cpu" else ()
-        self._recurrent = [part for part in parts if isinstance(part, nn.RNNBase)]
-
-    def keep_outputs(self) -> None:
-        """Have each batch leave what was scored in `tracker.scored`, for someone to take."""
-        self.observe = _keep
+        self._wrappers = _wrappers(learner, strategy, training, options.is_default)
 
     def log_keys(self) -> dict[str, str | None]:
         """Return the keys that are known in advance, each with whether min or max is better."""
@@ -180,12 +175,8 @@ class Step:
         if self.options.prepare is not None:
             self.options.prepare(batch)
         function = self.model.train_step if self.training else self.model.test_step
-        if self.learner.family.why_eager and not self.options.is_default:
-            function = partial(self._in_mode, function)  # The step may call the module itself.
-        if self.training and not self.options.is_default and self.learner.flags.parts():
-            function = partial(self.learner.obeying_flags, function)
-        if self._recurrent:
-            function = partial(with_cudnn_backward, self._recurrent, function)
+        for wrapper in self._wrappers:
+            function = partial(wrapper, function)
         with self.strategy.precision.autocast(caches=self.options.is_default):
             if batch.is_filler:  # Its rows must not count in the metrics that the step keeps.
                 with self.tracker.attributes.borrowed():
@@ -201,9 +192,6 @@ class Step:
         if self.tracker.attributes.metrics:
             self.tracker.attributes.match(result)
 
-    def _in_mode(self, function: Callable[[Any], Any], batch: Any) -> Any:
-        return self.learner.family.in_mode(self.training, partial(function, batch))
-
     def forward(self, batch: Any) -> tuple[Any, Any, Any, Any]:
         """Run the module, and return the arguments of `compute_loss`."""
         x, y, weight = unpack(batch)
@@ -216,19 +204,17 @@ class Step:
 
     def loss(self, x: Any, y: Any, y_pred: Any, weight: Any) -> Any:
         """Return the compiled loss, or None where the module has none in this mode."""
-        batch = self.batch
-        x = batch.x if x is None and batch else x  # A step of the user's need not pass them on.
-        family = self.learner.family_for(x)
-        self.observe(self.tracker, y, y_pred, weight)
+        batch, family = self.batch, self.learner.family
+        if self.options.keeps_outputs:
+            self.tracker.keep(Scored(y, y_pred, weight))
         if not family.has_loss(self.purpose, y_pred):
             return None
-        y, y_pred, weight = family.scored(x, y, y_pred, weight, self.purpose)
-        size = self._size(x, y, y_pred)
+        x, y, y_pred, weight, size = self._scored(x, y, y_pred, weight)
         with self.strategy.precision.full():
             if self._decides_shift:
                 self._decide_shift(x, y, y_pred)
             self.checks.loss_arguments(y_pred, y, size)
-            terms = self.terms(y_pred, self._unrounded(y, y_pred), weight, size)
+            terms = self.options.terms(y_pred, self._unrounded(y, y_pred), weight, size)
             if self.objective.module_loss and (count := family.count(x, y, y_pred)) is not None:
                 terms = [terms[0]._replace(count=count)]
             total = self.objective.total(terms)
@@ -242,6 +228,13 @@ class Step:
         if batch is not None:
             self.losses.append((total, terms, y is batch.y and weight is batch.weight))
         return total
+
+    def _scored(self, x: Any, y: Any, y_pred: Any, weight: Any) -> tuple[Any, Any, Any, Any, int]:
+        """Return the arguments as losses and metrics are to see them, and their number of rows."""
+        if x is None and self.batch:  # A step of the user's need not pass the inputs on.
+            x = self.batch.x
+        y, y_pred, weight = self.learner.family_for(x).scored(x, y, y_pred, weight, self.purpose)
+        return x, y, y_pred, weight, self._size(x, y, y_pred)
 
     def _decide_shift(self, x: Any, y: Any, y_pred: Any) -> None:
         self._decides_shift = False
@@ -279,14 +272,11 @@ class Step:
             )
 
     def measure(self, x: Any, y: Any, y_pred: Any, weight: Any) -> None:
-        self.observe(self.tracker, y, y_pred, weight)
-        if not self.tracker.metrics:
-            return
-        x = self.batch.x if x is None and self.batch else x
-        family = self.learner.family_for(x)
-        if family.has_scores(self.purpose, y):
-            y, y_pred, weight = family.scored(x, y, y_pred, weight, self.purpose)
-            size, is_filler = self._size(x, y, y_pred), bool(self.batch and self.batch.is_filler)
+        if self.options.keeps_outputs:
+            self.tracker.keep(Scored(y, y_pred, weight))
+        if self.tracker.metrics and self.learner.family.has_scores(self.purpose, y):
+            _, y, y_pred, weight, size = self._scored(x, y, y_pred, weight)
+            is_filler = bool(self.batch and self.batch.is_filler)
             with self.strategy.precision.full():
                 self.tracker.measure(y_pred, self._unrounded(y, y_pred), weight, size, is_filler)
 
@@ -415,12 +405,19 @@ class Step:
         pass
 
 
-def _ignore(tracker: Tracker, y: Any, y_pred: Any, weight: Any) -> None:
-    pass
-
-
-def _keep(tracker: Tracker, y: Any, y_pred: Any, weight: Any) -> None:
-    tracker.keep(Scored(y, y_pred, weight))
+def _wrappers(
+    learner: Learner, strategy: Strategy, training: bool, is_default: bool
+) -> list[Callable[[Callable[[Any], Any], Any], Any]]:
+    """Return what goes round the model's step, innermost first. Each takes it and the batch."""
+    wrappers: list[Callable[..., Any]] = []
+    if learner.family.why_eager and not is_default:  # The step may call the module itself.
+        wrappers.append(lambda step, batch: learner.family.in_mode(training, partial(step, batch)))
+    if training and not is_default:
+        wrappers.append(learner.obeying_flags)
+    parts = parts_of(learner.module) if training and strategy.device.type != "cpu" else ()
+    if recurrent := [part for part in parts if isinstance(part, nn.RNNBase)]:
+        wrappers.append(partial(with_cudnn_backward, recurrent))
+    return wrappers
 
 
 def _is_float64(value: Any) -> bool:

@@ -60,7 +60,7 @@ def make_report(
     source = open_source(*assembly.format(asked, strategy, "test_step"))
     for group in groups if source.rows else ():  # Now, rather than after a long pass.
         user_rows.lined_up(group, source.rows or 0, picked)
-    step = assembly.step(source, strategy, training=False)
+    step = assembly.step(source, strategy, training=False, keeps_outputs=True)
     units = TargetUnits(learner, assembly.takes_targets_as_given()) if scalers_of(learner) else None
     collector = _Collector(step, units, _WorstInputs(asked, source, picked, max_inputs))
     display = Display(verbose, learner.strategy.workers.rank)
@@ -235,9 +235,6 @@ class _Collector(CallbackList):
         self.outputs = [_Gathered(step, head) for head in step.objective.heads]
         self.ranking: list[NDArray[Any]] = []  # The rows' losses, and -inf if one does not count.
         self.count = self.batch_size = 0
-
-    def may_read_batch(self, hook: str) -> bool:
-        return True
 
     def end_batch(self, hook: str, index: int, tracker: Tracker, batch: Batch) -> None:
         scored, tracker.scored = tracker.scored, None

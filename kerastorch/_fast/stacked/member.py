@@ -158,7 +158,9 @@ class Member:
         known = {id(module): key for key, module in step.learner.modules().items()}
         data = (batch.x, batch.y, batch.weight)
         shapes = [(name, one.shape[1:], one.dtype) for name, one in named_leaves(data)]
-        return describe([settings, metrics, specs, shapes, batch.size, step.observe], known)
+        return describe(
+            [settings, metrics, specs, shapes, batch.size, step.options.keeps_outputs], known
+        )
 
     def _run_stacked(self, batches: list[Batch], slots: list[Slot]) -> int:
         """Have the batches trained on in a stack, and return how many were."""
