@@ -530,7 +530,7 @@ class Dice(_OfEitherKind):
     """The Dice loss for segmentation, computed for each sample.
 
     It is `1 - (2 * sum(p * y_true) + smooth) / (sum(p) + sum(y_true) + smooth)`, where `p` is the
-    predicted probability. Keras's `Dice` computes one ratio for the whole batch, as `Tversky()`
+    predicted probability. Keras's Dice computes one ratio for the whole batch, as `Tversky()`
     does here.
 
     Args:
@@ -607,7 +607,7 @@ class Tversky(_OfProbabilities):
     """The Tversky loss, a Dice loss with separate weights for the two kinds of error.
 
     It is `1 - TP / (TP + alpha * FP + beta * FN)`, where the true positives, false positives and
-    false negatives are sums of probabilities. With the defaults it is Keras's `Dice`.
+    false negatives are sums of probabilities. With the defaults it is Keras's Dice.
 
     Args:
         alpha: The weight of the false positives.

@@ -385,7 +385,7 @@ class _Rate(_Confusion):
 class Precision(_Rate):
     """The fraction of predicted positives that are true positives.
 
-    For a single output it equals Keras's `Precision`. For several, it scores each class or label
+    For a single output it equals Keras's Precision. For several, it scores each class or label
     and averages them. `Precision(thresholds=0.5)` pools them instead, as Keras does.
 
     Example:
@@ -403,7 +403,7 @@ class Precision(_Rate):
 class Recall(_Rate):
     """The fraction of actual positives that are predicted to be positive.
 
-    For a single output it equals Keras's `Recall`. For several, it scores each class or label and
+    For a single output it equals Keras's Recall. For several, it scores each class or label and
     averages them. `Recall(thresholds=0.5)` pools them instead, as Keras does.
 
     Example:
@@ -443,7 +443,7 @@ class IoU(_Confusion):
     By default it scores class 1 if there are two classes, and otherwise averages over the classes.
 
     Args:
-        num_classes: The number of classes. If given, the metric works as Keras's `IoU` does. The
+        num_classes: The number of classes. If given, the metric works as Keras's IoU does. The
             next five arguments need it, and it cannot be combined with `average` or `threshold`.
         target_class_ids: The classes to average over. The default is all of them.
         name: The key in the logs. The default is "iou".

@@ -13,7 +13,8 @@ Training, evaluation and prediction then all take raw data.
 
 `fit` adapts each preprocessor that is not adapted yet, which costs one pass over the training data.
 It uses only the training rows, so nothing leaks from validation. A later `fit` leaves the
-preprocessors as they are. To adapt one yourself, call `Preprocessor.adapt`.
+preprocessors as they are. To adapt one yourself, call `Preprocessor.adapt`. It is an error to
+predict or evaluate before they are adapted.
 
 For several inputs or outputs, pass a dict or a tuple with the structure of the data. A part that
 has no entry, or `None`, is passed through unchanged. A dict may also name columns of a frame, and

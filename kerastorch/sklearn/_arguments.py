@@ -37,7 +37,8 @@ estimator_args = SharedArgs(
         then in `callbacks_`. Optuna's trials and studies, objects that cannot be copied such as
         open files, and the attributes that a callback lists in `shared` are not copied. In a
         callback's path, `{fit}` becomes a name that is new for each fit, so
-        `CSVLogger("runs/{fit}/log.csv")` gives each fold its own folder.
+        `CSVLogger("runs/{fit}/log.csv")` gives each fold its own folder. Without it, the folds'
+        loggers add their rows to one file, which is an error at a URL.
     class_weight: "balanced", or a dict from label to weight. For multi-label targets it weights the
         0s and 1s of each label, and may be a list with one dict for each label. It multiplies
         `sample_weight`, and does not apply to validation.
