@@ -1,7 +1,7 @@
 """Making the simulated device this process's accelerator."""
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from torch.utils import backend_registration
 
 from tests.simulator import autocast, backend, copies, generators, kernels, memory, recurrent
 from tests.simulator.profiles import Profile
@@ -14,7 +14,7 @@ def install(profile: Profile) -> torch.device:
     if _libraries:
         raise RuntimeError("A process can have only one simulated device.")
     module = backend.build(profile)
-    _setup_privateuseone_for_python_backend(memory.NAME, module)
+    backend_registration._setup_privateuseone_for_python_backend(memory.NAME, module)
     library, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend((library, fallbacks))
     kernels.register(library, profile)
