@@ -1,21 +1,34 @@
 PYTHON ?= python3
+LOWEST_PYTHON ?= python3.10
 BIN := .venv/bin
-SIDE_BY_SIDE := -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync)
+LOWEST := .venv-lowest/bin
+SIDE_BY_SIDE := -j 2 --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync)
 
-.PHONY: demo test test-cpu test-sim-cuda test-sim-mps lint docs bench gpu-check
+# The tests start dozens of interpreters, each of which would otherwise compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-slow-cpu test-sim-cuda test-sim-mps test-lowest
+.PHONY: lint docs bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
 
-test: test-cpu
-	$(MAKE) $(SIDE_BY_SIDE) test-sim-cuda test-sim-mps
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -m "not slow" -n 2 --dist loadfile
 
-test-cpu: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+test-slow: .venv/installed-dev
+	$(MAKE) $(SIDE_BY_SIDE) test-slow-cpu test-sim-cuda test-sim-mps
+
+test-slow-cpu: .venv/installed-dev
+	$(BIN)/python -m pytest -m slow -o cache_dir=.pytest_cache/slow
 
 # A simulated device takes over its process, so each profile has a run of its own.
 test-sim-cuda test-sim-mps: test-%: .venv/installed-dev
 	$(BIN)/python -m pytest --device $* -o cache_dir=.pytest_cache/$*
+
+# Every CPU test, on the oldest Python and the oldest dependencies that pyproject.toml allows.
+test-lowest: .venv-lowest/installed
+	$(LOWEST)/python -m pytest -n 2 --dist loadfile -o cache_dir=.pytest_cache/lowest
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -47,3 +60,12 @@ $(BIN)/python:
 .venv/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@ .venv/installed
+
+# The test tools must fit the old versions too, and uv finds such a set much sooner than pip.
+.venv-lowest/installed: pyproject.toml
+	$(LOWEST_PYTHON) -m venv .venv-lowest
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",.*/\1==\2/p' $< > .venv-lowest/minimums.txt
+	$(LOWEST)/python -m pip install --quiet uv
+	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python \
+		--constraints .venv-lowest/minimums.txt --editable ".[dev]"
+	touch $@
