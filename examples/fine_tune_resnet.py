@@ -4,7 +4,7 @@ python examples/fine_tune_resnet.py photos/
 python examples/fine_tune_resnet.py            # On 250 MNIST digits, written to ./data/digits
 python examples/fine_tune_resnet.py --scratch  # The same epochs from random weights, to compare
 
-The digits only show that it runs. ImageNet's weights pay on photos: see docs/images.md.
+The digits only show that it runs. ImageNet's weights pay on photos: see docs/performance.md.
 """
 
 import argparse

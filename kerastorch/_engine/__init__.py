@@ -1,1 +1,1 @@
-"""The core. `docs/architecture.md` gives the order in which to read it."""
+"""The core. `CONTRIBUTING.md` gives the order in which to read it."""

@@ -18,7 +18,6 @@ from tests.support.keras_twin import (
 )
 
 pytestmark = MARKS
-PAGE = Path(__file__).parents[2] / "docs" / "coming-from-keras.md"
 
 COUNTS = """TruePositives() FalsePositives([0.4,0.6]) TrueNegatives(0.3) FalseNegatives()
     PrecisionAtRecall(0.6) RecallAtPrecision(0.6) SensitivityAtSpecificity(0.7,50)
@@ -174,8 +173,6 @@ def test_the_exact_auc_tells_apart_scores_that_kerass_grid_does_not():
 
 
 @pytest.mark.parametrize("path", ["losses", "metrics"])
-def test_the_manuals_table_has_each_of_kerass_classes_on_the_right_side(path):
-    row = next(line for line in PAGE.read_text().splitlines() if line.startswith(f"| `{path}` |"))
-    here, absent = (set(re.findall(r"`([A-Z]\w+)`", cell)) for cell in row.split("|")[2:4])
+def test_each_of_kerass_classes_is_here(path):
     theirs, ours = (classes_of(getattr(one, path)) for one in (keras, kt))
-    assert (here, absent) == (theirs & ours, theirs - ours)
+    assert theirs - ours == set()

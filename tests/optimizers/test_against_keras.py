@@ -154,19 +154,17 @@ def test_each_of_kerass_arguments_is_taken_and_has_its_default(name):
     assert in_order == list(theirs)[: len(in_order)]
 
 
-def test_the_manuals_table_has_each_of_kerass_classes_on_the_right_side():
-    section = PAGE.read_text().partition("\n## Optimizers\n")[2]
+def test_the_manual_lists_exactly_those_of_kerass_classes_that_are_left_out():
+    sentence = PAGE.read_text().partition("\n## Optimizers\n")[2].partition(".")[0]
+    listed, absent = set(re.findall(r"`(\w+)`", sentence)), set()
     for path in ("optimizers", "optimizers.schedules", "regularizers"):
         theirs, ours = (eval(path, vars(one)) for one in (keras, kt))
-        row = next(line for line in section.splitlines() if line.startswith(f"| `{path}` |"))
-        here, absent = (set(re.findall(r"`([A-Z]\w+)`", cell)) for cell in row.split("|")[2:4])
         classes = {k for k, one in vars(theirs).items() if isinstance(one, type) and k[0].isupper()}
-        assert here >= {name for name in classes if hasattr(ours, name)}
-        assert here | absent >= classes
-        assert all(hasattr(ours, name) for name in here)
-        for name in absent:
-            with pytest.raises(AttributeError, match="has no '"):
-                getattr(ours, name)
+        absent |= {name for name in classes if not hasattr(ours, name)}
+    assert absent <= listed  # An older Keras has fewer.
+    for name in listed:
+        with pytest.raises(AttributeError, match="has no '"):
+            getattr(kt.optimizers, name)
 
 
 @pytest.mark.parametrize(
