@@ -16,6 +16,8 @@ from typing import Any
 
 import kerastorch
 
+_ONLY_RETURNED = ("Comparison", "FitState", "Report")  # Their constructors take private objects.
+
 
 @functools.cache
 def modules() -> list[ModuleType]:
@@ -86,7 +88,7 @@ def _object_pages(prefix: str, name: str, value: Any) -> Iterator[tuple[str, str
     members = _members(value)
     apart = [one for one in members if value is kerastorch.Model and callable(getattr(value, one))]
     here = [one for one in members if one not in apart]
-    parts = [current, f".. autoclass:: {name}"]
+    parts = [current, f".. autoclass:: {name}{'()' * (name in _ONLY_RETURNED)}"]
     if here:
         parts += [f"   :members: {', '.join(here)}", "   :member-order: bysource"]
     bases = [_path_of(base) for base in value.__mro__[1:] if _path_of(base)]
@@ -120,6 +122,7 @@ def _members(cls: type) -> list[str]:
         and not re.fullmatch(r"set_\w+_request", name)  # scikit-learn adds these to each class.
         and hasattr(type(member := inspect.getattr_static(cls, name)), "__get__")
         and not inspect.ismemberdescriptor(member)
+        and hasattr(cls, name)  # A stand-in for a name of Keras's only raises.
         and member.__doc__
     ]
 
