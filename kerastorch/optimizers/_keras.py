@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any, ClassVar
 
 from torch import nn, optim
@@ -426,4 +427,7 @@ class Muon(Optimizer):
                 )
             rest |= found
         scale = {} if self.adam_lr_ratio == 1 else {"lr_scale": self.adam_lr_ratio}
+        if scale and len(rest) == len(named) and isinstance(self._rate, Real):
+            # A scale that all groups share is passed over, as it may have been applied already.
+            scale["lr"] = float(self._rate) * self.adam_lr_ratio
         return split(groups, rest, use_muon=False, **scale)

@@ -1,5 +1,6 @@
 """The base of Keras's optimizer classes. Each is a recipe, from which `compile` builds torch's."""
 
+import inspect
 import re
 import weakref
 from collections.abc import Iterable, Mapping
@@ -41,10 +42,10 @@ optimizer_args = SharedArgs("""
     learning_rate: A number, one of `optimizers.schedules`, or a dict of rates such as
         `{"backbone.*": 1e-5, "*": 1e-3}`. A key is a glob pattern of parameter names, a module
         class or a tuple of classes. Each parameter takes the first key that matches it, and `"*"`
-        takes the rest. Without `"*"`, the rest get the default of torch's class.
+        takes the rest. Without `"*"`, the rest get the default of this argument.
     weight_decay: Decoupled weight decay, as in AdamW. Each update shrinks a weight by the
         fraction `learning_rate * weight_decay`, independently of its gradient. It is a number, or
-        a dict by pattern as for `learning_rate`, where a parameter that no key matches gets none.
+        a dict by pattern as for `learning_rate`.
     beta_1: The decay rate of the moving average of the gradient.
     beta_2: The decay rate of the moving average of the squared gradient.
     epsilon: A small number that keeps the denominator away from zero.
@@ -222,6 +223,14 @@ def arrange(
     recipe: Optimizer, groups: list[Any], shared: dict[str, Any], module: nn.Module
 ) -> list[Any]:
     """Return the groups that make torch's class act as Keras's, and change `shared` to suit."""
+    # What no pattern matches would otherwise get torch's default, which for Adadelta is 1,000 times
+    # Keras's. A user's subclass may have another signature.
+    ours = next(kind for kind in type(recipe).__mro__ if "_kind" in vars(kind))
+    defaults = inspect.signature(ours).parameters
+    if isinstance(recipe._rate, Mapping) and "*" not in recipe._rate:
+        shared["lr"] = defaults["learning_rate"].default
+    if isinstance(recipe.weight_decay, Mapping) and "*" not in recipe.weight_decay:
+        shared["weight_decay"] = defaults["weight_decay"].default or 0.0
     shared.setdefault("weight_decay", 0.0)
     groups = recipe._arrange(groups, module)
     parameters, expressions = recipe._spared

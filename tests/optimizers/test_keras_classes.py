@@ -193,3 +193,27 @@ def test_compiling_with_the_built_optimizer_keeps_its_clipping_and_refuses_to_dr
     before = model.module.weight.item()
     model.train_on_batch(torch.full((1, 1), 8.0), torch.full((1, 1), 100.0))
     assert model.module.weight.item() == pytest.approx(before + 0.5)
+
+
+def after_one_update(optimizer, module):
+    module = copy.deepcopy(module)
+    x = torch.linspace(-1, 1, 24).reshape(6, 4)
+    compiled(module, optimizer, "mse").train_on_batch(x, x.sum(1, keepdim=True) + 3)
+    return module
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("argument", ["learning_rate", "weight_decay"])
+def test_what_no_pattern_matches_has_the_default_in_the_signature(name, argument):
+    make, module = getattr(kt.optimizers, name), nn.Linear(4, 1)
+    # At the default rate, a decay of 0.004 would be lost in the tolerance.
+    rate = {"learning_rate": 0.5} if argument == "weight_decay" else {}
+    patterned = after_one_update(make(**rate, **{argument: {"bias": 0.0}}), module)
+    plain = after_one_update(make(**rate), module)
+    torch.testing.assert_close(patterned.weight, plain.weight)
+
+
+def test_muons_adam_lr_ratio_holds_in_a_network_with_no_matrix():
+    module = nn.Sequential(nn.Unflatten(1, (4, 1)), nn.Conv1d(4, 1, 1), nn.Flatten())
+    muon = after_one_update(kt.optimizers.Muon(0.5, adam_lr_ratio=0.1), module)
+    assert_same_weights(muon, after_one_update(kt.optimizers.AdamW(0.05), module))
