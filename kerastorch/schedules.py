@@ -6,6 +6,7 @@ are in `kerastorch.optimizers.schedules`.
 
 Example:
     >>> import torch, kerastorch as kt
+    >>> from kerastorch.schedules import WarmupLinear
     >>> model = kt.Model(torch.nn.Linear(4, 1))
     >>> model.compile("adamw", "mse", learning_rate=0.01, scheduler=WarmupLinear(warmup=2))
     >>> x, y = torch.randn(32, 4), torch.randn(32, 1)  # One update in each epoch.
@@ -110,6 +111,7 @@ class Schedule:
     """The base class of schedules that scale the learning rate. To write one, override `factor`.
 
     Example:
+        >>> from kerastorch.schedules import Schedule
         >>> class HalveAtMidpoint(Schedule):
         ...     def factor(self, step, total):
         ...         return 1.0 if step < total / 2 else 0.5
@@ -178,6 +180,7 @@ class WarmupCosine(_WarmupThenDecay):
     """Raise the learning rate linearly to its peak, then lower it along half a cosine.
 
     Example:
+        >>> from kerastorch.schedules import WarmupCosine
         >>> [round(WarmupCosine(warmup=2).factor(step, 6), 2) for step in range(6)]
         [0.5, 1.0, 1.0, 0.85, 0.5, 0.15]
     """
@@ -192,6 +195,7 @@ class WarmupLinear(_WarmupThenDecay):
     """Raise the learning rate linearly to its peak, then lower it linearly.
 
     Example:
+        >>> from kerastorch.schedules import WarmupLinear
         >>> [WarmupLinear(warmup=2).factor(step, 6) for step in range(6)]
         [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]
     """
@@ -212,6 +216,7 @@ class OneCycle(Schedule):
         start_factor: The rate of the first step, as a fraction of the peak.
 
     Example:
+        >>> from kerastorch.schedules import OneCycle
         >>> [round(OneCycle().factor(step, 10), 2) for step in (0, 1, 2, 5, 9)]
         [0.04, 0.52, 1.0, 0.61, 0.0]
     """
@@ -246,6 +251,7 @@ class StepDecay(Schedule):
         decay_rate: The factor, above 0 and at most 1.
 
     Example:
+        >>> from kerastorch.schedules import StepDecay
         >>> [StepDecay(decay_steps=2, decay_rate=0.5).factor(step, 6) for step in range(6)]
         [1.0, 1.0, 0.5, 0.5, 0.25, 0.25]
     """
@@ -277,6 +283,7 @@ class ExponentialDecay(Schedule):
         decay_rate: The factor by which the rate shrinks over that length, above 0 and at most 1.
 
     Example:
+        >>> from kerastorch.schedules import ExponentialDecay
         >>> [ExponentialDecay(decay_rate=0.25).factor(step, 100) for step in (0, 50, 100)]
         [1.0, 0.5, 0.25]
     """
@@ -305,6 +312,7 @@ class Noam(Schedule):
     integer, the length of the run does not matter, so it also suits an endless stream.
 
     Example:
+        >>> from kerastorch.schedules import Noam
         >>> [Noam(warmup=4).factor(step, None) for step in (0, 1, 3, 15)]
         [0.25, 0.5, 1.0, 0.5]
     """

@@ -340,6 +340,7 @@ class LambdaCallback(Callback):
 
     Example:
         >>> import torch, kerastorch as kt
+        >>> from kerastorch.callbacks import LambdaCallback
         >>> model = kt.Model(torch.nn.Linear(4, 1))
         >>> model.compile("adam", "mse")
         >>> show = LambdaCallback(on_epoch_end=lambda epoch, logs: print(epoch, sorted(logs)))

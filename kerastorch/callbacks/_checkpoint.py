@@ -87,6 +87,7 @@ class ModelCheckpoint(Callback):
 
     Example:
         >>> import tempfile, torch, kerastorch as kt
+        >>> from kerastorch.callbacks import ModelCheckpoint
         >>> model = kt.Model(torch.nn.Linear(4, 1))
         >>> model.compile("adam", "mse")
         >>> x, y = torch.randn(64, 4), torch.randn(64, 1)

@@ -56,6 +56,7 @@ class Logger(Callback):
 
     Example:
         >>> import torch, kerastorch as kt
+        >>> from kerastorch.callbacks import Logger
         >>> class Printer(Logger):
         ...     def log_values(self, values, step):
         ...         print(step, sorted(values))

@@ -28,6 +28,7 @@ class OptunaPruning(Callback):
 
     Example:
         >>> import optuna, torch, kerastorch as kt
+        >>> from kerastorch.callbacks import OptunaPruning
         >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
         >>> def objective(trial):
         ...     model = kt.Model(torch.nn.Linear(4, 1))

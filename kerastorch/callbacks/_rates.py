@@ -47,6 +47,7 @@ class ReduceLROnPlateau(Callback):
 
     Example:
         >>> import torch, kerastorch as kt
+        >>> from kerastorch.callbacks import ReduceLROnPlateau
         >>> model = kt.Model(torch.nn.Linear(4, 1))
         >>> model.compile("sgd", "mse", learning_rate=0.1)
         >>> x, y = torch.randn(64, 4), torch.randn(64, 1)
@@ -148,6 +149,7 @@ class LearningRateScheduler(Callback):
 
     Example:
         >>> import torch, kerastorch as kt
+        >>> from kerastorch.callbacks import LearningRateScheduler
         >>> model = kt.Model(torch.nn.Linear(4, 1))
         >>> model.compile("sgd", "mse", learning_rate=0.1)
         >>> decay = LearningRateScheduler(lambda epoch, rate: rate if epoch < 2 else rate / 2)

@@ -43,6 +43,7 @@ class EarlyStopping(Callback):
 
     Example:
         >>> import torch, kerastorch as kt
+        >>> from kerastorch.callbacks import EarlyStopping
         >>> model = kt.Model(torch.nn.Linear(4, 1))
         >>> model.compile("sgd", "mse", learning_rate=0.0)  # So the loss never improves.
         >>> stop = EarlyStopping("val_loss", patience=3, restore_best_weights=True)
@@ -188,6 +189,7 @@ class TerminateOnNaN(Callback):
 
     Example:
         >>> import torch, kerastorch as kt
+        >>> from kerastorch.callbacks import TerminateOnNaN
         >>> model = kt.Model(torch.nn.Linear(4, 1))
         >>> model.compile("sgd", "mse", learning_rate=1e6)  # Far too high.
         >>> x, y = torch.randn(640, 4), torch.randn(640, 1)

@@ -77,6 +77,7 @@ class TensorBoard(FileLogger):
 
     Example:
         >>> import os, tempfile, torch, kerastorch as kt
+        >>> from kerastorch.callbacks import TensorBoard
         >>> model = kt.Model(torch.nn.Linear(4, 1))
         >>> model.compile("adam", "mse")
         >>> x, y = torch.randn(64, 4), torch.randn(64, 1)

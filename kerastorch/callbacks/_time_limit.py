@@ -30,6 +30,7 @@ class TimeLimit(Callback):
 
     Example:
         >>> import tempfile, torch, kerastorch as kt
+        >>> from kerastorch.callbacks import TimeLimit
         >>> limit = TimeLimit(seconds=0.001)  # For a four-hour job: TimeLimit(hours=3.9)
         >>> model = kt.Model(torch.nn.Linear(4, 1))
         >>> model.compile("adam", "mse")

@@ -41,6 +41,7 @@ class Timing(Callback):
 
     Example:
         >>> import torch, kerastorch as kt
+        >>> from kerastorch.callbacks import Timing
         >>> model = kt.Model(torch.nn.Linear(4, 1))
         >>> model.compile("adam", "mse")
         >>> x, y = torch.randn(64, 4), torch.randn(64, 1)

@@ -143,8 +143,8 @@ class MLflow(RemoteLogger):
         tags: Tags to set on the run.
 
     Example:
+        >>> from kerastorch.callbacks import MLflow
         >>> tracker = MLflow("my-experiment", log_freq=50, settings={"dataset": "v2"})
-        >>> callbacks = [tracker]  # For model.fit(..., callbacks=callbacks).
     """
 
     changes_logs_or_data = False
@@ -207,8 +207,8 @@ class WandB(RemoteLogger):
             error if a run is already active.
 
     Example:
+        >>> from kerastorch.callbacks import WandB
         >>> tracker = WandB("my-project", log_freq=50, mode="offline")
-        >>> callbacks = [tracker]  # For model.fit(..., callbacks=callbacks).
     """
 
     changes_logs_or_data = False

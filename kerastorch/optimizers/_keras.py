@@ -28,6 +28,7 @@ class SGD(Optimizer):
 
     Example:
         >>> import torch, kerastorch as kt
+        >>> from kerastorch.optimizers import SGD
         >>> model = kt.Model(torch.nn.Linear(4, 1))
         >>> model.compile(SGD(0.1, momentum=0.9), "mse")
         >>> model.learning_rate
@@ -100,6 +101,7 @@ class Adam(Optimizer):
 
     Example:
         >>> import torch, kerastorch as kt
+        >>> from kerastorch.optimizers import Adam
         >>> net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
         >>> model = kt.Model(net)
         >>> model.compile(Adam({"0.*": 1e-4, "*": 1e-3}, global_clipnorm=1.0), "mse")
@@ -139,6 +141,7 @@ class AdamW(Adam):
 
     Example:
         >>> import torch, kerastorch as kt
+        >>> from kerastorch.optimizers import AdamW
         >>> net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8))
         >>> model = kt.Model(net)
         >>> decay = {"*.bias": 0.0, torch.nn.LayerNorm: 0.0, "*": 0.05}
@@ -352,6 +355,7 @@ class Muon(Optimizer):
 
     Example:
         >>> import torch, kerastorch as kt
+        >>> from kerastorch.optimizers import Muon
         >>> net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
         >>> model = kt.Model(net)
         >>> model.compile(Muon(exclude_layers=["^2"]), "mse")

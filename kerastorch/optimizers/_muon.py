@@ -30,6 +30,7 @@ class MuonWithAdamW(Optimizer):
 
     Example:
         >>> from torch import nn
+        >>> from kerastorch.optimizers import MuonWithAdamW
         >>> body, head = nn.Linear(4, 8, bias=False), nn.Linear(8, 2, bias=False)
         >>> groups = [{"params": body.parameters()}]
         >>> groups += [{"params": head.parameters(), "use_muon": False}]

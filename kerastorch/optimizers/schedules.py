@@ -6,6 +6,7 @@ callback. For schedules that adapt to the length of each run, see `kerastorch.sc
 
 Example:
     >>> import torch, kerastorch as kt
+    >>> from kerastorch.optimizers.schedules import PiecewiseConstantDecay
     >>> rate = PiecewiseConstantDecay(boundaries=[3], values=[0.1, 0.01])
     >>> model = kt.Model(torch.nn.Linear(4, 1))
     >>> model.compile(kt.optimizers.SGD(learning_rate=rate), "mse")
@@ -56,6 +57,7 @@ class LearningRateSchedule(Schedule):
     """The base class of Keras-style schedules. To write your own, override `__call__`.
 
     Example:
+        >>> from kerastorch.optimizers.schedules import LearningRateSchedule
         >>> class Warmup(LearningRateSchedule):
         ...     def __call__(self, step):
         ...         return 0.1 * min(1, (step + 1) / 4)
@@ -146,6 +148,7 @@ class ExponentialDecay(_ByPeriods):
         decay_rate: The factor by which the rate shrinks in that many steps.
 
     Example:
+        >>> from kerastorch.optimizers.schedules import ExponentialDecay
         >>> [ExponentialDecay(1.0, 2, 0.5, staircase=True)(step) for step in range(5)]
         [1.0, 1.0, 0.5, 0.5, 0.25]
     """
@@ -165,6 +168,7 @@ class InverseTimeDecay(_ByPeriods):
         decay_rate: The amount by which the divisor grows in that many steps.
 
     Example:
+        >>> from kerastorch.optimizers.schedules import InverseTimeDecay
         >>> [InverseTimeDecay(1.0, 10, 1.0)(step) for step in (0, 10, 30)]
         [1.0, 0.5, 0.25]
     """
@@ -183,6 +187,7 @@ class PiecewiseConstantDecay(LearningRateSchedule):
             including step `boundaries[i]`, and the last value applies from then on.
 
     Example:
+        >>> from kerastorch.optimizers.schedules import PiecewiseConstantDecay
         >>> schedule = PiecewiseConstantDecay([100, 200], [1.0, 0.5, 0.1])
         >>> [schedule(step) for step in (100, 101, 200, 201)]
         [1.0, 0.5, 0.5, 0.1]
@@ -219,6 +224,7 @@ class PolynomialDecay(LearningRateSchedule):
             lower rate. By default, the rate stays at `end_learning_rate`.
 
     Example:
+        >>> from kerastorch.optimizers.schedules import PolynomialDecay
         >>> schedule = PolynomialDecay(1.0, 100, end_learning_rate=0.5)
         >>> [schedule(step) for step in (0, 50, 100, 150)]
         [1.0, 0.75, 0.5, 0.5]
@@ -269,6 +275,7 @@ class CosineDecay(LearningRateSchedule):
         warmup_steps: The number of steps in the warm-up. It needs `warmup_target`.
 
     Example:
+        >>> from kerastorch.optimizers.schedules import CosineDecay
         >>> schedule = CosineDecay(0.0, decay_steps=100, warmup_target=1.0, warmup_steps=10)
         >>> [round(schedule(step), 2) for step in (0, 5, 10, 60, 110)]
         [0.0, 0.5, 1.0, 0.5, 0.0]
@@ -325,6 +332,7 @@ class CosineDecayRestarts(LearningRateSchedule):
         alpha: The lowest rate, as a fraction of `initial_learning_rate`.
 
     Example:
+        >>> from kerastorch.optimizers.schedules import CosineDecayRestarts
         >>> schedule = CosineDecayRestarts(1.0, first_decay_steps=10, t_mul=2.0, m_mul=0.5)
         >>> [round(schedule(step), 2) for step in (0, 5, 10, 20, 30)]
         [1.0, 0.5, 0.5, 0.25, 0.25]

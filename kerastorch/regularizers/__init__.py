@@ -5,6 +5,7 @@ which penalty.
 
 Example:
     >>> import torch, kerastorch as kt
+    >>> from kerastorch.regularizers import L1, L2
     >>> net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
     >>> model = kt.Model(net)
     >>> model.compile("adam", "mse", regularizers={"0.weight": L1(1e-5), "*.weight": L2(1e-4)})

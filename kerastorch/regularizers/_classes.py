@@ -11,6 +11,7 @@ class Regularizer:
 
     Example:
         >>> import torch
+        >>> from kerastorch.regularizers import Regularizer
         >>> class NonNegative(Regularizer):
         ...     def __call__(self, x):
         ...         return 0.5 * torch.relu(-x).sum()
@@ -46,6 +47,7 @@ class L1(Regularizer):
 
     Example:
         >>> import torch
+        >>> from kerastorch.regularizers import L1
         >>> L1(0.5)(torch.tensor([1.0, -3.0]))
         tensor(2.)
     """
@@ -68,6 +70,7 @@ class L2(Regularizer):
 
     Example:
         >>> import torch
+        >>> from kerastorch.regularizers import L2
         >>> L2(0.5)(torch.tensor([1.0, 3.0]))
         tensor(5.)
     """

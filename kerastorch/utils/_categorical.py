@@ -27,6 +27,7 @@ def to_categorical(x: Any, num_classes: int | None = None) -> NDArray[np.float32
         `(n, num_classes)`.
 
     Example:
+        >>> from kerastorch.utils import to_categorical
         >>> to_categorical([0, 2]).tolist()
         [[1.0, 0.0, 0.0], [0.0, 0.0, 1.0]]
     """

@@ -98,6 +98,7 @@ def timeseries_dataset_from_array(
 
     Example:
         >>> import numpy as np
+        >>> from kerastorch.utils import timeseries_dataset_from_array
         >>> series = np.arange(6)
         >>> windows, targets = next(iter(timeseries_dataset_from_array(series, series[3:], 3)))
         >>> windows.tolist(), targets.tolist()
@@ -152,6 +153,7 @@ def pad_sequences(
         A NumPy array of shape `(len(sequences), maxlen, ...)`.
 
     Example:
+        >>> from kerastorch.utils import pad_sequences
         >>> pad_sequences([[1], [2, 3, 4]], maxlen=2).tolist()
         [[0, 1], [3, 4]]
         >>> pad_sequences([[1], [2, 3, 4]], padding="post").tolist()

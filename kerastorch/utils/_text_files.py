@@ -90,6 +90,7 @@ def text_dataset_from_directory(
 
     Example:
         >>> import pathlib, tempfile
+        >>> from kerastorch.utils import text_dataset_from_directory
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     for name, text in {"neg": "A dull film.", "pos": "A fine film."}.items():
         ...         pathlib.Path(folder, name).mkdir()

@@ -90,6 +90,7 @@ def image_dataset_from_directory(
         >>> import pathlib, tempfile
         >>> from PIL import Image
         >>> from torchvision.transforms import v2
+        >>> from kerastorch.vision import image_dataset_from_directory
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     for name in ("cat", "dog"):
         ...         pathlib.Path(folder, name).mkdir()
@@ -192,6 +193,7 @@ def image_dataset_from_csv(
     Example:
         >>> import pathlib, tempfile
         >>> from PIL import Image
+        >>> from kerastorch.vision import image_dataset_from_csv
         >>> rows = ["filename,species,tags", "1.png,dog,indoor asleep", "2.png,cat,asleep"]
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     for name in ("1.png", "2.png"):
