@@ -30,12 +30,23 @@ _NOT_FOR_TABLES = (
 def parts_of(module: nn.Module) -> list[nn.Module]:
     """Return `module.modules()`, level by level, in a third of the time: it builds no names."""
     found, seen = [module], {id(None), id(module)}
-    for part in found:
-        for child in part._modules.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)  # type: ignore[arg-type]
+    try:
+        for part in found:
+            for child in part._modules.values():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    found.append(child)  # type: ignore[arg-type]
+    except AttributeError:  # The name is private to torch.
+        return list(module.modules())
     return found
+
+
+def parameters_in(parts: list[nn.Module]) -> list[nn.Parameter]:
+    """Return the parameters that these layers hold directly. A shared one comes more than once."""
+    try:
+        return [one for part in parts for one in part._parameters.values() if one is not None]
+    except AttributeError:
+        return [one for part in parts for one in part.parameters(recurse=False)]
 
 
 def layers_apart(module: nn.Module) -> list[tuple[str, nn.Module | nn.Parameter]]:
@@ -64,10 +75,13 @@ def layers_apart(module: nn.Module) -> list[tuple[str, nn.Module | nn.Parameter]
 def first_parameter(module: nn.Module) -> nn.Parameter | None:
     """Return the first of `module.parameters()`, which is nearly always down the first children."""
     part: Any = module
-    for _ in range(8):
-        for parameter in part._parameters.values() if part is not None else ():
-            return parameter if parameter is not None else next(module.parameters(), None)
-        part = next(iter(part._modules.values()), None) if part is not None else None
+    try:
+        for _ in range(8):
+            for parameter in part._parameters.values():
+                return parameter if parameter is not None else next(module.parameters(), None)
+            part = next(iter(part._modules.values()), None)
+    except AttributeError:  # The last part had no child, or torch has changed these names.
+        pass
     return next(module.parameters(), None)
 
 

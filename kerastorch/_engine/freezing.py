@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import nn
 
-from kerastorch._base.layers import BATCH_NORMS, matches, parts_of, set_frozen
+from kerastorch._base.layers import BATCH_NORMS, matches, parameters_in, parts_of, set_frozen
 from kerastorch._engine.modes import switch
 from kerastorch._families.hugging_face import pretrained_in
 
@@ -16,25 +16,46 @@ _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 class TrainableFlags:
-    """Keras's `layer.trainable = False`, which on a torch module only sets an attribute.
+    """Keras's `layer.trainable = False`, which on a module or a parameter only sets an attribute.
 
-    Each flag that has changed since the last look is obeyed, outer layers first.
+    Each flag that has changed since the last look is obeyed: outer layers first, parameters last.
     """
 
     def __init__(self, module: nn.Module, frozen: set[str]) -> None:
         self._seen: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+        self._of_weights: dict[int, bool] = {}  # By id. Tensors cannot be weak keys.
         self.obey(module, frozen, is_first=True)
 
     def obey(self, module: nn.Module, frozen: set[str], is_first: bool = False) -> bool:
         """Freeze and unfreeze as the flags say, and return whether any had changed."""
-        if not [p for p in parts_of(module) if "trainable" in p.__dict__ and self._is_new(p)]:
+        parts = parts_of(module)
+        layers = [part for part in parts if "trainable" in part.__dict__ and self._is_new(part)]
+        weights = [
+            (one, bool(flag))
+            for one in parameters_in(parts)
+            if _is_flag(flag := one.__dict__.get("trainable"))
+            and flag != self._of_weights.get(id(one))
+        ]
+        if not (layers or weights):
             return False
+        for part in layers:
+            if isinstance(flag := part.trainable, bool | np.bool_):
+                continue
+            if is_first and flag:  # A 1 may be a count, which `show` must not overwrite.
+                self._seen[part] = flag
+            else:
+                part.__dict__["trainable"] = bool(flag)
         for name, part in _flagged(module):
             patterns = [escape(name)] if name else []
             # A True that was there from the start may be the layer's own word for something else.
             is_request = not (is_first and part.trainable) or name in frozen
             if self._is_new(part) and is_request:
                 freeze(module, patterns, frozen, not part.trainable)
+        for weight, trains in weights:
+            if not trains:
+                weight.requires_grad, weight.grad = False, None
+            elif not is_first:
+                weight.requires_grad = True
         self.show(module, frozen)
         return True
 
@@ -46,7 +67,7 @@ class TrainableFlags:
         flag = part.__dict__.get("trainable")
         if flag is np.True_:  # Unless it follows a False, it is the one that `show` has set.
             return self._seen.get(part) is False
-        return (type(flag) is bool or flag is np.False_) and self._seen.get(part) is not flag
+        return _is_flag(flag) and self._seen.get(part) is not flag
 
     def show(self, module: nn.Module, frozen: set[str]) -> None:
         """Make each flag say what holds now, so that it means the same in a copy or a file."""
@@ -55,6 +76,13 @@ class TrainableFlags:
             # NumPy's True reads the same, and lets us notice a plain True that is set over it.
             flag = False if name in frozen else np.True_ if is_mixed else True
             self._seen[part] = part.__dict__["trainable"] = flag
+        for one in parameters_in(parts_of(module)):
+            if _is_flag(one.__dict__.get("trainable")):
+                self._of_weights[id(one)] = one.__dict__["trainable"] = one.requires_grad
+
+
+def _is_flag(value: object) -> bool:
+    return value is not None and isinstance(value, (int, np.bool_, np.integer)) and value in (0, 1)
 
 
 def _flagged(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 from torch import nn
 
@@ -60,6 +61,46 @@ def test_the_stages_of_fine_tuning_each_mean_what_they_do_in_keras(tmp_path):
     net[0].trainable = False
     model.unfreeze("0.0")
     assert changed(model) == {"0.0", "1"}
+
+
+@pytest.mark.parametrize("kind", [int, np.bool_, np.int64])
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_flag_may_be_a_number_or_a_numpy_boolean(kind, is_early):
+    net = network()
+    model = None if is_early else model_of(net)
+    net[0].trainable = kind(0)
+    assert changed(model := model or model_of(net)) == {"1"}
+    net[0].trainable = kind(1)
+    assert changed(model) == {"0.0", "0.1", "0.3", "1"}
+
+
+def test_a_count_that_is_named_trainable_is_left_as_it_is():
+    net = network()
+    net.trainable, net[0].trainable = 2, 1
+    model = model_of(net)
+    model.freeze("0")
+    assert changed(model) == {"1"}
+    assert (net.trainable, net[0].trainable) == (2, 1)
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_parameters_trainable_freezes_it_until_something_unfreezes_it(is_early):
+    def moves():
+        before = net[1].weight.detach().clone()
+        assert "1" in changed(model)  # The bias trains throughout.
+        return not net[1].weight.equal(before)
+
+    net = network()
+    model = None if is_early else model_of(net)
+    net[1].weight.trainable = False
+    model = model or model_of(net)
+    assert not moves()
+    model.unfreeze()
+    assert moves()
+    net[1].weight.trainable = False
+    assert not moves()
+    net[1].weight.trainable = True
+    assert moves()
 
 
 def test_a_layers_own_trainable_unfreezes_nothing():
