@@ -36,6 +36,7 @@ Key = tuple[str, str, str]  # The kind of setting, the name of its owner, and it
 Settings = dict[Key, Any]
 _PLAIN = (bool, int, float, str, type(None))
 _ABSENT = "<absent>"
+_SEED = "the seed"
 _IMPORTED_AT = time.monotonic()
 _COMPILE_OPTIONS = (
     "label_smoothing", "ignore_index", "gradient_accumulation_steps", "clipnorm", "clipvalue",
@@ -167,6 +168,12 @@ def compare(saved: Record, own: Record, subject: SavedModel, run: Run, workers: 
     refusals = [*_other_data(saved, own, run, workers, left)]
     lead = "a run with another optimizer or schedule: "
     refusals += _changes(saved["schedulers"], own["schedulers"], lead)
+    seeds = saved["options"].get(_SEED), own["options"].get(_SEED)
+    if None not in seeds and seeds[0] != seeds[1] and not has_trained:
+        refusals.append(
+            f"a run with another seed ({seeds[0]} in the file, {seeds[1]} here). To go on with "
+            "that run, use its seed"
+        )
     both = own["parameters"].keys() & saved["parameters"].keys()
     is_seeded = bool(both) and all(own["parameters"][k] == saved["parameters"][k] for k in both)
     start, now = saved["settings"], own["settings"]
@@ -187,16 +194,20 @@ def compare(saved: Record, own: Record, subject: SavedModel, run: Run, workers: 
         # An earlier fit in the script need not repeat itself, and may have left another value.
         elif left is not None or (not has_trained and (run.is_first_fit or is_seeded)):
             refusals.append(f"a run whose training changed a setting that is edited now: {name}")
-    for key, sketched in own["constants"].items():
-        is_other = not fingerprints.is_close(sketched, saved["constants"].get(key, sketched))
+    for key, tensor in _tensors(subject):
+        sketched, before = own["constants"].get(key), saved["constants"].get(key)
+        if sketched is None or before is None or fingerprints.is_close(sketched, before):
+            continue
         # With no seed, a module's tensor may differ because it is random, as its weights do.
+        is_written = run.is_first_fit and _cannot_be_random(tensor)
         is_chosen = {
-            "tensor": is_seeded or _is_of_a_loss(key),
+            "tensor": is_seeded or _is_of_a_loss(key) or is_written,
             "scalar": is_seeded or _is_of_a_loss(key) or run.is_first_fit,
-            "parameter": is_seeded and run.is_first_fit,  # Else an earlier fit may have trained it.
+            # After an earlier fit, it may have been trained.
+            "parameter": (is_seeded and run.is_first_fit) or is_written,
             "array": not is_seeded,  # It may be an edit, or a mask that the weights depend on.
         }[key[0]]
-        if is_other and is_chosen and not has_trained:
+        if is_chosen and not has_trained:
             refusals.append(
                 f"a model with other values in {_name(key)}. Seed what is random. To go on with "
                 "the backup's values, fit Model.load of it"
@@ -273,6 +284,16 @@ def _is_clock_reading(value: Any) -> bool:
     if type(value) is not float or value == round(value, 1):
         return False
     return 1e9 < value <= time.time() or _IMPORTED_AT <= value <= time.monotonic()
+
+
+def _cannot_be_random(tensor: Tensor) -> bool:
+    """Say whether the values are a few short decimals, as typed, or in order, as a schedule's."""
+    values = tensor.detach().flatten()[:4096].real.cpu().double()
+    if len(values) >= 12 and (values.diff().gt(0).all() or values.diff().lt(0).all()):
+        return tensor.is_floating_point()  # Whole numbers may be a sorted sample.
+    is_short = len(values) <= 32 and torch.allclose(values, values.round(decimals=4), 2e-7, 0)
+    # A mask has one size of value beside 0, whatever it has been scaled by.
+    return is_short and tensor.is_floating_point() and len(values[values != 0].abs().unique()) > 1
 
 
 def _is_of_a_loss(key: Key) -> bool:
@@ -384,7 +405,7 @@ def _options(run: Run) -> Iterator[tuple[str, str]]:
     options |= {name: run.arguments[name] for name in _FIT_OPTIONS if name in run.arguments}
     # A larger seed was drawn, or read from a clock. After a resume, the seed is the backup's.
     if run.is_first_fit and torch.initial_seed() < 10**6:
-        options["the seed"] = torch.initial_seed()
+        options[_SEED] = torch.initial_seed()
     for name, driver in run.step.updater.drivers.items():
         if isinstance(driver.scheduler, Schedule):
             own = vars(driver.scheduler).items()

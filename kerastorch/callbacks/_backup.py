@@ -101,11 +101,14 @@ class BackupAndRestore(Callback):
       options and its scheduler, the training or validation data, `validation_steps`, and a tensor
       that training leaves alone, such as a frozen weight. In the middle of an epoch, so are
       `batch_size`, `shuffle` and the number of batches.
-    - The seed, `initial_epoch` and the initial weights no longer matter, as the run is past them.
-      A run that has already finished refuses a new seed or a new number, which could have no
-      effect.
+    - Another seed is refused, so the runs of a loop over seeds cannot take each other's backup.
+      A seed of a million or more is assumed to be random or read from a clock, and is ignored.
+    - `initial_epoch` and the initial weights no longer matter, as the run is past them. A run that
+      has already finished refuses a new number, which could have no effect.
     - In a script that sets no seed, a module's tensors and arrays may be random. The backup's
-      tensors are then used, and a changed NumPy array or list of eight or more numbers is refused.
+      tensors are then used, except that a changed one is refused if it clearly is not random: a
+      few short decimals, or a rising or falling sequence. A changed NumPy array or list of eight
+      or more numbers is refused too.
     - Each callback takes the state of the one that had its class, file and `monitor`. With a new
       `monitor` or `mode`, it starts without a best score. If `EarlyStopping` had ended the run,
       more `patience`, a smaller `min_delta` or another `monitor` lets it continue.

@@ -194,7 +194,7 @@ def test_random_augmentation_resumes_whatever_its_generator_draws(tmp_path):
     for index, make in enumerate([Flipped, lambda seed: Rows(change=flip)]):
         fit(build(), tmp_path / str(index), after=5, x=make(0))
         model, counter = build(), Crash()
-        torch.manual_seed(5)
+        torch.rand(5)
         fit(model, tmp_path / str(index), counter, x=make(1))
         assert counter.batches == 5
 
@@ -275,16 +275,35 @@ def test_an_edit_that_cannot_take_effect_is_refused_by_name(tmp_path, name, valu
     assert_refused(tmp_path, reason, model)
 
 
-def test_a_random_tensor_of_a_script_with_no_seed_comes_from_the_backup(tmp_path):
-    def script(seed):
-        torch.manual_seed(seed)
-        model = kt.Model(Scaled())
-        model.module.offset = torch.randn(3)
-        model.compile("adam", "cross_entropy")
-        return model
+def unseeded(process, table):
+    torch.manual_seed(2**40 + process)  # As large as the seed that a process starts with.
+    model = kt.Model(Scaled())
+    model.module.register_buffer("table", table().to(model.device))
+    model.compile("adam", "cross_entropy")
+    return model
 
-    fit(script(1), tmp_path, after=5)
-    assert_same_run(fit(script(2), tmp_path), fit(script(1), None))
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda: torch.randn(3),
+        lambda: torch.randperm(8),
+        lambda: torch.randperm(99)[:20].sort().values,
+        lambda: nn.functional.dropout(torch.ones(20)),
+    ],
+)
+def test_a_random_tensor_of_a_script_with_no_seed_comes_from_the_backup(tmp_path, table):
+    fit(unseeded(1, table), tmp_path, after=5)
+    assert_same_run(fit(unseeded(2, table), tmp_path), fit(unseeded(1, table), None))
+
+
+@pytest.mark.parametrize(
+    "table", [lambda end: torch.tensor([0.485, 1, end]), lambda end: torch.linspace(1e-4, end, 99)]
+)
+def test_an_edit_to_a_tensor_that_cannot_be_random_is_refused_with_no_seed(tmp_path, table):
+    fit(unseeded(1, lambda: table(0.02)), tmp_path, after=5)
+    assert_refused(tmp_path, "other values in module.table", unseeded(2, lambda: table(0.03)))
+    assert fit(unseeded(3, lambda: table(0.02)), tmp_path).history.epoch == [0, 1, 2]
 
 
 def test_what_training_changed_after_the_backup_is_no_edit_in_the_interrupted_model(tmp_path):
@@ -506,7 +525,7 @@ def test_spectral_norms_cached_weight_does_not_overwrite_the_parameter(tmp_path)
 @pytest.mark.parametrize("kind", [np.array, list])
 def test_a_permutation_that_an_unseeded_script_draws_again_is_refused(tmp_path, kind):
     def script(seed):
-        torch.manual_seed(seed)
+        torch.manual_seed(2**40 + seed)
         model = kt.Model(Remembering(kind(torch.randperm(9).tolist())))
         model.compile("adam", "cross_entropy")
         return model
@@ -571,12 +590,13 @@ def test_a_datasets_own_generator_resumes(tmp_path, wrap, after):
     assert_same_run(resumed, fit(build(), None, **wrap(Flipped(0))))
 
 
-def test_a_finished_backup_does_not_pass_for_the_result_of_another_seed(tmp_path):
+@pytest.mark.parametrize("after", [None, 5])
+def test_a_backup_does_not_pass_for_the_run_of_another_seed(tmp_path, after):
     def seeded(seed):
         model = build()
         torch.manual_seed(seed)
         return model
 
-    fit(seeded(1), tmp_path, stays=True)
-    assert_refused(tmp_path, "finished run.*seed: 1 in the file, 2 here", seeded(2))
+    fit(seeded(1), tmp_path, after=after, stays=True)
+    assert_refused(tmp_path, "another seed .1 in the file, 2 here", seeded(2))
     assert fit(seeded(2**40), tmp_path).history.epoch == [0, 1, 2]
