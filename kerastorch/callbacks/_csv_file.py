@@ -57,6 +57,10 @@ def _checksum(rows: Iterable[Row], checksum: int = 0) -> int:
     return checksum
 
 
+def _mark(index: int, row: Row) -> str:
+    return f"{index}:{_checksum([row])}"
+
+
 class CsvFile:
     """Rows are appended. Only a new column has the file written anew.
 
@@ -64,10 +68,18 @@ class CsvFile:
     small files beside it, so that neither the uploads nor the backups grow with the run.
     """
 
-    def __init__(self, path: Location, separator: str, is_shared: bool) -> None:
-        """`is_shared` says that other fits may add to the file at the same time."""
+    def __init__(
+        self, path: Location, separator: str, is_shared: bool, journal: Path | None
+    ) -> None:
+        """`is_shared` says that other fits may add to the file at the same time.
+
+        The `journal` lists the rows that this run writes, so that a resume takes back no others.
+        """
         check_writable(path)
-        self._path, self._separator = path, separator
+        self._path, self._separator, self._journal = path, separator, journal
+        self._own = set(journal.read_text().split()) if journal and journal.exists() else None
+        if journal is not None:
+            journal.touch()
         self._parts = path.with_name(f"{path.name}.parts")
         self._lock: AbstractContextManager[Any] = nullcontext()
         if is_shared:
@@ -99,12 +111,13 @@ class CsvFile:
         kept, tail = rows[: place["count"]], place["tail"]
         if _checksum(kept) != place["checksum"]:
             return False
-        self.start(kept, is_all=False)
-        is_whole = _checksum(found[: len(kept) + len(tail)]) == _checksum(tail, self._checksum)
+        is_whole = _checksum(found[: len(kept) + len(tail)]) == _checksum(tail, place["checksum"])
         if keeps_later_rows and is_whole:
             self.start(found, is_all=True)
         else:
-            self.add(tail + (_after_first_fit(rows[len(kept) :]) if appends else []))
+            # Other runs' rows go before the tail, whose last row may yet be replaced.
+            self.start(kept + (self._of_others(rows, len(kept)) if appends else []), is_all=False)
+            self.add(tail)
         self._earlier = place["earlier"]
         return True
 
@@ -112,12 +125,23 @@ class CsvFile:
         """Return `rows` without what is left of the fit at `place`, if that can be told."""
         count, checksum = place["earlier"]
         is_known = _checksum(rows[:count]) == checksum
-        return rows[:count] + _after_first_fit(rows[count:]) if is_known else rows
+        return rows[:count] + self._of_others(rows, count) if is_known else rows
+
+    def _of_others(self, rows: list[Row], first: int) -> list[Row]:
+        if self._own is None:
+            return _after_first_fit(rows[first:])
+        return [
+            row for at, row in enumerate(rows[first:], first) if _mark(at, row) not in self._own
+        ]
 
     def add(self, rows: Sequence[Row], updates_last: bool = False) -> None:
         """Append rows. With `updates_last`, the one row joins the last that was added."""
         replaced = self._tail.pop() if updates_last and self._tail else None
         rows = rows if replaced is None else [replaced | rows[0]]
+        if self._journal is not None:  # First, or a kill could leave a row that it lacks.
+            places = enumerate(rows, self._count + len(self._tail))
+            with self._journal.open("a") as file:
+                file.writelines(f"{_mark(*one)}\n" for one in places)
         self._tail += rows
         if not (rows or self._kept):
             return

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kerastorch._base.files import PathLike, as_path
+from kerastorch._base.files import PathLike, as_path, remove
 from kerastorch._migrations.loggers import csv_logger_state
 from kerastorch.callbacks._base import validates_by_clock
 from kerastorch.callbacks._csv_file import CsvFile, Row, as_cell, number_in
@@ -86,7 +86,7 @@ class CSVLogger(FileLogger):
                 f"The folds of a search would overwrite each other's rows in {path}. Put {{fit}} "
                 "in the path, which gives each a file, as in 'runs/{fit}/log.csv'."
             )
-        self._files = file = CsvFile(path, self.separator, self._is_shared)
+        self._files = file = CsvFile(path, self.separator, self._is_shared, self._journal())
         place, self._place = self._place, None
         # What follows the rows of a finished run is another fit's.
         if place and file.resume(place, self._status == "finished", self.append):
@@ -124,6 +124,16 @@ class CSVLogger(FileLogger):
 
     def _rewinds(self) -> str | None:
         return str(self.filename) if self.append and not self._is_shared else None
+
+    def _journal(self) -> Path | None:
+        """It is kept beside the backup, unless that is at a URL, where nothing can be appended."""
+        start = self._start_file()
+        return start.with_suffix(".rows") if isinstance(start, Path) else None
+
+    def _after_last_epoch(self) -> None:
+        super()._after_last_epoch()
+        if (journal := self._journal()) is not None:
+            remove(journal)
 
     def _steps_in_run(self) -> int:
         return self._earlier_steps

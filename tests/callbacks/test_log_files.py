@@ -270,3 +270,21 @@ def test_a_resume_keeps_the_rows_that_another_run_has_appended(folder, tmp_path,
     epochs = [(row["val_loss"] != "NA", int(row["epoch"])) for row in rows(path)]
     assert [epoch for is_ours, epoch in epochs if is_ours] == [0, 1, 2, 3]
     assert [epoch for is_ours, epoch in epochs if not is_ours] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("crashes", [[2], [7], [7, 7], [4, 7]])
+@pytest.mark.parametrize("first_epoch", [0, 10])
+def test_another_runs_rows_stay_whatever_their_epochs(folder, tmp_path, crashes, first_epoch):
+    """At batch 2 there is a backup but no row yet, and from epoch 10 nothing starts again."""
+    path = f"{folder}/log.csv"
+    script = [CSVLogger(path, append=True), BackupAndRestore(tmp_path / "b", save_freq=1)]
+    for batch in crashes:
+        crash(fit, *script, batch, killed=False)
+        other = {"initial_epoch": first_epoch, "epochs": first_epoch + 2, "validation_data": None}
+        fit(CSVLogger(path, append=True), **other)
+    fit(*script)
+    epochs = [(row["val_loss"] != "NA", int(row["epoch"])) for row in rows(path)]
+    assert [epoch for is_ours, epoch in epochs if is_ours] == [0, 1, 2, 3]
+    others = [first_epoch, first_epoch + 1] * len(crashes)
+    assert [epoch for is_ours, epoch in epochs if not is_ours] == others
+    assert not list((tmp_path / "b").glob("*"))
