@@ -18,7 +18,7 @@ _TRAIN, _SETATTR = nn.Module.train, nn.Module.__setattr__
 _RECURRENT_FORWARDS = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
 
 
-def switch(module: nn.Module, training: bool) -> Callable[[], None]:
+def switch(module: nn.Module, training: bool) -> partial[None]:
     """Do `module.train(training)`, and return a function that gives each part its mode back."""
     parts = parts_of(module)
     before = [(part.__dict__, part.training) for part in parts]
@@ -26,7 +26,7 @@ def switch(module: nn.Module, training: bool) -> Callable[[], None]:
         kind = type(part)
         if kind.train is not _TRAIN or kind.__setattr__ is not _SETATTR or "train" in part.__dict__:
             module.train(training)
-            return partial(_put_back, parts, [mode for _, mode in before])
+            return partial(_put_back, before, parts)
     for attributes, _ in before:  # That is all that `train` would do, in ten times the time.
         attributes["training"] = training
     return partial(_put_flags_back, before)
@@ -37,9 +37,9 @@ def _put_flags_back(before: list[tuple[dict[str, Any], bool]]) -> None:
         attributes["training"] = mode
 
 
-def _put_back(parts: list[nn.Module], modes: list[bool]) -> None:
-    parts[0].train(modes[0])
-    for part, mode in zip(parts, modes, strict=True):
+def _put_back(before: list[tuple[dict[str, Any], bool]], parts: list[nn.Module]) -> None:
+    parts[0].train(before[0][1])
+    for part, (_, mode) in zip(parts, before, strict=True):
         if part.training != mode:
             part.training = mode
 
@@ -97,7 +97,8 @@ class ModuleLock:
         self._guard = threading.RLock()  # Of the readers and their modes.
         self._left = threading.Condition(self._guard)
         self._readers: dict[int, list[nn.Module]] = {}  # By thread, innermost call last.
-        self._put_back: dict[int, Callable[[], None]] = {}  # By module.
+        self._put_back: dict[int, partial[None]] = {}  # By module.
+        self._resting: set[tuple[int, int]] = set()  # Readers in callbacks, with their depths.
         self._writer: int | None = None
         self._is_awaited = False
         self._sharers = weakref.WeakSet([self])  # All that have this very state.
@@ -118,17 +119,20 @@ class ModuleLock:
             one.__dict__ = self.__dict__
             self._sharers.add(one)
 
-    def exclusive(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call `function` while no other thread runs the module."""
+    def exclusive(self, function: Callable[..., T], *arguments: Any, reads: bool = False) -> T:
+        """Call `function` while no other thread runs the module.
+
+        One that only `reads` does not wait for the callbacks of readers, which may wait for it.
+        """
         thread = threading.get_ident()
         if thread == self._writer:
             return function(*arguments)
         if self.turn.depth:  # As in a step of another model.
-            return self.turn.aside(lambda: self.exclusive(function, *arguments))
+            return self.turn.aside(lambda: self.exclusive(function, *arguments, reads=reads))
         if thread in self._readers:  # As in a callback of `evaluate`. It would wait for itself.
             module = self.leave_eval()
             try:
-                return self.exclusive(function, *arguments)
+                return self.exclusive(function, *arguments, reads=reads)
             finally:
                 self.enter_eval(module)
         with self._queue:
@@ -137,8 +141,11 @@ class ModuleLock:
             if self._readers:
                 with self._left:
                     self._is_awaited = True
-                    self._left.wait_for(lambda: not self._readers)
+                    self._left.wait_for(self._all_rest if reads else lambda: not self._readers)
                     self._is_awaited = False
+                    if self._readers:  # They need the guard in order to go on.
+                        with self.turn:
+                            return function(*arguments)
             try:
                 self._writer = thread
                 if self.turn is ANY_TIME:
@@ -148,6 +155,27 @@ class ModuleLock:
             finally:
                 if self._writer == thread:  # After `_absorb`, it may be another's turn already.
                     self._writer = None
+
+    def _all_rest(self) -> bool:
+        return self._resting.issuperset((one, len(calls)) for one, calls in self._readers.items())
+
+    def resting(self, callback: Callable[..., object], *arguments: Any) -> None:
+        """Call a reader's callback, during which other threads may read the module."""
+        thread = threading.get_ident()
+        mark = thread, len(self._readers.get(thread, ()))
+        try:
+            with self._left:
+                self._resting.add(mark)
+                self._left.notify_all()
+            callback(*arguments)
+        finally:
+            with self._guard:
+                self._resting.discard(mark)
+
+    def modes_to_put_back(self) -> dict[int, bool]:
+        """Return the modes that readers have replaced, by the id of each layer's `vars`."""
+        switches = reversed(list(self._put_back.values()))
+        return {id(attributes): mode for one in switches for attributes, mode in one.args[0]}
 
     def enter_eval(self, module: nn.Module) -> None:
         """Hold `module` in eval mode, and unchanged, until `leave_eval`."""

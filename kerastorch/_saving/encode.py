@@ -44,6 +44,7 @@ class Encoder:
         self._functions = {id(value): name for name, value in names.function_table().items()}
         # Each `Model` that was met, by id, with the prefix of its sections. They are the caller's.
         self.models: dict[int, tuple[str, Any]] = {}
+        self.modes: dict[int, bool] = {}  # To store in place of layers' own, by id of their `vars`.
         self._problems: list[str] = []
         self._data_only = False
 
@@ -210,6 +211,8 @@ class Encoder:
         if names.holds_code(cls) or not (names.is_allowed(cls) or is_plain_class(cls)):
             return self._give_up(f"a {cls.__module__}.{cls.__qualname__}", where)
         cls, attributes = objects.take_apart(value)
+        if (mode := self.modes.get(id(getattr(value, "__dict__", None)))) is not None:
+            attributes["training"] = mode
         if "class" not in (node := self._by_name(cls, where)):
             return node
         return {"object": node["class"], "attributes": self._fields(attributes, where, depth)}

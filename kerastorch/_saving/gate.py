@@ -38,8 +38,8 @@ def write(learner: Learner, path: Location, fill: Callable[[Path], T]) -> T:
 
     with files.atomic_write(path) as temporary:
         # Other threads wait for the writing, but not for the disk's sync or the upload. Those that
-        # predict must leave too: they change the module's mode, and its forward may change more.
-        result, divergence = learner.lock.exclusive(snapshot, temporary)
+        # predict must pause too, since the module's forward may change it.
+        result, divergence = learner.lock.exclusive(snapshot, temporary, reads=True)
         if key := divergence.would_spoil(path):
             raise NonFiniteError(
                 f"{key} holds NaN or infinity, so the model would replace the finite weights in "

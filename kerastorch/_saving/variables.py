@@ -93,7 +93,7 @@ def gather(subject: SavedModel, at_start: Digests | None = None) -> dict[str, An
         may_be_reset = HELD not in name and (value is None or is_state(value))
         return may_be_reset or at_start.get((name, key)) != digest(value)
 
-    found = {}
+    found, modes = {}, subject.learner.lock.modes_to_put_back()
     for name, owner in owners(subject, held=at_start is not None).items():
         kept = {
             key: value
@@ -102,6 +102,8 @@ def gather(subject: SavedModel, at_start: Digests | None = None) -> dict[str, An
         }
         trainable = {}
         if isinstance(owner, nn.Module):
+            if id(vars(owner)) in modes:
+                kept["training"] = modes[id(vars(owner))]
             buffers = {key: owner._buffers.get(key) for key in owner._non_persistent_buffers_set}
             kept |= {key: one for key, one in buffers.items() if one is None or _is_data(one)}
             trainable = {k: p.requires_grad for k, p in owner.named_parameters(recurse=False)}

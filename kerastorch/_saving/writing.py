@@ -88,6 +88,7 @@ class _Unstored:
 def _write_model(subject: SavedModel, note: Any, run: Any, at_start: Any, local: Path) -> list[str]:
     """Write the file, and return what the user should know before it is loaded."""
     encoder, lost = Encoder(_PACKERS.setdefault(subject.learner, {})), _Unstored()
+    encoder.modes = subject.learner.lock.modes_to_put_back()
     encoder.models[id(subject.model)] = "", subject.model
     _add_model(encoder, lost, "", subject, run, at_start)
     for place in itertools.count(1):  # One that it holds, such as a teacher, may hold more.

@@ -4,7 +4,7 @@ import weakref
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -127,7 +127,11 @@ class CallbackList:
             callback.set_model(model)
         for hook in HOOKS:
             listening = (one for one in self.callbacks if _has_work(one, hook))
-            self._hooks[hook] = [getattr(one, hook) for one in listening]
+            found = [getattr(one, hook) for one in listening]
+            is_reader = hook.startswith(("on_test", "on_predict"))
+            self._hooks[hook] = [
+                partial(learner.lock.resting, f) if is_reader else f for f in found
+            ]
         # First of all, so that a second run is refused before it has touched the first one's logs.
         backups = (one for one in self.callbacks if isinstance(one, BackupAndRestore))
         self._hooks["on_train_begin"][:0] = [one._take_lock for one in backups]

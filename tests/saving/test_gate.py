@@ -151,6 +151,23 @@ def test_a_save_while_a_thread_predicts_records_the_users_modes(tmp_path):
     assert model.module.training
 
 
+@pytest.mark.parametrize("hook", ["on_predict_batch_end", "on_predict_end", "on_test_batch_begin"])
+def test_a_callback_may_wait_for_another_threads_save(tmp_path, hook):
+    model, path, (x, y), seen = fresh_model(), tmp_path / "m.h5", table(), []
+    model.module[2].eval()
+
+    def wait(*_):
+        start(partial(model.save, path)).result(DEADLOCK)
+        seen.extend(part.training for part in model.module.modules())
+
+    call = partial(model.evaluate, x, y) if "test" in hook else partial(model.predict, x)
+    call(callbacks=[kt.callbacks.LambdaCallback(**{hook: wait})], verbose=0)
+    assert set(seen) == {False}
+    loaded = kt.load_model(path).module
+    assert modes(loaded) == modes(model.module)
+    assert_same_weights(loaded, model.module, rtol=0, atol=0)
+
+
 def through_a_file(model, base, folder):
     model.save(folder / "m.h5")
     return kt.load_model(folder / "m.h5")
