@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from kerastorch import _checks, _fast, _legacy, _pickling, _saving
-from kerastorch._assembly import adapting, checking, exporting, fitting, single_call
+from kerastorch._assembly import adapting, checking, exporting, fitting, on_batch, single_call
 from kerastorch._assembly.calls import Assembly
 from kerastorch._assembly.fitting import FitArguments
 from kerastorch._assembly.labels import ClassIds
@@ -1354,8 +1354,7 @@ class Model:
             >>> for _ in range(3):
             ...     loss, mae = model.train_on_batch(torch.randn(8, 4), torch.randn(8))
         """
-        data = one_batch(x, y, sample_weight, training=True, check_finite=True)
-        return _assembly(self).train_on_batch(data, class_weight, return_dict)
+        return on_batch.train(_assembly(self), x, y, sample_weight, class_weight, return_dict)
 
     @_batch_args
     def test_on_batch(

@@ -97,26 +97,6 @@ class Assembly:
         is_needed = is_needed or bool(TargetUnits(learner).heads_in_target_units())
         return is_needed and all(one.takes == "tensors" for one in scalers)
 
-    def train_on_batch(self, asked: DataArguments, class_weight: Any, return_dict: bool) -> Any:
-        with self.training():
-            return self._train_on_batch(asked, class_weight, return_dict)
-
-    def _train_on_batch(self, asked: DataArguments, class_weight: Any, return_dict: bool) -> Any:
-        learner, strategy = self.learner, self.learner.strategy_for_call()
-        self.check_trainable(strategy, asked)
-        source = open_source(*self.format(asked, strategy, "train_step"))
-        step = self.step(source, strategy, True, class_weight)
-        if learner.run is None:  # Inside a fit, the schedules go by its epochs.
-            _checks.check_schedulers_without_epochs(step.updater)
-            for driver in step.updater.drivers.values():
-                driver.begin(None, None)
-        if not step.updater.counters.batches_done:
-            strategy.synchronize(learner.modules().values())
-        with self.calling(CallbackList(None), Display(0, 0), 1, 1), step.active():
-            step.tracker.attributes.reset()
-            self.trainer(step, None).run(source.batches(), 1)
-        return step.tracker.scores(step.tracker.results(), return_dict)
-
     def evaluate(
         self,
         asked: DataArguments,

@@ -47,7 +47,9 @@ def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def leaves(tree: Any) -> list[Any]:
-    return [tree] if type(tree) is torch.Tensor else [leaf for _, leaf in named_leaves(tree)]
+    if type(tree) is torch.Tensor:
+        return [tree]
+    return [] if tree is None else [leaf for _, leaf in named_leaves(tree)]
 
 
 def with_leaves(tree: Any, values: Iterable[Any]) -> Any:

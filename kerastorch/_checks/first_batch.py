@@ -155,6 +155,18 @@ class FirstBatch(Checks):
         if self._outside is not None:
             self._outside.refuse_gradients()
 
+    def fits_earlier_bounds(self) -> bool:
+        """Say whether the targets are such as an earlier pass took. If so, inspect no output."""
+        for head, span in zip(self.heads, self.spans or (), strict=True):
+            if head.bounds_for not in (None, span.axes):
+                return False
+            try:
+                inspection.check_span(head, span)
+            except ValueError:  # The module may give more scores now, which its output will show.
+                return False
+        self._inspected = True
+        return True
+
     def each_batch(self, batch: Batch, is_compiled: bool = False) -> None:
         """Check the labels against the bounds that an earlier batch has shown."""
         if not (self._sees_targets and (self._inspected or is_compiled)):

@@ -27,7 +27,7 @@ from kerastorch._devices.device import capabilities
 from kerastorch._devices.transfer import send
 from kerastorch.exceptions import PerformanceWarning
 
-_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+_PLAIN = frozenset(map(np.dtype, ["float32", "float64", "int64", "int32", "uint8", "bool"]))
 
 
 class AlignedArrays:
@@ -224,16 +224,56 @@ class Arrays(Source):
         return Batch(x, y, weight, size)
 
 
+class OneBatch(Source):
+    """Plain arrays that are a batch as they stand. Readers and an order would outlast its step."""
+
+    in_memory, steps = True, 1
+
+    def __init__(self, batch: Batch, targets: torch.Tensor, form: object) -> None:
+        """`form` is equal for batches that differ only in their values and number of rows."""
+        self.batch, self._targets, self.form, self.rows = batch, targets, form, batch.size
+
+    @classmethod
+    def of(cls, x: Any, y: Any, weight: Any, form: BatchFormat) -> "OneBatch | None":
+        """Return None for anything that `Arrays` would have to convert, explain or refuse."""
+        copies: list[torch.Tensor] = []
+        placed, shapes = [], []
+        for values in (x, y) if weight is None else (x, y, weight):
+            if (copy := _own_copy(values)) is None:
+                return None
+            cast, (rows, *shape) = form.cast(copy, is_input=not copies), copy.shape
+            if rows != x.shape[0] or rows < 2 or not is_finite(cast):  # BatchNorm needs two rows.
+                return None
+            copies.append(copy)
+            placed.append(cast if cast.device == form.device else send(cast, form.device))
+            shapes.append((shape, cast.dtype))
+        batch = Batch(placed[0], placed[1], None if weight is None else placed[2], rows)
+        if copies[1].dtype is torch.float64 and form.dtype is not torch.float64:
+            batch.read_exact = lambda: copies[1]
+        return cls(batch, copies[1], (form.dtype, shapes))
+
+    def batches(self, number: int = 0, skip: int = 0) -> Iterator[Batch]:
+        return iter([self.batch][skip:])
+
+    def targets(self) -> Iterator[Any]:
+        return iter([self._targets])
+
+
+def _own_copy(values: Any) -> torch.Tensor | None:
+    """Copy a plain array, or an in-place first layer would write into the user's data."""
+    if type(values) is np.ndarray and values.ndim and values.dtype in _PLAIN:
+        return torch.from_numpy(values.copy())
+    if type(values) is torch.Tensor and values.ndim and values.layout == torch.strided:
+        plain = values.detach() if values.requires_grad else values
+        return plain.clone(memory_format=torch.contiguous_format)
+    return None
+
+
 def few_rows(x: Any, most: int, dtype: torch.dtype, device: torch.device) -> Batch | None:
     """Return up to `most` rows of plain floats as a batch, and None for anything else."""
     if type(x) not in (np.ndarray, torch.Tensor) or not (x.ndim and 0 < len(x) <= most):
         return None
-    # Copies, or an in-place first layer would write into the user's data.
-    if type(x) is np.ndarray and x.dtype in _FLOATS:
-        copy = torch.from_numpy(x.copy())
-    elif type(x) is torch.Tensor and x.is_floating_point() and x.layout == torch.strided:
-        copy = x.detach().clone(memory_format=torch.contiguous_format)
-    else:
+    if (copy := _own_copy(x)) is None or not copy.is_floating_point():
         return None
     copy = copy if copy.dtype is dtype else copy.to(dtype)
     return Batch(copy if copy.device == device else send(copy, device), None, None, len(x))

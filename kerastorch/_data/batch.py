@@ -1,5 +1,6 @@
 """A batch, where batches come from, and the dtype and device that they arrive in."""
 
+import cmath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -145,7 +146,7 @@ def _is_on_cpu(value: Any) -> bool:
 def is_finite(tensor: torch.Tensor) -> bool:
     """A sum is much cheaper than a mask, and is finite only if every value is. It may overflow."""
     may_hold_nan = tensor.is_floating_point() or tensor.is_complex()
-    return not may_hold_nan or tensor.layout != torch.strided or bool(tensor.sum().isfinite())
+    return not may_hold_nan or tensor.layout != torch.strided or cmath.isfinite(tensor.sum().item())
 
 
 def check_finite(

@@ -59,6 +59,7 @@ class Setup:
     objective: Objective
     updater: Updater
     penalty: Penalty | None
+    settled: Any = None  # What `train_on_batch` has decided, for as long as nothing else trains.
 
 
 @dataclass(eq=False, repr=False)
@@ -362,6 +363,7 @@ class Learner(TrainingRecord):
                 "The module's device_map has offloaded layers to the CPU or the disk, where no "
                 "update would reach them. Freeze those layers, or load it with all on GPUs."
             )
+        self.compiled().settled = None
         self.compiled().updater.check_holds(self.module, in_pass=bool(self.steps))
         self.note_training()
 
@@ -413,6 +415,7 @@ class Learner(TrainingRecord):
             self.history = self.history or self._new_history()
             self.history.load_state_dict(state["history"])
         if self.setup is not None and "updater" in state:
+            self.setup.settled = None
             self.setup.updater.load_state_dict(state["updater"])
             self.setup.objective.load_state_dict(state["outputs"])
             for key, loss in self.setup.objective.modules().items():

@@ -67,6 +67,9 @@ class Checks:
     def first_batch(self, batch: Batch) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def fits_earlier_bounds(self) -> bool:
+        return True
+
     def each_batch(self, batch: Batch, is_compiled: bool = False) -> None:
         pass
 

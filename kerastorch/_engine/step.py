@@ -75,7 +75,7 @@ class Step:
         self.objective, self.updater = setup.objective, setup.updater
         self.purpose, self.options, self.checks = purpose, options, checks
         self.call_module: Callable[[Any, Any], Any] = learner.forward
-        copies = not learner.claim_metrics(self)
+        copies = bool(self.objective.metrics) and not learner.claim_metrics(self)
         self.tracker = Tracker(self.objective, strategy.workers, copies, training)
         self.tracker.turn = learner.lock.turn
         self.casts: IntegerCasts | None = None  # Known from the first batch on.
@@ -111,15 +111,17 @@ class Step:
                 undo.enter_context(held.lock)
                 lock.enter_eval(learner.module)
                 undo.callback(lock.leave_eval)
-            undo.enter_context(torch.set_grad_enabled(self.training))
             outer = getattr(learner.this_thread, "step", None)
-            undo.callback(setattr, learner.this_thread, "step", outer)
             if held.metrics and (outer if self.training else learner.steps):
                 undo.enter_context(held.borrowed())
-            learner.this_thread.step = self
             learner.steps.append(self)
-            undo.callback(learner.steps.remove, self)
-            yield
+            try:
+                learner.this_thread.step = self
+                with torch.set_grad_enabled(self.training):
+                    yield
+            finally:
+                learner.this_thread.step = outer
+                learner.steps.remove(self)
 
     def run(self, batches: Iterator[Batch], count: int) -> int:
         """Train on up to `count` batches, and return how many there were."""

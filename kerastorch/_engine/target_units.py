@@ -42,6 +42,8 @@ def preprocessor_of(head: Head, nested: Any) -> Any:
 
 def scalers_of(learner: Learner) -> Any:
     """Return the target preprocessors that change the units, nested as they are, or None."""
+    if learner.target_preprocessor is None:
+        return None
     nested = map_leaves(lambda one: None if one.gives_ids else one, learner.target_preprocessor)
     return nested if leaves(nested) else None
 

@@ -46,6 +46,9 @@ def _beside(tensor: Tensor, value: Any) -> Any:
 
 def named_values(key: str, value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     """Yield a metric's result as floats under their log keys, and matrices as they are."""
+    if isinstance(value, float):
+        yield key, float(value)
+        return
     if isinstance(value, Mapping):
         for name, one in value.items():
             # The labels that a detection metric has met are no score.
@@ -200,7 +203,7 @@ class Tracker:
 
     def _has_been_nan(self, head: Head) -> bool:
         probes = self._means.get((KeyKind.PROBE, head.name or ""))
-        return probes is not None and math.isnan(probes.totals()[0])
+        return probes is not None and math.isnan(probes.mean())
 
     def _measure_everyones(self, tracked: Tracked, rows: Any, output: Any) -> None:
         """Give each worker's metric all rows, since we cannot know how to join its state."""
@@ -216,11 +219,8 @@ class Tracker:
 
     def means(self) -> Logs:
         """Return this worker's losses and custom values, which are cheap to read."""
-        means: dict[Key, float] = {}
-        for key, sums in self._means.items():
-            with self.turn:
-                total, count = sums.totals()
-            means[key] = float(total / count) if count else 0.0
+        with self.turn:
+            means = {key: sums.mean() for key, sums in self._means.items()}
         logs = {name: mean for (kind, name), mean in means.items() if kind is KeyKind.LOGGED}
         # Each term is exact over its own count, so their sum is the best figure if it is the loss.
         is_their_sum = not means.get(_ADJUSTED, _LOSS in means)

@@ -14,6 +14,8 @@ _MOST_HELD = 2**22  # Numbers that may wait on the device before they are read.
 
 def _stacked(column: Sequence[Any]) -> Any:
     """Join values into one tensor where they are, unless they are of several kinds or places."""
+    if len(column) == 1:
+        return column
     places = {value.device if isinstance(value, torch.Tensor) else None for value in column}
     return torch.stack(column) if len(places) == 1 and None not in places else column  # type: ignore[arg-type]
 
@@ -23,7 +25,9 @@ def _read(values: Any) -> Floats:
         host = values.cpu()
         is_usual = host.dtype in (torch.float32, torch.int64)  # NumPy converts these faster.
         return np.array((host if is_usual else host.double()).numpy(), np.float64)
-    return np.array([_read(v) if isinstance(v, torch.Tensor) else v for v in values], np.float64)
+    tensor = torch.Tensor
+    found = [(_read(v) if v.ndim else v.item()) if isinstance(v, tensor) else v for v in values]
+    return np.array(found, np.float64)
 
 
 class Sums:
@@ -39,7 +43,7 @@ class Sums:
         self._means = means  # Rows are (mean, count), and the first total is of their products.
         self._rows: list[tuple[Any, ...]] = []
         self._totals: list[Floats] = []
-        self._limit = 1
+        self._limit = 2  # Until the size of a row is known.
 
     def add(self, row: tuple[Any, ...]) -> None:
         self._rows.append(row)
@@ -71,6 +75,14 @@ class Sums:
             with np.errstate(invalid="ignore", over="ignore"):
                 self._totals = self._added(columns)
         return self._totals
+
+    def mean(self) -> float:
+        """Return the mean of rows that are (mean, count), or 0 if nothing has counted."""
+        if len(self._rows) == 1 and not (self._blocks or self._totals):
+            mean, count = map(float, self._rows[0])  # NumPy would take a tenth of a small step.
+            return mean * count / count if count > 0 else 0.0
+        total, counted = self.totals()
+        return float(total / counted) if counted else 0.0
 
     def _added(self, columns: list[Floats]) -> list[Floats]:
         # cumsum adds strictly in order, so when we read cannot change the rounding.
