@@ -631,6 +631,11 @@ class Model:
                 a torch loss, or your own function. A function takes the target and the output in
                 either order, as the names of its parameters say: for example, `(y_true, y_pred)` or
                 `(logits, target)`. A loss that is a module has its parameters trained too.
+                `kerastorch.losses` lists the names and the rules.
+
+                A target of shape `(N,)` is aligned with an output of `(N, 1)`, and `(N, H, W)` with
+                `(N, 1, H, W)`. Any other mismatch is an error, except in your own function, which
+                may mean to broadcast.
 
                 For a module that returns a tuple, pass a list with a loss for each output. For one
                 that returns a dict or a named tuple, pass a dict. An entry of `None` skips that
@@ -645,8 +650,9 @@ class Model:
             metrics: A list of metrics to log in training and evaluation. Each is a name such as
                 `"accuracy"`, `"auc"` or `"mae"`, one of `kerastorch.metrics`, a torchmetrics
                 object, a function of `sklearn.metrics` or `scipy.stats`, or your own function. They
-                ignore sample weights. With several outputs, pass a dict by output, or a list as
-                long as the list of losses. Any other list applies to every output.
+                ignore sample weights. `kerastorch.metrics` lists the names and the log keys. With
+                several outputs, pass a dict by output, or a list as long as the list of losses. Any
+                other list applies to every output.
             learning_rate: The learning rate, which is the peak if `scheduler` is one of
                 `kerastorch.schedules`. By default it is the optimizer's own. It may also be one of
                 `kerastorch.optimizers.schedules`. An optimizer object brings its own rate, so it
@@ -679,18 +685,25 @@ class Model:
                 or a dict by name. The default weight is 1. The separate losses are logged without
                 their weights.
             weighted_metrics: Metrics, as for `metrics`, that are weighted by `sample_weight` and
-                `class_weight`.
+                `class_weight`. A mean becomes `sum(weight * value) / sum(weight)`. One that is also
+                in `metrics` is logged as `weighted_<name>`.
             from_logits: Whether the module's output is logits. Pass `False` if the module ends in a
                 softmax or a sigmoid, or gives rates for `"poisson"`. Without it that is an error,
                 since the loss would apply the activation twice. If the loss is your own function,
                 this tells the metrics what the output is. It may be a dict by output.
             class_axis: The axis of the output that holds the classes. By default it is axis 1 or
                 the last axis, whichever fits the target's shape, so it is needed only if both fit.
-                It may be a dict by output.
+                Torch's loss objects keep axis 1, and Keras's classes take the last where both fit.
+                A binary output with more than two axes counts as one label at many positions,
+                unless this names the axis of its labels. It may be a dict by output.
             ignore_index: The label that marks padding. Such targets, and one-hot rows that are all
-                zero, count in neither the loss nor the metrics. `float("nan")` leaves out missing
-                targets instead, entry by entry, and is the only value that applies to a regression.
-                It may be a dict by output.
+                zero, count in neither the loss nor the metrics. A binary output never ignores 0 or
+                1. It may be a dict by output.
+
+                `float("nan")` leaves out missing targets, and is the only value that applies to a
+                regression. It works entry by entry, so a row that lacks one of three measurements
+                still trains the other two. A loss or metric that needs whole rows gets the complete
+                ones, and a partly missing row is then an error.
             label_smoothing: The share of each target that is spread evenly over the classes, for
                 the cross-entropies, `"nll"`, `"kl_divergence"` and `"focal"`. It may be a dict by
                 output.
@@ -808,7 +821,7 @@ class Model:
         check_finite: bool = True,
         check_module: bool = True,
     ) -> History:
-        """Train the model for a number of epochs, which are passes over the data.
+        """Train the model on some data, for a number of epochs or steps.
 
         Training continues from the current weights and optimizer state, so you can call `fit` more
         than once. In outline, with the hooks that it calls on each callback::
@@ -900,7 +913,8 @@ class Model:
                 `{"kind": {1: 5.0}}`. It does not apply to validation.
             sample_weight: A weight for each row, or for each position with the shape
                 `(rows, positions)`. As in Keras, the loss is the mean of each weight times its
-                loss. Datasets and loaders yield their weights as a third entry instead.
+                loss. A target whose weight is 0 may be NaN. Datasets and loaders yield their
+                weights as a third entry instead.
             initial_epoch: The epoch at which to start, counted from 0. Use it to continue the
                 numbering and the learning rate schedule of an earlier `fit`.
             steps_per_epoch: The number of batches in an epoch. By default an epoch is one whole
