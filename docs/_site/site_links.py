@@ -15,6 +15,7 @@ from sphinx.util.nodes import make_refnode
 import kerastorch
 
 _NOT_PROSE = (nodes.reference, nodes.title, addnodes.desc_signature, addnodes.pending_xref)
+_ABOUT_ESTIMATORS = r"sklearn|skorch|docs/tables"  # There, `fit` is not the method of `Model`.
 
 
 def setup(app: Sphinx) -> dict[str, bool]:
@@ -48,9 +49,8 @@ def _link(app: Sphinx, doctree: nodes.document, page: str) -> None:
         name = re.sub(r"^kt\.|\(\)$", "", code.astext())
         name = re.sub(r"^model\.", "Model.", name)
         path = _targets().get(name, "")
-        if page.startswith("reference/") and "." not in name and ".Model." in path:
-            # On an estimator's page, `fit` is the estimator's own.
-            path = "" if re.search(r"\.(sklearn|preprocessing)\b", page) else path
+        if "." not in name and ".Model." in path and re.search(_ABOUT_ESTIMATORS, page):
+            continue
         target, parent = objects.get(path), code.parent
         while parent is not None and not isinstance(parent, _NOT_PROSE):
             parent = parent.parent

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 import kerastorch
+from kerastorch._base.missing_names import LeftOut
 
 _ONLY_RETURNED = ("Comparison", "FitState", "Report")  # Their constructors take private objects.
 
@@ -96,7 +97,8 @@ def _object_pages(prefix: str, name: str, value: Any) -> Iterator[tuple[str, str
         parts.append(f"\n   It has the methods of its base class, :py:class:`~{bases[0]}`.")
     if apart:
         rows = [[f":py:obj:`~{path}.{one}`", _summary(getattr(value, one))] for one in apart]
-        parts += ["\nMethods\n-------\n", _table(rows), _toctree([f"{path}.{m}" for m in apart])]
+        entries = [f"{one} <{path}.{one}>" for one in apart]
+        parts += ["\nMethods\n-------\n", _table(rows), _toctree(entries)]
     yield _page(path, name, parts)
     for one in apart:
         yield _page(f"{path}.{one}", f"{name}.{one}", [current, f".. automethod:: {name}.{one}\n"])
@@ -122,7 +124,7 @@ def _members(cls: type) -> list[str]:
         and not re.fullmatch(r"set_\w+_request", name)  # scikit-learn adds these to each class.
         and hasattr(type(member := inspect.getattr_static(cls, name)), "__get__")
         and not inspect.ismemberdescriptor(member)
-        and hasattr(cls, name)  # A stand-in for a name of Keras's only raises.
+        and not isinstance(member, LeftOut)
         and member.__doc__
     ]
 
