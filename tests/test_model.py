@@ -55,9 +55,9 @@ def test_what_is_no_module_is_refused(given, message):
         kt.Model(given)
 
 
-@pytest.mark.parametrize("device", ["cuda:99", 99, "abacus", []])
+@pytest.mark.parametrize("device", ["cuda:99", 99, "gpu", [], ["cpu", "cuda:99"], None, True])
 def test_a_device_that_is_not_there_is_an_error(device):
-    with pytest.raises((ValueError, RuntimeError), match="device"):
+    with pytest.raises(ValueError, match="device"):
         kt.Model(mlp(), device)
 
 

@@ -143,12 +143,6 @@ def test_arrays_on_disk_reach_workers_by_name_not_by_value(tmp_path):
     np.testing.assert_array_equal(stored, values)
 
 
-@pytest.mark.parametrize("device", [[], ["cpu", "cuda:99"], "cuda:99", 99, "gpu", None, True])
-def test_a_device_that_is_not_there_is_an_error(device):
-    with pytest.raises(ValueError, match="device"):
-        kt.Model(nn.Linear(1, 1), device)
-
-
 def test_a_forward_with_state_of_its_own_ends_as_in_one_process():
     torch.testing.assert_close(
         scenarios.restless(["cpu", "cpu"]), scenarios.restless(), rtol=1e-4, atol=1e-6

@@ -154,8 +154,8 @@ def test_a_backup_that_another_process_holds_for_a_moment_is_waited_for(tmp_path
         return changed
 
     calls = []
-    for name in ("replace", "unlink"):
-        monkeypatch.setattr(os, name, busy_once(getattr(os, name)))
+    for owner, name in ((os, "replace"), (Path, "unlink")):
+        monkeypatch.setattr(owner, name, busy_once(getattr(owner, name)))
     fit(build(), BackupAndRestore(tmp_path, double_checkpoint=True))
     assert len(set(calls)) == 4
     assert not (tmp_path / BACKUP).exists()

@@ -67,8 +67,8 @@ def test_death_at_any_change_to_the_disk_leaves_the_promised_files(tmp_path, mon
     first.mkdir()
     monkeypatch.chdir(first)
     with monkeypatch.context() as patch:
-        for name in ("replace", "unlink"):
-            patch.setattr(os, name, noting(getattr(os, name)))
+        for owner, name in ((os, "replace"), (Path, "unlink")):
+            patch.setattr(owner, name, noting(getattr(owner, name)))
         model, _ = job(here)
     unbroken = outcome(here, model)
     for kind in ("best", "last"):

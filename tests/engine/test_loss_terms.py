@@ -217,6 +217,7 @@ def test_compute_loss_is_told_whether_it_trains():
     model = compiled(Echo(), "sgd", "mse", cls=Told)
     logs = model.fit([1.0], [1.0], validation_data=([1.0], [1.0]), verbose=0).history
     assert (logs["loss"], logs["val_loss"]) == ([10], [0])
+    assert model.evaluate([1.0], [1.0], verbose=0) == 0
 
 
 def test_list_targets_for_named_outputs_are_refused_with_the_dict_to_pass():

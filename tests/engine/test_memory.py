@@ -101,39 +101,25 @@ CALLBACKS = {
 
 
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_data_is_freed_when_a_call_returns(use):
+def test_data_is_freed_when_a_call_returns_and_the_model_at_del(use):
     model, (x, y) = new_model(), arrays()
-    alive = watch(x=x, y=y)
-    _result = use(model, x, y)
+    data_alive, model_alive = watch(x=x, y=y), watch_model(model)
+    result = use(model, x, y)
     del x, y
-    assert alive() == []
-
-
-@pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_model_is_freed_at_del(use):
-    model = new_model()
-    alive = watch_model(model)
-    use(model, *arrays())
-    del model
-    assert alive() == []
+    assert data_alive() == []
+    del model, result
+    assert model_alive() == []
 
 
 @pytest.mark.parametrize("make", CALLBACKS.values(), ids=CALLBACKS)
-def test_a_callback_that_is_held_keeps_no_data(make):
+def test_a_callback_that_is_held_keeps_no_data_and_the_model_is_freed_with_it(make):
     model, callback, (x, y) = new_model(), make(), arrays()
-    alive = watch(x=x, y=y)
+    data_alive, model_alive = watch(x=x, y=y), watch_model(model)
     model.fit(x, y, epochs=2, validation_split=0.3, callbacks=[callback], verbose=0)
     del x, y
-    assert alive() == []
-
-
-@pytest.mark.parametrize("make", CALLBACKS.values(), ids=CALLBACKS)
-def test_a_model_is_freed_with_its_callback(make):
-    model, callback = new_model(), make()
-    alive = watch_model(model)
-    model.fit(*arrays(), epochs=2, validation_split=0.3, callbacks=[callback], verbose=0)
+    assert data_alive() == []
     del model, callback
-    assert alive() == []
+    assert model_alive() == []
 
 
 def test_a_history_outlives_the_name_of_its_model_and_still_has_it():

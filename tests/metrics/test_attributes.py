@@ -112,16 +112,6 @@ def test_a_step_may_return_the_vector_of_its_own_metric():
     assert found == {"hits_0": 3, "hits_1": 1}
 
 
-def test_compute_loss_is_told_whether_it_is_training():
-    class Told(kt.Model):
-        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-            return super().compute_loss(x, y, y_pred, sample_weight, training) + training
-
-    model = compiled(Echo(), "sgd", "mse", learning_rate=0, cls=Told)
-    logs = model.fit(X, X, verbose=0, validation_data=(X, X)).history
-    assert (logs["loss"], logs["val_loss"], model.evaluate(X, X, verbose=0)) == ([1], [0], 0)
-
-
 def test_metrics_names_gives_the_place_of_a_steps_extra_value():
     class Extra(kt.Model):
         def test_step(self, batch):
