@@ -2,10 +2,13 @@
 
 import numbers
 import statistics
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
+from contextlib import suppress
 from itertools import islice, pairwise
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -17,6 +20,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from kerastorch._base.tree import leaves
 from kerastorch._data.wrappers import changed
 
 _AS_LISTED = (list, tuple, range)
@@ -78,3 +82,43 @@ def rows_to_predict(sampler: Any, count: int) -> Iterable[Any]:
     if not is_batched:
         return range(count)
     return BatchSampler(range(count), statistics.median_low(map(len, drawn)), drop_last=False)
+
+
+class InOrder:
+    """A `collate_fn` that is refused if it sorts the samples of its first batches.
+
+    It is never called for a trial, since it may record the samples that it is given.
+    """
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate, self._trials_left = collate, 4
+
+    def __call__(self, samples: Any) -> Any:
+        if not isinstance(samples, list) or len(samples) < 2 or not self._trials_left:
+            return self._collate(samples)
+        self._trials_left -= 1
+        before = list(map(id, samples))
+        given = [_maxima(field) for field in zip(*map(leaves, samples), strict=False)]
+        batch = self._collate(samples)
+        made = [_maxima(one) for one in leaves(batch) if torch.is_tensor(one)]
+        if list(range(len(before))) in map(sorted, made):
+            self._trials_left = 0  # The batch has its rows' places, so the order can be undone.
+            return batch
+        # Two fields of zeros and ones may be each other's permutation by chance.
+        lost = [sorted(one) for one in given if len(set(one)) > 2 and one not in made]
+        after = list(map(id, samples))
+        is_sorted_in_place = after != before and sorted(after) == sorted(before)
+        if is_sorted_in_place or any(one not in given and sorted(one) in lost for one in made):
+            raise ValueError(
+                "The collate_fn changes the order of its samples, so the predictions would not be "
+                "in the order of the data. Use batch_size=1, or do not sort: torch's "
+                "pack_padded_sequence takes enforce_sorted=False."
+            )
+        return batch
+
+
+def _maxima(rows: Any) -> list[float]:
+    """Return each row's largest number, which padding leaves as it is. Text gives none."""
+    with suppress(AttributeError, RuntimeError, TypeError, ValueError):
+        return [float(np.float32(row.max().item() if hasattr(row, "max") else row)) for row in rows]
+    return []

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from kerastorch._base.messages import check_count
 from kerastorch._base.tree import describe
@@ -16,11 +16,12 @@ from kerastorch._data import graphs, samples
 from kerastorch._data.arrays import AlignedArrays, Arrays
 from kerastorch._data.batch import BatchFormat, Source, unpack
 from kerastorch._data.datasets import Indexed, from_loader
-from kerastorch._data.loaders import rows_to_predict
+from kerastorch._data.loaders import InOrder, rows_to_predict
 from kerastorch._data.order import RowOrder
 from kerastorch._data.readers import ArrayReader, is_array, is_numbers
 from kerastorch._data.streams import KerasSequence, Stream, is_keras_sequence
 from kerastorch._data.weights import check_not_indices, check_not_labels
+from kerastorch._data.wrappers import changed
 
 DEFAULT_BATCH_SIZE = 32
 _ALL_ROWS = 2**40
@@ -230,6 +231,8 @@ def _with_collator(data: Any, asked: DataArguments, form: BatchFormat) -> dict[s
         options["collate_fn"] = partial(samples.collate_columns, renames=renames)
     elif graphs.library() is not None:
         options.setdefault("collate_fn", graphs.collate_graphs)
+    if form.inputs_only and (asked.loader_options or {}).get("collate_fn"):
+        options["collate_fn"] = InOrder(options["collate_fn"])
     return options
 
 
@@ -271,5 +274,7 @@ def _open_stream(asked: DataArguments, form: BatchFormat) -> Source:
             "loader_options={'collate_fn': torch.utils.data.default_collate}, or your own collator."
         )
     if isinstance(x, DataLoader):
+        if form.inputs_only and x.batch_sampler is not None and x.collate_fn is not default_collate:
+            x = changed(x, collate_fn=InOrder(x.collate_fn))
         return from_loader(x, form, asked.training)
     return Stream(KerasSequence(x, asked.shuffle) if is_keras_sequence(x) else x, form)

@@ -382,3 +382,50 @@ def test_a_keras_sequence_gives_whole_batches_and_is_told_when_an_epoch_ends():
     assert [(sorted(epoch[:3]), epoch[3]) for epoch in epochs] == [([0, 1, 2], "end")] * 4
     assert len(set(epochs)) > 1
     assert model.predict(batches, verbose=0).tolist() == [0, 1, 2, 3, 4, 5]
+
+
+class Summed(nn.Module):
+    def forward(self, x):
+        return x.sum(1)
+
+
+SEQUENCES = [torch.arange(1.0, length + 1) for length in (2, 5, 3, 7, 1, 4)]
+
+
+def sorted_copy(rows):
+    return pad_sequence(sorted(rows, key=len, reverse=True), batch_first=True)
+
+
+def sorted_in_place(rows):
+    rows.sort(key=len, reverse=True)
+    return pad_sequence([torch.ones(len(row)) for row in rows], batch_first=True)
+
+
+@pytest.mark.parametrize("collate", [sorted_copy, sorted_in_place])
+@pytest.mark.parametrize("is_loader", [True, False])
+def test_predict_refuses_a_collator_that_sorts_and_its_advice_works(collate, is_loader):
+    def predict(size):
+        if is_loader:
+            return model.predict(DataLoader(SEQUENCES, size, collate_fn=collate), verbose=0)
+        return model.predict(SEQUENCES, size, loader_options={"collate_fn": collate}, verbose=0)
+
+    model = kt.Model(Summed())
+    with pytest.raises(ValueError, match="changes the order of its samples"):
+        predict(3)
+    assert predict(1).tolist() == [collate([row]).sum() for row in SEQUENCES]
+
+
+def test_a_collator_may_sort_if_it_tells_the_module_how_and_sees_each_sample_once():
+    class Unsorting(nn.Module):
+        def forward(self, x, order):
+            return x.sum(1)[order.argsort()]
+
+    def collate(rows):
+        seen.extend(map(len, rows))
+        order = torch.tensor(list(map(len, rows))).argsort(descending=True)
+        return {"x": sorted_copy(rows), "order": order}
+
+    seen = []
+    found = kt.Model(Unsorting()).predict(DataLoader(SEQUENCES, 3, collate_fn=collate), verbose=0)
+    assert found.tolist() == [row.sum() for row in SEQUENCES]
+    assert seen == list(map(len, SEQUENCES))
