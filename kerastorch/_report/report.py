@@ -90,7 +90,9 @@ class Report:
         key = name, confidence, resamples or (1000 if count <= 10_000 else 200)
         if key not in self._intervals:
             random = np.random.default_rng(0)
-            draws = (torch.from_numpy(random.integers(count, size=count)) for _ in range(key[2]))
+            # Rows in random order would miss the CPU's cache, the more often the more there are.
+            drawn = (np.sort(random.integers(count, size=count)) for _ in range(key[2]))
+            draws = map(torch.from_numpy, drawn)
             values = [value for rows in draws if math.isfinite(value := quietly(score, rows))]
             if not values or not math.isfinite(self.scores.get(name, 0)):
                 return math.nan, math.nan

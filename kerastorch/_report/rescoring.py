@@ -121,7 +121,7 @@ def _sum(parts: list[tuple[float, Score]], rows: Tensor) -> float:
 
 
 def _take(rows: Tensor, device: torch.device, values: Tensor) -> Tensor:
-    return values[rows].to(device)
+    return values.index_select(0, rows).to(device)
 
 
 def _batches(picked: Any, rows: Tensor, size: int, device: torch.device) -> Iterator[Picked]:
