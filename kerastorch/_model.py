@@ -392,7 +392,8 @@ class Model:
     def layers(self) -> list[nn.Module]:
         """A list of the module's direct children, or of the module itself if it has none.
 
-        As in Keras, `layer.trainable = False` freezes a layer. It needs no new `compile`.
+        As in Keras, `layer.trainable = False` freezes a layer, and `parameter.trainable = False`
+        freezes one parameter. Neither needs a new `compile`.
         """
         module: Any = self.module
         # children() lists a layer once, and a place here must be its place in a Sequential.
@@ -1475,7 +1476,8 @@ class Model:
         `predict`, its variants and `export` all use it. The step runs in eval mode, without
         gradients. If the `target_preprocessor` scales the targets, the numbers that the step
         returns are converted back as values of the target, so compute a spread or a threshold from
-        what `predict` gives.
+        what `predict` gives. Such a step is first tried in three dry runs, and a spread or a
+        difference of the module's outputs is refused.
 
         Args:
             batch: The inputs, already preprocessed and on the device.
@@ -1610,7 +1612,7 @@ class Model:
         list is the one that Keras gives.
         """
         _learner(self).strategy.meet("gather the weights")
-        return _learner(self).lock.exclusive(weight_lists.get_weights, self.module)
+        return _learner(self).lock.exclusive(weight_lists.get_weights, self.module, reads=True)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Copy values into the module's parameters and buffers.

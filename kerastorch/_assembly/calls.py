@@ -163,7 +163,7 @@ class Assembly:
             return None
         function = self.model.predict_step
         if has_targets:
-            function = in_module_units(learner, function)
+            function = in_module_units(learner, self._refusing_spreads(function))
         predictor = Predictor(learner, strategy, function, None, _checks.explain_failure)
         with predictor, learner.lock.turn:
             output = predictor.output(batch)
@@ -208,9 +208,17 @@ class Assembly:
         explain = _checks.explain_failure
         convert: Callable[[Any, int], Any] | None = probabilities
         if convert is None and layer is None and asked.is_raw and scalers_of(self.learner):
-            convert = TargetUnits(self.learner).predicted
+            convert, function = (
+                TargetUnits(self.learner).predicted,
+                self._refusing_spreads(function),
+            )
         function = in_module_units(self.learner, function)
         return Predictor(self.learner, strategy, function, convert, explain), source
+
+    def _refusing_spreads(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        if self.overrides("predict_step") and scalers_of(self.learner):
+            return _checks.refusing_spreads(self.model, self.learner, function)
+        return function
 
     def step(
         self,

@@ -10,6 +10,7 @@ from kerastorch._checks.hints import add_hint, explain_failure
 from kerastorch._checks.keras_names import explain_attribute, refuse_arguments
 from kerastorch._checks.names import check_objective
 from kerastorch._checks.schedulers import check_schedulers, check_schedulers_without_epochs
+from kerastorch._checks.spreads import refusing_spreads
 from kerastorch._checks.subclasses import refuse_call
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "explain_failure",
     "refuse_arguments",
     "refuse_call",
+    "refusing_spreads",
     "watch_structure",
     "watching_activations",
 ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kerastorch import metrics
-from kerastorch._base.autograd import last_operation
+from kerastorch._base.autograd import bounds_of, last_operation
 from kerastorch._base.tree import describe, leaves, map_leaves, map_tensors, with_batch_axis
 from kerastorch._devices.precision import at_least_float32
 from kerastorch._devices.transfer import to_float64
@@ -161,10 +161,15 @@ def _by_output(scaler: Preprocessor, names: list[str], output: Any) -> Any:
 
 
 def _check_reaches(scaler: Preprocessor, output: Tensor) -> None:
-    is_centred = isinstance(scaler, Standardize) and scaler._is_centred
-    if is_centred and (last := last_operation(output)) not in (None, "linear"):
+    if not (isinstance(scaler, Standardize) and scaler._is_centred) or output.grad_fn is None:
+        return
+    last, (low, high) = last_operation(output), bounds_of(output)
+    is_activated = last not in (None, "linear")
+    if is_activated or low > -0.01 or high < 0.01:
+        bounds = f"lies between {round(low, 3) + 0.0:g} and {round(high, 3) + 0.0:g}"
+        cause = f"comes straight from {last}" if is_activated else bounds
         raise ValueError(
-            f"The module's output comes straight from {last}, so it cannot reach standardised "
+            f"The module's output {cause}, so it cannot reach standardised "
             "targets, which lie far to both sides of 0. Remove that activation, or scale the "
             "targets into its range: Standardize(mean=0, variance=size**2) only divides them."
         )

@@ -131,6 +131,100 @@ def test_a_large_mean_does_not_blur_the_answer(tmp_path):
     np.testing.assert_allclose(exported.detach(), expected, 0, 1e-4)
 
 
+class Ending(nn.Linear):
+    def __init__(self, last):
+        super().__init__(3, 1)
+        self.last = last
+
+    def forward(self, x):
+        return self.last(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    ("last", "bounds"),
+    [
+        (lambda x: x.clamp(min=0), "0 and inf"),
+        (lambda x: x.clamp(20_000, 90_000)[:, 0], "20000 and 90000"),
+        (lambda x: x.clamp_max(0), "-inf and 0"),
+        (lambda x: nn.functional.softplus(x) + 1e-6, "0 and inf"),
+        (lambda x: nn.functional.elu(x) + 1, "0 and inf"),
+        (lambda x: 2 + 8 * x.sigmoid().flatten(), "2 and 10"),
+        (lambda x: -x.exp(), "-inf and 0"),
+        (nn.ReLU6(), "0 and 6"),
+    ],
+)
+def test_an_output_that_stays_on_one_side_of_zero_is_refused(last, bounds):
+    with pytest.raises(ValueError, match=f"between {bounds}, so it cannot"):
+        fit(build(Ending(last), Standardize()), X, PRICES)
+
+
+@pytest.mark.parametrize("batch_size", [1, 16])
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda x: (x + 3).clamp(-5, 5),
+        lambda x: 10 * (x + 3).sigmoid() - 5,
+        lambda x: x + nn.functional.softplus(x),
+        lambda x: nn.functional.softplus(x).log(),
+    ],
+)
+def test_an_output_with_room_on_both_sides_of_zero_is_not_refused(last, batch_size):
+    model = fit(build(Ending(last), Standardize()), X, PRICES, batch_size=batch_size, epochs=2)
+    assert model.history.history["loss"][1] < model.history.history["loss"][0]
+
+
+class Sampling(kt.Model):
+    calls = 0
+
+    def predict_step(self, batch):
+        self.calls += 1
+        noisy = (self(batch + torch.randn_like(batch)) for _ in range(5))
+        return self.summarize(torch.stack(list(noisy), 1))
+
+
+def sampling(summarize):
+    torch.manual_seed(0)
+    model = fit(build(nn.Linear(3, 1), Standardize(), cls=Sampling), X, PRICES)
+    model.summarize = summarize
+    return model
+
+
+@pytest.mark.parametrize("rows", [1, 48])
+@pytest.mark.parametrize(
+    "summarize",
+    [
+        lambda samples: samples.std(1),
+        lambda samples: samples.var(1),
+        lambda samples: samples[:, 0] - samples[:, 1],
+        lambda samples: torch.stack([samples.mean(1), samples.std(1)], 1),
+    ],
+)
+def test_a_spread_from_a_predict_step_is_refused(summarize, rows):
+    model = sampling(summarize)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="returns a spread"):
+            model.predict(X[:rows], verbose=0)
+
+
+@pytest.mark.parametrize(
+    "summarize",
+    [
+        lambda samples: samples,
+        lambda samples: samples.mean(1) + 2 * samples.std(1),
+        lambda samples: samples.mean(1).clamp(min=5),
+        lambda samples: torch.cat([torch.zeros_like(samples), samples], 1),
+    ],
+)
+def test_values_from_a_predict_step_are_turned_back_as_if_it_had_not_been_tried(summarize):
+    model, plain = sampling(summarize), Sampling(sampling(None).module)
+    plain.summarize, found = summarize, []
+    for one in (model, plain):
+        torch.manual_seed(1)
+        found.append(one.predict(X, 48, verbose=0))
+    np.testing.assert_allclose(found[0], found[1] * PRICES.std() + PRICES.mean(), rtol=1e-4)
+    assert model.calls == 1
+
+
 def test_flags_from_a_predict_step_stay_flags():
     class AboveAverage(kt.Model):
         def predict_step(self, batch):
