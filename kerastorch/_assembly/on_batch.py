@@ -11,7 +11,7 @@ from typing import Any
 
 from kerastorch import _checks, _fast
 from kerastorch._assembly.calls import Assembly
-from kerastorch._base.layers import parts_of
+from kerastorch._base.layers import parameters_in, parts_of
 from kerastorch._data.arrays import OneBatch
 from kerastorch._data.batch import Source
 from kerastorch._data.sources import one_batch, open_source
@@ -77,9 +77,8 @@ def _facts(assembly: Assembly, batch: OneBatch) -> list[Any]:
     for part in parts:
         attributes = part.__dict__  # It grows with `part.compile()`, or a replaced `forward`.
         facts += part.training, len(attributes), id(attributes.get("trainable"))
-        for one in part._parameters.values():
-            if one is not None:
-                facts += id(one), one.requires_grad, one.dtype, id(one.__dict__.get("trainable"))
+    for one in parameters_in(parts):
+        facts += id(one), one.requires_grad, one.dtype, id(one.__dict__.get("trainable"))
     return facts
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from kerastorch._base.autograd import version_of
 from kerastorch._base.layers import BATCH_NORMS, parts_of
 from kerastorch._base.tree import leaves
 from kerastorch._checks import inspection
@@ -90,7 +91,7 @@ def _can_watch_activations(module: nn.Module) -> bool:
 def _state_of(targets: Any) -> list[tuple[int, int]]:
     """Return what differs once a tensor has been replaced or written to."""
     tensors = filter(torch.is_tensor, leaves(targets))
-    return [(id(one), 0 if one.is_inference() else one._version) for one in tensors]
+    return [(id(one), version_of(one)) for one in tensors]
 
 
 class FirstBatch(Checks):

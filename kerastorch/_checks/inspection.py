@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from kerastorch._base.autograd import SOURCES, last_operation
+from kerastorch._base.autograd import SOURCES, last_operation, version_of
 from kerastorch.losses._ctc import CTC, check_lengths
 from kerastorch.losses._heads import Head
 from kerastorch.losses._spec import OutputSpec
@@ -28,7 +28,7 @@ class Activations(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", None) in SOURCES.values() and isinstance(result, Tensor):
-            self._latest[func.__name__] = result, _version(result)
+            self._latest[func.__name__] = result, version_of(result)
         return result
 
     def source(self, output: Tensor) -> str | None:
@@ -36,12 +36,8 @@ class Activations(TorchFunctionMode):
             return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else -1
 
         # What has since been changed in place, as by log_(), is no softmax any more.
-        intact = {k: made for k, (made, then) in self._latest.items() if _version(made) == then}
+        intact = {k: made for k, (made, then) in self._latest.items() if version_of(made) == then}
         return next((k for k, made in intact.items() if memory(made) == memory(output)), None)
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def check_activation(head: Head, output: Tensor, activations: Activations | None) -> None:
@@ -90,13 +86,13 @@ def check_function(head: Head, output: Tensor, target: Tensor) -> None:
 
 def _loss_of_logits_in(head: Head, output: Tensor, target: Tensor) -> str | None:
     """Return the name of torch's loss of logits that gets `output` itself, or a view of it."""
-    found, version = [], _version(output)
+    found, version = [], version_of(output)
 
     class Watch(TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             if func in (F.cross_entropy, F.binary_cross_entropy_with_logits) and args:
                 is_output = args[0].data_ptr() == output.data_ptr()
-                found.extend([func.__name__] if is_output and _version(output) == version else [])
+                found.extend([func.__name__] if is_output and version_of(output) == version else [])
             return func(*args, **(kwargs or {}))
 
     assert head.loss is not None

@@ -72,7 +72,7 @@ class _PreHook:
     def __init__(self, layer: nn.Module, function: Callable[[Any, Any, Any], None]) -> None:
         self._layers, self._function = [layer], function
         # Ahead of a lazy layer's own hook, so that a refused one stays lazy.
-        self._id = layer.register_forward_pre_hook(self, prepend=True, with_kwargs=True).id
+        self._handle = layer.register_forward_pre_hook(self, prepend=True, with_kwargs=True)
 
     def __call__(self, layer: nn.Module, inputs: Any, keywords: Any) -> None:
         self._function(layer, inputs, keywords)
@@ -82,9 +82,10 @@ class _PreHook:
         return self
 
     def close(self) -> None:
-        for layer in self._layers:
-            layer._forward_pre_hooks.pop(self._id, None)
-            layer._forward_pre_hooks_with_kwargs.pop(self._id, None)
+        self._handle.remove()
+        for layer in self._layers[1:]:
+            for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
+                vars(layer).get(name, {}).pop(self._handle.id, None)
 
 
 class StructureWatch:
@@ -348,7 +349,7 @@ def _made_from(weights: set[nn.Parameter], module: nn.Module) -> Iterator[str]:
 
 
 def _is_compiled(part: nn.Module) -> bool:
-    return "_orig_mod" in part._modules or vars(part).get("_compiled_call_impl") is not None
+    return hasattr(part, "_orig_mod") or vars(part).get("_compiled_call_impl") is not None
 
 
 def _has_channels_last(shape: tuple[int, ...], kernel: tuple[int, ...]) -> bool:

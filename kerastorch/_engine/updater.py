@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from kerastorch._base.layers import parts_of
+from kerastorch._base.layers import parameters_in, parts_of
 from kerastorch._devices.precision import PrecisionPolicy
 from kerastorch._devices.strategy import Strategy
 from kerastorch._engine.gradients import Gradients
@@ -174,8 +174,7 @@ class Updater:
         self.sync_rates()
         self._module = weakref.ref(module)
         narrow = self._precision.too_narrow
-        present = (p for part in parts_of(module) for p in part._parameters.values())
-        trainable = (p for p in present if p is not None and p.requires_grad)
+        trainable = (p for p in parameters_in(parts_of(module)) if p.requires_grad)
         if all(id(p) in held and p.dtype not in narrow for p in trainable):
             return
         known, frozen_out = set(map(id, self.known)), set(map(id, self.frozen_out))

@@ -17,6 +17,7 @@ from kerastorch import _model
 from kerastorch._devices import launch, transport
 from kerastorch._devices.device import Capabilities
 from kerastorch._fast.compiled import compiler
+from kerastorch.regularizers._penalty import Penalty
 from tests import simulator
 from tests.devices.twins import assert_trained_alike, on_both
 from tests.support.plain import mlp
@@ -332,6 +333,14 @@ def test_a_module_with_a_device_map_trains_where_it_is(device, first, settings):
     torch.testing.assert_close(mapped.get_weights(), on_cpu.get_weights())
     with pytest.raises(ValueError, match="device_map"):
         mapped.to(places[1])
+
+
+def test_the_penalty_of_a_layer_on_another_device_is_brought_to_the_loss(device):
+    """Torch would add a number on the CPU to one on a GPU, but not those of two GPUs."""
+    layer = nn.Linear(4, 3).to(device)
+    loss = Penalty({"weight": kt.regularizers.L2(0.1)}, layer).added_to(torch.zeros(()))
+    assert loss.is_cpu
+    torch.testing.assert_close(loss, 0.1 * layer.weight.cpu().square().sum())
 
 
 def test_offloaded_layers_run_but_are_refused_training(tmp_path):

@@ -1,5 +1,7 @@
 """Each private name does what we take it to do, and we can do without it."""
 
+import builtins
+import pkgutil
 import re
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader, TensorDataset
 
 from kerastorch import Model
 from kerastorch._fast import torch_private
@@ -134,6 +137,87 @@ def test_training_gives_the_same_weights_whatever_becomes_of_a_private_name(
     with pytest.warns(PerformanceWarning, match="eagerly") if compiles else nullcontext():
         model.fit(*data(), 8, 2, verbose=0, shuffle=False)
     torch.testing.assert_close(module.state_dict(), reference.state_dict())
+
+
+def is_ours(frame):
+    return frame.f_globals.get("__name__", "").startswith("kerastorch")
+
+
+def hide(monkeypatch, cls, name):
+    """Make an attribute fail for our code alone, as if torch had renamed it throughout."""
+    real = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+
+    def get(self):
+        if is_ours(sys._getframe(1)):
+            raise AttributeError(name)
+        return vars(self)[name] if real is None else real.__get__(self)
+
+    def put(self, value):
+        vars(self).update({name: value}) if real is None else real.__set__(self, value)
+
+    monkeypatch.setattr(cls, name, property(get, put), raising=False)
+
+
+ATTRIBUTES = {
+    nn.Module: "_modules _parameters _buffers _forward_hooks _forward_pre_hooks",
+    torch.Tensor: "_version _base _backward_hooks _post_accumulate_grad_hooks",
+    torch.optim.Adam: "_init_group",
+    torch.optim.Optimizer: "_optimizer_step_pre_hooks _optimizer_step_post_hooks",
+}
+
+
+@pytest.mark.parametrize(
+    ("cls", "name"), [(cls, name) for cls, names in ATTRIBUTES.items() for name in names.split()]
+)
+def test_training_gives_the_same_weights_without_a_private_attribute(monkeypatch, cls, name):
+    def make():
+        torch.manual_seed(0)
+        layers = [nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 3, 1), nn.MaxPool2d(2), nn.Flatten()]
+        return nn.Sequential(*layers)
+
+    (x, y), reference = data(), make()
+    plain_loop(reference, torch.optim.Adam(reference.parameters()), x, y, epochs=3)
+    hide(monkeypatch, cls, name)
+    model = Model(make(), device="cpu")
+    model.compile("adam", "cross_entropy", ["accuracy"])
+    model.fit(x, y, 8, verbose=0, shuffle=False, validation_data=(x, y))
+    model.fit(DataLoader(TensorDataset(x, y), 8), verbose=0)
+    for batch in zip(x.split(8), y.split(8), strict=True):
+        model.train_on_batch(*batch)
+    torch.testing.assert_close(model.module.state_dict(), reference.state_dict())
+
+
+def names_of_the_compiler():
+    """Read them from the source, so that a new one is tried too."""
+    text = "".join(file.read_text() for file in Path(compiler.__file__).parent.glob("*.py"))
+    imported = re.findall(r"from (torch\._[\w.]+) import ([\w, ]+)", text)
+    found = {(module, name) for module, names in imported for name in names.split(", ")}
+    found |= set(re.findall(r"(?<!from )\b(torch(?:\._\w+)(?:\.\w+)*)\.(\w+)", text))
+    # These are reached only on CUDA, or after the C++ compiler has run.
+    return sorted(one for one in found if not re.search("cudagraph|_aoti", "".join(one)))
+
+
+@pytest.mark.parametrize(("module", "name"), names_of_the_compiler())
+def test_jit_compile_trains_rightly_without_a_private_name(monkeypatch, module, name):
+    def importing(source, scope=None, local=None, names=(), level=0):
+        if source == module and name in (names or ()) and is_ours(sys._getframe(1)):
+            raise ImportError(name)
+        return real(source, scope, local, names, level)
+
+    class Hiding(type(owner := pkgutil.resolve_name(module))):
+        def __getattribute__(self, asked):
+            if asked == name and is_ours(sys._getframe(1)):
+                raise AttributeError(name)
+            return super().__getattribute__(asked)
+
+    Compilations(monkeypatch, inductor=module.startswith(("torch._inductor", "torch._functorch")))
+    real, before = builtins.__import__, type(owner)
+    monkeypatch.setattr(builtins, "__import__", importing)
+    owner.__class__ = Hiding
+    try:
+        assert_agrees_with_eager(Net(), *data())
+    finally:
+        owner.__class__ = before
 
 
 def test_a_layout_check_that_has_ceased_to_look_is_not_used(monkeypatch):

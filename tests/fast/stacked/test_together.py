@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from joblib import Parallel, delayed, effective_n_jobs
+from joblib.parallel import get_active_backend
 from sklearn.base import clone
 from sklearn.datasets import make_classification, make_regression
 from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
@@ -472,3 +473,11 @@ def test_r2_on_targets_far_from_zero_is_that_of_the_fit_alone(stacks):
     regressor = small(cls=TorchRegressor, metrics=["r2"], scale_target=False)
     assert_as_alone([regressor] * 2, x, y / 50 + 5)
     assert 2 in stacks
+
+
+def test_the_backend_answers_as_joblib_before_1_5_calls_it():
+    ended = []
+    with train_together():
+        job = get_active_backend()[0].apply_async(lambda: [7], callback=ended.append)
+        assert job.get() == [7]
+    assert len(ended) == 1
