@@ -221,7 +221,7 @@ class _Load:
 
 
 class Model:
-    """A `torch.nn.Module` with Keras's `compile`, `fit`, `evaluate`, `predict` and `save`.
+    """Wraps a `torch.nn.Module`, adding `compile`, `fit`, `evaluate`, `predict` and `save`.
 
     The model holds the module that you pass in, without copying it, so you can use `model.module`
     in plain PyTorch at any time. Layers and `forward` belong in the module. To change how it is
@@ -291,6 +291,42 @@ class Model:
         >>> loss, accuracy = model.evaluate(x, y, verbose=0)
         >>> model.predict_proba(x, verbose=0).shape
         (100, 2)
+
+    Note:
+        **Several workers.** Each worker takes a part of every batch of arrays, datasets and
+        loaders, and the parts are weighted by their rows or tokens.
+
+        - A loader with a `DistributedSampler` is left as it is, and reshuffled in each epoch.
+          `evaluate` and `predict` drop its padding.
+        - Every worker reads a stream with the same random numbers. If the batches are equal, they
+          are divided by rows. If they differ, the stream is taken to shard itself, and `predict`
+          refuses it. A stream that only shuffles differently raises an error at the end of its
+          first pass.
+        - Worker 0's BatchNorm statistics are kept. Embeddings with `sparse=True` are refused.
+        - Callbacks run on every worker and see the logs of all, which costs an exchange after each
+          batch if one has a batch hook. If one worker sets `stop_training`, all stop. Inside a
+          callback, `evaluate`, `predict` and `save` wait for no other worker, unless the model is
+          sharded.
+        - With a list of devices, each `fit` starts new processes, and each gets a copy of any data
+          in memory. A worker's exception is raised in the caller, whose model keeps the training so
+          far, unless worker 0 or a worker with shards was killed. Add layers and parameter groups
+          between fits, not in a callback. An attribute that cannot be pickled stays in its worker,
+          with a warning, or with an error if it is a list, a dict or a set.
+        - On a sharded model, every worker must take part in `save`, `get_weights` and `summary`
+          too. Under `torchrun`, convert half-precision weights with `module.float()` first, and
+          apply `fully_shard` yourself to a module on the meta device, with no `mesh`. With a list
+          of devices, `evaluate` and `predict` put the whole model on the first one, so call
+          `model.to("cpu")` if it does not fit there.
+
+        **On an accelerator**, arrays stay on the device if they take at most an eighth of its free
+        memory, and no callback or custom step could change them. Other data is copied batch by
+        batch, through pinned memory where there is any. A default step never waits for the device.
+        It does if a batch hook reads the logs, and under float16 with a schedule or an optimizer
+        that is not fused. On MPS, the batches of all models take turns, but your own use of tensors
+        in other threads is not protected. On CUDA, a frozen recurrent layer runs in training mode
+        with its dropout off, because cuDNN has no backward pass in eval mode. cuDNN also keeps the
+        random state of any recurrent layer's dropout to itself, so those masks differ after a
+        resume.
     """
 
     stop_training = stop_evaluating = stop_predicting = False
@@ -752,6 +788,11 @@ class Model:
                 gradients, or if `forward` changes Python state or branches on a tensor's value. It
                 also does once a fit has needed more than 8 graphs, so keep a number that a callback
                 changes in a buffer, and change it in place.
+
+                On several CPU threads, the compiled gradient of an `Embedding` is repeatable only
+                with `set_random_seed(seed, deterministic=True)`. An index that is out of range
+                inside your own `autograd.Function` can crash the process, as it can under
+                `torch.compile`.
             shift_labels: Whether the output at each position predicts the label at the next one, as
                 in a causal language model. By default, the labels of a causal Hugging Face model
                 are shifted if it computes its own loss or if they are the input's own tokens, and
@@ -852,7 +893,9 @@ class Model:
         The module runs in training mode, and each submodule gets its former mode back at the end. A
         `forward` with a `training` parameter is passed the mode. Frozen layers stay in eval mode.
         So does a single BatchNorm layer that you have put in eval mode, or a part in eval mode that
-        has no trainable parameter.
+        has no trainable parameter. A module that is wholly in eval mode, as loading leaves a
+        Hugging Face model, trains as usual. Any other part in eval mode whose BatchNorm weights are
+        trainable is an error: call its `train()`, or freeze it.
 
         Args:
             x: The training data, in one of these forms.
@@ -899,7 +942,8 @@ class Model:
                 map-style datasets. These are the last rows, taken before any shuffling. If the rows
                 are sorted by class, the last rows of each class are held out instead, unless
                 `shuffle=False`. A dataset's classes are read from its `targets` attribute, or else
-                from its samples.
+                from its samples. With `shuffle=False`, it is an error if only the held-out rows
+                have some class.
             validation_data: The data to validate on, as `(x, y)`, `(x, y, sample_weight)`, a
                 dataset or an iterable of batches. A list of pairs is read as the batches of one
                 set. It cannot be combined with `validation_split`.
@@ -1840,9 +1884,10 @@ class Model:
         Classes and functions are stored by name, without their code. `save` warns if `load` will
         need more than an import of your own code, and says what.
 
-        The path holds either the old file or the complete new one, whatever fails. A save from
-        another thread waits for the training step under way, so the file is consistent. To save
-        from an `atexit` handler, import `h5py` beforehand.
+        The path holds either the old file or the complete new one, whatever fails. If another
+        process has the file open, as can happen on Windows, `save` waits for up to eight seconds. A
+        save from another thread waits for the training step under way, so the file is consistent.
+        To save from an `atexit` handler, import `h5py` beforehand.
 
         Args:
             path: A path that ends in `.h5`, `.hdf5` or `.keras`, all of which give the same
@@ -1850,7 +1895,8 @@ class Model:
 
                 It may be any fsspec URL, such as `s3://bucket/model.h5`. That needs the protocol's
                 package, such as `s3fs`, which finds its credentials as usual. The bucket must
-                exist, and the file passes through the system's temporary folder.
+                exist, and the file passes through the system's temporary folder. A `memory://` URL
+                exists only in one process, so workers cannot use it.
             filepath: Keras's name for `path`.
 
         Raises:

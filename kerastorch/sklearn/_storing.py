@@ -98,6 +98,7 @@ class Storable(BaseEstimator):  # type: ignore[misc]
         """Load an estimator that `save` wrote.
 
         `kerastorch.load_model` opens the same file, but returns only the estimator's `model_`.
+        A file that `ModelCheckpoint` writes during a fit holds only that model too.
 
         Args:
             path: A file path or a URL.
