@@ -115,6 +115,8 @@ def _doubtful(
     This runs before every fused step on an accelerator, so it reads few attributes and leaves the
     loops to C. State is dense, so with equal strides and bytes a parameter is dense too.
     """
+    if shards.in_group() and any(map(shards.is_shard, parameters)):
+        return parameters  # A shard reports the size and strides of the whole tensor.
     states: list[Any] = list(map(optimizer.state.get, parameters))
     stateless = [] if all(states) else [p for p, s in zip(parameters, states, strict=True) if not s]
     if stateless:
