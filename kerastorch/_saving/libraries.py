@@ -52,6 +52,9 @@ def take_off(module: nn.Module, attributes: dict[str, Any]) -> None:
     cls, derived = type(module), ["_require_grads_hook", "_require_grads_hooks"]
     if derives_from(cls, _TORCHMETRIC):
         derived += ["update", "compute", "_update_signature"]
+    if derives_from(cls, _PRETRAINED) and attributes.get("_weight_conversions"):
+        # How from_pretrained renamed a checkpoint's keys. save_pretrained has a default for it.
+        derived += ["_weight_conversions"]
     if derives_from(cls, _GRAPH_LAYER):
         derived += ["inspector"]
         derived += [name for name in ("propagate", "edge_updater") if _is_own(module, name)]

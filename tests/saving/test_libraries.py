@@ -77,6 +77,22 @@ def test_a_lora_model_that_has_generated_reloads_and_generates_the_same(tmp_path
     assert torch.equal(reloaded(net, tmp_path).generate(**options), expected)
 
 
+def test_a_pretrained_model_whose_checkpoint_has_old_key_names_loads_whole(tmp_path):
+    """BERT's own checkpoints call the weights of a `LayerNorm` gamma and beta."""
+    hf, files = pytest.importorskip("transformers"), pytest.importorskip("safetensors.torch")
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    net = hf.BertModel(hf.BertConfig(vocab_size=9, num_hidden_layers=1, **sizes))
+    nn.init.normal_(net.embeddings.LayerNorm.weight)
+    net.config.save_pretrained(tmp_path / "old")
+    old = {key.replace("Norm.weight", "Norm.gamma"): one for key, one in net.state_dict().items()}
+    files.save_file(old, tmp_path / "old" / "model.safetensors")
+
+    loaded = reloaded(hf.BertModel.from_pretrained(tmp_path / "old"), tmp_path)
+    loaded.save_pretrained(tmp_path / "new")
+    for one in (loaded, hf.BertModel.from_pretrained(tmp_path / "new")):
+        torch.testing.assert_close(one.state_dict(), net.state_dict(), check_device=False)
+
+
 def test_a_graph_sequence_keeps_its_own_layers_when_another_is_built(tmp_path):
     layers = pytest.importorskip("torch_geometric.nn")
     net, inputs = NETWORKS["graph_sequence"]()
