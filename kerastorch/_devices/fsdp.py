@@ -100,28 +100,30 @@ class Sharded(DataParallel):
             self.backward(loss, parameters, others, retain_graph=True)
             return [parameter.grad for parameter in parameters]
 
-    def _votes(self, parameter: nn.Parameter) -> int:
-        """Return 1 if this worker has computed a gradient, and more if all have."""
+    def _has_gradient(self, parameter: nn.Parameter) -> bool:
+        """Return whether this worker has computed a gradient for the parameter."""
         if not shards.is_shard(parameter):
-            return int(parameter.grad is not None)
+            return parameter.grad is not None
         if id(parameter) in self.units.used:
-            return 1
+            return True
         # FSDP fills in zeros. Anything else is from a regularizer, or from an earlier batch.
-        is_filled = parameter.grad is not None and bool(shards.local(parameter.grad).any())
-        return is_filled * self.workers.count
+        return parameter.grad is not None and bool(shards.local(parameter.grad).any())
 
     def _settle(self, parameters: Parameters, earlier: dict[int, Tensor | None]) -> None:
         """Average the plain parameters' gradients, and drop those that no worker has computed."""
-        count, own = self.workers.count, [self._votes(parameter) for parameter in parameters]
+        count, own = self.workers.count, [int(self._has_gradient(one)) for one in parameters]
         votes = self.workers.add(torch.tensor(own, device=self.device)).tolist()
         plain: dict[torch.dtype, Parameters] = {}
         for parameter, workers in zip(parameters, votes, strict=True):
             if not workers:
                 parameter.grad = earlier[id(parameter)]
-            elif shards.is_shard(parameter):
-                self._check_reduced(parameter, workers)
-            else:
+            elif not shards.is_shard(parameter):
                 plain.setdefault(parameter.dtype, []).append(parameter)
+            elif parameter.grad is None:
+                raise RuntimeError(
+                    "FSDP found no tensor in the module's output, and so gathered no gradients. "
+                    "Return tensors, or tuples, lists, dicts or dataclasses of them."
+                )
         for group in plain.values():
             parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in group]
             mean = self.workers.add(torch.cat([one.flatten() for one in parts])) / count
@@ -129,18 +131,6 @@ class Sharded(DataParallel):
                 gradient, before = torch.empty_like(parameter), earlier[id(parameter)]
                 gradient.copy_(part.view(parameter.shape))
                 parameter.grad = gradient if before is None else before.add_(gradient)
-
-    def _check_reduced(self, parameter: nn.Parameter, workers: int) -> None:
-        if parameter.grad is None:
-            raise RuntimeError(
-                "FSDP found no tensor in the module's output, and so gathered no gradients. "
-                "Return tensors, or tuples, lists, dicts or dataclasses of them."
-            )
-        if workers < self.workers.count and not self.units.pads_unused:
-            raise RuntimeError(
-                "Only some workers used one of the sharded parameters, which this release of "
-                "torch cannot average. Upgrade torch, or train without sharding."
-            )
 
 
 @contextmanager

@@ -42,12 +42,13 @@ class Units:
         for part in module.modules():
             if any(map(shards.is_shard, part.parameters(recurse=False))):
                 part.register_load_state_dict_pre_hook(_cut_to_fit)
-        # Else a worker would send fewer gradients than the others, or those of other weights.
-        self.pads_unused = hasattr(self._units[0], "set_reduce_scatter_unused_params")
         self._places: list[list[tuple[nn.Module, str, int]]] = []
         for unit in self._units:
-            if self.pads_unused:
+            # Else a worker would send fewer gradients than the others, or those of other weights.
+            if hasattr(unit, "set_reduce_scatter_unused_params"):
                 unit.set_reduce_scatter_unused_params(True, recurse=False)
+            else:
+                unit.register_forward_hook(self._pad_unused, prepend=True)
             self._places.append(list(_places_in(unit)))
             unit.register_forward_pre_hook(self._enter, prepend=True)
             unit.register_forward_pre_hook(self._watch_copies)
@@ -103,6 +104,19 @@ class Units:
 
     def _note_use(self, key: int, copy: Tensor) -> None:
         self.used.add(key)
+
+    def _pad_unused(self, unit: nn.Module, inputs: Any, output: Any) -> None:
+        """Start each whole copy's gradient at zero, once the backward pass reaches this unit."""
+        places = self._places[self._numbers[id(unit)]]
+        copies = [getattr(owner, name) for owner, name, _ in places]
+
+        def fill(_: Any) -> None:
+            for copy in copies:
+                if copy.requires_grad and copy.grad is None:
+                    copy.grad = torch.zeros_like(copy)
+
+        tensors = [leaf for leaf in leaves(output) if isinstance(leaf, Tensor)]
+        torch.autograd.graph.register_multi_grad_hook(tensors, fill, mode="any")
 
     def _leave(self, unit: nn.Module, inputs: Any, output: Any) -> None:
         if unit is not self._outermost or self._autograd.is_bw:

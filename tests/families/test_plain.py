@@ -51,7 +51,6 @@ def test_a_caller_that_passes_it_has_the_last_word():
 
 
 @pytest.mark.cpu_only
-@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 def test_an_export_has_it_false(tmp_path):
     x = torch.randn(4, 2)
     kt.Model(nn.Sequential(AddsMode(2, 1))).export(tmp_path / "a.pt2", x)

@@ -55,7 +55,6 @@ def test_exported_files_predict_any_batch_size_without_the_class_or_kerastorch(t
         torch.testing.assert_close(onnx, expected)
 
 
-@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # torch 2.9's own loader.
 def test_the_example_may_be_float64_numpy_and_is_not_written_to_the_file(tmp_path):
     model = Model(nn.Linear(3, 2))
     x = torch.randn(4, 3)

@@ -10,7 +10,6 @@ from torch import nn
 from kerastorch import Model
 from kerastorch.preprocessing import Labels, Lookup, Standardize, Text
 
-pytestmark = pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(24, 3)) * [1, 50, 1000] + [0, 1e9, 0]
 PRICES = 50_000 + 3 * X[:, 2]
