@@ -1160,7 +1160,8 @@ class Model:
                 A loader that was made for training is read in the order of its dataset with each
                 row once, even if it shuffles or has a weighted or distributed sampler. A sampler
                 that is a list of indices gives those rows in that order. Any other sampler that
-                picks only some rows must pick them in rising order.
+                picks only some rows must pick them in rising order. A `collate_fn` that is seen to
+                sort its samples is refused, unless the batch also holds the permutation.
             batch_size: The number of rows in a batch. The default is 32, or up to 4,096 for a plain
                 table. Leave it out if `x` yields batches.
             verbose: `"auto"` or 1 shows a progress bar on a terminal or in a notebook, 2 prints one

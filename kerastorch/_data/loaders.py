@@ -101,7 +101,7 @@ class InOrder:
         given = [_maxima(field) for field in zip(*map(leaves, samples), strict=False)]
         batch = self._collate(samples)
         made = [_maxima(one) for one in leaves(batch) if torch.is_tensor(one)]
-        if list(range(len(before))) in map(sorted, made):
+        if any(sorted(one) == list(range(len(before))) for one in made):
             self._trials_left = 0  # The batch has its rows' places, so the order can be undone.
             return batch
         # Two fields of zeros and ones may be each other's permutation by chance.

@@ -36,7 +36,9 @@ class CSVLogger(FileLogger):
             next one makes up for it.
         separator: The character between cells.
         append: Whether to keep all the rows that the file already has. By default, a fit keeps
-            only those from before its `initial_epoch`.
+            only those from before its `initial_epoch`. With `True`, a resume also keeps the rows
+            that other runs have added since. If the backup is at a URL, it recognizes them only
+            where their epochs start again.
         log_freq: `"epoch"`, or how often to also write the running means: a number of steps or an
             `Every`.
 
