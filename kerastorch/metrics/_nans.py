@@ -1,6 +1,6 @@
 """Noticing NaN in an output. A comparison or an argmax would turn it into a plausible label."""
 
-import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ def _without_padding(output: Tensor, target: Tensor, spec: OutputSpec) -> Tensor
             if not (spec.may_ignore if is_labels else output.ndim > 2):
                 return output  # The usual batch has no padding, and costs one operator.
             # The copy keeps what it finds out about the class axis from reaching the loss.
-            scores, target = (spec if spec.kind else copy.copy(spec)).classes(output, target)
+            scores, target = (spec if spec.kind else replace(spec)).classes(output, target)
             kept = spec.kept(target) if is_labels else spec.kept_rows(target)
             return output if kept is None else scores.amax(1).where(kept, 0)
         kept = spec.kept_flags(align(output, target))
