@@ -3,6 +3,9 @@ LOWEST_PYTHON ?= python3.10
 BIN := .venv/bin
 LOWEST := .venv-lowest/bin
 SIDE_BY_SIDE := -j 2 --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync)
+# Importing torch_geometric patches torch. With the files in their own order, no everyday test does
+# that before those of the compiled step, whichever process is quicker.
+TWO_PROCESSES := -n 2 --dist loadfile --no-loadscope-reorder
 
 # The tests start dozens of interpreters, each of which would otherwise compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,7 +17,7 @@ demo: .venv/installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -m "not slow" -n 2 --dist loadfile
+	$(BIN)/python -m pytest -m "not slow" $(TWO_PROCESSES)
 
 test-slow: .venv/installed-dev
 	$(MAKE) $(SIDE_BY_SIDE) test-slow-cpu test-sim-cuda test-sim-mps
@@ -28,7 +31,7 @@ test-sim-cuda test-sim-mps: test-%: .venv/installed-dev
 
 # Every CPU test, on the oldest Python and the oldest dependencies that pyproject.toml allows.
 test-lowest: .venv-lowest/installed
-	$(LOWEST)/python -m pytest -n 2 --dist loadfile -o cache_dir=.pytest_cache/lowest
+	$(LOWEST)/python -m pytest $(TWO_PROCESSES) -o cache_dir=.pytest_cache/lowest
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 from tests import simulator
 from tests.support.buckets import memory_url, s3_server, s3_url  # noqa: F401
+from tests.support.workers import forked_workers  # noqa: F401
 
 # The suite runs one process a core; child processes inherit the limit.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -63,6 +65,10 @@ def pytest_collection_modifyitems(config, items):
     belongs = {item: _belongs(item, config.getoption("device")) for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not belongs[item]])
     items[:] = [item for item in items if belongs[item]]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk every library that the tests have imported.
 
 
 def _belongs(item, asked):

@@ -16,22 +16,11 @@ from torch.nn.utils import prune
 
 import kerastorch as kt
 from kerastorch import _spawning
-from kerastorch._devices import launch, transport
+from kerastorch._devices import transport
 from tests.devices import scenarios
 from tests.devices.test_torchrun import ROOT, assert_same
 
-pytestmark = pytest.mark.cpu_only
-
-
-@pytest.fixture(autouse=True)
-def _quick_start(monkeypatch):
-    """Fork the workers from a server that has imported torch, which takes each one many seconds.
-
-    examples/several_workers.py and the test of the main guard start them as users do.
-    """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "tests.devices.scenarios"])
-    monkeypatch.setattr(launch, "get_context", lambda _: context)
+pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("forked_workers")]
 
 
 def assert_no_worker_is_left(folder):

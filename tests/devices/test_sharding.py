@@ -14,9 +14,8 @@ from kerastorch._saving.decode import Decoder
 from tests.devices import sharded
 from tests.devices.scenarios import data
 from tests.devices.test_torchrun import assert_same, launch, results_of
-from tests.test_spawning import _quick_start  # noqa: F401
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("forked_workers")]
 
 ALIKE = [one.__name__ for one in sharded.ALIKE]
 ALIKE_ON_TWO = [one.__name__ for one in sharded.ALIKE_ON_TWO]

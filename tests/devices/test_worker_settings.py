@@ -13,9 +13,8 @@ import torch
 import kerastorch as kt
 from kerastorch._devices import launch
 from tests.devices import scenarios
-from tests.test_spawning import _quick_start  # noqa: F401
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("forked_workers")]
 
 
 def settings():

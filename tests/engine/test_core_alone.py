@@ -128,6 +128,7 @@ def test_a_type_checker_takes_real_arguments_and_refuses_wrong_ones(tmp_path):
         "kt.Model.load(3)",
     ]
     (tmp_path / "script.py").write_text("\n".join(lines))
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "script.py"]
+    # With an option of its own, this could not share its cache with `make lint`.
+    command = [sys.executable, "-m", "mypy", tmp_path / "script.py"]
     done = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True)
     assert re.findall(r"script.py:(\d+): error", done.stdout) == ["8", "9", "10", "11"], done.stdout

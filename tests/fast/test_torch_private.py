@@ -204,7 +204,9 @@ def test_jit_compile_trains_rightly_without_a_private_name(monkeypatch, module, 
             raise ImportError(name)
         return real(source, scope, local, names, level)
 
-    class Hiding(type(owner := pkgutil.resolve_name(module))):
+    owner = pkgutil.resolve_name(module)
+
+    class Hiding(type(owner)):
         def __getattribute__(self, asked):
             if asked == name and is_ours(sys._getframe(1)):
                 raise AttributeError(name)

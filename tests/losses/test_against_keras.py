@@ -5,6 +5,7 @@ import torch
 import kerastorch as kt
 from tests.support.keras_twin import (
     MARKS,
+    RECENT,
     TARGETS,
     classes_of,
     defaults,
@@ -13,7 +14,7 @@ from tests.support.keras_twin import (
     keras,
 )
 
-pytestmark = MARKS
+pytestmark = [*MARKS, RECENT]
 
 # Each class, with the network's last layer and the kind of target.
 CLASSES = {

@@ -7,6 +7,7 @@ import torch
 import kerastorch as kt
 from tests.support.keras_twin import (
     MARKS,
+    RECENT,
     TARGETS,
     classes_of,
     defaults,
@@ -16,7 +17,7 @@ from tests.support.keras_twin import (
     twins,
 )
 
-pytestmark = MARKS
+pytestmark = [*MARKS, RECENT]
 
 COUNTS = """TruePositives() FalsePositives([0.4,0.6]) TrueNegatives(0.3) FalseNegatives()
     PrecisionAtRecall(0.6) RecallAtPrecision(0.6) SensitivityAtSpecificity(0.7,50)

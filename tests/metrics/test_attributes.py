@@ -168,6 +168,7 @@ class MeanAndLargest(kt.metrics.Mean):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("cls", [Largest, MeanAndLargest])
+@pytest.mark.usefixtures("forked_workers")
 def test_a_state_that_workers_cannot_join_is_refused_before_training(cls):
     model = Holds(Echo(), ["cpu", "cpu"])
     model.compile("sgd", learning_rate=0.1)

@@ -134,7 +134,7 @@ def test_beside_several_quantiles_the_metrics_score_the_median():
     error = sk.mean_absolute_error(y, median)
     pairs = [
         *((one, error) for one in ("mae", kt.metrics.MeanAbsoluteError(name="a"), F.l1_loss)),
-        ("r2", sk.r2_score(y, median)),
+        ("r2", sk.r2_score(y.numpy(), median.numpy())),
         ("huber", F.huber_loss(median, y).item()),
         (sk.median_absolute_error, sk.median_absolute_error(y, median)),
         (

@@ -1,9 +1,7 @@
 """The same lines, run in Keras and here from the same weights."""
 
 import inspect
-import os
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +10,9 @@ import torch
 from torch import nn
 
 import kerastorch as kt
+from tests.support.keras_twin import MARKS, RECENT, keras
 
-os.environ.setdefault("KERAS_BACKEND", "torch")
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    keras = pytest.importorskip("keras")
-
-pytestmark = [
-    pytest.mark.cpu_only,
-    pytest.mark.filterwarnings("ignore::DeprecationWarning:keras"),
-]
+pytestmark = [*MARKS, RECENT]
 PAGE = Path(__file__).parents[2] / "docs" / "coming-from-keras.md"
 
 

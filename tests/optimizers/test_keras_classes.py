@@ -1,7 +1,6 @@
 """Models compiled with Keras's classes: in files, on devices and workers, and compiled."""
 
 import copy
-import multiprocessing
 import pickle
 import warnings
 
@@ -12,7 +11,6 @@ from sklearn.base import clone
 from torch import nn
 
 import kerastorch as kt
-from kerastorch._devices import launch
 from kerastorch._model import _learner
 from kerastorch.callbacks import BackupAndRestore
 from kerastorch.optimizers import schedules
@@ -103,10 +101,8 @@ def test_an_update_that_overflows_decays_nothing():
 
 
 @pytest.mark.cpu_only
-def test_two_workers_train_as_one_process_does(monkeypatch):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "tests.devices.scenarios"])
-    monkeypatch.setattr(launch, "get_context", lambda _: context)
+@pytest.mark.usefixtures("forked_workers")
+def test_two_workers_train_as_one_process_does():
     module, data = mlp(), table()
     one, two = (fitted(full_model(module, device=on), data) for on in ("cpu", ["cpu", "cpu"]))
     assert_same_weights(two.module, one.module)

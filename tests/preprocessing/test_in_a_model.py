@@ -593,6 +593,7 @@ def test_a_model_with_preprocessors_resumes_to_the_same_bits(tmp_path):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.usefixtures("forked_workers")
 def test_two_workers_give_the_result_of_one():
     one = fit(shop(), *SHOP, epochs=2, validation_split=0.25)
     two = fit(shop(device=["cpu", "cpu"]), *SHOP, epochs=2, validation_split=0.25)

@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 from torch import nn
 
 import kerastorch as kt
@@ -17,6 +18,10 @@ with warnings.catch_warnings():
     keras = pytest.importorskip("keras")
 
 MARKS = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")]
+RECENT = pytest.mark.skipif(
+    Version(keras.__version__) < Version("3.16"),
+    reason="our classes follow Keras 3.16, and earlier releases differ from it",
+)
 ROWS = 48
 
 

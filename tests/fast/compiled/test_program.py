@@ -209,6 +209,16 @@ def test_on_several_threads_an_index_is_checked_before_compiled_code_uses_it(mon
         model.fit(x, y, 8, verbose=0)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("_two_threads")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_so_it_is_once_torch_geometric_has_replaced_index_select(monkeypatch):
+    pytest.importorskip("torch_geometric")
+    test_on_several_threads_an_index_is_checked_before_compiled_code_uses_it(
+        monkeypatch, "index_select"
+    )
+
+
 @pytest.mark.usefixtures("_two_threads")
 def test_the_labels_of_a_named_loss_are_not_checked_twice(monkeypatch):
     compilations = Compilations(monkeypatch)
