@@ -1,38 +1,49 @@
-"""Time one GridSearchCV: stacked, one fit after another, and with skorch.
+"""Time searches inside `train_together`, outside it, and with skorch.
 
-Digits, 12 candidates, 5 folds, 30 epochs, batch size 32, the same network, Adam and cross-entropy,
-on the CPU. Each search is a new process, and they take turns. The time is that of `fit`, with its
-warm-up and the refit, but not the script's imports. The rest is left at the defaults, except that
-skorch is told to be silent, to shuffle and to train on all rows, so that all make the same updates.
+    python benchmarks/grid_search.py                # Both parts: about four minutes.
+    python benchmarks/grid_search.py grid --no-skorch
+
+"grid" is a GridSearchCV over 3 widths and 4 rates with 5 folds, on a network with two hidden
+layers, with Adam, cross-entropy and batches of 32. "tabular" cross-validates a TabularRegressor,
+which does not gain from stacking. The ways take turns, after a short round that is thrown away, so
+the worker processes are warm. A search's time includes its refit. skorch is told to be silent, to
+shuffle and to train on all rows, so that all make the same updates.
 """
 
 import argparse
 import contextlib
-import subprocess
-import sys
+import statistics
 import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from loop import ratio
+from sklearn.datasets import make_classification, make_friedman1
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from torch import nn
+
+from kerastorch.sklearn import TabularRegressor, TorchClassifier, train_together
 
 SHARED = {"batch_size": 32, "device": "cpu"}
-WIDTHS, RATES = [32, 64, 128], [1e-3, 3e-3, 1e-2, 3e-2]
-WAYS = ["together", "one by one", "skorch", "skorch, n_jobs=2"]
+WIDTHS, RATES = [24, 48, 96], [5e-4, 2e-3, 5e-3, 2e-2]
+X, Y = make_classification(2000, 30, n_informative=12, n_classes=6, random_state=0)
+Way = Callable[[bool], float]  # It is told whether only to warm up, and returns a score.
 
 
-def search(way, epochs):
-    import torch
-    from sklearn.datasets import load_digits
-    from sklearn.model_selection import GridSearchCV
-    from torch import nn
+class Net(nn.Module):
+    def __init__(self, width: int = 48) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(30, width), nn.Linear(width, 32)
+        self.last = nn.Linear(32, 6)
 
-    class Net(nn.Module):
-        def __init__(self, width=64):
-            super().__init__()
-            self.hidden, self.last = nn.Linear(64, width), nn.Linear(width, 10)
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.last(self.second(self.first(x).relu()).relu())
 
-        def forward(self, x):
-            return self.last(self.hidden(x).relu())
 
-    block = contextlib.nullcontext()
-    if way.startswith("skorch"):
+def search(kind: str, n_jobs: int | None, epochs: int, warms_up: bool) -> float:
+    epochs = 1 if warms_up else epochs
+    if kind == "skorch":
         from skorch import NeuralNetClassifier
 
         estimator = NeuralNetClassifier(
@@ -45,40 +56,57 @@ def search(way, epochs):
             iterator_train__shuffle=True,
             **SHARED,
         )
-        rate = "lr"
     else:
-        from kerastorch.sklearn import TorchClassifier, train_together
-
-        estimator, rate = TorchClassifier(Net, epochs=epochs, **SHARED), "learning_rate"
-        block = train_together() if way == "together" else block
-    X, y = load_digits(return_X_y=True)
-    grid, jobs = {"module__width": WIDTHS, rate: RATES}, 2 if "n_jobs" in way else None
-    found = GridSearchCV(estimator, grid, scoring="accuracy", n_jobs=jobs, error_score="raise")
-    start = time.perf_counter()
-    with block:
-        found.fit((X / 16).astype("float32"), y)
-    print(time.perf_counter() - start, found.best_score_)
+        estimator = TorchClassifier(Net, epochs=epochs, **SHARED)
+    grid = {"module__width": WIDTHS, "lr" if kind == "skorch" else "learning_rate": RATES}
+    found = GridSearchCV(estimator, grid, scoring="accuracy", n_jobs=n_jobs, error_score="raise")
+    with train_together() if kind == "together" else contextlib.nullcontext():
+        return found.fit(X.astype("float32"), Y).best_score_
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def cross_validate_table(together: bool, warms_up: bool) -> float:
+    x, y = make_friedman1(200 if warms_up else 1200, 12, noise=1, random_state=0)
+    with train_together() if together else contextlib.nullcontext():
+        return cross_val_score(TabularRegressor(random_state=0, device="cpu"), x, y).mean()
+
+
+def race(ways: dict[str, Way], rounds: int) -> None:
+    """Print how long each way takes, against the first."""
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    scores = {name: way(True) for name, way in ways.items()}
+    for number in range(rounds):
+        for name in list(ways)[:: -1 if number % 2 else 1]:
+            start = time.perf_counter()
+            scores[name] = ways[name](False)
+            seconds[name].append(time.perf_counter() - start)
+    first = next(iter(ways))
+    print(f"{'':30}{'Seconds':>8}{'Score':>7}  Times as long as the first")
+    for name, times in seconds.items():
+        against = "" if name == first else ratio(times, seconds[first])
+        print(f"{name:30}{statistics.median(times):8.1f}{scores[name]:7.3f}  {against}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("part", nargs="?", choices=["grid", "tabular"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=30)
-    parser.add_argument("--only", choices=WAYS, help="run one search in this process")
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--no-skorch", action="store_true")
     arguments = parser.parse_args()
-    if arguments.only:
-        return search(arguments.only, arguments.epochs)
-    seconds = {way: [] for way in WAYS}
-    for _ in range(arguments.rounds):
-        for way, times in seconds.items():
-            printed = subprocess.check_output([sys.executable, *sys.argv, "--only", way])
-            took, accuracy = map(float, printed.split())
-            times.append(took)
-            print(f"{way:18} {took:6.1f} s, best accuracy {accuracy:.3f}", flush=True)
-    from loop import ratio  # It imports torch and kerastorch, which each search does for itself.
-
-    for way in WAYS[1:]:
-        print(f"{way} takes {ratio(seconds[way], seconds['together'])} the time of together")
+    if arguments.part != "tabular":
+        ways = {
+            "train_together, n_jobs=2": ("together", 2),
+            "One by one, n_jobs=2": ("ours", 2),
+            "train_together": ("together", None),
+            "One by one": ("ours", None),
+        }
+        if not arguments.no_skorch:
+            ways |= {"skorch, n_jobs=2": ("skorch", 2), "skorch": ("skorch", None)}
+        calls = {name: partial(search, *way, arguments.epochs) for name, way in ways.items()}
+        race(calls, arguments.rounds)
+    if arguments.part != "grid":
+        inside, outside = (partial(cross_validate_table, flag) for flag in (True, False))
+        race({"Tabular, in train_together": inside, "Tabular, outside": outside}, arguments.rounds)
 
 
 if __name__ == "__main__":
