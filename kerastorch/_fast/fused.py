@@ -137,6 +137,16 @@ def _run_kernel(
     torch.autograd.graph.increment_version(parameters)
 
 
+def adam_on_rows(group: Group, weights: Tensor, columns: dict[str, Tensor]) -> None:
+    """Update the rows of stacked fits that have the same settings and the same count of steps."""
+    kernel = torch_private.fused_kernel("adamw" if group["decoupled_weight_decay"] else "adam")
+    _run_kernel(kernel, group, [weights], {key: [one] for key, one in columns.items()}, [])
+
+
+def has_adam_kernel(weights: Tensor) -> bool:
+    return weights.is_cpu and is_fusable(weights) and _WORKS["adam"]() and _WORKS["adamw"]()
+
+
 def _follows_formula(name: str) -> bool:
     """Take the second step of one weight, with a different value for every setting."""
     group = {"lr": 0.1, "weight_decay": 0.2, "momentum": 0.3, "dampening": 0.4, "eps": 0.05}

@@ -11,8 +11,9 @@ from torch import nn
 import kerastorch as kt
 from kerastorch._fast.stacked.stack import Stack
 from kerastorch.callbacks import Callback, TerminateOnNaN
-from kerastorch.sklearn import TorchClassifier, train_together
+from kerastorch.sklearn import TorchClassifier
 from tests.fast.compiled.compiling import Compilations, Net, data
+from tests.support.stacking import always_together
 
 X, Y = data()
 
@@ -79,7 +80,7 @@ def test_each_fit_of_a_stack_shows_its_own_outputs(monkeypatch):
     monkeypatch.setattr(Stack, "run", lambda stack: stacks.append(run(stack)))
     options = {"epochs": 1, "batch_size": 8, "shuffle": False, "callbacks": [Witness()]}
     fits = [TorchClassifier(nn.Linear(4, 3), random_state=seed, **options).fit for seed in (0, 1)]
-    with train_together():
+    with always_together():
         Parallel()(delayed(one)(X.numpy(), Y.numpy()) for one in fits)
     assert stacks
 

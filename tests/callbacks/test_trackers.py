@@ -26,9 +26,10 @@ from kerastorch.callbacks import (
 )
 from kerastorch.exceptions import TrackerWarning
 from kerastorch.optimizers.schedules import CosineDecay
-from kerastorch.sklearn import TorchClassifier, train_together
+from kerastorch.sklearn import TorchClassifier
 from tests.engine.test_steps import by_steps, scores
 from tests.support.jobs import AtBatch, X, Y, build, weights
+from tests.support.stacking import always_together
 
 
 class Recorder(Logger):
@@ -299,7 +300,7 @@ class TestWandB:
 
     def test_fits_that_train_together_get_a_run_each_and_lose_no_row(self, ask, tmp_path):
         loggers = [WandB(dir=str(tmp_path)), CSVLogger(tmp_path / "log.csv")]
-        with train_together():
+        with always_together():
             estimator = TorchClassifier(callbacks=loggers, epochs=2)
             cross_val_score(estimator, X.numpy(), Y.numpy(), cv=2, error_score="raise")
         files = tmp_path.glob("wandb/offline-run-*/*.wandb")

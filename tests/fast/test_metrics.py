@@ -8,9 +8,10 @@ from sklearn.base import clone
 
 import kerastorch as kt
 from kerastorch import metrics as ours
-from kerastorch.sklearn import TorchRegressor, train_together
+from kerastorch.sklearn import TorchRegressor
 from tests.fast.compiled.compiling import Compilations
 from tests.support.plain import compiled, mlp
+from tests.support.stacking import always_together
 
 
 def of_classes():
@@ -60,7 +61,7 @@ def test_r2_in_a_stack_of_fits_is_that_of_each_fit_by_itself():
         )
         for seed in (0, 1)
     ]
-    with train_together():
+    with always_together():
         together = Parallel()(delayed(clone(one).fit)(x, x[:, 0] + 3) for one in fits)
     for one, stacked in zip(fits, together, strict=True):
         expected = one.fit(x, x[:, 0] + 3).history_

@@ -19,8 +19,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from kerastorch.callbacks import BackupAndRestore, Callback, CSVLogger, EarlyStopping, TimeLimit
-from kerastorch.sklearn import TabularClassifier, TorchClassifier, TorchRegressor, train_together
+from kerastorch.sklearn import TabularClassifier, TorchClassifier, TorchRegressor
 from tests.sklearn.networks import Net, blobs
+from tests.support.stacking import always_together
 
 X, Y = blobs(rows=30)
 ONE_SPLIT = ShuffleSplit(1, test_size=0.3, random_state=0)
@@ -160,7 +161,7 @@ def test_folds_of_a_dataset_with_equal_targets_back_up_apart():
 
 
 def test_fits_that_train_together_back_up_apart():
-    with train_together():
+    with always_together():
         together = scores(GRIDS["rate"], backing_up(), cv=2)
     assert_allclose(together, scores(GRIDS["rate"], [], cv=2), rtol=1e-4)
 

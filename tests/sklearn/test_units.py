@@ -17,11 +17,11 @@ from kerastorch.sklearn import (
     TabularRegressor,
     TorchClassifier,
     TorchRegressor,
-    train_together,
 )
 from tests.saving.test_export_whole import run
 from tests.sklearn.networks import Constant, Net, blobs
 from tests.sklearn.parts import linear
+from tests.support.stacking import always_together
 
 X, IDS = blobs(rows=60)
 NAMES = np.array(["cat", "dog", "eel"])[IDS]
@@ -244,7 +244,7 @@ def test_each_stacked_fold_scales_by_its_own_training_rows(loss):
     regressor, folds = TorchRegressor(linear, loss=loss, **SOON).set_params(epochs=2), KFold(3)
     y = PRICES * np.repeat([1, 2, 5], 20)
     single = cross_validate(regressor, X, y, cv=folds, return_estimator=True)
-    with train_together():  # It warns of any fit that it could not stack.
+    with always_together():  # It warns of any fit that it could not stack.
         stacked = cross_validate(regressor, X, y, cv=folds, return_estimator=True)
     for (rows, _), one, other in zip(
         folds.split(X), single["estimator"], stacked["estimator"], strict=True

@@ -29,8 +29,11 @@ from kerastorch.optimizers._scheduling import note_step
 
 _ROUND_BYTES = 2**22  # Of a fit's batches, handed in at a time.
 _ROUND_BATCHES = 256  # Alone too, so that Ctrl-C is soon noticed.
-# What one fit's step may touch. Past this the time is arithmetic, which stacking does not save.
-_MOST_STEP_BYTES = {"cpu": 2**23}
+# The costs of stacking, in units of a plain step's overhead, which is all that it saves.
+_STACK_COST = 3.5  # Of a stacked step, for all its fits.
+_ROUND_COST = 2.5  # For each fit, of waiting for the others and copying its tensors in and out.
+# A step that touches so many bytes loses 1, as batched arithmetic is slower and leaves the cache.
+_MOST_STEP_BYTES = {"cpu": 2**21}
 _STACK_BYTES = {"cpu": 2**25}  # A larger stack falls out of the cache.
 _UPDATE_SETTINGS = ("optimizer", "scheduler", "scheduler_interval", "global_clipnorm", "clipvalue")
 
@@ -44,6 +47,8 @@ class Member:
         self._facts: Hashable = None  # What `survey` gave for the latest trial batch.
         self._fixed: Hashable = None  # What else is alike for as long as those hold.
         self._refusal: str | None = None
+        self._is_alone = False  # It could stack, but would be no faster.
+        self._longest_round = 1  # It stays 1 if a callback has a batch hook.
         self._step_bytes = self._batch_bytes = self.memory = 0
         self._likeness: Hashable = None
         self._guard = Guard()
@@ -56,17 +61,18 @@ class Member:
         self._unstacked.load_state_dict(state)
 
     def run(self, batches: Iterator[Batch], count: int) -> int:
-        done = 0
+        done, self._longest_round = 0, max(self._longest_round, count)
         while done < count and (more := self._run_some(batches, count - done)):
             done += more
         return done
 
     def _run_some(self, batches: Iterator[Batch], count: int) -> int:
         self._task.check()
-        if self._refusal is not None:
+        if self._is_alone or self._refusal is not None:
             done = self._unstacked.run(batches, min(count, _ROUND_BATCHES))
             # Afterwards: a fault in the module stops the stack too, and should show as itself.
-            self._task.pool.refusals[self._refusal] = None
+            if self._refusal is not None:
+                self._task.pool.refusals[self._refusal] = None
             return done
         try:
             facts, slots = survey(self._step)
@@ -100,6 +106,9 @@ class Member:
         weights = _bytes(step.updater.parameters(step.updater.names))
         self._step_bytes, steps = 5 * weights + 2 * _bytes(saved), step.learner.run.cursor.steps
         self.memory = 2 * self._step_bytes + 2 * self._batch_bytes * (steps or 1)
+        if self._saving() <= 0:
+            self._is_alone = True
+            return 1
         try:
             self._fixed, self._facts = self._what_is_fixed(batch, before), before[0]
             self._guard = Guard()
@@ -140,8 +149,6 @@ class Member:
             )
         if step.casts is not None and step.casts.layers:
             raise Refusal("a layer that needs floats is given integers. Pass them as floats.")
-        if self._step_bytes > _MOST_STEP_BYTES.get(step.strategy.device.type, 2**28):
-            raise Refusal("their steps are large enough that stacking would not make them faster.")
         parameters = step.updater.parameters(step.updater.names)
         if any(p.requires_grad and p.numel() and p.grad is None for p in parameters):
             raise Refusal("a parameter that is trained does not reach the loss.")
@@ -161,6 +168,14 @@ class Member:
         return describe(
             [settings, metrics, specs, shapes, batch.size, step.options.keeps_outputs], known
         )
+
+    def _saving(self) -> float:
+        """Estimate how much of a plain step's overhead this fit would save in a stack.
+
+        The choice goes by sizes and never by the clock, so that searches repeat.
+        """
+        most = _MOST_STEP_BYTES.get(self._step.strategy.device.type, 2**28)
+        return 1 - self._step_bytes / most - _ROUND_COST / self._longest_round
 
     def _run_stacked(self, batches: list[Batch], slots: list[Slot]) -> int:
         """Have the batches trained on in a stack, and return how many were."""
@@ -198,8 +213,12 @@ class Member:
             room = _STACK_BYTES.get(lead._step.strategy.device.type, self._task.pool.memory)
             stacks = -(-len(members) * lead._step_bytes // room)
             for first in range(stacks):
-                if len(chosen := members[first::stacks]) > 1:
+                chosen = members[first::stacks]
+                if len(chosen) * lead._saving() > _STACK_COST:
                     _train(chosen)
+                else:
+                    for member in chosen:
+                        member._is_alone = True
 
 
 def _train(members: list[Member]) -> None:

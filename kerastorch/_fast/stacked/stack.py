@@ -7,6 +7,7 @@ an ordinary one, whatever its callbacks do, and after an error each can go on al
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -19,9 +20,10 @@ from kerastorch._devices.transfer import send
 from kerastorch._engine.protocols import Checks
 from kerastorch._engine.step import Step
 from kerastorch._engine.target_units import TargetUnits
+from kerastorch._fast import fused
 from kerastorch._fast.compiled.compiler import Output, Refusal
 from kerastorch._fast.compiled.notes import Note, RecordingTracker
-from kerastorch._fast.compiled.updates import UpdatePlan, clip, hyperparameters, update
+from kerastorch._fast.compiled.updates import AdamRule, UpdatePlan, clip, hyperparameters, update
 from kerastorch._fast.stacked.guard import Guard, hiding_progress
 from kerastorch._fast.stacked.likeness import HELD_ELSEWHERE, Slot
 from kerastorch._fast.stacked.totals import notes_of_each
@@ -29,6 +31,7 @@ from kerastorch.losses._loss import ClassLoss
 
 # A dead unit's momentum fades into subnormal numbers, on which many CPUs are slow, and stays there.
 _FADED = 1e-30
+Held = dict[tuple[int, str], Tensor]  # By group and key of state, or by the slot of any other.
 
 
 @dataclass(eq=False)
@@ -93,6 +96,10 @@ class Stack:
         self._wide = torch.float64 if has_float64 else torch.float32
         self._numbers = [hyperparameters(share.updater, share.plan) for share in shares]
         self._table: Tensor | None = None
+        self._is_fused = type(lead.plan.rules[0]) is AdamRule and all(
+            map(fused.has_adam_kernel, self._scratch)
+        )
+        self._trained = self._trained_in(self._rows)
         self._scheduled = {row for row, share in enumerate(shares) if share.is_scheduled}
         self._spells: list[_Spell] = []
 
@@ -127,20 +134,18 @@ class Stack:
 
     def _take(self, index: int, rows: list[int]) -> None:
         shares, held = [self._shares[row] for row in rows], self._rows
-        weights = held[0, "weights"]
-        if self._table is None:
-            self._table = send(torch.tensor(self._numbers, dtype=weights.dtype), weights.device)
-        numbers, picked = self._table, None
+        trained, picked = self._trained, None
         if len(rows) < len(self._shares):
-            picked = send(torch.tensor(rows), weights.device)
-            held, numbers = {key: one[picked] for key, one in held.items()}, numbers[picked]
+            picked = send(torch.tensor(rows), held[0, "weights"].device)
+            held = {key: one[picked] for key, one in held.items()}
+            trained = self._trained_in(held)
         # A forward pass that fails half way must not have moved BatchNorm's statistics.
         changed = {key: one.clone() for key, one in held.items() if key[1] == "other"}
         columns = zip(*(share.tensors[index] for share in shares), strict=True)
         data = [torch.stack(column) for column in columns]
         example = shares[0].batches[index]
-        notes, outputs, gradients = self._forward(held | changed, example, data)
-        norms = self._update(held, numbers, gradients)
+        notes, outputs, gradients = self._forward(trained, changed, example, data)
+        norms = self._update(held, rows, picked, gradients)
         if picked is None:
             self._rows |= changed
         else:
@@ -155,15 +160,19 @@ class Stack:
             if row in self._scheduled:
                 self._move_schedule(row, None if norms is None else norms[place, 0])
 
-    def _forward(
-        self, held: dict[tuple[int, str], Tensor], example: Batch, data: list[Tensor]
-    ) -> tuple[list[Note], Sequence[Tensor], Sequence[Tensor]]:
+    def _trained_in(self, held: Held) -> list[Tensor]:
+        """Return each parameter of all fits, as a leaf that shares the memory of its group."""
         lead = self._lead
-        trained = [
-            _shaped(part, lead.live[place]).requires_grad_()
+        return [
+            _shaped(part, lead.live[place]).detach().requires_grad_()
             for index, places in enumerate(lead.plan.places)
             for place, part in zip(places, self._split(held[index, "weights"], places), strict=True)
         ]
+
+    def _forward(
+        self, trained: list[Tensor], held: Held, example: Batch, data: list[Tensor]
+    ) -> tuple[list[Note], Sequence[Tensor], Sequence[Tensor]]:
+        lead = self._lead
         others = [_shaped(held[place, "other"], lead.live[place]) for place in self._others]
         notes: list[Note] = []
 
@@ -220,10 +229,10 @@ class Stack:
         return rows.split_with_sizes([self._lead.live[place].numel() for place in places], 1)
 
     def _update(
-        self, held: dict[tuple[int, str], Tensor], numbers: Tensor, gradients: Sequence[Tensor]
+        self, held: Held, rows: list[int], picked: Tensor | None, gradients: Sequence[Tensor]
     ) -> Tensor | None:
         """Return each fit's gradient norm, where clipping has needed it."""
-        plan, remaining, count = self._lead.plan, iter(gradients), len(numbers)
+        plan, remaining, count = self._lead.plan, iter(gradients), len(rows)
         groups = []
         for index, (places, rule) in enumerate(zip(plan.places, plan.rules, strict=True)):
             joined = self._scratch[index][:count]
@@ -231,10 +240,36 @@ class Stack:
             groups.append(
                 [(held[index, "weights"], joined, {k: held[index, k] for k in rule.keys})]
             )
-        columns, joined_all = numbers.split(1, 1), [rows[0][1] for rows in groups]
+        needs_numbers = plan.clips_norm or plan.clips_value or not self._is_fused
+        columns = self._columns(picked) if needs_numbers else ()
+        joined_all = [group[0][1] for group in groups]
         norms = clip(plan, columns, joined_all, lambda one: one.sum(1, keepdim=True))
-        update(plan, columns, groups, self._wide)
+        if self._is_fused:
+            for index, (row,) in zip(plan.groups, groups, strict=True):
+                self._update_fused(index, rows, *row)
+        else:
+            update(plan, columns, groups, self._wide)
         return norms
+
+    def _columns(self, picked: Tensor | None) -> Sequence[Tensor]:
+        """Return each hyperparameter, with a row for each fit."""
+        if self._table is None:
+            weights = self._rows[0, "weights"]
+            self._table = send(torch.tensor(self._numbers, dtype=weights.dtype), weights.device)
+        return (self._table if picked is None else self._table[picked]).split(1, 1)
+
+    def _update_fused(
+        self, group: int, rows: list[int], weights: Tensor, grad: Tensor, state: dict[str, Tensor]
+    ) -> None:
+        """Adam's formula is thirty operators. The kernel takes the folds of a candidate at once."""
+        steps, first = state["step"].add_(1), 0
+        for _, alike in groupby(zip(steps.tolist(), (self._numbers[r] for r in rows), strict=True)):
+            span = slice(first, first + len(list(alike)))
+            columns = {key: one[span] for key, one in state.items()}
+            columns |= {"grad": grad[span], "step": steps[first]}
+            settings = self._shares[rows[first]].optimizer.param_groups[group]
+            fused.adam_on_rows(settings, weights[span], columns)
+            first = span.stop
 
     def _move_schedule(self, row: int, norm: Tensor | None) -> None:
         share = self._shares[row]

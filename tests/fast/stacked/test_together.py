@@ -27,13 +27,14 @@ from torch import nn
 import kerastorch as kt
 from kerastorch._fast.stacked.stack import Stack
 from kerastorch.sklearn import TabularClassifier, TorchClassifier, TorchRegressor, train_together
+from tests.support.stacking import low_costs
 
 X, Y = make_classification(62, 5, n_informative=4, n_redundant=0, n_classes=3, random_state=0)
 CLOSE = {"rtol": 2e-3, "atol": 2e-5}
 
 
 @pytest.fixture(autouse=True)
-def stacks(monkeypatch):
+def stacks(monkeypatch, request):
     """How many fits each stack held. No test may leave a thread behind."""
     sizes, run, before = [], Stack.run, set(threading.enumerate())
 
@@ -42,8 +43,14 @@ def stacks(monkeypatch):
         sizes.append(len(stack._shares))
 
     monkeypatch.setattr(Stack, "run", counted)
-    yield sizes
+    with contextlib.nullcontext() if "real_costs" in request.fixturenames else low_costs():
+        yield sizes
     assert set(threading.enumerate()) <= before
+
+
+@pytest.fixture
+def real_costs():
+    """Leave it to the package's own estimate whether a stack pays."""
 
 
 def small(module=None, cls=TorchClassifier, **params):
@@ -141,6 +148,33 @@ def test_fits_that_differ_stack_and_each_comes_out_as_alone(name, stacks):
     assert max(stacks) == len(VARIED[name])
 
 
+@pytest.mark.parametrize(
+    ("estimators", "largest"),
+    [
+        ([small(batch_size=2, epochs=1)] * 5, 5),
+        ([small(batch_size=2, epochs=1)] * 3, 0),
+        ([small(batch_size=32)] * 5, 0),
+        ([small(batch_size=2, epochs=1, callbacks=[kt.callbacks.WeightAveraging()])] * 5, 0),
+        pytest.param(
+            [small(batch_size=2, epochs=1, module__width=20_000, module__depth=1, optimizer="sgd")]
+            * 5,
+            0,
+            marks=pytest.mark.cpu_only,
+        ),
+    ],
+    ids=["enough", "too few", "short epochs", "a batch hook", "large steps"],
+)
+@pytest.mark.usefixtures("real_costs")
+def test_fits_stack_only_where_that_is_faster(estimators, largest, stacks):
+    assert_as_alone(estimators)
+    assert max(stacks, default=0) == largest
+
+
+def test_fits_with_equal_settings_and_unequal_counts_of_steps_get_their_own_bias_correction(stacks):
+    assert_as_alone([small(batch_size=3, learning_rate=0.05)] * 3)
+    assert max(stacks) == 3
+
+
 IDS = np.arange(len(Y) * 2).reshape(-1, 2) % 5
 
 
@@ -207,7 +241,7 @@ def test_a_grid_search_over_a_pipeline_gives_the_same_scores(stacks):
     search = GridSearchCV(pipeline, grid, cv=3, scoring="neg_log_loss")
     alone = clone(search).fit(X, Y)
     with train_together():
-        search.set_params(n_jobs=2).fit(X, Y)
+        search.fit(X, Y)
     assert set(stacks) == {6}
     scores = [one.cv_results_["mean_test_score"] for one in (search, alone)]
     np.testing.assert_allclose(*scores, **CLOSE)
