@@ -58,7 +58,7 @@ def with_channels_last(module: nn.Module, forward: Callable[..., Result]) -> Cal
         return forward
 
     def call(*args: Any) -> Result:
-        if torch.compiler.is_compiling():  # The compiler picks layouts itself.
+        if torch.compiler.is_compiling():  # Compiled code has its own way to do this.
             return forward(*args)
         with _ChannelsLast():
             return forward(*args)
@@ -88,8 +88,9 @@ class _ChannelsLast(TorchFunctionMode):
 
         tensors = list(_tensors([*args, *kwargs.values()]))
         ours = [tensor for tensor in tensors if id(tensor) in self._ours]
-        starts = func is torch.conv2d and len(args) > 1 and _gains(args[0], args[1])
-        starts = starts and _is_safe(args[1], args[3] if len(args) > 3 else kwargs.get("stride", 1))
+        starts = func is torch.conv2d and len(args) > 1 and _may_start(args[0], args[1])
+        stride = args[3] if len(args) > 3 else kwargs.get("stride", 1)
+        starts = starts and suits_channels_last(args[0], args[1], stride)
         if (
             not (starts or (ours and func in _INDIFFERENT))
             or "out" in kwargs
@@ -100,7 +101,7 @@ class _ChannelsLast(TorchFunctionMode):
             return func(*args, **kwargs)
 
         if starts:
-            args = (_channels_last(args[0]), *args[1:])
+            args = (as_channels_last(args[0]), *args[1:])
         with torch_private.saving_aliases():
             result = func(*args, **kwargs)
         for tensor in _tensors([result]):
@@ -134,6 +135,10 @@ def _is_standard(tensor: Tensor) -> bool:
         return False
     if tensor.is_nested or torch.func.debug_unwrap(tensor) is not tensor:  # As under a vmap.
         return False
+    return has_standard_strides(tensor)
+
+
+def has_standard_strides(tensor: Tensor) -> bool:
     # With one channel or one pixel, a tensor is contiguous either way, but torch tells them apart.
     return tensor.is_contiguous() and (
         tensor.ndim != 4
@@ -141,24 +146,28 @@ def _is_standard(tensor: Tensor) -> bool:
     )
 
 
-def _channels_last(images: Tensor) -> Tensor:
+def as_channels_last(images: Tensor) -> Tensor:
     if images.size(1) == 1:  # The memory is the same either way, so a view will do.
         return images.squeeze(1).unsqueeze(3).permute(0, 3, 1, 2)
     return images.to(memory_format=torch.channels_last)
 
 
-def _gains(images: Tensor, weight: Tensor) -> bool:
-    """Say whether channels-last saves more on the images than reordering the weight costs."""
+def _may_start(images: Tensor, weight: Tensor) -> bool:
     if images.is_nested or images.ndim != 4 or not images.is_cpu or images.dtype != torch.float32:
         return False
-    outputs = images.numel() // max(images.size(1), 1) * weight.size(0)
-    return outputs >= weight.numel() and not torch_private.has_gradient_hooks(weight)
+    return not torch_private.has_gradient_hooks(weight)
 
 
-def _is_safe(weight: Tensor, stride: Any) -> bool:
+def suits_channels_last(images: Tensor, weight: Tensor, stride: Any) -> bool:
+    """Say whether it is safe, and saves more on the images than reordering the weight costs."""
+    if is_narrow(weight) and max(stride if isinstance(stride, tuple | list) else [stride]) > 1:
+        return False
+    return images.numel() // max(images.size(1), 1) * weight.size(0) >= weight.numel()
+
+
+def is_narrow(weight: Tensor) -> bool:
     """With fewer channels than a vector holds, oneDNN's strided 1x1 kernel corrupts the heap."""
-    is_strided = max(stride if isinstance(stride, tuple | list) else [stride]) > 1
-    return not (is_strided and weight.shape[2:] == (1, 1) and weight.size(1) < 16)
+    return weight.shape[2:] == (1, 1) and weight.size(1) < 16
 
 
 def _hides_calls(module: nn.Module) -> bool:

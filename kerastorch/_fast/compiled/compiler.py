@@ -8,6 +8,7 @@ import contextlib
 import copy
 import logging
 import random
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,8 @@ from torch.fx import GraphModule
 from kerastorch._base.tree import leaves
 from kerastorch._base.undo import refill
 from kerastorch._fast import torch_private
+from kerastorch._fast.channels_last import is_narrow
+from kerastorch._fast.compiled.formulas import with_formulas
 from kerastorch._fast.compiled.indices import check_indices
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]  # May empty the list that it is given.
@@ -30,6 +33,8 @@ IN_PIECES = "module.compile() can still compile it in pieces."
 # By default Dynamo saves time by not noticing some changes, and swaps NumPy for torch.
 _STRICT_DYNAMO = {
     "skip_nnmodule_hook_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_guards_on_constant_func_defaults": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
     "specialize_float": True,
@@ -84,11 +89,11 @@ class Capturer:
     """Finds the graph that a pure function stands for just now. It never runs either one.
 
     Dynamo records every Python value that shaped a graph, and checks them all before reusing it.
+    It finds them by way of the arguments, so a graph also serves another model that is alike.
     """
 
     def __init__(self) -> None:
-        # Dynamo keeps its graphs on the code object. Our own copy keeps them apart from those of
-        # other models, and frees them with this one.
+        # Dynamo keeps its graphs on the code object. Our own copy frees them with this object.
         entry = types.FunctionType(_entry.__code__.replace(), globals())
         latest: list[tuple[GraphModule, tuple[Tensor, ...]]] = []
         scratch_ids: set[int] = set()
@@ -112,11 +117,13 @@ class Capturer:
             self._capture = torch.compile(entry, backend=backend, fullgraph=True, dynamic=False)
             self._look_up = torch._dynamo.run(entry)
         self._latest, self._scratch_ids, self._label_ids = latest, scratch_ids, label_ids
+        self._lock = threading.RLock()  # Of those three, since fits on several threads share them.
 
     def look_up(self, function: Callable[..., Any], arguments: Any) -> Captured | None:
         """Return an earlier capture, if one still holds."""
-        result = self._look_up(function, arguments)
-        return None if result is None else Captured(*self._latest.pop(), result)
+        with self._lock:
+            result = self._look_up(function, arguments)
+            return None if result is None else Captured(*self._latest.pop(), result)
 
     def capture(
         self,
@@ -125,20 +132,22 @@ class Capturer:
         scratch: Sequence[object] = (),
         labels: Sequence[Tensor] = (),
     ) -> Captured:
-        """Capture anew. The function may change the objects in `scratch`, but nothing else.
+        """Capture, unless an earlier capture holds.
 
-        `labels` are inputs whose range the caller checks before every run.
+        The function may change the objects in `scratch`, but nothing else. `labels` are inputs
+        whose range the caller checks before every run.
         """
-        refill(self._scratch_ids, map(id, scratch))
-        refill(self._label_ids, map(id, labels))
-        try:
-            with quietly(), _patched(torch._dynamo.config, _STRICT_DYNAMO):
-                result = self._capture(function, arguments)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
-            raise error.inner_exception from None
-        if result is None:
-            raise Refusal("torch.compile is switched off.")
-        return Captured(*self._latest.pop(), result)
+        with self._lock:
+            refill(self._scratch_ids, map(id, scratch))
+            refill(self._label_ids, map(id, labels))
+            try:
+                with quietly(), _patched(torch._dynamo.config, _STRICT_DYNAMO):
+                    result = self._capture(function, arguments)
+            except torch._dynamo.exc.BackendCompilerFailed as error:
+                raise error.inner_exception from None
+            if result is None:
+                raise Refusal("torch.compile is switched off.")
+            return Captured(*self._latest.pop(), result)
 
 
 def _refuse_side_effects(allowed: set[int]) -> None:
@@ -236,13 +245,27 @@ def lower(graph: GraphModule, inputs: Sequence[Tensor]) -> Runner:
                     "there is no C++ compiler. Install g++, or name one in CXX."
                 ) from None
             try:
-                return _lower(copy.deepcopy(graph), inputs, _QUICK_CPU)
+                from torch._inductor.decomposition import select_decomp_table
+
+                formulas = with_formulas(select_decomp_table())
+                return _lower(copy.deepcopy(graph), inputs, _cpu_options(inputs), formulas)
             except Exception:
                 cpu_vec_isa.valid_vec_isa_list.cache_clear()  # Let it try the compiler after all.
-        return _lower(graph, inputs, {})
+        return _lower(graph, inputs, {}, None)
 
 
-def _lower(graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]) -> Runner:
+def _cpu_options(inputs: Sequence[Tensor]) -> dict[str, Any]:
+    return _QUICK_CPU | {
+        # Its patterns would undo our formula for `addmm`, and are of use only before autograd.
+        "pattern_matcher": any(tensor.requires_grad for tensor in inputs),
+        # That makes every convolution channels-last, the unsafe ones too.
+        "layout_optimization": not any(map(is_narrow, inputs)),
+    }
+
+
+def _lower(
+    graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any], formulas: Any
+) -> Runner:
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
@@ -257,7 +280,9 @@ def _lower(graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]
     differentiable = any(tensor.requires_grad for tensor in inputs)
     shape = (len(inputs), _count_outputs(graph))
     with _patched(config, _PLAIN_AUTOGRAD):
-        outer: Any = compile_fx(graph, list(inputs), compile_inner, config_patches=options)
+        outer: Any = compile_fx(
+            graph, list(inputs), compile_inner, config_patches=options, decompositions=formulas
+        )
     if not differentiable and len(inner) == 1 and inner[0][:2] == shape:
         # The wrappers have no input or output to add or take away, only time.
         return _unwrapped(inner[0][2].current_callable, *shape)

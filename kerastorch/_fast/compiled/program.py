@@ -7,7 +7,7 @@ import copy
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 # By fingerprint. They hold no weights, so every model of the same shape can share them.
 _BUILT: dict[str, Runner] = {}
+_MOST_SHARED = 64  # Programs in a library. Dynamo tries their graphs one after another.
 
 
 class WholeStep:
@@ -89,8 +90,8 @@ class WholeStep:
         return outputs[-len(self.updated) - 1] if self.plan.clips_norm else None
 
     def run(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        with torch.set_grad_enabled(False):
-            return self._run([*inputs, self._numbers])
+        """Call it under `no_grad`, or with inputs that are detached."""
+        return self._run([*inputs, self._numbers])
 
     def _build(self, inputs: list[Tensor]) -> None:
         parameter = inputs[self.updated[0]]
@@ -125,19 +126,46 @@ class WholeStep:
         return [*outputs, *([] if norm is None else [norm]), *found]
 
 
+class Library:
+    """What has been captured and traced. It holds no weights, so the fits of a search share it."""
+
+    current: ClassVar["Library | None"] = None  # The one that a new model gets.
+
+    def __init__(self) -> None:
+        self.capturer = Capturer()
+        self.programs: dict[tuple[Any, ...], Any] = {}
+
+
 class Cache:
-    """What has been captured and compiled for one model since its `compile`."""
+    """What one model has used since its `compile`."""
 
     def __init__(self) -> None:
         self.decisions = Decisions()  # Of train_on_batch. Each fit has its own.
         self.warned: set[str] = set()
+        self._graphs: set[GraphModule] = set()
         self._programs: dict[tuple[Any, ...], tuple[str, Any]] = {}
 
     @functools.cached_property
-    def capturer(self) -> Capturer:
+    def _library(self) -> Library:
         if not compiler.sees_side_effects():
             raise Refusal("this release of torch does not tell us what a step changes.")
-        return Capturer()
+        # A full one is freed with the last model that has it.
+        if Library.current is None or len(Library.current.programs) >= _MOST_SHARED:
+            Library.current = Library()
+        return Library.current
+
+    def look_up(self, function: Callable[..., Any], arguments: Any) -> Captured | None:
+        """Return one of this model's earlier captures, if it still holds.
+
+        Not another model's: captures are counted, and a run must not depend on what ran before it.
+        """
+        captured = self._library.capturer.look_up(function, arguments)
+        return captured if captured is not None and captured.graph in self._graphs else None
+
+    def capture(self, *arguments: Any) -> Captured:
+        captured = self._library.capturer.capture(*arguments)
+        self._graphs.add(captured.graph)
+        return captured
 
     def whole(
         self, captured: Captured, updater: Updater, batch: list[Tensor], decisions: Decisions
@@ -169,7 +197,10 @@ class Cache:
         if key not in self._programs:
             name = fingerprint(captured.graph, captured.inputs, plan)
             decisions.count_program(name)
-            self._programs[key] = name, make()
+            shared = self._library.programs
+            if key not in shared:
+                shared[key] = make()
+            self._programs[key] = name, copy.copy(shared[key])  # Binding changes a `WholeStep`.
         name, program = self._programs[key]
         decisions.count_program(name)
         return program  # type: ignore[no-any-return]

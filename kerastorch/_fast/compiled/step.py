@@ -35,7 +35,7 @@ from kerastorch._fast.compiled.notes import (
     own_outputs,
     replay,
 )
-from kerastorch._fast.compiled.program import Cache, WholeStep
+from kerastorch._fast.compiled.program import Cache, Library, WholeStep
 from kerastorch._fast.compiled.rules import Decisions
 from kerastorch.exceptions import PerformanceWarning
 from kerastorch.losses._base import Term
@@ -45,7 +45,9 @@ from kerastorch.optimizers._scheduling import note_step
 
 # Kept apart from the model, so that copying or saving one never meets compiled code.
 _CACHES: weakref.WeakKeyDictionary[Updater, Cache] = weakref.WeakKeyDictionary()
-atexit.register(_CACHES.clear)  # Freed any later, Dynamo's graphs fail to clean up, and say so.
+# Freed any later, Dynamo's graphs fail to clean up, and say so.
+atexit.register(_CACHES.clear)
+atexit.register(setattr, Library, "current", None)
 _NO_CHECKS = Checks()
 Repeat = Callable[[Batch], bool]  # Takes the last step again on another batch, if that is alike.
 
@@ -132,7 +134,7 @@ class CompiledStep:
         step.tracker, step.checks = self._recorder, _NO_CHECKS
         step.hold(batch)
         try:
-            captured = self._cache.capturer.look_up(_compute, arguments)
+            captured = self._cache.look_up(_compute, arguments)
             if captured is None:
                 captured = self._capture_anew(batch, arguments)
         except SideEffects:
@@ -160,7 +162,7 @@ class CompiledStep:
         scratch = (step.losses, self._recorder.notes)
         known = all(isinstance(one.loss, ClassLoss | TorchLoss) for one in step.objective.losses)
         labels = leaves(batch.y) if known and step.options.is_default else ()
-        captured = self._cache.capturer.capture(_compute, arguments, scratch, labels)
+        captured = self._cache.capture(_compute, arguments, scratch, labels)
         rules.check_graph(captured)
         return captured
 
@@ -184,7 +186,8 @@ class CompiledStep:
         for parameter in updater.parameters(updater.names):
             parameter.grad = None
         whole.read_numbers(updater)
-        outputs = self._run_whole(whole, inputs, batch)
+        with torch.no_grad():
+            outputs = self._run_whole(whole, inputs, batch)
         trained = [inputs[place] for place in whole.updated]
         torch.autograd.graph.increment_version(trained)
         note_step(updater.optimizers[updater.names[0]])
@@ -204,6 +207,8 @@ class CompiledStep:
         slots = [(p, i) for i, one in enumerate(given) for p in whole.batch if inputs[p] is one]
         is_alike, names = torch_private.layout_check(given), updater.names
         is_scheduled = any(one.per_update for one in updater.drivers.values())
+        only_counts, counters = not (updater.drivers or whole.plan.clips_norm), updater.counters
+        inputs = [tensor.detach() for tensor in inputs]  # Once, where `no_grad` is for every step.
 
         def repeat(batch: Batch) -> bool:
             tensors = batch_tensors(batch)
@@ -214,7 +219,10 @@ class CompiledStep:
             if is_scheduled:
                 whole.read_numbers(updater)
             replay(tracker, notes, outputs := self._run_whole(whole, inputs, batch))
-            updater.note_update(names, whole.norm_in(outputs))
+            if only_counts:  # All else that an update notes is as the last one left it.
+                counters.updates_done += 1
+            else:
+                updater.note_update(names, whole.norm_in(outputs))
             decisions.usual += 1
             return True
 

@@ -34,6 +34,7 @@ class Compilations:
 
         monkeypatch.setattr(compiler, "lower", lower)
         monkeypatch.setattr(program, "_BUILT", {})
+        monkeypatch.setattr(program.Library, "current", None)
         # Pytest listens to this logger, and torch then writes out every graph for it.
         monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
 
