@@ -1,10 +1,11 @@
-"""Race kerastorch against Keras, skorch, Poutyne and Lightning on the CPU.
+"""Race kerastorch against Keras, skorch, Poutyne, Lightning and Keras on JAX, on the CPU.
 
     python benchmarks/peers.py                 # Every row: ten to fifteen minutes.
     python benchmarks/peers.py small mnist     # Some rows.
     python benchmarks/peers.py --chart docs/img/performance.png   # Draw the rows measured so far.
 
-The trainers take turns in each round, so that a busy machine slows all of them alike.
+The trainers take turns in each round, so that a busy machine slows all of them alike. "Speed"
+is against the fastest peer that trains a torch module. Keras on JAX has a column of its own.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from trainers import COMPILED, DEFAULT, PEERS, TRAINERS
+from trainers import COMPILED, DEFAULT, JAX, PEERS, TRAINERS
 from workloads import MNIST, RESNET, SMALL, WIDE, Workload
 
 RESULTS = Path(__file__).parents[1] / "build" / "peers.json"
@@ -48,7 +49,7 @@ def take_turns(calls: dict[str, Callable[[], object]], rounds: int, repeats: int
 def train(workload: Workload, extra: list[str], rounds: int) -> tuple[Times, Losses]:
     """Time a step, as one whole `fit` call of one epoch over its number of steps."""
     x, y = workload.data()
-    names = [DEFAULT, *PEERS, "textbook loop", *extra]
+    names = [DEFAULT, *PEERS, JAX, "textbook loop", *extra]
     trainers = {name: TRAINERS[name](workload.module(), workload.batch_size) for name in names}
     untrained = trainers[DEFAULT].loss(x, y)
     times = take_turns({name: partial(one.fit, x, y, 1) for name, one in trainers.items()}, rounds)
@@ -69,9 +70,11 @@ def whole_call(name: str, rows: int, epochs: int) -> tuple[float, float]:
     """Return the seconds from building a trainer to the end of its `fit`, and the loss."""
     x, y = dataclasses.replace(SMALL, rows=rows).data()
     module = SMALL.module()
-    __import__({COMPILED: "kerastorch"}.get(name, name.lower()))  # Imports are not timed.
-    start = time.perf_counter()
-    trainer = TRAINERS[name](module, SMALL.batch_size)
+    if name == JAX:  # Imports are not timed, and those are all that building this one does.
+        trainer, start = TRAINERS[name](module, SMALL.batch_size), time.perf_counter()
+    else:
+        __import__({COMPILED: "kerastorch"}.get(name, name.lower()))
+        start, trainer = time.perf_counter(), TRAINERS[name](module, SMALL.batch_size)
     trainer.fit(x, y, epochs)
     return time.perf_counter() - start, trainer.loss(x, y)
 
@@ -100,6 +103,8 @@ def cold(rounds: int, rows: int = 8192, epochs: int = 200) -> tuple[Times, Losse
         with tempfile.TemporaryDirectory() as cache, new_process(cache) as process:
             seconds, losses[name] = process.submit(whole_call, name, rows, epochs).result()
         times[name] = [seconds]
+    seconds, losses[JAX] = whole_call(JAX, rows, epochs)  # It has a new process anyway.
+    times[JAX] = [seconds]
     check_losses(losses, TRAINERS["textbook loop"](SMALL.module(), 1).loss(x, y))
     return times, losses
 
@@ -130,7 +135,7 @@ ROWS = {
     "cold": ("32-64-64-10 MLP, 200 epochs from a cold cache", cold),
     "compiling": ("32-64-64-10 MLP, compiling alone", compiling),
     "wide": ("784-256-128-10 MLP, a step", partial(train, WIDE, [COMPILED])),
-    "mnist": ("MNIST convolutional net, a step", partial(train, MNIST, [])),
+    "mnist": ("MNIST convolutional net, a step", partial(train, MNIST, [COMPILED])),
     "resnet": ("ResNet-18 on 64x64 images, a step", partial(train, RESNET, [])),
     "predict": ("predict on 200,000 rows", partial(predict, 200_000, 1)),
     "predict-one": ("predict on one row", partial(predict, 1, 100)),
@@ -152,13 +157,17 @@ def speedups(times: Times) -> dict[str, float]:
 def report(title: str, times: Times, losses: Losses) -> None:
     quickest = min(map(min, times.values()))
     unit, size = ("s", 1) if quickest > 0.5 else ("ms", 1e-3) if quickest > 5e-3 else ("µs", 1e-6)
-    print(f"\n{title}\n{'':30}{'median':>13}{'least to most':>24}{'speed':>9}{'loss':>8}")
+    heads = f"{'median':>13}{'least to most':>24}{'speed':>9}{'over JAX':>10}{'loss':>8}"
+    print(f"\n{title}\n{'':30}{heads}")
     for name, ratio in sorted(speedups(times).items(), key=lambda item: -item[1]):
         scaled = [seconds / size for seconds in times[name]]
         spread = f"{min(scaled):,.1f} to {max(scaled):,.1f}"
         loss = f"{losses[name]:.3f}" if losses else ""
         median, speed = statistics.median(scaled), f"{ratio:.2f}x" if ratio else ""
-        print(f"{name:30}{median:10,.1f} {unit:2}{spread:>24}{speed:>9}{loss:>8}", flush=True)
+        jax = f"{statistics.median(times[JAX]) / size / median:.2f}x" if JAX in times else ""
+        print(
+            f"{name:30}{median:10,.1f} {unit:2}{spread:>24}{speed:>9}{jax:>10}{loss:>8}", flush=True
+        )
 
 
 def draw(path: str) -> None:
@@ -185,7 +194,7 @@ def draw(path: str) -> None:
     axes.set_xscale("log")
     axes.set_xticks([1, 2, 5, 10, 20, 50], ["1x", "2x", "5x", "10x", "20x", "50x"])
     axes.set_xlim(0.9 * min(1, *(bar[2] for bar in bars)), 1.5 * max(bar[2] for bar in bars))
-    axes.set_xlabel("Speed against the fastest of Keras, skorch, Poutyne and Lightning")
+    axes.set_xlabel("Speed against the fastest of Keras on torch, skorch, Poutyne and Lightning")
     axes.axvline(1, color="black", linewidth=1)
     axes.minorticks_off()
     axes.invert_yaxis()

@@ -4,10 +4,14 @@ All of them train the very module they are given with Adam at its usual rate and
 shuffle, and show no progress.
 """
 
+import copy
 import logging
+import multiprocessing
 import os
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
+import keras_jax
 import numpy as np
 import torch
 from torch import nn
@@ -83,6 +87,32 @@ class Keras(Trainer):
 
     def predict(self, x):
         return self.model.predict(x, verbose=0)
+
+
+class KerasOnJax(Trainer):
+    """It builds its network and compiles in its first `fit`."""
+
+    def __init__(self, module, batch_size):
+        super().__init__(module, batch_size)
+        self.process, self.x = ProcessPoolExecutor(1, multiprocessing.get_context("spawn")), None
+        self.call(keras_jax.start)
+
+    def call(self, function, *arguments):
+        return self.process.submit(function, *arguments).result()
+
+    def fit(self, x, y, epochs):
+        if self.x is None:
+            module = copy.deepcopy(self.module)  # Sending it moves its weights to shared memory.
+            self.call(keras_jax.build, module, x.shape[1:], self.batch_size, RATE)
+        if x is not self.x:
+            self.call(keras_jax.hold, x, y)
+            self.x = x
+        self.call(keras_jax.fit, epochs)
+
+    def loss(self, x, y):
+        weights = self.call(keras_jax.trained_weights)
+        self.module.load_state_dict({name: torch.from_numpy(one) for name, one in weights.items()})
+        return super().loss(x, y)
 
 
 class Skorch(Trainer):
@@ -199,12 +229,13 @@ class ScikitLearn(Trainer):
         return float(-np.log(self.net.predict_proba(x)[np.arange(len(y)), y]).mean())
 
 
-DEFAULT, COMPILED = "kerastorch", "kerastorch, jit_compile=True"
+DEFAULT, COMPILED, JAX = "kerastorch", "kerastorch, jit_compile=True", "Keras on JAX"
 PEERS = {"Keras": Keras, "skorch": Skorch, "Poutyne": Poutyne, "Lightning": Lightning}
 TRAINERS = {
     DEFAULT: Kerastorch,
     COMPILED: KerastorchCompiled,
     **PEERS,
+    JAX: KerasOnJax,
     "textbook loop": Textbook,
     "scikit-learn": ScikitLearn,
 }

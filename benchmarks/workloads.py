@@ -12,9 +12,11 @@ from torch.nn import functional as F
 CLASSES = 10
 
 
-def mlp(*widths: int) -> nn.Module:
-    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
+def mlp(*widths: int, dropout: float = 0) -> nn.Module:
+    layers: list[nn.Module] = []
+    for pair in pairwise(widths[:-1]):
+        layers += [nn.Linear(*pair), nn.ReLU(), *([nn.Dropout(dropout)] if dropout else [])]
+    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
 
 
 class MnistNet(nn.Module):
