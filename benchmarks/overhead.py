@@ -50,12 +50,18 @@ def plain_step(module: nn.Module, x: torch.Tensor, y: torch.Tensor, **options: b
 
 
 def one_batch() -> None:
-    convolutions = [nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(392, 5)]
+    convolutions = [
+        nn.Conv2d(3, 12, 3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(972, 5),
+    ]
     rows = {
-        "20-48-5 MLP, 16 rows": (mlp(20, 48, 5), (16, 20)),
-        "50-96-96-96-5 MLP, 64 rows": (mlp(50, 96, 96, 96, 5), (64, 50)),
-        "300-256-128-5 MLP, 128 rows": (mlp(300, 256, 128, 5), (128, 300)),
-        "Convolutional net, 32 images": (nn.Sequential(*convolutions), (32, 1, 16, 16)),
+        "12-40-5 MLP, 24 rows": (mlp(12, 40, 5), (24, 12)),
+        "60-80-80-80-5 MLP, 48 rows": (mlp(60, 80, 80, 80, 5), (48, 60)),
+        "400-200-100-5 MLP, 100 rows": (mlp(400, 200, 100, 5), (100, 400)),
+        "Convolutional net, 32 images": (nn.Sequential(*convolutions), (32, 3, 20, 20)),
     }
     print(f"{'train_on_batch':30}{'µs':>6}  {'Speed over plain torch':24}With fused=True there")
     for title, (module, shape) in rows.items():
@@ -75,8 +81,8 @@ def one_batch() -> None:
 
 def before_an_update() -> None:
     """On an accelerator, an update is `prepare_step` and then the optimizer's own `step`."""
-    blocks = (nn.Sequential(nn.Conv2d(6, 6, 3), nn.LayerNorm(6)) for _ in range(49))
-    module = nn.Sequential(*blocks, nn.Linear(6, 6), nn.Linear(6, 1))
+    blocks = (nn.Sequential(nn.Conv1d(8, 8, 5), nn.Linear(8, 8)) for _ in range(49))
+    module = nn.Sequential(*blocks, nn.LayerNorm(8), nn.Linear(8, 1))
     optimizer = torch.optim.Adam(parameters := list(module.parameters()), fused=True)
     for parameter in parameters:
         parameter.grad = torch.zeros_like(parameter)

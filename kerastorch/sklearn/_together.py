@@ -118,7 +118,8 @@ class _OutermostBackend(_Backend):
     def _add(self, work: Work, then: Work) -> Work:
         if (processes := min(self._open_calls, default=1)) == 1:
             return super()._add(work, then)
-        self._undealt.append((work, then, result := []))
+        result: list[Any] = []
+        self._undealt.append((work, then, result))
         return partial(self._result_from_worker, result, processes)
 
     def _result_from_worker(self, result: list[Any], processes: int) -> Any:

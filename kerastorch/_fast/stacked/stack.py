@@ -256,7 +256,7 @@ class Stack:
         if self._table is None:
             weights = self._rows[0, "weights"]
             self._table = send(torch.tensor(self._numbers, dtype=weights.dtype), weights.device)
-        return (self._table if picked is None else self._table[picked]).split(1, 1)
+        return torch.split(self._table if picked is None else self._table[picked], 1, 1)
 
     def _update_fused(
         self, group: int, rows: list[int], weights: Tensor, grad: Tensor, state: dict[str, Tensor]
