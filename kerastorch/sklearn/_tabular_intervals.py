@@ -47,10 +47,20 @@ def margins(noise: Noise, x: dict[str, Array], predicted: Array, coverage: float
     logs = LinearFit(**noise["fit"]).outputs(*_features(noise, x, predicted))
     count = len(noise["scores"])
     upper = min((1 + coverage) / 2 * (count + 1) / count, 1)
-    ends = np.quantile(
-        noise["scores"], [1 - upper, upper], 0, weights=noise["weight"], method="inverted_cdf"
-    )
+    ends = np.stack([quantile(noise["scores"], noise["weight"], q) for q in (1 - upper, upper)])
     return np.asarray(np.exp(logs.clip(*noise["limits"]))[..., None] * ends.T)
+
+
+def quantile(values: Array, weight: Array, level: float) -> Array:
+    """Return each column's lowest value that has the share `level` of the weight at or below it.
+
+    `np.quantile` takes weights only from NumPy 2 on.
+    """
+    order = values.argsort(0)
+    weights = np.take_along_axis(weight.reshape(len(values), -1), order, 0)
+    below = weights.cumsum(0, dtype=np.float64)
+    places = ((below / below[-1] >= level) & (below > 0)).argmax(0)
+    return np.asarray(np.take_along_axis(values, order, 0)[places, np.arange(values.shape[1])])
 
 
 def _features(noise: Noise, x: dict[str, Array], predicted: Array) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ import torch
 from scipy import special
 
 from kerastorch.networks import TabularEnsemble
+from kerastorch.sklearn._tabular_intervals import quantile
 from kerastorch.sklearn._tabular_linear import Array, LinearProblem, fit_linear, working_errors
 
 _REACH = 3  # From its mean, a lone number is believed so many times as far as it went in training.
@@ -27,7 +28,7 @@ def start(network: TabularEnsemble, problem: LinearProblem, sparsity: float) -> 
     errors, weight = working_errors(problem, fit.held_out(problem))
     gain = min(math.sqrt(max(fit.loss, 0)), 1.0) if "entropy" not in problem.loss else 1.0
     if problem.loss == "quantile":  # Rounding the corner of the loss has moved it.
-        shift = np.quantile(errors, problem.quantile, 0, weights=weight, method="inverted_cdf")
+        shift = quantile(errors, weight, problem.quantile)
         fit.bias, gain = fit.bias + shift, float(np.average(abs(errors - shift), weights=weight))
     network.set_linear(fit.numbers, fit.levels, fit.bias, gain)
     # As in the lasso, a column has to show more than chance would in so many rows.

@@ -11,6 +11,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 from kerastorch.callbacks import CSVLogger
 from kerastorch.sklearn import TabularClassifier, TabularRegressor
+from kerastorch.sklearn._tabular_intervals import quantile
 
 pytestmark = pytest.mark.cpu_only
 
@@ -249,3 +250,12 @@ def test_importances_of_a_plane_are_its_slopes_and_drive_rfe(rng):
     importances = small(epochs=0).fit(X, y).feature_importances_
     np.testing.assert_allclose(importances, [0.75, 0, 0.25, 0], atol=0.03)
     assert RFE(small(epochs=0)).fit(X, y).support_.tolist() == [True, False, True, False]
+
+
+@pytest.mark.parametrize("level", [0, 0.05, 0.5, 0.9, 1])
+@pytest.mark.parametrize("shape", [(40,), (40, 1)])
+def test_a_weighted_quantile_is_numpys_of_the_repeated_rows(rng, level, shape):
+    values, counts = rng.normal(size=(40, 3)), rng.integers(0, 4, 40)
+    counts[values.argmin(0)] = counts[values.argmax(0)] = 0
+    expected = np.quantile(values.repeat(counts, 0), level, 0, method="inverted_cdf")
+    np.testing.assert_array_equal(quantile(values, counts.reshape(shape), level), expected)
