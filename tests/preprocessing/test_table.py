@@ -366,7 +366,9 @@ def test_spellings_merge_unless_the_target_tells_them_apart():
     rng = np.random.default_rng(0)
     towns = rng.choice(["Bath", "Bath", "BATH", " Bath", "New York", "new  york", "Köln"], 600)
     genes = rng.choice(["AA", "Aa", "aa"], 600)
-    X = pd.DataFrame({"town": towns, "gene": np.where(np.arange(600) % 9, genes, genes + " ")})
+    X = pd.DataFrame(
+        {"town": towns, "gene": np.where(np.arange(600) % 9, genes, np.char.add(genes, " "))}
+    )
     X["size"] = rng.normal(size=600)
     # The gene's effect is too small to show before that of the size is taken away.
     y = 50 * X["size"] + (genes == "AA") - 1.0 * (genes == "aa") + rng.normal(size=600)

@@ -175,8 +175,9 @@ def test_a_small_file_cannot_declare_a_huge_value(path, make, way):
         WAYS[way](path)
 
 
-def test_a_large_value_may_be_shared_by_many_layers(tmp_path):
-    net, labels = nn.Sequential(*(nn.ReLU() for _ in range(300))), set(range(50_000))
+def test_a_large_value_may_be_shared_by_many_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr("kerastorch._saving.limits.VALUES", 100_000)
+    net, labels = nn.Sequential(*(nn.ReLU() for _ in range(300))), set(range(500))
     for layer in net:
         layer.labels = labels
     kt.Model(net).save(tmp_path / "m.h5")

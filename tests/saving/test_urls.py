@@ -1,6 +1,7 @@
 import errno
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -92,7 +93,7 @@ def test_what_another_client_does_is_seen_in_spite_of_cached_listings(s3_url):
 
 
 def test_an_upload_that_fails_after_its_first_part_leaves_the_earlier_file(s3_url, monkeypatch):
-    import s3fs.core
+    import s3fs
 
     call, parts = s3fs.S3FileSystem._call_s3, []
 
@@ -104,9 +105,10 @@ def test_an_upload_that_fails_after_its_first_part_leaves_the_earlier_file(s3_ur
         return await call(self, method, *arguments, **keywords)
 
     write(f"{s3_url}/a", b"old")
-    monkeypatch.setattr(s3fs.core, "calculate_chunksize", lambda *_, **__: 5 << 20, raising=False)
+    system = fsspec.filesystem("s3")
+    monkeypatch.setattr(system, "put_file", partial(system.put_file, chunksize=5 << 20))
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", failing)
-    monkeypatch.setattr(fsspec.filesystem("s3"), "max_concurrency", 1)
+    monkeypatch.setattr(system, "max_concurrency", 1)
     with pytest.raises(OSError, match="connection"):
         write(f"{s3_url}/a", bytes(10 << 20))
     assert parts == [1, 2]

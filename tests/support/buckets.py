@@ -1,5 +1,7 @@
 """Fixtures that give a test an empty folder at a URL."""
 
+import asyncio
+import gc
 import os
 import secrets
 from contextlib import suppress
@@ -47,7 +49,10 @@ def s3_server():
         try:
             yield endpoint
         finally:
+            # An older s3fs would leave the closing of its client to this thread's idle loop.
+            asyncio.set_event_loop(None)
             S3FileSystem.clear_instance_cache()
+            gc.collect()
             server.stop()
 
 

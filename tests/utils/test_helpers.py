@@ -16,7 +16,7 @@ from kerastorch.utils import (
     text_dataset_from_directory,
     timeseries_dataset_from_array,
 )
-from tests.support.keras_twin import MARKS, keras
+from tests.support.keras_twin import MARKS, RECENT, keras
 
 pytestmark = MARKS
 
@@ -47,6 +47,7 @@ def batches(data):
     return [[np.asarray(part).tolist() for part in pair] for pair in pairs]
 
 
+@RECENT
 def test_windows_are_those_of_keras():
     choices = [(None, SERIES[:, 0], SERIES[7:]), (1, 4), (1, 3), (1, 2), (None, 2), (None, 15)]
     for targets, length, stride, rate, start, end in product(*choices):
