@@ -122,11 +122,12 @@ def main() -> None:
         times = (TUNING if arguments.tuning else HELD_OUT)[row](rounds=arguments.rounds)
         (_, ours), (rival, theirs) = times.items()
         ratios = [other / own for own, other in zip(ours, theirs, strict=True)]
-        own, other = (1000 * statistics.median(one) for one in (ours, theirs))
+        unit, size = ("s", 1) if min(ours) > 1 else ("ms", 1e-3)
+        own, other = (statistics.median(one) / size for one in (ours, theirs))
         print(
             f"{TITLES[row]:32} {statistics.median(ratios):.2f}x ({min(ratios):.2f} to "
             f"{max(ratios):.2f}) over {'eager' if rival == DEFAULT else rival}: "
-            f"{own:,.3f} ms against {other:,.3f}",
+            f"{own:.3g} {unit} against {other:.3g}",
             flush=True,
         )
 

@@ -777,8 +777,9 @@ class Model:
                 update. This takes seconds or more at the start, and makes the steps of small and
                 medium networks faster. It needs a C++ compiler on the CPU, and Triton on CUDA.
                 Results agree with eager training to rounding, except that dropout draws other
-                masks. Changing the learning rate does not compile again. `evaluate`, `predict` and
-                batches of another shape than the first stay eager.
+                masks. Changing the learning rate does not compile again, and neither does another
+                model of the same architecture in the same process, as in a grid search. `evaluate`,
+                `predict` and batches of another shape than the first stay eager.
 
                 What cannot be compiled runs eagerly, with one warning that gives the reason. The
                 update alone stays eager with gradient accumulation, several workers, float16,

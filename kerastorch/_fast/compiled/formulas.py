@@ -1,7 +1,7 @@
 """Formulas that the CPU's compiler gets in place of the operators that it does slowly.
 
-Each takes the arguments of its ATen operator, and gives the same result in the same layout. It
-returns `NotImplemented` for a case that it leaves to the compiler.
+Each takes the arguments of its ATen operator and gives the same result in the same layout, except
+that dropout draws other masks. It returns `NotImplemented` for a case that it leaves to torch.
 """
 
 import functools
@@ -96,9 +96,8 @@ def _max_pool_backward(
     """Where windows do not overlap, finding each one's winner again is quicker than scattering."""
     tall, wide = size[0], size[-1]
     is_tiled = list(stride) in ([], list(size)) and not any(padding) and set(dilation) == {1}
-    if ceil_mode or not (
-        is_tiled and tall * wide <= 9 and images.ndim == 4 and has_standard_strides(images)
-    ):
+    is_plain = images.ndim == 4 and has_standard_strides(images)
+    if ceil_mode or tall * wide > 9 or not (is_tiled and is_plain):
         return NotImplemented
     rows, columns = gradient.shape[2:]
     pixels = images.permute(0, 2, 3, 1)
