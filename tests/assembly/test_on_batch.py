@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from kerastorch import Model
 from kerastorch._assembly.calls import Assembly
+from kerastorch._devices.device import capabilities
 
 
 def network():
@@ -93,8 +94,8 @@ CHANGES = {
 @pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.RMSprop])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_two_calls_acts_as_in_plain_torch(change, optimizer, device):
-    if change == "dtype" and device.type == "mps":
-        pytest.skip("MPS has no float64")
+    if change == "dtype" and not capabilities(device).float64:
+        pytest.skip("the device has no float64")
     model, module = Model(network()), network()
     model.compile(optimizer.__name__.lower(), "cross_entropy", ["accuracy"], learning_rate=0.01)
     options = {key: model.optimizer.defaults[key] for key in ("lr", "eps")}
