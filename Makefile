@@ -19,11 +19,11 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -m "not slow" $(TWO_PROCESSES)
 
-test-slow: .venv/installed-dev
-	$(MAKE) $(SIDE_BY_SIDE) test-slow-cpu test-sim-cuda test-sim-mps
+test-slow: test-slow-cpu
+	$(MAKE) $(SIDE_BY_SIDE) test-sim-cuda test-sim-mps
 
 test-slow-cpu: .venv/installed-dev
-	$(BIN)/python -m pytest -m slow -o cache_dir=.pytest_cache/slow
+	$(BIN)/python -m pytest -m slow $(TWO_PROCESSES) -o cache_dir=.pytest_cache/slow
 
 # A simulated device takes over its process, so each profile has a run of its own.
 test-sim-cuda test-sim-mps: test-%: .venv/installed-dev

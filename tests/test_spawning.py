@@ -31,6 +31,7 @@ def assert_no_worker_is_left(folder):
             os.kill(pid, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 def test_workers_that_are_killed_and_resumed_hand_back_the_run_of_one_process(count, tmp_path):
     with pytest.raises(RuntimeError, match="Worker 1 was killed by SIGKILL"):
@@ -41,6 +42,7 @@ def test_workers_that_are_killed_and_resumed_hand_back_the_run_of_one_process(co
     assert_same(scenarios.interrupted(["cpu"] * count, tmp_path), scenarios.everything())
 
 
+@pytest.mark.slow
 def test_a_backup_of_one_process_resumes_on_two_workers(tmp_path):
     def callbacks():
         failure = scenarios.Fails(tmp_path / "raised", "raise", rank=0)
@@ -97,6 +99,7 @@ def test_a_lambda_is_refused_before_any_worker_starts():
         model.fit(*scenarios.data()[:2])
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_is_told_so(tmp_path):
     (tmp_path / "script.py").write_text(
         "import torch, kerastorch\n"
@@ -180,6 +183,7 @@ def test_results_that_no_longer_fit_the_model_are_kept_in_a_file(tmp_path, monke
     assert_same(kept["weights"], alone.module.state_dict())
 
 
+@pytest.mark.slow
 def test_workers_start_inside_one_of_joblibs_processes():
     result = get_reusable_executor(1).submit(scenarios.restless, ["cpu", "cpu"]).result(300)
     get_reusable_executor(1).shutdown()

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch._dynamo  # Each forked worker would otherwise spend seconds on this.
 from torch.utils.data import TensorDataset
 
 from kerastorch import Every, callbacks

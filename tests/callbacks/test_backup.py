@@ -163,6 +163,7 @@ def test_a_loader_with_worker_processes_resumes_exactly(tmp_path):
     assert_same_run(resumed, fit(build(), **loader(num_workers=1)))
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("own_loader", [True, False])
 def test_a_loader_with_persistent_workers_resumes_in_the_same_order(tmp_path, own_loader):
@@ -492,6 +493,7 @@ def test_a_structure_that_training_changes_is_warned_of_and_resumes_from_the_loa
     assert_same_run(resumed, fit(unbroken, grow(unbroken)))
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and stops processes")
 def test_twenty_kills_always_leave_files_that_load_and_change_nothing_in_the_end(tmp_path):

@@ -67,6 +67,7 @@ def test_a_run_resumes_from_memory_after_an_exception(memory_url, tmp_path, monk
     assert_resumes(memory_url, tmp_path, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGKILL")
 def test_a_run_resumes_from_a_bucket_after_sigkill(s3_url, tmp_path):
@@ -75,6 +76,7 @@ def test_a_run_resumes_from_a_bucket_after_sigkill(s3_url, tmp_path):
     assert_resumes(s3_url, tmp_path, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_killed_runs_lock_is_not_in_the_way_while_its_children_live(tmp_path):

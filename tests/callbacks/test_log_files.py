@@ -59,6 +59,7 @@ def _drop_spool(spool, upload):
     fsspec.filesystem("file").rm(str(spool.folder), recursive=True)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("killed", [False, True])
 @pytest.mark.parametrize("crashes", [[3], [9], [6, 7, 11]])
 def test_a_csv_that_was_cut_equals_the_unbroken_one(folder, tmp_path, crashes, killed):
@@ -78,6 +79,8 @@ def test_a_csv_that_was_cut_equals_the_unbroken_one(folder, tmp_path, crashes, k
     assert not list(tmp_path.glob("cut/*"))
 
 
+@pytest.mark.cpu_only
+@pytest.mark.slow
 @pytest.mark.parametrize("killed", [False, True])
 @pytest.mark.parametrize("crashes", [[3], [10], [6, 8, 15]])
 def test_events_that_were_cut_equal_the_unbroken_ones(folder, tmp_path, crashes, killed):

@@ -138,6 +138,7 @@ def submitted(tmp_path_factory):
     return json.loads((folder / "report.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("way", "codes"),
@@ -156,6 +157,7 @@ def test_a_signalled_run_ends_as_an_unbroken_one(submitted, way, codes):
     assert (report["batches taken again"] > 0) == (way == "sigkill")
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("case", ["by steps", "by minutes, on a stream"])
 def test_on_two_workers_validating_and_saving_change_no_weight(submitted, case):
@@ -164,6 +166,7 @@ def test_on_two_workers_validating_and_saving_change_no_weight(submitted, case):
     assert watched == plain
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_only_worker_0_logs(submitted):
     assert submitted["logged"] == [f"0 {step}" for step in (2, 3, 4, 6, 8, 9)]

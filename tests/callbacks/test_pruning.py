@@ -46,6 +46,7 @@ def test_bad_trials_are_pruned_and_leave_no_backup_for_the_next(tmp_path):
     assert ends == ["finished"] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_a_pruned_trials_mlflow_run_is_finished(tmp_path):
     mlflow, uri = pytest.importorskip("mlflow"), f"sqlite:///{tmp_path}/runs.db"

@@ -14,6 +14,8 @@ from kerastorch._saving.backups import read_run
 from kerastorch.callbacks import BackupAndRestore, Callback, ModelCheckpoint
 from tests.callbacks.test_backup import BACKUP, assert_same_run
 
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_only]
+
 X = torch.linspace(-9, 9, 32).reshape(8, 4).sin()
 Y = X.sum(1, keepdim=True)
 STEPS = 8  # Four epochs of two batches.

@@ -104,6 +104,7 @@ def test_a_tracker_that_cannot_open_is_an_error_before_the_first_step(server, mo
     assert weights(model) == before
 
 
+@pytest.mark.slow
 def test_the_process_exits_while_a_request_hangs(server):
     script = """
 import sys

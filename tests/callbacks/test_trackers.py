@@ -209,6 +209,7 @@ class TestMLflow:
         history = build().fit(X, Y, verbose=0, callbacks=[MLflow()])
         assert mlflow.get_run(run_id).data.metrics["loss"] == history.history["loss"][0]
 
+    @pytest.mark.slow
     def test_workers_log_to_the_run_that_is_active_in_the_caller(self, mlflow):
         with mlflow.start_run() as active:
             history = build(device=["cpu", "cpu"]).fit(X, Y, verbose=0, callbacks=[MLflow()])
@@ -289,6 +290,7 @@ class TestWandB:
         logged = sorted((row["fit/step"], row["val_loss"]) for one in found for row in one["rows"])
         assert logged == [(row["step"], row["val_loss"]) for row in history.validations]
 
+    @pytest.mark.slow
     def test_later_fits_go_on_in_the_active_run_also_from_workers(self, wandb, ask, tmp_path):
         with wandb.init(dir=str(tmp_path)) as run:
             for device, epochs in (("cpu", 1), ("cpu", 2), (["cpu", "cpu"], 1)):

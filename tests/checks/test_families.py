@@ -20,6 +20,7 @@ def found(model, *data, **options):
     return [(one.kind, one.where) for one in model.check(*data, **options)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["graph", "node"])
 def test_a_graph_is_one_sample(level):
     geometric = pytest.importorskip("torch_geometric")

@@ -46,6 +46,7 @@ def runs(folder, alone):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "name"), [(2, name) for name in ALIKE + ALIKE_ON_TWO] + [(3, name) for name in ALIKE]
 )
@@ -54,12 +55,14 @@ def test_every_worker_ends_as_one_process_does(runs, alone, count, name):
         assert_same(results[name], alone[name])
 
 
+@pytest.mark.slow
 def test_the_run_that_is_compared_stops_early_and_goes_back(alone):
     assert 0 < alone["everything"]["best"] < alone["everything"]["stopped"]
     assert alone["everything"]["stopped"] > 2  # After the last worker of the relay.
     assert min(alone["everything"]["history"]["norm"]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 def test_clipped_workers_reach_the_weights_of_a_plain_loop(runs, count):
     (x, y, _), net = data(13), sharded.Net()
@@ -73,6 +76,7 @@ def test_clipped_workers_reach_the_weights_of_a_plain_loop(runs, count):
     assert_same(runs[count][-1]["clipping"][-1]["weights"], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 def test_bfloat16_moves_the_weights_as_in_one_process(runs, alone, count):
     def flat(weights):
@@ -83,6 +87,7 @@ def test_bfloat16_moves_the_weights_as_in_one_process(runs, alone, count):
     assert 0 < error < 2**-6 * np.linalg.norm(expected - start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 def test_each_worker_holds_its_part_of_worker_0s_weights_and_of_adams_state(runs, count):
     for results in runs[count]:
@@ -90,6 +95,7 @@ def test_each_worker_holds_its_part_of_worker_0s_weights_and_of_adams_state(runs
         assert_same(results["held"]["start"], runs[count][0]["held"]["drawn"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["2/last.h5", "3/last.h5", "3/best.h5", "by_hand.2.h5"])
 def test_their_file_is_that_of_an_unsharded_model(runs, folder, name):
     paths = folder / name, folder / name.replace("2", "1").replace("3", "1")
@@ -103,6 +109,7 @@ def test_their_file_is_that_of_an_unsharded_model(runs, folder, name):
     assert_same(theirs.get_weights(), ours.get_weights())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["h5", "pt", "safetensors"])
 def test_their_weights_load_in_one_process(runs, alone, folder, suffix):
     model = kt.Model(sharded.Net(), "cpu")
@@ -110,6 +117,7 @@ def test_their_weights_load_in_one_process(runs, alone, folder, suffix):
     assert_same(model.get_weights(), alone["files"]["loaded"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", ["cpu", "cpu"]], ids=["alone", "a list of devices"])
 def test_a_backup_that_went_from_one_to_two_to_three_workers_ends_unchanged(
     runs, alone, folder, tmp_path, device
@@ -120,6 +128,7 @@ def test_a_backup_that_went_from_one_to_two_to_three_workers_ends_unchanged(
     assert_same(sharded.backed_up(backup, device=device), alone["everything"])
 
 
+@pytest.mark.slow
 def test_after_an_error_the_caller_gets_the_workers_slices_joined():
     results = []
     for device in ("cpu", ["cpu"] * 3):
@@ -134,6 +143,7 @@ def test_after_an_error_the_caller_gets_the_workers_slices_joined():
     assert_same(*results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "fix"),
     [

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import kerastorch as kt
 from tests.devices import scenarios
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 
 ROOT = Path(__file__).parents[2]
 ALIKE = [scenario.__name__ for scenario in scenarios.ALIKE]

@@ -112,6 +112,7 @@ def test_a_pickle_opens_through_a_subclasss_own_setstate_and_from_a_module_that_
     assert_untouched(hook.__self__.module, model.module)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_a_type_checker_takes_real_arguments_and_refuses_wrong_ones(tmp_path):
     lines = [

@@ -31,6 +31,7 @@ def of_numbers():
     return "mse", [*listed, ours.R2Score(), ours.LogCoshError()], torch.rand(32, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("task", [of_classes, of_flags, of_numbers])
 def test_a_compiled_step_logs_what_the_eager_one_does_and_nan_once_it_diverges(task, monkeypatch):

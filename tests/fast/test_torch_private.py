@@ -197,6 +197,7 @@ def names_of_the_compiler():
     return sorted(one for one in found if not re.search("cudagraph|_aoti", "".join(one)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("module", "name"), names_of_the_compiler())
 def test_jit_compile_trains_rightly_without_a_private_name(monkeypatch, module, name):
     def importing(source, scope=None, local=None, names=(), level=0):
@@ -269,6 +270,7 @@ def test_a_change_inside_the_compiler_leaves_training_eager_with_a_warning(monke
     assert "make_fx" in complaint
 
 
+@pytest.mark.slow
 def test_a_default_fit_and_its_backups_do_not_import_the_compiler(tmp_path):
     script = """
 import sys, torch, kerastorch

@@ -50,6 +50,7 @@ def assert_alike(theirs, ours):
     assert moves[0] == pytest.approx(moves[1], rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("name", CLASSES)
 def test_each_class_gives_kerass_history(name, weighted):

@@ -65,6 +65,7 @@ TASKS = {
 NEW = sorted(classes_of(keras.metrics) & classes_of(kt.metrics) - {"Metric", "Accuracy"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("task", TASKS)
 def test_each_class_gives_kerass_history(task, weighted):

@@ -166,6 +166,7 @@ class MeanAndLargest(kt.metrics.Mean):
         self.largest = 0.0
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("cls", [Largest, MeanAndLargest])
 @pytest.mark.usefixtures("forked_workers")

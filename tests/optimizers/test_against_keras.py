@@ -62,6 +62,7 @@ SCHEDULES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(
     "line", [*(f"{name}()" for name in OPTIMIZERS), *(f"SGD({one})" for one in SCHEDULES)]

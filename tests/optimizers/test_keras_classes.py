@@ -100,6 +100,7 @@ def test_an_update_that_overflows_decays_nothing():
     assert_same_weights(model.module, before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.usefixtures("forked_workers")
 def test_two_workers_train_as_one_process_does():

@@ -592,6 +592,7 @@ def test_a_model_with_preprocessors_resumes_to_the_same_bits(tmp_path):
     assert resumed.history.history == whole.history.history
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.usefixtures("forked_workers")
 def test_two_workers_give_the_result_of_one():
@@ -604,6 +605,7 @@ def test_two_workers_give_the_result_of_one():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("loss", ["mse", relative])
 def test_a_compiled_step_gives_the_eager_result(loss):

@@ -494,6 +494,7 @@ def test_batches_adapt_as_the_whole_table_does_and_the_state_is_plain_data():
     assert b"pandas" not in pickle.dumps(whole)
 
 
+@pytest.mark.slow
 def test_pandas_is_imported_on_first_use():
     script = "import sys, kerastorch.preprocessing as p; p.Table(); print('pandas' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

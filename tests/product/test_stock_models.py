@@ -97,6 +97,7 @@ def test_a_padded_causal_lm_under_accumulation_gets_trainers_updates(trainer_run
     assert (net.lm_head.weight - expected["lm_head.weight"]).abs().max() > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_so_it_does_on_two_workers(trainer_run, new_process):
     found = torch.load(new_process[0] / "workers.results")
@@ -712,6 +713,7 @@ def new_process(hf, geometric, trainer_run, tmp_path_factory):
     return folder, expected
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("name", ["causal_lm", "lora", "t5", "detector", "graphs", "timm", "vae"])
 def test_a_new_process_evaluates_predicts_and_trains_on_as_this_one_does(new_process, name):

@@ -6,6 +6,8 @@ import kerastorch as kt
 from tests.released import data, estimators, models, runs
 from tests.released.records import RELEASES, assert_as_released, cases, extract
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.mark.parametrize(("release", "name"), cases("saved"))
 def test_a_released_model_file_behaves_as_it_did(release, name):

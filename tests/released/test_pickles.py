@@ -14,6 +14,8 @@ import kerastorch as kt
 from tests.released import estimators, models, objects
 from tests.released.records import HERE, RELEASES, assert_as_released, cases, read
 
+pytestmark = pytest.mark.cpu_only
+
 OBSERVERS = {
     **{f"models/{name}": case.observe for name, case in models.MODELS.items()},
     **{f"estimators/{name}": partial(estimators.observe, name) for name in estimators.ESTIMATORS},
@@ -39,6 +41,7 @@ def test_a_released_pickle_behaves_as_it_did(release, key):
     assert_behaves_as_released(opened(release, key), release, key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "key"), PICKLES)
 def test_a_released_pickle_can_be_pickled_again(release, key):
     assert_behaves_as_released(pickle.loads(pickle.dumps(opened(release, key))), release, key)

@@ -7,6 +7,8 @@ from kerastorch.sklearn import TabularRegressor
 from tests.released.records import assert_as_released, cases
 from tests.released.runs import RUNS
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.mark.parametrize(("release", "name"), cases("runs"))
 def test_a_seeded_run_repeats_the_released_one(release, name):

@@ -1,6 +1,10 @@
 """The public names and signatures change only on purpose, together with the changelog."""
 
+import pytest
+
 from tests.released.surface import SNAPSHOT, surface
+
+pytestmark = pytest.mark.cpu_only
 
 
 def test_the_public_surface_equals_its_snapshot():

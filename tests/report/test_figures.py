@@ -356,6 +356,7 @@ def test_a_class_for_each_token_is_refused():
         compiled("cross_entropy").report(X.reshape(18, 5, 3), Y.reshape(18, 5), verbose=0)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_95_percent_intervals_cover_the_truth_about_as_often():
     random, hits = np.random.default_rng(1), []

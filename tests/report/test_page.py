@@ -79,6 +79,7 @@ def test_the_worst_images_are_shown_as_they_are():
     close(report.plot(io.BytesIO()).axes[2].images[0].get_array(), worst * 255)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "x", "y"),
     [

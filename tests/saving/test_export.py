@@ -40,6 +40,7 @@ torch.save(results, "results.pt")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 def test_exported_files_predict_any_batch_size_without_the_class_or_kerastorch(tmp_path):
     model = Model(TwoInputs())

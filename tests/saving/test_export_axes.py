@@ -15,6 +15,7 @@ def program(path):
         return torch.export.load(file).module()
 
 
+@pytest.mark.slow
 def test_bert_exported_at_one_length_runs_at_another(tmp_path):
     from transformers import BertConfig, BertForSequenceClassification
 

@@ -64,6 +64,7 @@ class Shop(nn.Module):
         return self.shops(shop) + self.words(review).sum(1)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("outputs", "loss", "name"),

@@ -218,6 +218,7 @@ def test_trainable_only_holds_a_layer_that_a_callback_thawed_for_one_epoch(tmp_p
     assert "0.weight" in torch.load(tmp_path / "part.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("name", ["m.pt", "m.safetensors"])
 def test_a_flipped_bit_never_loads_as_other_weights(tmp_path, name):

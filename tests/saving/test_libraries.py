@@ -50,6 +50,7 @@ def verdicts(tmp_path_factory):
     return dict(line.split(" ", 1) for line in child.stdout.splitlines())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_library_model_gives_the_same_outputs_and_gradients_in_a_new_process(verdicts, name):
     assert verdicts[name] == "identical"

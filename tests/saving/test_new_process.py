@@ -15,7 +15,7 @@ from torchvision import models
 from kerastorch import Model
 from tests.saving.networks import OwnNet, Recurrent, predict_and_train_on
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 
 
 def with_small_head(make, channels):

@@ -192,6 +192,7 @@ def test_a_torch_file_that_unpacks_to_far_more_is_refused_unread(tmp_path):
         WAYS["load_weights"](tmp_path / "w.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 def test_each_fuzzed_file_loads_or_is_refused(tmp_path):
     outcomes = dict(fuzz.run(tmp_path, range(200)))

@@ -418,6 +418,7 @@ threading.Thread(target=lambda: (threading.main_thread().join(), save("thread"))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_a_process_saves_after_a_full_disk_and_while_it_exits_and_ends_cleanly(tmp_path):
     pytest.importorskip("resource")

@@ -166,6 +166,7 @@ def test_fits_that_train_together_back_up_apart():
     assert_allclose(together, scores(GRIDS["rate"], [], cv=2), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.sweep
 def test_another_process_finds_a_searchs_backups():

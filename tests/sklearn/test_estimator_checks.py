@@ -17,6 +17,7 @@ OF_CONTAINERS = ("check_estimator_sparse", "check_estimators_dtypes", "data_not_
 
 
 # scikit-learn 1.6 hands pytest a generator, which pytest has deprecated.
+@pytest.mark.slow
 @pytest.mark.parametrize(("estimator", "check"), list(CHECKS.args[1]), **CHECKS.kwargs)
 def test_default_estimators_pass_scikit_learns_check(estimator, check):
     if hasattr(estimator, "epochs") and any(words in repr(check) for words in OF_CONTAINERS):

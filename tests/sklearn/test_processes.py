@@ -20,7 +20,7 @@ from kerastorch.sklearn import (
 from tests.sklearn.networks import blobs
 from tests.sklearn.parts import Autoencoder, TwoInputs, linear, two_inputs
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 
 SCRIPT = """
 import pickle, random, sys, warnings

@@ -68,6 +68,7 @@ def plane(count=300, seed=0):
     return X, X @ [3, -2, 1] + rng.normal(0, 0.3, count)
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize(("estimator", "check"), list(CHECKS.args[1]), **CHECKS.kwargs)
 def test_they_pass_scikit_learns_check(estimator, check):
@@ -212,6 +213,7 @@ def test_repeated_rows_of_few_values_are_all_learned():
     assert small(TabularClassifier, epochs=8).fit(X, y).score(X, y) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 def test_a_hundred_thousand_categories_are_learned_in_a_small_network():
     ids = np.arange(200_000) % 100_000
@@ -362,6 +364,7 @@ def test_a_pickle_and_a_file_predict_the_same_and_name_nothing_private(cls, tmp_
     assert b"_Averaging" not in pickle.dumps(fitted) + (tmp_path / "table.h5").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_files_load_in_a_new_process_with_their_labels_and_preprocessing(tmp_path):
     expected = []

@@ -70,6 +70,7 @@ def test_a_regressors_file_matches_predict_in_a_process_without_torch(tmp_path):
     np.testing.assert_allclose(run(path, new[:1])["prediction"], served[:1], rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("columns", "target"),
     [
@@ -89,6 +90,7 @@ def test_a_classifiers_file_gives_its_labels_and_probabilities(columns, target, 
     np.testing.assert_allclose(served["probabilities"], fitted.predict_proba(X), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_arrays_columns_are_numbered_and_several_targets_stay_apart(tmp_path):
     X = np.random.default_rng(0).normal(size=(60, 3)) * [1, 0, 1]
     fitted = TabularRegressor(**SMALL).fit(X, X[:, ::2] * [1, 1000])

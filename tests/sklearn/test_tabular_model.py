@@ -29,6 +29,7 @@ def days(rng, count):
     return pd.DataFrame({"x": rng.normal(size=count), "day": pd.date_range("2024", periods=count)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("span", [30, 90, 250])
 def test_a_date_that_means_nothing_does_no_harm_in_the_months_after(span, seed):
@@ -91,6 +92,7 @@ def test_a_prediction_never_turns_back_however_large_the_debt(rng, cls):
     assert 0.95 < predicted[-1] <= y.max() + np.ptp(y)
 
 
+@pytest.mark.slow
 def test_a_few_huge_amounts_are_learned_as_frauds_and_not_as_missing(rng):
     X, y = rng.uniform(1, 100, (1000, 3)), np.arange(1000) < 15
     X[:15, 0], X[15:200, 0] = rng.uniform(5000, 9000, 15), np.nan
@@ -118,6 +120,7 @@ def test_large_targets_that_are_explained_or_many_are_kept(rng):
         assert not len(small(epochs=0).fit(*table).outliers_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["splitter", "column"])
 def test_a_late_shift_shows_in_validation_and_is_then_trained_on(rng, by, tmp_path):
     X, log = days(rng, 350), tmp_path / "log.csv"

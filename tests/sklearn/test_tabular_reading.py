@@ -92,6 +92,7 @@ def random_table(rng, count):
     return X, a + b + moments.day_of_week.to_numpy() / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_rows_prediction_is_the_same_alone_in_any_batch_and_through_csv_and_json(seed):
     rng = np.random.default_rng(seed)

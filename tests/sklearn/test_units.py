@@ -102,6 +102,7 @@ def test_the_model_in_a_released_estimators_file_answers_as_the_estimator(tmp_pa
     assert_array_equal(Model.load(names).predict_labels(X, verbose=0), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_exported_estimators_match_in_onnxruntime_on_other_batch_sizes(tmp_path):
     regressor = TorchRegressor(**ONCE).fit(X, PRICES)

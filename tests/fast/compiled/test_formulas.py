@@ -84,6 +84,7 @@ def test_dropout_keeps_each_value_independently_at_its_rate(p):
     torch.testing.assert_close(pairs[0][0], torch.where(pairs[0][1], x / (1 - p), 0))
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_compiled_formulas_agree_with_torch_and_draw_seeded_independent_masks(monkeypatch):
     def function(images, weight, awkward, ones):

@@ -29,6 +29,7 @@ class ConvNet(nn.Module):
         return F.max_pool2d(self.norm(self.conv(x)), 2).view(-1, 12)
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_a_compiled_convolutional_net_agrees_with_the_eager_one(monkeypatch):
     compilations = Compilations(monkeypatch, inductor=True)
@@ -40,6 +41,7 @@ def test_a_compiled_convolutional_net_agrees_with_the_eager_one(monkeypatch):
     assert (complaints, compilations.built, compilations.runs) == ([], 1, 9)
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_compiled_gradients_accumulate_as_eager_ones_do(monkeypatch):
     compilations = Compilations(monkeypatch, inductor=True)
@@ -59,6 +61,7 @@ def test_a_head_on_a_frozen_bfloat16_base_compiles_and_agrees_with_the_eager_one
     assert compilations.runs == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_constant", [False, True])
 def test_inductors_wrapper_is_skipped_only_where_it_adds_nothing(has_constant):
     table = torch.arange(20.0)
@@ -89,6 +92,7 @@ def fit_with_backup(module, x, y, folder, kill_at=None):
     return model.module.state_dict(), history.history
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_dropout_repeats_for_a_seed_and_resumes_exactly_and_bad_ids_raise(monkeypatch, tmp_path):
     compilations = Compilations(monkeypatch, inductor=True)
@@ -227,6 +231,7 @@ def test_the_labels_of_a_named_loss_are_not_checked_twice(monkeypatch):
     assert compilations.runs
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.usefixtures("_two_threads")
 def test_a_bad_index_in_a_kernel_of_two_threads_leaves_the_process_and_the_weights():

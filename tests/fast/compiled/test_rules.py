@@ -144,6 +144,7 @@ CHANGES = {  # What happens at step 4, and how many programs the run then needs.
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "every"), [*((case, "epoch") for case in CHANGES), ("dropout rate", "batch")]
 )
@@ -207,6 +208,7 @@ class Annealed(nn.Module):
         return x * (self.value < 100 if self.as_threshold else self.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("every", "as_threshold"), [("epoch", False), ("batch", True)])
 def test_a_value_that_keeps_changing_ends_the_compiling(
     compilations, monkeypatch, every, as_threshold
@@ -218,6 +220,7 @@ def test_a_value_that_keeps_changing_ends_the_compiling(
     assert compilations.built == (1 if as_threshold else 2)
 
 
+@pytest.mark.slow
 def test_a_tensor_that_keeps_changing_compiles_once(compilations):
     module = Net(nn.PReLU().requires_grad_(False))
     assert train_both(module, lambda m, _, step: m.middle.weight.fill_(step / 10)) == []
@@ -259,6 +262,7 @@ def test_sparse_gradients_and_integer_pixels_train_eagerly(compilations):
     assert "given integers" in complaint
 
 
+@pytest.mark.slow
 def test_batches_of_many_shapes_compile_one_and_say_so(compilations):
     x, y = data()
     batches = [(x[:rows], y[:rows]) for rows in range(5, 20)]

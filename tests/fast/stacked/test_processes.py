@@ -23,6 +23,7 @@ from kerastorch.sklearn import TorchClassifier, train_together
 pytestmark = [
     pytest.mark.cpu_only,
     pytest.mark.skipif(joblib.cpu_count() < 2, reason="needs two cores"),
+    pytest.mark.slow,
 ]
 X, Y = make_classification(100, 5, n_informative=4, n_redundant=0, n_classes=3, random_state=0)
 SMALL = TorchClassifier(module__width=6, epochs=2, batch_size=4, random_state=0, device="cpu")
