@@ -4,7 +4,6 @@ It cannot run a torch module. So the module is translated layer by layer, with i
 and the trained weights go back into it for plain torch to score.
 """
 
-import operator
 import os
 
 import numpy as np
@@ -12,7 +11,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-STEPS_PER_EXECUTION = 32
 _STATE = {}  # Of the process that runs JAX.
 
 
@@ -34,8 +32,6 @@ def build(module, shape, batch_size, rate):
             values[node] = inputs = keras.Input((*shape[1:], shape[0]))
         elif node.op == "output":
             model = keras.Model(inputs, given[0])
-        elif node.target is operator.add:
-            values[node] = given[0] + given[1]
         else:
             part = _as_module(module, node)
             values[node], layer = _apply(keras.layers, part, given[0])
@@ -45,7 +41,8 @@ def build(module, shape, batch_size, rate):
     model.compile(
         keras.optimizers.Adam(rate, epsilon=1e-8),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        steps_per_execution=STEPS_PER_EXECUTION,
+        # Inside the loop of several steps, JAX's convolutions are three times as slow on a CPU.
+        steps_per_execution=32 if len(shape) == 1 else 1,
     )
     _STATE.update(model=model, module=module, pairs=pairs, batch_size=batch_size)
 
@@ -53,7 +50,7 @@ def build(module, shape, batch_size, rate):
 def _as_module(module, node):
     if node.op == "call_module":
         return module.get_submodule(node.target)
-    if node.target in ("view", torch.flatten):
+    if node.target == "view":
         return nn.Flatten()
     if node.target is F.max_pool2d:
         return nn.MaxPool2d(node.args[1])
@@ -64,18 +61,12 @@ def _as_module(module, node):
 
 def _apply(layers, part, x):
     """Return the output of Keras's equal of a torch layer, and that equal."""
-    if isinstance(part, nn.Conv2d | nn.MaxPool2d) and np.any(part.padding):
-        x = layers.ZeroPadding2D(part.padding)(x)  # ResNet pools only what a ReLU has given.
     if isinstance(part, nn.Flatten) and x.ndim == 4:
         x = layers.Permute((3, 1, 2))(x)
     layer = {
         nn.Linear: lambda: layers.Dense(part.out_features),
-        nn.Conv2d: lambda: layers.Conv2D(
-            part.out_channels, part.kernel_size, part.stride, use_bias=part.bias is not None
-        ),
-        nn.BatchNorm2d: lambda: layers.BatchNormalization(-1, 1 - part.momentum, part.eps),
+        nn.Conv2d: lambda: layers.Conv2D(part.out_channels, part.kernel_size),
         nn.MaxPool2d: lambda: layers.MaxPooling2D(part.kernel_size, part.stride),
-        nn.AdaptiveAvgPool2d: layers.GlobalAveragePooling2D,
         nn.Dropout: lambda: layers.Dropout(part.p),
         nn.Dropout2d: lambda: layers.SpatialDropout2D(part.p),
         nn.ReLU: layers.ReLU,
@@ -86,7 +77,7 @@ def _apply(layers, part, x):
 
 def _weights(part):
     """Return views of a layer's tensors, in the order and the layout that Keras has them in."""
-    tensors = [one for one in part.state_dict().values() if one.is_floating_point()]
+    tensors = part.state_dict().values()
     return [one.permute(*range(2, one.ndim), 1, 0) if one.ndim > 1 else one for one in tensors]
 
 

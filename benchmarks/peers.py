@@ -49,7 +49,7 @@ def take_turns(calls: dict[str, Callable[[], object]], rounds: int, repeats: int
 def train(workload: Workload, extra: list[str], rounds: int) -> tuple[Times, Losses]:
     """Time a step, as one whole `fit` call of one epoch over its number of steps."""
     x, y = workload.data()
-    names = [DEFAULT, *PEERS, JAX, "textbook loop", *extra]
+    names = [DEFAULT, *PEERS, "textbook loop", *extra]
     trainers = {name: TRAINERS[name](workload.module(), workload.batch_size) for name in names}
     untrained = trainers[DEFAULT].loss(x, y)
     times = take_turns({name: partial(one.fit, x, y, 1) for name, one in trainers.items()}, rounds)
@@ -131,11 +131,12 @@ def predict(rows: int, repeats: int, rounds: int) -> tuple[Times, Losses]:
 
 
 ROWS = {
-    "small": ("32-64-64-10 MLP, a step", partial(train, SMALL, [COMPILED, "scikit-learn"])),
+    "small": ("32-64-64-10 MLP, a step", partial(train, SMALL, [COMPILED, JAX, "scikit-learn"])),
     "cold": ("32-64-64-10 MLP, 200 epochs from a cold cache", cold),
     "compiling": ("32-64-64-10 MLP, compiling alone", compiling),
-    "wide": ("784-256-128-10 MLP, a step", partial(train, WIDE, [COMPILED])),
-    "mnist": ("MNIST convolutional net, a step", partial(train, MNIST, [COMPILED])),
+    "wide": ("784-256-128-10 MLP, a step", partial(train, WIDE, [COMPILED, JAX])),
+    "mnist": ("MNIST convolutional net, a step", partial(train, MNIST, [COMPILED, JAX])),
+    # JAX takes seconds for each of these steps on a CPU, so it is no rival here.
     "resnet": ("ResNet-18 on 64x64 images, a step", partial(train, RESNET, [])),
     "predict": ("predict on 200,000 rows", partial(predict, 200_000, 1)),
     "predict-one": ("predict on one row", partial(predict, 1, 100)),
