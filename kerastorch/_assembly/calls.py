@@ -338,6 +338,8 @@ class Assembly:
             asked = self._by_class_name(asked, method == "train_step")
         x, family = asked.x, self.learner.family_for(asked.x)
         form = self.learner.batch_format(strategy, asked.y, asked.training)
+        if (arranged := form.frames.arrange(x, method != "predict_step")) is not x:
+            asked = replace(asked, x=arranged)
         form.check_finite, form.takes_samples = asked.check_finite, family.takes_samples
         form.parameters = tuple(family.signature.parameters)
         if method != "predict_step":

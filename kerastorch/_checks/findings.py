@@ -10,7 +10,7 @@ from torch import nn
 class Finding:
     """One mistake that `Model.check` has found.
 
-    There are nine kinds, of which `fit` also looks for the first three:
+    There are ten kinds, of which `fit` also looks for the first three:
 
     - `"unregistered"`: A layer gets gradients but is not registered in the module, so it is neither
       trained nor saved. It is usually in a plain list or dict, is created in `forward`, or is an
@@ -27,6 +27,8 @@ class Finding:
     - `"sees_future"`: The labels are the next tokens, and an output depends on a later token. Usual
       causes are a missing causal mask, a bidirectional layer, and a convolution that is padded on
       both sides.
+    - `"reads_padding"`: A recurrent layer is read after so much padding that the tokens no longer
+      affect the output. Pad at the start of each row, or pack the sequences.
     - `"first_loss"`: The first loss is not finite, or far above that of a constant guess, as with
       large initial weights, unscaled targets or the log of 0.
     - `"input_scale"`: The first layer with weights gets values above about 20, a column above 100,

@@ -26,6 +26,10 @@ _HINTS = {
         "nn.Flatten() before it, or use nn.LazyLinear. A single feature needs the shape (N, 1), "
         "and a single sample its first axis: x[:1] rather than x[0]."
     ),
+    ("Dimension out of range", "too many indices for tensor"): (
+        "A tensor has fewer axes than the code expects. If x is a single sample, such as one "
+        "image or one window of a series, give it a batch axis: np.asarray(x)[None]."
+    ),
     ("stack expects each tensor to be equal size",): (
         "The dataset's samples differ in shape. Resize or pad them, or pass "
         "loader_options={'collate_fn': ...}."
@@ -46,12 +50,12 @@ _HINTS = {
 # For these, the advice depends on the layer that failed and on what it was given.
 _OF_A_LAYER = (
     *("channels, but got", "input to conv", "index out of range in self", "valid range"),
-    *("tuple", "does not require grad"),
+    *("idx < num_embeddings", "tuple", "does not require grad"),
 )
 
 
 def add_hint(error: BaseException) -> None:
-    text = str(error) if isinstance(error, RuntimeError | ValueError) else ""
+    text = str(error) if isinstance(error, RuntimeError | ValueError | IndexError) else ""
     for signs, hint in _HINTS.items():
         if any(sign in text for sign in signs):
             _append(error, hint)
@@ -120,10 +124,11 @@ def _advice(name: str, layer: nn.Module, x: Any, text: str) -> str | None:
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and x.numel():
         low, high, size = int(x.min()), int(x.max()), layer.num_embeddings
         if low < 0 or high >= size:
-            fix = "Pad with an id such as 0" if low < 0 else f"Build it with {high + 1} or more"
+            fix = "Build it with a row for every id (with Text, as many as its max_tokens)"
             return (
                 f"{where} has rows for the ids 0 to {size - 1}, but is given the id "
-                f"{low if low < 0 else high}. {fix}, or number the ids from 0."
+                f"{low if low < 0 else high}. {'Pad with an id such as 0' if low < 0 else fix}, "
+                "or number the ids from 0."
             )
     return _channels(where, layer, x) if isinstance(layer, CONVOLUTIONS) else None
 

@@ -125,6 +125,8 @@ class Probe:
             yield from self._reads_place() if has_rows and not (mixes or is_random) else mixes
         with suppress(Exception):
             yield from self._sees_future()
+        with suppress(Exception):
+            yield from self._reads_padding()
 
     def _mixes_rows(self, first: list[Tensor]) -> Iterator[Finding]:
         batch, size = self._batch, self._batch.size
@@ -238,6 +240,28 @@ class Probe:
                     "layer and no norm or pooling over the steps.",
                 )
                 return
+
+    def _reads_padding(self) -> Iterator[Finding]:
+        """A row of typical length must not look like an empty one, unless it does on any side."""
+        ids, layers = self._batch.x, self._module.named_modules()
+        recurrent = [name for name, layer in layers if isinstance(layer, nn.RNNBase)]
+        if not (recurrent and is_tokens(ids)):
+            return
+        row = int((ids.cpu() != 0).sum(1).argsort()[len(ids) // 2])
+        one = copy_of(self._batch, [row])
+        padding = int((one.x[0].cpu().flip(0) == 0).cumprod(0).sum())
+        given, empty, moved = (
+            self._scored(replace(one, x=x)) for x in (one.x, one.x * 0, one.x.roll(padding, 1))
+        )
+        if self._differ(moved, empty) and not self._differ(given, empty):
+            yield Finding(
+                "reads_padding",
+                recurrent[0],
+                f"A typical row ends in {padding} steps of padding, after which "
+                f"{label(self._module, recurrent[0])} has forgotten the tokens: the output is that "
+                "of an empty row. Pad at the start, as Text(padding_side='left') does, or use "
+                "pack_padded_sequence.",
+            )
 
     def _input_scale(self) -> Iterator[Finding]:
         """The data must be off scale, and still be so at a layer: the module may scale it."""

@@ -12,6 +12,7 @@ from torch import nn
 
 from kerastorch._base.messages import plain_name, suggest
 from kerastorch._data.readers import from_series
+from kerastorch._data.wrappers import map_datasets
 
 # The names of each frame's columns, under its place in the data, such as "x" or "y['size']".
 Columns = dict[str, list[str]]
@@ -47,6 +48,19 @@ class FrameReader:
                 ):
                     self._check_whole(name, array)
         return matrix
+
+    def arrange(self, data: Any, reads_targets: bool) -> Any:
+        """Return `data` with training's columns, if its datasets were cut from frames."""
+
+        def positions(place: str, names: list[str]) -> list[int]:
+            is_read = reads_targets or place == "x"
+            return self._positions(place, names) if is_read else list(range(len(names)))
+
+        def arranged(one: Any) -> Any:
+            has_names = hasattr(type(one), "_with_frame_columns")
+            return one._with_frame_columns(positions) if has_names else one
+
+        return map_datasets(arranged, data)
 
     def _positions(self, place: str, names: list[str]) -> list[int]:
         """Return where in the frame each of training's columns is."""

@@ -182,6 +182,7 @@ def indexable(asked: DataArguments, form: BatchFormat) -> Any:
         raise TypeError(
             "x must be an array, tensor, frame, Dataset, DataLoader or iterable of batches, "
             f"but got {describe(x)}."
+            + (" Put a single sentence in a list, or read a file first." * isinstance(x, str))
         )
     for name in ("y", "sample_weight"):
         if getattr(asked, name) is not None:

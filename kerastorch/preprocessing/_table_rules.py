@@ -239,7 +239,7 @@ def _why_unused(rule: Rule, values: Floats) -> str:
         return "it has one value"
     if len(rule["levels"]) == len(values) > 20:
         rule |= {"levels": [], "spellings": {}}  # Names and addresses have no place in a file.
-        return "every row has another value"
+        return "every value is unique"
     return ""
 
 

@@ -73,8 +73,9 @@ def as_sentences(rows: NDArray[Any], user: str) -> list[str]:
 class Text(Preprocessor):
     """Turn sentences in any language into rows of word ids.
 
-    Id 0 is padding at the end of a row, and id 1 is any unknown word. So the network should start
-    with an embedding of `width` rows and `padding_idx=0`.
+    Id 0 is padding, and id 1 is any unknown word. So the network should start with an embedding
+    that has `max_tokens` rows and `padding_idx=0`. Without `max_tokens`, call `adapt` first, and
+    give the embedding `len(text.vocabulary)` rows.
 
     Sentences are split into words as follows:
 
@@ -92,6 +93,8 @@ class Text(Preprocessor):
         pad: "fixed" pads every row to that length, so a sentence's prediction is the same in any
             batch. "batch" pads only to the batch's longest sentence, and cuts only at `max_length`.
             That is faster, but correct only for a network that masks id 0.
+        padding_side: "right" puts the padding after the words, as `pack_padded_sequence` expects.
+            Use "left" for an LSTM or a GRU whose last step you read, so that this step is a word.
 
     Attributes:
         vocabulary: The word of each id, with the most frequent words first.
@@ -108,6 +111,7 @@ class Text(Preprocessor):
 
     takes = "arrays"
     gives_ids = True
+    padding_side = "right"
 
     def __init__(
         self,
@@ -115,11 +119,14 @@ class Text(Preprocessor):
         max_length: int | None = None,
         *,
         pad: Literal["fixed", "batch"] = "fixed",
+        padding_side: Literal["right", "left"] = "right",
     ) -> None:
         check_count("max_tokens", max_tokens, len(_RESERVED) + 1, optional=True)
         check_count("max_length", max_length, optional=True)
         check_choice("pad", pad, ["fixed", "batch"])
+        check_choice("padding_side", padding_side, ["right", "left"])
         self.max_tokens, self.max_length, self.pad = max_tokens, max_length, pad
+        self.padding_side = padding_side
 
     @property
     def fixed_shape(self) -> bool:  # type: ignore[override]
@@ -167,7 +174,8 @@ class Text(Preprocessor):
         lengths = np.diff(ends)
         length: Any = self.length if self.fixed_shape else lengths.max(initial=1)
         result = np.zeros((len(rows), length), np.int64)
-        result[np.arange(length) < lengths[:, None]] = np.fromiter(ids, np.int64, len(ids))
+        places = np.arange(length)[:: -1 if self.padding_side == "left" else 1]
+        result[places < lengths[:, None]] = np.fromiter(ids, np.int64, len(ids))
         return torch.from_numpy(result)
 
     def inverse(self, values: Any) -> NDArray[Any]:

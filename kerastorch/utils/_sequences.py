@@ -1,6 +1,6 @@
 """Windows of a time series, and sequences padded to one length."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ from kerastorch._base.messages import check_choice, check_count
 from kerastorch._base.tree import describe
 from kerastorch._data.file_datasets import in_batches
 from kerastorch._data.readers import is_frame
+from kerastorch._data.wrappers import changed
 
 
 class TimeseriesDataset(Dataset[Any]):
@@ -20,14 +21,29 @@ class TimeseriesDataset(Dataset[Any]):
     def __init__(self, data: Any, targets: Any, starts: range, span: int, rate: int) -> None:
         self._data, self._targets = data, targets
         self._starts, self._span, self._rate = starts, span, rate
+        # For "x" and "y", if they came from frames: the names, and which columns to read.
+        self._names: dict[str, list[str]] = {}
+        self._chosen: dict[str, list[int]] = {}
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __getitem__(self, index: int) -> Any:
         start = self._starts[index]
-        window = _copy(self._data[start : start + self._span : self._rate])
-        return window if self._targets is None else (window, _copy(self._targets[start]))
+        window = self._read("x", self._data[start : start + self._span : self._rate])
+        return window if self._targets is None else (window, self._read("y", self._targets[start]))
+
+    def _read(self, place: str, values: Any) -> Any:
+        return values.take(self._chosen[place], -1) if place in self._chosen else _copy(values)
+
+    def _with_frame_columns(self, positions: Callable[[str, list[str]], list[int]]) -> Any:
+        """Return these windows with the columns that a model picks by their names."""
+        chosen = {
+            place: found
+            for place, names in self._names.items()
+            if (found := positions(place, names)) != list(range(len(names)))
+        }
+        return self if chosen == self._chosen else changed(self, _chosen=chosen)
 
 
 def _copy(values: Any) -> Any:
@@ -74,7 +90,8 @@ def timeseries_dataset_from_array(
 
     Args:
         data: The series, with time on the first axis. It may be an array, a tensor, a frame of
-            numbers, a memmap or an h5py dataset.
+            numbers, a memmap or an h5py dataset. A model remembers the column names of a frame,
+            and selects the columns of later windows by name.
         targets: The targets, where `targets[i]` belongs to the window that *starts* at step `i`. So
             to forecast the step after each window, pass `data[sequence_length:]`. Windows that
             have no target are left out. Pass `None` for windows without targets.
@@ -109,6 +126,7 @@ def timeseries_dataset_from_array(
     check_count("sampling_rate", sampling_rate)
     check_count("start_index", start_index, 0, optional=True)
     check_count("end_index", end_index, optional=True)
+    frames = {place: one for place, one in (("x", data), ("y", targets)) if is_frame(one)}
     data = _by_position("data", data)
     targets = None if targets is None else _by_position("targets", targets)
     first, end = start_index or 0, end_index or len(data)
@@ -124,6 +142,7 @@ def timeseries_dataset_from_array(
         )
     starts = range(first, stop, sequence_stride)
     dataset = TimeseriesDataset(data, targets, starts, span, sampling_rate)
+    dataset._names = {place: list(map(str, one.columns)) for place, one in frames.items()}
     return in_batches(dataset, batch_size, shuffle, seed)
 
 

@@ -306,6 +306,18 @@ def a_convolution_that_is_padded_on_both_sides(fixed):
     )
 
 
+@faulty("reads_padding", "rnn")
+def the_last_step_of_padded_sentences(fixed):
+    net = Net(
+        lambda m, x: m.head(m.rnn(m.embed(x))[0][:, -1]),
+        embed=nn.Embedding(40, 4, padding_idx=0),
+        rnn=nn.GRU(4, 6, batch_first=True),
+        head=head(),
+    )
+    text = prep.Text(40, 60, padding_side="left" if fixed else "right")
+    return case(net, [f"film number {row}" for row in range(ROWS)], model={"preprocessor": text})
+
+
 @faulty("first_loss", "1")
 def large_first_weights(fixed):
     net = stack()

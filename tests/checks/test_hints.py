@@ -78,3 +78,21 @@ def test_predict_proba_pads_as_its_error_says():
         model.predict_proba(iter(batches), verbose=0)
     found = model.predict_proba(iter(batches), verbose=0, pad_value=0)
     np.testing.assert_allclose(found.sum(2), [[1, 1, 0, 0]] * 2 + [[1] * 4] * 2, atol=1e-6)
+
+
+@each_call
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 0}, {"mode": "sum"}, {"mode": "max"}])
+def test_an_id_outside_an_embedding_bag_is_named(call, options):
+    with pytest.raises(RuntimeError, match=r"0 to 4, but is given the id 7.*max_tokens"):
+        call(with_head(nn.EmbeddingBag(5, 2, **options)), torch.tensor([[0], [1], [2], [7]]))
+
+
+def test_a_window_without_its_batch_axis_is_explained():
+    class LastStep(nn.Module):
+        def forward(self, x):
+            return x[:, -1, :]
+
+    model, x = kt.Model(LastStep()), np.ones((5, 3))
+    with pytest.raises(IndexError, match=r"np\.asarray\(x\)\[None\]"):
+        model.predict(x, verbose=0)
+    assert model.predict(np.asarray(x)[None], verbose=0).shape == (1, 3)

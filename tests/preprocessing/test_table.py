@@ -435,7 +435,7 @@ def test_columns_say_what_was_read_and_print_as_a_table():
         "column  kind      missing  unparsed  levels  used  reason",
         "area    number    7        1                 yes   cells such as '?' count as missing",
         "town    category  0        0         3       yes",
-        "id      category  0        0                 no    every row has another value",
+        "id      category  0        0                 no    every value is unique",
         "zip     ignore    0        0                 no    column_types says so",
         "one     number    0        0                 no    it has one value",
         "no      ignore    40       0                 no    it has no values",

@@ -221,3 +221,17 @@ def test_a_transformer_trains_on_raw_sentences_and_saves_its_tokenizer_as_plain_
     assert_same_alone_and_saved(model, tmp_path / "model.h5")
     kinds = {type(value) for value in model.preprocessor.state_dict().values()}
     assert kinds <= {str, int, bool, list, dict, type(None)}
+
+
+@pytest.mark.parametrize("pad", ["fixed", "batch"])
+def test_left_padding_puts_the_words_last_also_after_loading(pad, tmp_path):
+    text = Text(max_length=3, pad=pad, padding_side="left").adapt(["a a a", "b b", "c"])
+    kt.Model(nn.Identity(), preprocessor=text).save(tmp_path / "model.h5")
+    ids = kt.load_model(tmp_path / "model.h5").predict(["a b", "", "c b a a"], verbose=0)
+    assert ids.tolist() == [[0, 2, 3], [0, 0, 0], [4, 3, 2]]
+
+
+def test_a_bare_sentence_is_told_to_go_in_a_list():
+    model = kt.Model(nn.Identity(), preprocessor=Text().adapt(SENTENCES))
+    with pytest.raises(TypeError, match="single sentence in a list"):
+        model.predict("A good film", verbose=0)

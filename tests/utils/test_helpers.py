@@ -187,3 +187,27 @@ def test_padding_is_that_of_keras(sequences, options):
 def test_padding_refuses_what_it_would_change(sequences, message):
     with pytest.raises(ValueError, match=message):
         pad_sequences(sequences)
+
+
+@pytest.mark.parametrize("batch_size", [4, None])
+@pytest.mark.parametrize("scales", [False, True])
+def test_the_windows_of_a_frame_are_read_by_column_name(batch_size, scales, tmp_path):
+    def windows(rows):
+        return timeseries_dataset_from_array(rows, rows[3:], 3, batch_size=batch_size)
+
+    table = pd.DataFrame(SERIES * [1, -0.1], columns=["load", "heat"])
+    swapped = windows(table[["heat", "load"]])
+    names = ["preprocessor", "target_preprocessor"] * scales
+    scalers = {name: kt.preprocessing.Standardize() for name in names}
+    model = kt.Model(nn.Sequential(nn.Flatten(), nn.Linear(6, 2)), **scalers)
+    model.compile("adam", "mse")
+    history = model.fit(windows(table), validation_data=swapped, verbose=0)
+    model.save(tmp_path / "model.h5")
+    model, plain = kt.load_model(tmp_path / "model.h5"), windows(table.to_numpy())
+
+    assert history.history["val_loss"] == pytest.approx([model.evaluate(plain, verbose=0)])
+    for data in (swapped, windows(table.assign(wind=1.0)[["wind", "heat", "load"]])):
+        np.testing.assert_allclose(model.predict(data, verbose=0), model.predict(plain, verbose=0))
+    assert getattr(swapped, "dataset", swapped)[0][0][0].tolist() == [-0.1, 0]
+    with pytest.raises(ValueError, match=r"lacks the columns \['heat'\]"):
+        model.predict(windows(table.rename(columns={"heat": "wind"})), verbose=0)
