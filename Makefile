@@ -41,6 +41,7 @@ lint: .venv/installed-dev
 
 # Sphinx warns only about the files that it reads, so it starts afresh each time.
 docs: .venv/installed-docs
+	rm -rf build/docs/html
 	mkdir -p build/docs/source
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs/_site \
 		--doctree-dir build/docs/doctrees build/docs/source build/docs/html
