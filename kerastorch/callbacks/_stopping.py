@@ -114,7 +114,7 @@ class EarlyStopping(Callback):
             self.best, self.best_epoch, self.best_step = value, epoch, step
             if self.restore_best_weights:
                 modules = self.fit_state.modules
-                self._best_weights = {key: _copy_weights(one) for key, one in modules.items()}
+                self._best_weights = {key: copy_weights(one) for key, one in modules.items()}
             if self._monitor.beats(value, self.baseline):
                 self.wait = 0
         elif self.wait >= self.patience and not is_first:
@@ -168,7 +168,7 @@ def _shapes(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _copy_weights(module: torch.nn.Module) -> dict[str, Any]:
+def copy_weights(module: torch.nn.Module) -> dict[str, Any]:
     # A CPU tensor moved to the CPU is the same tensor, so without copy=True the
     # best weights would go on changing.
     return {

@@ -14,10 +14,17 @@ from kerastorch import Model
 from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch.losses import Loss
 from kerastorch.networks._bounds import Bounds, within
+from kerastorch.networks._trees import Trees
 
 AnyMethod = TypeVar("AnyMethod", bound=Callable[..., Any])
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda scores: scores,
+    "sigmoid": torch.sigmoid,
+    "softmax": lambda scores: scores.softmax(1),
+}
 _STEP_SIZE = 0.3  # Under Adam all of a number's bins move at once, so each has to count for less.
 _LARGEST_LOG = 30.0  # Squares of its exponential are finite in float32.
+_EFFECTS = 8  # The trees see a category's effect on so many outputs.
 _LEVEL_COST = 0.2  # A level has one effect to lose, where a number has a whole curve.
 
 
@@ -38,6 +45,7 @@ class TabularEnsemble(nn.Module):
         width: The number of units in each hidden layer.
         depth: The number of hidden layers.
         dropout: The dropout rate of the hidden layers.
+        activation: The activation of the hidden layers, "relu" or the smoother "silu".
         logits_of: "sigmoid" or "softmax" if the outputs are logits. The members are then averaged
             as probabilities, and the result is returned as logits.
         smoothing: With `logits_of`, the fraction of the averaged probability that is spread evenly
@@ -66,6 +74,7 @@ class TabularEnsemble(nn.Module):
     relevance: Tensor
     # A network of format 2 or earlier has neither `bounds` nor `relevance`.
     positive = _is_bounded = False
+    activation = "relu"
 
     def __init__(
         self,
@@ -78,6 +87,7 @@ class TabularEnsemble(nn.Module):
         width: int = 64,
         depth: int = 2,
         dropout: float = 0.0,
+        activation: Literal["relu", "silu"] = "relu",
         logits_of: Literal["sigmoid", "softmax"] | None = None,
         smoothing: float = 0.0,
         positive: bool = False,
@@ -92,11 +102,12 @@ class TabularEnsemble(nn.Module):
         check_number("dropout", dropout, below=1)
         check_number("smoothing", smoothing, below=1)
         check_number("sparsity", sparsity)
+        check_choice("activation", activation, ["relu", "silu"])
         check_choice("logits_of", logits_of, ["sigmoid", "softmax"] + [None] * (not smoothing))
         members, width, self.n_frequent = int(members), int(width), int(n_frequent)
         self.members, self.dropout, self.sparsity = members, float(dropout), float(sparsity)
         self.logits_of, self.smoothing = logits_of, float(smoothing)
-        self.positive, self._is_bounded = bool(positive), True
+        self.activation, self.positive, self._is_bounded = activation, bool(positive), True
         self.bounds = Bounds(n_numbers, n_outputs)
         # A wide table gets less for each column, to bound the cost.
         curves, bins = min(4, max(128 // max(n_numbers, 1), 1)), 32 if n_numbers <= 128 else 8
@@ -190,18 +201,61 @@ class TabularEnsemble(nn.Module):
         levels = (
             numbers.new_zeros(numbers.shape[0], 0, dtype=torch.int64) if levels is None else levels
         )
-        _, linear, *parts = self._parts(numbers, levels)
-        if self._is_bounded and not self.training:
-            excess = self.bounds.excess(numbers)
-            linear = linear + (excess @ self.bounds.cancelling).repeat(1, self.members)
-            outputs: Tensor = self.bounds(self._outputs(linear, *parts), excess)
-        else:
-            outputs = self._outputs(linear, *parts)
-        if self.positive:
-            outputs = outputs.clamp(-_LARGEST_LOG, _LARGEST_LOG).exp()
         if members is None:
-            return self.average(outputs)
+            return self._blended(*self._both(numbers, levels, None))
+        return self._by_networks(numbers, levels, members)
+
+    @property
+    def _trees(self) -> Trees | None:
+        """Those that a tabular estimator has added, if any."""
+        return cast(Trees | None, self._modules.get("trees"))
+
+    def _both(
+        self, numbers: Tensor, levels: Tensor, members: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the outputs of all members or the listed ones, by networks and by any trees."""
+        networks = self._by_networks(numbers, levels, members)
+        if self._trees is None:
+            return networks, None
+        if members is None:
+            members = torch.arange(self.members, device=levels.device).expand(numbers.shape[0], -1)
+        effects = self._level_effects().flatten(0, 1)
+        effects = functional.embedding(levels[:, None] * self.members + members[..., None], effects)
+        values = torch.cat(
+            [numbers[:, None].expand(-1, members.shape[1], -1), effects.flatten(2)], 2
+        )
+        return networks, self._finished(self._trees(values, members), self.bounds.excess(numbers))
+
+    def _by_networks(self, numbers: Tensor, levels: Tensor, members: Tensor | None) -> Tensor:
+        _, linear, embedded, hot = self._parts(numbers, levels)
+        excess = self.bounds.excess(numbers) if self._is_bounded and not self.training else None
+        if excess is not None:
+            linear = linear + (excess @ self.bounds.cancelling).repeat(1, self.members)
+        if members is not None and members.shape[1] == 1 and numbers.is_cpu:
+            return self._finished(
+                self._outputs_by_one(linear, embedded, hot, members[:, 0]), excess
+            )
+        outputs = self._finished(self._outputs(linear, embedded, hot), excess)
+        if members is None:
+            return outputs
         return outputs.gather(1, members[:, :, None].expand(-1, -1, outputs.shape[2]))
+
+    def _finished(self, outputs: Tensor, excess: Tensor | None) -> Tensor:
+        outputs = outputs if excess is None else self.bounds(outputs, excess)
+        return outputs.clamp(-_LARGEST_LOG, _LARGEST_LOG).exp() if self.positive else outputs
+
+    def _level_effects(self) -> Tensor:
+        """Return the numbers that stand for each level in each member's trees."""
+        return torch.unflatten(self.linear_levels, 1, (self.members, -1))[..., :_EFFECTS]
+
+    def _blended(self, networks: Tensor, trees: Tensor | None) -> Tensor:
+        if trees is None or self._trees is None:
+            return self.average(networks)
+        shares = torch.stack([1 - self._trees.share, self._trees.share])[:, None]
+        count = networks.shape[1]
+        return self._mixed(
+            torch.cat([networks, trees], 1), shares.expand(2, count).flatten() / count
+        )
 
     @torch.enable_grad()
     def effects(self, numbers: Tensor, levels: Tensor, mix: Tensor) -> Tensor:
@@ -249,17 +303,37 @@ class TabularEnsemble(nn.Module):
     def _outputs(self, linear: Tensor, embedded: Tensor, hot: Tensor) -> Tensor:
         # From here on the axes are member, feature and row, which needs no further transposing.
         linear = linear.T.unflatten(0, (self.members, -1))
+        return self._layers(linear, embedded, hot[1:-1]).permute(2, 0, 1)
+
+    def _outputs_by_one(
+        self, linear: Tensor, embedded: Tensor, hot: Tensor, member: Tensor
+    ) -> Tensor:
+        """Run each row through its own member only, which saves most of a validation's time."""
+        is_own = member == torch.arange(self.members)[:, None]
+        place = is_own.cumsum(1).gather(0, member[None])[0] - 1
+        rows = member.new_zeros(self.members, 1, int(is_own.sum(1).max()))
+        rows[member, 0, place] = torch.arange(len(member))
+        linear = linear.T.unflatten(0, (self.members, -1))
+        parts = (linear, embedded, hot[1:-1].expand(self.members, -1, -1))
+        own = (one.gather(2, rows.expand(-1, one.shape[1], -1)) for one in parts)
+        return self._layers(*own)[member, :, place][:, None]
+
+    def _layers(self, linear: Tensor, embedded: Tensor, hot: Tensor) -> Tensor:
         # Given the linear output, the layers need only bend it, as for a skewed target.
         inputs = torch.cat([embedded, _soft_clip(linear)], 1)
         hidden = torch.baddbmm(self.biases[0], self.weights[0] * self.scales[0], inputs)
         if self.n_frequent:
             weight = self.level_weight * (self.level_scale * self.scales[0])
-            hidden = hidden + (weight.flatten(0, 1) @ hot[1:-1]).view_as(hidden)
+            weight = weight.flatten(0, 1) if hot.ndim == 2 else weight
+            hidden += (weight @ hot).view_as(hidden)
         for layer in range(1, len(self.scales)):
-            hidden = functional.dropout(hidden.relu(), self.dropout, self.training)
+            hidden = hidden.relu() if self.activation == "relu" else functional.silu(hidden)
+            if self.training and self.dropout:  # Drawing a mask for each member would take longer.
+                kept = torch.rand_like(hidden[0]).ge_(self.dropout)
+                hidden = hidden * kept.div_(1 - self.dropout)
             weight = self.weights[layer] * self.scales[layer]
             hidden = torch.baddbmm(self.biases[layer], weight, hidden)
-        return (linear + hidden * self.gain).permute(2, 0, 1)
+        return linear + hidden * self.gain
 
     def penalty(self) -> Tensor:
         """Return the sparsity penalty, which lets each member drop uninformative columns."""
@@ -287,12 +361,15 @@ class TabularEnsemble(nn.Module):
         Returns:
             Their average, of shape `(rows, n_outputs)`. Logits are averaged as probabilities.
         """
+        return self._mixed(outputs, outputs.new_full(outputs.shape[1:2], 1 / outputs.shape[1]))
+
+    def _mixed(self, outputs: Tensor, shares: Tensor) -> Tensor:
         if self.logits_of is None:
-            return outputs.mean(1)
+            return (outputs * shares[:, None]).sum(1)
+        shares = (shares[:, None] * (1 - self.smoothing)).clamp(min=1e-30)
         if self.logits_of == "sigmoid":
-            outputs = torch.stack([torch.zeros_like(outputs), outputs], -1)
-        share = (1 - self.smoothing) / outputs.shape[1]
-        logs = outputs.log_softmax(-1).logsumexp(1) + math.log(share)
+            outputs, shares = torch.stack([torch.zeros_like(outputs), outputs], -1), shares[:, None]
+        logs = (outputs.log_softmax(-1) + shares.log()).logsumexp(1)
         if self.smoothing:
             logs = logs.logaddexp(torch.full_like(logs, math.log(self.smoothing / logs.shape[-1])))
         return logs[..., 1] - logs[..., 0] if self.logits_of == "sigmoid" else logs

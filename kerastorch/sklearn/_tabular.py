@@ -1,8 +1,7 @@
 """`TabularClassifier` and `TabularRegressor`."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
 
@@ -10,16 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy import special
-from sklearn.base import is_regressor
 from sklearn.model_selection import TimeSeriesSplit
 from sklearn.utils.metaestimators import available_if
 
 from kerastorch import device_capabilities
 from kerastorch._base.messages import check_choice, check_count, check_number
-from kerastorch.callbacks import EarlyStopping, WeightAveraging
 from kerastorch.losses import Poisson, Quantile
 from kerastorch.networks import TabularEnsemble, TabularModel
-from kerastorch.networks._tabular import GammaDeviance
+from kerastorch.networks._tabular import ACTIVATIONS, GammaDeviance
 from kerastorch.sklearn import _tabular_folds as folding
 from kerastorch.sklearn._arguments import estimator_args, tabular_args
 from kerastorch.sklearn._classifier import TorchClassifier
@@ -32,6 +29,8 @@ from kerastorch.sklearn._tabular_intervals import learn_noise, margins
 from kerastorch.sklearn._tabular_linear import LinearProblem
 from kerastorch.sklearn._tabular_reading import RawTable, TableEstimator
 from kerastorch.sklearn._tabular_start import start
+from kerastorch.sklearn._tabular_training import is_auto, resolved, training_callbacks
+from kerastorch.sklearn._tabular_trees import best_share, boost
 
 _LOGITS_OF: dict[str, Any] = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
 _LOSSES = {
@@ -44,6 +43,8 @@ _LOSSES = {
 _POSITIVE = ("poisson", "gamma")
 _VALUES_A_BATCH = 2**21  # In prediction, where a wide table's bins would else fill the memory.
 _LATEST = 0.2  # The share of the rows that `time_column` validates on.
+_VALIDATED = 20_000  # So many rows of the folds tell when to stop.
+_BLENDED = 5000  # So many rows decide the trees' share.
 _EXPLAINED = 1000  # So many rows tell which columns matter.
 
 
@@ -60,21 +61,7 @@ class _Pass:
     validated: Any = None  # Without folds: the places in `rows` that all members hold out,
     validation: Any = None  # and these or `X_val`, encoded.
     forward: Any = None  # Their predictions, if there is to be a second pass.
-
-
-class _Averaging(WeightAveraging):
-    """Keeps its bias towards the first weights, since those are the fitted linear model."""
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        super().on_train_begin(logs)
-        self._mass = 1.0
-
-    def on_train_end(self, logs: Any = None) -> None:
-        """Do not warn that nothing was averaged: `epochs=0` asks for the linear model."""
-
-
-def _is_auto(value: Any) -> bool:
-    return isinstance(value, str) and value == "auto"
+    gained: Any = 0.0  # By the trees' splits on each encoded column.
 
 
 class TabularEstimator(TableEstimator):
@@ -110,7 +97,6 @@ class TabularEstimator(TableEstimator):
             "loss": None,
             "optimizer": "adamw",
             "optimizer__betas": (0.9, 0.95),
-            "optimizer__weight_decay": settings["weight_decay"],
         }
 
     def _check_values(
@@ -128,11 +114,12 @@ class TabularEstimator(TableEstimator):
         check_count("members, if each is to hold out a fold,", params["members"], 1 + has_folds)
         check_count("patience", params["patience"])
         check_number("sparsity", params["sparsity"])
-        check_number("weight_decay", params["weight_decay"])
-        if not _is_auto(params["epochs"]):
+        if not is_auto(params["weight_decay"]):
+            check_number("weight_decay, unless it is 'auto',", params["weight_decay"])
+        if not is_auto(params["epochs"]):
             check_count("epochs, unless it is 'auto',", params["epochs"], 0)
         groups = None if has_folds else groups
-        super()._check_values({**params, "epochs": 0}, held_out, groups, partial)
+        super()._check_values(resolved(params, 1) | {"epochs": 0}, held_out, groups, partial)
 
     def _train(self, data: Given, held_out: Given, *args: Any, **kwargs: Any) -> None:
         self._pass = first = _Pass()
@@ -214,12 +201,16 @@ class TabularEstimator(TableEstimator):
     def _inputs(self, x: RawTable) -> dict[str, Any]:
         return encode(self._encoding, x.columns)
 
+    def _build(self, x: Any, n_outputs: int, params: dict[str, Any]) -> None:
+        super()._build(x, n_outputs, resolved(params, len(x["numbers"])))
+
     def _network(self, x: Any, n_outputs: int, params: dict[str, Any]) -> TabularEnsemble:
         width, loss = self._task(n_outputs)
         network = TabularEnsemble(
             x["numbers"].shape[1],
             width,
             logits_of=_LOGITS_OF.get(loss),
+            activation="silu",
             positive=loss in _POSITIVE,
             # So many rows cannot show that anything is rarer than this.
             smoothing=1 / (len(x["numbers"]) + 1) if loss in _LOGITS_OF else 0.0,
@@ -241,19 +232,49 @@ class TabularEstimator(TableEstimator):
         count = self._fitted.params["members"]
         if validation is None:
             x, folds = rows.x, self._pass.folds[:, None]
-            self._start_from_linear(rows, folds != np.arange(count))
+            problem = self._start(rows, folds != np.arange(count))
             validation = replace(rows, x={**x, "members": folds})
+            validation = validation.take(np.sort(_some(len(folds), _VALIDATED)))
             members = (folds + np.arange(1, count)) % count
         else:
             validation = self._prepare(validation, fresh=False)  # Classes weigh the same there.
             self._pass.validation = validation
             both = _joined(rows, validation)
-            self._start_from_linear(both, np.arange(len(both.y))[:, None] < len(rows.y))
+            problem = self._start(both, np.arange(len(both.y))[:, None] < len(rows.y))
             x, members = rows.x, np.tile(np.arange(count), (len(rows.y), 1))
         super()._run(replace(rows, x={**x, "members": members}), validation, partial)
         self.model_.optimizer.state.clear()  # It belongs to other weights than the best average.
         self.model_.module.zero_grad()
+        self._blend(problem)
         self._widen()
+
+    def _blend(self, problem: LinearProblem) -> None:
+        """Give the trees the share of the prediction that the held-out rows bear out."""
+        network = cast(TabularEnsemble, self.model_.module)
+        if network._trees is None:
+            return
+        rows = np.flatnonzero(~problem.trains.all(1))
+        rows = rows[_some(len(rows), _BLENDED)]
+        x = {"numbers": problem.numbers[rows], "levels": problem.levels[rows]}
+        members = None if self._pass.folds is None else self._pass.folds[rows]
+        means = []
+        for outputs in zip(*self._of_members(x, members), strict=True):
+            average = network.average(torch.cat(outputs))
+            means.append(ACTIVATIONS[network.logits_of](average).numpy(force=True).astype(float))
+        held_out = replace(problem, y=problem.y[rows], weight=problem.weight[rows])
+        network._trees.share.fill_(best_share(held_out, *means))
+
+    @torch.no_grad()
+    def _of_members(self, x: dict[str, Any], members: Any) -> Iterator[tuple[Any, Any]]:
+        """Yield for each batch the networks' and the trees' outputs, of all members or of one."""
+        network = cast(TabularEnsemble, self.model_.module).eval()
+        size, device = self._rows_a_batch(members is not None), network.gain.device
+        for first in range(0, len(x["numbers"]), size):
+            numbers, levels = (torch.as_tensor(x[name][first : first + size]) for name in x)
+            listed = None
+            if members is not None:
+                listed = torch.as_tensor(members[first : first + size, None]).to(device)
+            yield network._both(numbers.to(network.gain), levels.to(device), listed)
 
     def _preprocess_targets(self, rows: Any, fresh: bool, partial: bool) -> None:
         super()._preprocess_targets(rows, fresh, partial)  # type: ignore[safe-super]
@@ -268,7 +289,8 @@ class TabularEstimator(TableEstimator):
         preprocessor = self.model_.target_preprocessor
         return np.asarray(preprocessor(y) if preprocessor else y)
 
-    def _start_from_linear(self, rows: Rows, trains: Any) -> None:
+    def _start(self, rows: Rows, trains: Any) -> LinearProblem:
+        """Fit all that is not trained by gradient descent: the linear model and the trees."""
         network: Any = self.model_.module
         width, count = self._fitted.width, len(rows.y)
         weight = np.ones(count) if rows.weight is None else rows.weight / rows.weight.mean()
@@ -282,6 +304,12 @@ class TabularEstimator(TableEstimator):
         start(network, problem, self._fitted.params["sparsity"])
         if not self._pass.has_trend:
             network.bounds.trend.zero_()
+        has_columns = problem.numbers.shape[1] or problem.levels.shape[1]
+        # Boosting takes Newton's steps, and the quantile loss has no curvature.
+        if has_columns and problem.loss != "quantile" and self._fitted.params["epochs"]:
+            trees, self._pass.gained = boost(problem, network._level_effects().numpy(force=True))
+            network.trees = trees.to(network.gain.device)
+        return problem
 
     def _quantile(self) -> float:
         return 0.5
@@ -310,16 +338,17 @@ class TabularEstimator(TableEstimator):
             by_column = np.zeros((len(sizes), len(batch)))
             np.add.at(by_column, columns, effects.numpy(force=True).T)
             sizes += abs(by_column).sum(1)
+        sizes /= sizes.sum() or 1
+        if network._trees is not None and (total := now.gained.sum()) > 1e-20:
+            by_trees = np.bincount(columns, now.gained / total, len(sizes))
+            sizes += float(network._trees.share) * (by_trees - sizes)
         self.feature_importances_ = sizes / (sizes.sum() or 1)
 
     def _predicted(self, x: dict[str, Any], members: Any) -> NDArray[Any]:
         """Return the outputs of all members together, or for each row of the one in `members`."""
-        x = x if members is None else {**x, "members": members[:, None]}
-        outputs = self.model_.predict(x, self._rows_a_batch(), verbose=0)
-        outputs = self._as_learned(outputs) if is_regressor(self) else outputs
-        if members is not None:
-            outputs = cast(TabularEnsemble, self.model_.module).average(torch.as_tensor(outputs))
-        return np.asarray(outputs, np.float64)
+        network = cast(TabularEnsemble, self.model_.module)
+        outputs = [network._blended(*both) for both in self._of_members(x, members)]
+        return torch.cat(outputs).numpy(force=True).astype(np.float64)
 
     def _in_units(self, outputs: NDArray[Any]) -> NDArray[Any]:
         return outputs
@@ -329,27 +358,25 @@ class TabularEstimator(TableEstimator):
         """Learn from the held-out outputs for the encoded rows, and return them as predictions."""
 
     def _fit_arguments(self, rows: Rows, params: dict[str, Any]) -> dict[str, Any]:
-        count, size, epochs = len(rows.y), params["batch_size"], params["epochs"]
-        self.batch_size_ = min(max(count // 12, 16), 512) if _is_auto(size) else size
-        budget = min(max(round(100 * (3000 / count) ** 0.6), 8), 100)
-        self.epochs_ = budget if _is_auto(epochs) else epochs
-        steps = math.ceil(count / self.batch_size_)
-        # The average is over about an epoch and a half, but never much of the run.
-        span = max(steps * min(1.5, self.epochs_ / 12), 1)
-        stopping = EarlyStopping(patience=params["patience"], restore_best_weights=True)
+        values, has_folds = resolved(params, len(rows.y)), self._pass.folds is not None
+        self.batch_size_, self.epochs_ = values["batch_size"], values["epochs"]
         arguments = super()._fit_arguments(rows, params)
         return arguments | {
             "batch_size": self.batch_size_,
-            "validation_batch_size": min(self._rows_a_batch(), 512),
+            "validation_batch_size": min(self._rows_a_batch(has_folds), 1024),
             "epochs": self.epochs_,
-            "callbacks": [_Averaging(decay=1 - 1 / span), stopping, *arguments["callbacks"]],
+            "callbacks": training_callbacks(params, len(rows.y), has_folds)
+            + arguments["callbacks"],
         }
 
-    def _rows_a_batch(self) -> int:
+    def _rows_a_batch(self, by_one: bool = False) -> int:
+        """Return how many rows to predict at a time, by all members or each by one."""
         network: Any = self.model_.module
         widest = network.members * max(len(network.gain), network.weights[0].shape[1])
         levels = sum(one.get("width", 1) for one in self._encoding["categories"])
         levels *= len(network.linear_bias)
+        if network._trees is not None and not by_one:
+            widest += 4 * network._trees.leaves[:, :, 0].numel()
         return int(max(_VALUES_A_BATCH // (network.bin_slopes.numel() + widest + levels), 16))
 
     def _to_predict(self, X: Any) -> tuple[Any, int | None]:
@@ -369,6 +396,10 @@ class TabularEstimator(TableEstimator):
             self.model_.module.double()
 
 
+def _some(count: int, most: int) -> NDArray[Any]:
+    return np.random.default_rng(0).permutation(count)[:most]
+
+
 def _joined(first: Rows, second: Rows) -> Rows:
     x = {name: np.concatenate([first.x[name], second.x[name]]) for name in first.x}
     weights = [np.ones(len(one.y)) if one.weight is None else one.weight for one in (first, second)]
@@ -385,8 +416,13 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
     It is read by `kerastorch.preprocessing.Table`, which lists the accepted formats. After `fit`,
     print `columns_` to see how each column was read. `y` may be binary, multi-class or multi-label.
 
-    The estimator trains an ensemble of small networks on the log loss, with early stopping, and
-    averages their predictions. It uses the columns as follows:
+    The model is an ensemble, and each member validates on another fold of the rows. A member has a
+    small network that starts from a regularized linear model, and a set of gradient-boosted trees.
+    After training, the held-out rows decide how the networks and the trees are weighted. So
+    `history_`, `metrics` and callbacks, checkpoints included, see the networks alone. They are
+    validated on at most 20,000 rows of the folds. The loss is the log loss.
+
+    The columns are used as follows:
 
     - A missing cell is information that the model can learn from, and `inf` is a very large number.
     - An integer column such as a store id is also treated as a category when the target does not
@@ -437,10 +473,10 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
         members: int = 8,
         width: int = 64,
         depth: int = 2,
-        dropout: float = 0.0,
+        dropout: float | Literal["auto"] = "auto",
         sparsity: float = 0.07,
-        learning_rate: float = 0.03,
-        weight_decay: float = 0.04,
+        learning_rate: float | Literal["auto"] = "auto",
+        weight_decay: float | Literal["auto"] = "auto",
         epochs: int | Literal["auto"] = "auto",
         patience: int = 10,
         batch_size: int | Literal["auto"] = "auto",
@@ -462,7 +498,7 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
 
     def _held_out(self, outputs: NDArray[Any], x: dict[str, Any], first: _Pass) -> NDArray[Any]:
         if self._picks_one_column():
-            return np.asarray(np.exp(outputs))
+            return np.asarray(special.softmax(outputs, 1))
         is_binary = self._label_dtype is None
         return np.asarray(special.expit(np.hstack([-outputs, outputs]) if is_binary else outputs))
 
@@ -483,7 +519,7 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         loss: The loss, which decides what is predicted. "squared_error" predicts the mean,
             "absolute_error" the median, and "quantile" the given `quantile`. "poisson" predicts the
             mean of counts, and "gamma" the mean of amounts above 0. These two always predict
-            positive values.
+            positive values. "absolute_error" and "quantile" use no trees.
         quantile: For `loss="quantile"`, the quantile to predict, between 0 and 1.
 
     Attributes:
@@ -529,10 +565,10 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         members: int = 8,
         width: int = 64,
         depth: int = 2,
-        dropout: float = 0.0,
+        dropout: float | Literal["auto"] = "auto",
         sparsity: float = 0.07,
-        learning_rate: float = 0.03,
-        weight_decay: float = 0.04,
+        learning_rate: float | Literal["auto"] = "auto",
+        weight_decay: float | Literal["auto"] = "auto",
         epochs: int | Literal["auto"] = "auto",
         patience: int = 10,
         batch_size: int | Literal["auto"] = "auto",

@@ -20,6 +20,7 @@ from sklearn.base import is_classifier
 from torch import Tensor, nn
 
 from kerastorch import Model
+from kerastorch.networks._tabular import ACTIVATIONS
 from kerastorch.preprocessing._table_cells import Cells
 from kerastorch.preprocessing._table_levels import LOST_IN_FILES, Levels, value_of
 from kerastorch.preprocessing._table_parsing import DAY, Rule, on_clock
@@ -95,7 +96,7 @@ def write_onnx(estimator: Any, path: Path) -> None:
 
 def _exported_network(estimator: Any) -> onnx.ModelProto:
     encoding, module = estimator._encoding, estimator.model_.module
-    network = _Network(module, _ACTIVATIONS[module.logits_of])
+    network = _Network(module, ACTIVATIONS[module.logits_of])
     example = {
         "numbers": torch.zeros(2, len(encoding["numbers"])),
         "levels": torch.zeros(2, len(encoding["categories"]), dtype=torch.int64),
@@ -103,13 +104,6 @@ def _exported_network(estimator: Any) -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as folder:
         Model(network, "cpu").export(path := Path(folder, "network.onnx"), example)
         return onnx.compose.add_prefix(onnx.load(path), "network/")
-
-
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda scores: scores,
-    "sigmoid": torch.sigmoid,
-    "softmax": lambda scores: scores.softmax(1),
-}
 
 
 def _encode(

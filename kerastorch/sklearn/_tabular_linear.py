@@ -6,7 +6,7 @@ models for every member and penalty would take longer than training the network.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -66,21 +66,45 @@ class LinearFit:
         return outputs
 
 
+def pointwise(problem: LinearProblem, outputs: Array, y: Array) -> tuple[Array, Array, Array]:
+    """Return the loss of each output for the targets `y`, and its first and second derivative.
+
+    The axes of `outputs` are output, member and row. The loss is half of a squared error or a
+    deviance. The quantile loss has its corner rounded.
+    """
+    one = np.ones((1, 1, 1), outputs.dtype)
+    if problem.loss == "cross_entropy":
+        outputs = outputs - outputs.max(0)
+        chances, right = np.exp(outputs), y == np.arange(len(outputs))[:, None, None]
+        sums = chances.sum(0, keepdims=True)
+        chances /= sums
+        return np.log(sums) - (outputs * right).sum(0), chances - right, chances * (1 - chances)
+    y = y.T[:, None].astype(outputs.dtype)
+    if problem.loss == "mse":
+        errors = outputs - y
+        return errors**2 / 2, errors, one
+    if problem.loss == "quantile":
+        over, lean = outputs - y, 1 - 2 * problem.quantile
+        sizes, least = np.hypot(over, _ROUNDING), _ROUNDING * math.sqrt(1 - lean**2)
+        return (sizes + lean * over - least) / 2, (over / sizes + lean) / 2, one
+    if problem.loss == "poisson":
+        means = np.exp(outputs.clip(max=30))
+        return means - y * outputs + (special.xlogy(y, y) - y), means - y, means
+    if problem.loss == "gamma":
+        logs = np.log(y) - outputs
+        ratios = np.exp(logs.clip(max=30))
+        return ratios - logs - 1, 1 - ratios, one
+    odds = np.exp(-abs(outputs))
+    chances = np.where(outputs > 0, 1, odds) / (1 + odds)
+    return np.log(1 + odds) + outputs.clip(0) - outputs * y, chances - y, chances * (1 - chances)
+
+
 def working_errors(problem: LinearProblem, outputs: Array) -> tuple[Array, Array]:
     """Return what is left to explain, and its weight, as for a step of Newton's method."""
-    y, curvature = problem.y, np.ones_like(outputs)
-    if problem.loss == "cross_entropy":
-        y, outputs = y[:, None] == np.arange(problem.n_outputs), special.softmax(outputs, 1)
-        curvature = outputs * (1 - outputs)
-    elif problem.loss == "binary_cross_entropy":
-        outputs = special.expit(outputs)
-        curvature = outputs * (1 - outputs)
-    elif problem.loss == "poisson":
-        outputs = curvature = np.exp(outputs)
-    elif problem.loss == "gamma":
-        y, outputs = y * np.exp(-outputs), curvature
-    curvature = curvature + 1e-12
-    return (y - outputs) / curvature, curvature * problem.weight
+    plain = replace(problem, loss="mse") if problem.loss == "quantile" else problem
+    _, slopes, curvature = (one[:, 0].T for one in pointwise(plain, outputs.T[:, None], problem.y))
+    curvature = np.broadcast_to(curvature + 1e-12, outputs.shape)
+    return -slopes / curvature, curvature * problem.weight
 
 
 def fit_linear(problem: LinearProblem) -> LinearFit:
@@ -199,35 +223,11 @@ class _Solver:
         for cut, hot, hot_transposed in self.chunks:
             numbers, y = problem.numbers[cut].astype(np.float64), problem.y[cut]
             outputs = numbers @ at[: self.width] + hot @ at[self.width :]
-            outputs = outputs.reshape(len(y), problem.n_outputs, -1)
-            if problem.loss == "cross_entropy":
-                outputs -= outputs.max(1, keepdims=True)
-                errors, right = np.exp(outputs), (np.arange(len(y)), y)
-                sums = errors.sum(1, keepdims=True)
-                losses = np.log(sums) - outputs[right][:, None]
-                errors /= sums
-                errors[right] -= 1
-            elif problem.loss == "mse":
-                errors = outputs - y[:, :, None]
-                losses = errors**2 / 2
-            elif problem.loss == "quantile":
-                over, lean = outputs - y[:, :, None], 1 - 2 * problem.quantile
-                sizes = np.hypot(over, _ROUNDING)
-                least = _ROUNDING * math.sqrt(1 - lean**2)
-                losses, errors = (sizes + lean * over - least) / 2, (over / sizes + lean) / 2
-            elif problem.loss == "poisson":
-                y, means = y[:, :, None], np.exp(outputs.clip(max=30))
-                losses, errors = means - y * outputs + (special.xlogy(y, y) - y), means - y
-            elif problem.loss == "gamma":
-                logs = np.log(y[:, :, None]) - outputs
-                ratios = np.exp(logs.clip(max=30))
-                losses, errors = ratios - logs - 1, 1 - ratios
-            else:
-                errors = special.expit(outputs) - y[:, :, None]
-                losses = np.log1p(np.exp(-abs(outputs))) + outputs.clip(0) - outputs * y[:, :, None]
-            weight = problem.weight[cut, :, None] * (problem.trains[cut, None] == training)
+            outputs = np.ascontiguousarray(outputs.T).reshape(problem.n_outputs, -1, len(y))
+            losses, errors, _ = pointwise(problem, outputs, y)
+            weight = problem.weight[cut].T[:, None] * (training == problem.trains[cut].T)
             total += (losses * weight).sum()
-            errors = (errors * weight).reshape(len(y), -1)
+            errors = (errors * weight).reshape(-1, len(y)).T
             slope[: self.width] += numbers.T @ errors
             slope[self.width :] += hot_transposed @ errors
         return total, slope

@@ -8,6 +8,6 @@ as in "format-2/models/fitted", and the other finds the keys that are no longer 
 CORRECTED: list[tuple[str, str]] = [
     # The bias of an exponential weight average is corrected. An older backup goes on as it began.
     (r"/(runs/stateful callbacks|objects/callback WeightAveraging)$", r"/val_\w+/|^/weights/"),
-    # A new tabular fit has other rules for dates, for wide tables and beyond the training range.
+    # A new tabular fit trains another model, with trees and with other rules beyond the range.
     (r"/tabular ", r"^/fitted again/"),
 ]

@@ -296,10 +296,14 @@ def test_copies_and_groups_do_not_leak_into_the_validation_loss():
 
 def test_the_best_epoch_on_the_callers_validation_data_is_kept_with_metrics_in_units_of_y():
     (X, y), (new, truth) = sales(), sales(seed=1)
-    fitted = small(epochs=8, learning_rate=0.3, metrics=["mae"]).fit(X, y, X_val=new, y_val=truth)
+    fitted = small(epochs=30, patience=3, learning_rate=0.3, metrics=["mae"])
+    fitted.fit(X, y, X_val=new, y_val=truth)
     best = np.argmin(fitted.history_["val_loss"])
     error = mean_absolute_error(truth, fitted.predict(new))
-    assert best < 7
+    assert best < fitted.n_iter_ - 1
+    assert fitted.history_["val_mae"][best] == pytest.approx(error, rel=0.05)
+    fitted.model_.module.trees.share.zero_()  # The history is that of the networks.
+    error = mean_absolute_error(truth, fitted.predict(new))
     assert fitted.history_["val_mae"][best] == pytest.approx(error, rel=1e-3)
 
 

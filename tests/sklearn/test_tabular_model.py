@@ -25,6 +25,11 @@ def small(cls=TabularRegressor, **options):
     return cls(**{"members": 4, "width": 16, "epochs": 6, "random_state": 0, **options})
 
 
+def kept_loss(fitted, rows):
+    losses = fitted.history_["val_loss"]
+    return [one for one in losses if one <= min(losses) * (1 + 1.5 / rows**0.5)][-1]
+
+
 def days(rng, count):
     return pd.DataFrame({"x": rng.normal(size=count), "day": pd.date_range("2024", periods=count)})
 
@@ -188,16 +193,17 @@ def test_what_cannot_be_trained_is_refused(rng, options, message):
         small(**options).fit(days(rng, 6), [2, 1, 0, -1, 1, 2])
 
 
-def test_out_of_fold_predictions_are_those_that_were_validated(rng):
+def test_out_of_fold_predictions_are_those_that_were_validated(rng, monkeypatch):
+    monkeypatch.setattr("kerastorch.sklearn._tabular.best_share", lambda *_: 0.0)
     X = rng.normal(size=(200, 5))
     y = 100 * X[:, 0] ** 2 + rng.normal(0, 50, 200)
     fitted = small().fit(X, y)
     error = mean_squared_error(y, fitted.oof_prediction_) / y.var()
-    assert error == pytest.approx(min(fitted.history_["val_loss"]), rel=1e-3)
+    assert error == pytest.approx(kept_loss(fitted, 200), rel=1e-3)
     for labels in (y > 50, np.digitize(y, [0, 100])):
         fitted = small(TabularClassifier).fit(X, labels)
         error = log_loss(labels, fitted.oof_prediction_)
-        assert error == pytest.approx(min(fitted.history_["val_loss"]), rel=0.02)
+        assert error == pytest.approx(kept_loss(fitted, 200), rel=0.02)
     assert np.isfinite(small(validation_split=0.25).fit(X, y).oof_prediction_).sum() == 50
 
 

@@ -482,14 +482,14 @@ def test_fits_under_autocast_train_alone(stacks):
 
 
 @pytest.mark.parametrize("table", [X, np.c_[X.astype(object), np.array(["a", "b", "c"])[Y]]])
-def test_tabular_estimators_stack(table, stacks):
+def test_tabular_estimators_train_one_by_one(table, stacks, real_costs):
     net = TabularClassifier(epochs=2, members=2, width=4, random_state=0)
     search = GridSearchCV(net, {"learning_rate": [0.01, 0.1]}, cv=2, scoring="neg_log_loss")
     alone = clone(search.set_params(refit=False)).fit(table, Y).cv_results_["mean_test_score"]
     with train_together():
         together = search.fit(table, Y).cv_results_["mean_test_score"]
     np.testing.assert_allclose(together, alone, **CLOSE)
-    assert stacks
+    assert not stacks
 
 
 class BatchLosses(kt.callbacks.Callback):
