@@ -32,10 +32,11 @@ _IMPORTABLE = re.compile(
     r"|peft\.utils\.(other|peft_types)|torch_geometric\.utils\._trim_to_layer"
     r"|torch\.utils\.checkpoint"
 )
-# Their functions only compute. Those beside the networks also download and open files.
+# These functions only compute. Others beside the networks also download and open files.
 _MATHS = re.compile(
-    r"(torchvision\.ops|timm\.layers|torch_geometric\.nn\.pool)\.(?!_)\w+"
-    r"|transformers\.(activations|modeling_rope_utils|loss\.loss_\w+)"
+    r"(torchvision\.ops|timm\.layers|torch_geometric\.nn\.pool)\.(?!_)\w+:\w+"
+    r"|transformers\.(activations|modeling_rope_utils|loss\.loss_\w+):\w+"
+    r"|transformers\.models\.\w+\.modeling_\w+:apply_rotary_pos_emb"  # Attention layers hold it.
 )
 _LIBRARIES = (
     "torch", "torchvision", "transformers", "timm", "peft", "torch_geometric", "kerastorch"
@@ -200,7 +201,7 @@ def _library_function(name: str) -> Any:
     if qualified in _FUNCTIONS.get(module, "").split():
         return found
     # It must be defined there, and not merely imported.
-    is_maths = _MATHS.fullmatch(module) and inspect.isfunction(found) and "." not in qualified
+    is_maths = _MATHS.fullmatch(name) and inspect.isfunction(found)
     return found if is_maths and name_of(found) == name else None
 
 
@@ -242,7 +243,7 @@ class Resolver:
 
     def function(self, name: str) -> Any:
         module = name.partition(":")[0]
-        if module in _FUNCTIONS or _MATHS.fullmatch(module):
+        if module in _FUNCTIONS or _MATHS.fullmatch(name):
             self._import(name)
         found = _library_function(name) or self._from_custom(name)
         if found is None:

@@ -82,6 +82,11 @@ def trainer_run(hf, tmp_path_factory):
     return net, data, weights(trainer.model)
 
 
+def need_a_trainer_that_counts_rightly():
+    """An earlier one divides the loss by a count that has each row's first token in it too."""
+    pytest.importorskip("transformers", minversion="5.27")
+
+
 def like_trainer(net):
     return compiled(copy.deepcopy(net), "sgd", learning_rate=0.5, gradient_accumulation_steps=3)
 
@@ -90,6 +95,7 @@ LIKE_TRAINER = {"batch_size": 2, "epochs": 2, "shuffle": False, **PADDED}
 
 
 def test_a_padded_causal_lm_under_accumulation_gets_trainers_updates(trainer_run):
+    need_a_trainer_that_counts_rightly()
     net, data, expected = trainer_run
     model = like_trainer(net)
     model.fit(data, verbose=0, **LIKE_TRAINER)
@@ -100,6 +106,7 @@ def test_a_padded_causal_lm_under_accumulation_gets_trainers_updates(trainer_run
 @pytest.mark.slow
 @pytest.mark.cpu_only
 def test_so_it_does_on_two_workers(trainer_run, new_process):
+    need_a_trainer_that_counts_rightly()
     found = torch.load(new_process[0] / "workers.results")
     torch.testing.assert_close(found, trainer_run[2], rtol=0, atol=1e-6)
 
