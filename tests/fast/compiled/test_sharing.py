@@ -103,6 +103,7 @@ DIFFERENCES = {  # How to make the middle layer, from each of two values.
 
 
 @pytest.mark.parametrize("case", DIFFERENCES)
+@pytest.mark.slow
 def test_a_module_that_differs_does_not_run_the_graph_of_another(compilations, case):
     make, *values = DIFFERENCES[case]
     for value in values:
