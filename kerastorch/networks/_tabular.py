@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from kerastorch import Model
 from kerastorch._base.messages import check_choice, check_count, check_number
+from kerastorch._migrations.tables import upgrade_weights
 from kerastorch.losses import Loss
 from kerastorch.networks._bounds import Bounds, within
 from kerastorch.networks._trees import Trees
@@ -136,6 +137,11 @@ class TabularEnsemble(nn.Module):
         self.biases = nn.ParameterList(0.3 * torch.randn(members, b, 1) for b in sizes[1:])
         nn.init.zeros_(self.weights[-1])  # So training starts from the linear model.
         nn.init.zeros_(self.biases[-1])
+
+    def _load_from_state_dict(self, weights: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self._is_bounded:
+            upgrade_weights(self, weights, prefix, Bounds(len(self.center), len(self.gain)))
+        super()._load_from_state_dict(weights, prefix, *args, **kwargs)
 
     @torch.no_grad()
     def adapt(self, numbers: Any) -> None:

@@ -99,8 +99,8 @@ tabular_args = SharedArgs(
         from earlier ones. The estimator then trains twice. The first model validates on the latest
         fifth of the rows, or on the fraction in `validation_split`, and decides whether trends are
         extrapolated. `history_` and your callbacks belong to it. The second model, which makes the
-        predictions, trains on all rows. It runs no callbacks, so it has no backup and no time
-        limit.
+        predictions, trains on all rows. Of your callbacks it runs only `TimeLimit` and
+        `BackupAndRestore`, which backs it up in the subfolder `all-rows`.
     class_weight: "balanced", or a dict from label to weight. For multi-label targets it weights the
         0s and 1s of each label, and may be a list with one dict for each label. It multiplies
         `sample_weight`.

@@ -1,5 +1,6 @@
 """`TabularClassifier` and `TabularRegressor`."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from sklearn.utils.metaestimators import available_if
 
 from kerastorch import device_capabilities
 from kerastorch._base.messages import check_choice, check_count, check_number
+from kerastorch._migrations.tables import as_format_2, format_2_training
 from kerastorch.losses import Poisson, Quantile
 from kerastorch.networks import TabularEnsemble, TabularModel
 from kerastorch.networks._tabular import ACTIVATIONS, GammaDeviance
@@ -21,9 +23,11 @@ from kerastorch.sklearn import _tabular_folds as folding
 from kerastorch.sklearn._arguments import estimator_args, tabular_args
 from kerastorch.sklearn._classifier import TorchClassifier
 from kerastorch.sklearn._estimator import Given
+from kerastorch.sklearn._options import named_callbacks
 from kerastorch.sklearn._regressor import TorchRegressor
 from kerastorch.sklearn._rows import Rows, check_some_weight, hold_out, is_splitter
 from kerastorch.sklearn._scaling import Scaling, TargetMoments
+from kerastorch.sklearn._tabular_backups import for_two_trainings, resumes_format_2
 from kerastorch.sklearn._tabular_encoding import encode, learn_encoding, sources
 from kerastorch.sklearn._tabular_intervals import learn_noise, margins
 from kerastorch.sklearn._tabular_linear import LinearProblem
@@ -52,7 +56,10 @@ _EXPLAINED = 1000  # So many rows tell which columns matter.
 class _Pass:
     """What one training has to remember. A fit in order of time makes two."""
 
+    train: Any = None  # Trains on the arguments of `fit`.
     is_second: bool = False
+    callbacks: Any = None  # Of the second.
+    is_format_2: bool = False  # It resumes a backup of that format, and finishes as it began.
     has_trend: bool = True
     times: Any = None
     rows: Any = None  # All that were given, before any are merged or held out.
@@ -90,7 +97,7 @@ class TabularEstimator(TableEstimator):
         settings = super()._settings()
         if "_pass" in vars(self) and self._pass.is_second:
             settings = {k: v for k, v in settings.items() if not k.startswith("callbacks__")}
-            settings |= {"callbacks": None, "validation_split": 0.0}
+            settings |= {"callbacks": self._pass.callbacks, "validation_split": 0.0}
         return settings | {
             "model_class": TabularModel,
             "scale_target": True,
@@ -122,18 +129,17 @@ class TabularEstimator(TableEstimator):
         super()._check_values(resolved(params, 1) | {"epochs": 0}, held_out, groups, partial)
 
     def _train(self, data: Given, held_out: Given, *args: Any, **kwargs: Any) -> None:
-        self._pass = first = _Pass()
+        self._pass = first = _Pass(
+            functools.partial(super()._train, data, held_out, *args, **kwargs)
+        )
         try:
-            super()._train(data, held_out, *args, **kwargs)
-            if self._is_paused():
-                return
-            if first.times is not None:
-                self._train_on_all(first, data, held_out, *args, **kwargs)
-            self._describe(first)
+            first.train()
+            if not self._is_paused():
+                self._describe(first)
         finally:
             del self._pass
 
-    def _train_on_all(self, first: _Pass, *args: Any, **kwargs: Any) -> None:
+    def _train_on_all(self, first: _Pass, callbacks: list[Any]) -> None:
         """Train anew with the latest rows too. The record stays that of validating on them."""
         network: Any = self.model_.module
         x, y, weight = self._for_model(first.validation, first.validation.weight)
@@ -147,9 +153,11 @@ class TabularEstimator(TableEstimator):
 
         with_trend = loss()
         network.bounds.trend.zero_()
-        self._pass = _Pass(is_second=True, has_trend=with_trend <= loss(), times=first.times)
+        self._pass = _Pass(
+            is_second=True, callbacks=callbacks, has_trend=with_trend <= loss(), times=first.times
+        )
         record, params = (self.history_, self.callbacks_), self._fitted.params
-        super()._train(*args, **kwargs)
+        first.train()
         (self.history_, self.callbacks_), self._fitted.params = record, params
 
     def _rows(self, x: Any, y: Any, weight: Any, suffix: str) -> Rows:
@@ -229,6 +237,16 @@ class TabularEstimator(TableEstimator):
         """Return how many outputs the network has, and the loss as `LinearProblem` names it."""
 
     def _run(self, rows: Rows, validation: Rows | None, partial: bool) -> None:
+        now, callbacks = self._pass, [*named_callbacks({"callbacks": self.callbacks_}).values()]
+        now.is_format_2 = resumes_format_2(callbacks)
+        if now.times is None or now.is_second or now.is_format_2:
+            return self._run_once(rows, validation)
+        with for_two_trainings(callbacks, self._is_paused) as second:
+            self._run_once(rows, validation)
+            if not self._is_paused():
+                self._train_on_all(now, second)
+
+    def _run_once(self, rows: Rows, validation: Rows | None) -> None:
         count = self._fitted.params["members"]
         if validation is None:
             x, folds = rows.x, self._pass.folds[:, None]
@@ -242,7 +260,7 @@ class TabularEstimator(TableEstimator):
             both = _joined(rows, validation)
             problem = self._start(both, np.arange(len(both.y))[:, None] < len(rows.y))
             x, members = rows.x, np.tile(np.arange(count), (len(rows.y), 1))
-        super()._run(replace(rows, x={**x, "members": members}), validation, partial)
+        super()._run(replace(rows, x={**x, "members": members}), validation, False)
         self.model_.optimizer.state.clear()  # It belongs to other weights than the best average.
         self.model_.module.zero_grad()
         self._blend(problem)
@@ -302,6 +320,9 @@ class TabularEstimator(TableEstimator):
             quantile=self._quantile(),
         )
         start(network, problem, self._fitted.params["sparsity"])
+        if self._pass.is_format_2:
+            as_format_2(network, self._encoding, self._fitted.params["dropout"])
+            return problem
         if not self._pass.has_trend:
             network.bounds.trend.zero_()
         has_columns = problem.numbers.shape[1] or problem.levels.shape[1]
@@ -358,6 +379,8 @@ class TabularEstimator(TableEstimator):
         """Learn from the held-out outputs for the encoded rows, and return them as predictions."""
 
     def _fit_arguments(self, rows: Rows, params: dict[str, Any]) -> dict[str, Any]:
+        is_format_2 = self._pass.is_format_2
+        params = format_2_training(params, len(rows.y)) if is_format_2 else params
         values, has_folds = resolved(params, len(rows.y)), self._pass.folds is not None
         self.batch_size_, self.epochs_ = values["batch_size"], values["epochs"]
         arguments = super()._fit_arguments(rows, params)
@@ -365,7 +388,7 @@ class TabularEstimator(TableEstimator):
             "batch_size": self.batch_size_,
             "validation_batch_size": min(self._rows_a_batch(has_folds), 1024),
             "epochs": self.epochs_,
-            "callbacks": training_callbacks(params, len(rows.y), has_folds)
+            "callbacks": training_callbacks(params, len(rows.y), has_folds, is_format_2)
             + arguments["callbacks"],
         }
 

@@ -31,14 +31,18 @@ def resolved(params: dict[str, Any], rows: int) -> dict[str, Any]:
     return params | {"optimizer__weight_decay": params["weight_decay"]}
 
 
-def training_callbacks(params: dict[str, Any], rows: int, has_folds: bool) -> list[Callback]:
+def training_callbacks(
+    params: dict[str, Any], rows: int, has_folds: bool, is_format_2: bool
+) -> list[Callback]:
     """Return the callbacks that run before the user's."""
     values = resolved(params, rows)
     steps = math.ceil(rows / values["batch_size"])
     # The average is over about an epoch and a half, but never much of the run.
-    span = max(steps * min(1.5, values["epochs"] / 16), 1)
+    span = max(steps * min(1.5, values["epochs"] / (12 if is_format_2 else 16)), 1)
     # Rows that all members hold out validate the average itself, so its best epoch is the best.
-    stopping = _Stopping(params["patience"], _TOLERANCE / math.sqrt(rows) * has_folds)
+    stopping: Callback = _Stopping(params["patience"], _TOLERANCE / math.sqrt(rows) * has_folds)
+    if is_format_2:  # A backup finds a callback by the name of its class.
+        stopping = EarlyStopping(patience=params["patience"], restore_best_weights=True)
     falling = [_FallingRate(steps * values["epochs"])] * is_auto(params["learning_rate"])
     return [*falling, _Averaging(decay=1 - 1 / span), stopping]
 
