@@ -1,5 +1,7 @@
 """What `TabularEnsemble` does with numbers beyond those of its training rows."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -37,6 +39,22 @@ class Bounds(nn.Module):
         self.register_buffer("partner_slope", torch.zeros(n_numbers))
         for name in ("trend", "cancelling"):
             self.register_buffer(name, torch.zeros(n_numbers, n_outputs))
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # Only an estimator sets these, from its scaling, which the weights are useless without.
+        pair = [
+            one.cpu().float() for one in (self.usual, state_dict.get(prefix + "usual", self.usual))
+        ]
+        are_set = all((one.abs() < _NONE / 2).all() for one in pair)
+        if are_set and pair[0].shape == pair[1].shape and not pair[0].allclose(pair[1], 1e-4):
+            raise RuntimeError(
+                "they were trained on other rows, whose columns are scaled differently. That "
+                "includes the checkpoints of a fit with time_column, which are of its first "
+                "training. To keep a whole estimator, use its save method."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def excess(self, numbers: Tensor) -> Tensor:
         """Return how far beyond the training range each number is believed to be."""

@@ -138,10 +138,12 @@ class TabularEnsemble(nn.Module):
         nn.init.zeros_(self.weights[-1])  # So training starts from the linear model.
         nn.init.zeros_(self.biases[-1])
 
-    def _load_from_state_dict(self, weights: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         if self._is_bounded:
-            upgrade_weights(self, weights, prefix, Bounds(len(self.center), len(self.gain)))
-        super()._load_from_state_dict(weights, prefix, *args, **kwargs)
+            upgrade_weights(self, state_dict, prefix, Bounds(len(self.center), len(self.gain)))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     @torch.no_grad()
     def adapt(self, numbers: Any) -> None:

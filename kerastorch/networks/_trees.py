@@ -33,10 +33,10 @@ class Trees(nn.Module):
         """Return the outputs of `members`, (rows, k), for `values`, (rows, k, columns)."""
         everyone, trees, leaves, _ = self.leaves.shape
         node = members[:, :, None] * trees + torch.arange(trees, device=values.device)
-        sizes = [everyone * trees << depth for depth in range(leaves.bit_length() - 1)]
-        for columns, limits in zip(
-            self.columns.split(sizes), self.thresholds.split(sizes), strict=True
-        ):
+        for depth in range(leaves.bit_length() - 1):
+            size = everyone * trees << depth
+            nodes = slice(size - everyone * trees, 2 * size - everyone * trees)
+            columns, limits = self.columns[nodes], self.thresholds[nodes]
             is_above = values.gather(2, _look_up(columns, node)) > _look_up(limits, node)
             node = torch.add(is_above.long(), node, alpha=2)
         return _look_up(self.leaves.flatten(0, 2), node).sum(2)

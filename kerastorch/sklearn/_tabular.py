@@ -554,7 +554,8 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         outliers_: The positions of the rows that were left out of training because their target
             looks like a placeholder, such as 99999 among values in the hundreds. That takes a
             single value far beyond all others, in at most two rows or 2% of the rows, which no
-            column explains. Several different large targets are kept.
+            column explains. Several different large targets are kept, unless each is one digit
+            repeated, as 88888 and 99999 are.
         epochs_: The maximum number of epochs, with "auto" resolved.
         batch_size_: The batch size, with "auto" resolved.
         history_: A dict from each log key, such as "val_loss", to its value in each epoch.

@@ -1,5 +1,6 @@
 """Which rows of a table count, and which member holds out each of them."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -88,8 +89,9 @@ def slipped_targets(rows: Rows) -> NDArray[Any]:
     for y in rows.y[counts].T if counts.any() else ():
         low, high = usual_range(y)
         wild = (y < low) | (high < y)
-        # Several different values, such as large claims, are a real tail.
+        # Several different values, such as large claims, are a real tail. 888 and 9999 are not.
         is_code = all(len(np.unique(y[side])) < 2 for side in (y < low, high < y))
+        is_code |= all(re.fullmatch(r"-?(\d)\1\1+\.0", str(float(one))) for one in y[wild])
         is_rare = is_code and wild.sum() <= max(2, _SLIPS * len(y))
         columns = (one.values[counts] for one in rows.x.columns if one.values.ndim == 1)
         if wild.any() and is_rare and not any(_sets_apart(one, wild) for one in columns):

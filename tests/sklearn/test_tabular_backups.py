@@ -7,6 +7,7 @@ import pytest
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
+from kerastorch import LoadError
 from kerastorch.callbacks import BackupAndRestore, ModelCheckpoint, TimeLimit
 from kerastorch.sklearn import TabularRegressor
 
@@ -76,3 +77,14 @@ def test_a_time_limit_pauses_the_training_on_all_rows(tmp_path, epochs, monkeypa
     assert (tmp_path / "all-rows" / "kerastorch-backup.h5").exists()
     assert fit().score(X, Y) > 0.5
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "absolute_error"])
+def test_a_checkpoint_loads_only_into_the_network_that_scales_the_columns_alike(tmp_path, loss):
+    path = tmp_path / "last.h5"
+    small(ModelCheckpoint(path), loss=loss).fit(X, Y).model_.load_weights(path)
+    fitted = small(ModelCheckpoint(path), loss=loss, time_column=0).fit(X, Y)
+    before = fitted.predict(X)
+    with pytest.raises(LoadError, match=r"other rows.*time_column"):
+        fitted.model_.load_weights(path)
+    np.testing.assert_array_equal(fitted.predict(X), before)

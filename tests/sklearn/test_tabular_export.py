@@ -107,3 +107,13 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
     with pytest.raises(ValueError, match="'m.pt2'"):
         fitted.export(tmp_path / "m.pt2")
     assert not list(tmp_path.glob("m.*"))
+
+
+@pytest.mark.slow
+def test_exporting_trees_logs_no_warning(tmp_path, caplog):
+    X, y = shops(150, 0)
+    fitted = TabularRegressor(loss="poisson", **SMALL).fit(X, y.clip(0).round())
+    fitted.model_.module.trees.share.fill_(0.5)
+    fitted.export(path := tmp_path / "m.onnx")
+    np.testing.assert_allclose(run(path, X)["prediction"], fitted.predict(X), rtol=1e-4)
+    assert not [one.message for one in caplog.records if one.name.startswith("onnxscript")]

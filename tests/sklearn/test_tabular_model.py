@@ -107,7 +107,9 @@ def test_a_few_huge_amounts_are_learned_as_frauds_and_not_as_missing(rng):
     assert chances[2:].max() < 0.05
 
 
-@pytest.mark.parametrize("slips", [[99_999], [-9999], [3000], [99_999] * 5, [1e300, -999_999]])
+@pytest.mark.parametrize(
+    "slips", [[88_888, 99_999], [99_999], [-9999], [3000], [99_999] * 5, [1e300, -999_999]]
+)
 def test_a_slipped_target_is_left_out_and_listed(rng, slips):
     X = rng.uniform(size=(400, 3))
     y = 60 + 340 * X[:, 0]
