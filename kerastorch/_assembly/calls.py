@@ -111,11 +111,10 @@ class Assembly:
         self.learner.compiled()
         asked.allows_large_batches = partial(self.may_evaluate_in_bulk, steps)
         source = open_source(*self.format(asked, strategy, "test_step"))
-        keeps_outputs = hooks.may_read_batch("on_test_batch_end")
-        step = self.step(source, strategy, training=False, keeps_outputs=keeps_outputs)
+        step = self.step(source, strategy, training=False)
         strategy.synchronize(self.learner.modules().values())
         display.begin("Evaluate", count := _shortest(steps, source.steps))
-        with self.calling(hooks, display, 1, count):
+        with self.calling(hooks, display, 1, count, step):
             logs = loops.evaluate(step, source, steps, hooks, display)
         if not (logs or step.options.has_loss):
             raise ValueError(
@@ -378,10 +377,13 @@ class Assembly:
 
     @contextmanager
     def calling(
-        self, hooks: CallbackList, display: Display, epochs: int, steps: int | None
+        self, hooks: CallbackList, display: Display, epochs: int, steps: int | None, *watched: Step
     ) -> Iterator[None]:
         try:
             hooks.attach(self.model, self.learner, epochs, steps, display.verbose)
+            for step in watched:  # Only now, since a callback may assign its hooks in `set_model`.
+                if hooks.may_read_batch(f"on_{'train' if step.training else 'test'}_batch_end"):
+                    step.options = replace(step.options, keeps_outputs=True)
             yield
         except Exception as error:
             _checks.add_hint(error)

@@ -113,13 +113,10 @@ def _fit(assembly: Assembly, arguments: FitArguments) -> History:
     source, held_out = _open(assembly, arguments, hooks)
     for one in held_out.values() if learner.preprocessors() else ():
         adapting.check_held_out(learner, one, arguments.validation_steps)
-    validations = [
-        _validation(assembly, arguments, hooks, source, *one) for one in held_out.items()
-    ]
+    validations = [_validation(assembly, arguments, source, *one) for one in held_out.items()]
     _check_keys(learner.compiled().updater, validations)
     validation = next(iter(validations), None)
-    keeps_outputs = hooks.may_read_batch("on_train_batch_end")
-    step = assembly.step(source, strategy, True, arguments.class_weight, validation, keeps_outputs)
+    step = assembly.step(source, strategy, True, arguments.class_weight, validation)
     if arguments.check_module:
         _checks.watch_structure(step, source)
     if isinstance(arguments.data.y, str):
@@ -133,7 +130,8 @@ def _fit(assembly: Assembly, arguments: FitArguments) -> History:
         each = math.ceil((cursor.steps or 1) / step.updater.accumulation_steps)
         expected = min(last, first + math.ceil(max_steps / each))
     when = freq if isinstance(freq, Collection | Every) else range(0, last + 1, freq)
-    with assembly.calling(hooks, display, expected, cursor.steps):
+    testers = [one.step for one in validations]
+    with assembly.calling(hooks, display, expected, cursor.steps, step, *testers):
         trainer, ends = assembly.trainer(step, display.say), (max_steps, arguments.repeats)
         run = Run(step, trainer, cursor, validations, when, hooks, display, last, first, *ends)
         run.arguments = _recorded(arguments, source)
@@ -160,15 +158,9 @@ def _recorded(fit: FitArguments, source: Source) -> dict[str, Any]:
 
 
 def _validation(
-    assembly: Assembly,
-    fit: FitArguments,
-    hooks: CallbackList,
-    training: Source,
-    prefix: str,
-    source: Source,
+    assembly: Assembly, fit: FitArguments, training: Source, prefix: str, source: Source
 ) -> Validation:
-    keeps_outputs = hooks.may_read_batch("on_test_batch_end")
-    tester = assembly.step(source, assembly.learner.strategy, False, keeps_outputs=keeps_outputs)
+    tester = assembly.step(source, assembly.learner.strategy, training=False)
     half = assembly.overrides("train_step") and not assembly.overrides("test_step")
     _checks.check_validation(tester, training, source, half)
     if isinstance(fit.validation_freq, Every) and not fit.validation_freq.epochs:

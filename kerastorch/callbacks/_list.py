@@ -197,7 +197,7 @@ class CallbackList:
             function(*arguments)
 
     def may_read_batch(self, hook: str) -> bool:
-        return any(_has_work(one, hook) for one in self.callbacks) and self.has_users_code()
+        return self.listens(hook) and self.has_users_code()
 
     def call_on_batch(self, hook: str, index: int, logs: Any, batch: Batch, outputs: Any) -> None:
         """Call a batch-end hook, during which `fit_state` shows the batch."""

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -65,6 +66,21 @@ def fit(callback, kind=kt.Model, **options):
 def test_each_batch_end_hook_sees_its_own_batch(kind):
     fit(witness := Witness(), kind).predict(X, 8, 0, callbacks=[witness])
     assert witness.seen == 12
+
+
+def test_a_hook_that_is_assigned_in_set_model_sees_its_batch_too():
+    class Late(Callback):
+        seen = 0
+
+        def set_model(self, model):
+            super().set_model(model)
+            for name in ("on_train_batch_begin", "on_test_batch_begin"):
+                setattr(self, name, partial(Witness.on_train_batch_begin, self))
+            for name in ("on_train_batch_end", "on_test_batch_end"):
+                setattr(self, name, partial(Witness.on_train_batch_end, self))
+
+    fit(in_fit := Late()).evaluate(X, Y, 8, 0, callbacks=[in_evaluate := Late()])
+    assert (in_fit.seen, in_evaluate.seen) == (8, 4)
 
 
 @pytest.mark.cpu_only
