@@ -204,11 +204,27 @@ def sees_side_effects() -> bool:
     return False
 
 
+def _called(graph: GraphModule) -> list[Any]:
+    parts = (part for part in graph.modules() if isinstance(part, GraphModule))
+    return [one.target for part in parts for one in part.graph.nodes if one.op == "call_function"]
+
+
 def nested_operators(graph: GraphModule) -> set[str]:
     """Return the names of the operators in `graph` that hold graphs of their own."""
-    parts = (part for part in graph.modules() if isinstance(part, GraphModule))
-    targets = (node.target for part in parts for node in part.graph.nodes)
-    return {t.name() for t in targets if isinstance(t, torch._ops.HigherOrderOperator)}
+    return {t.name() for t in _called(graph) if isinstance(t, torch._ops.HigherOrderOperator)}
+
+
+def calls_unread_code(graph: GraphModule) -> bool:
+    """Say whether a captured graph calls Python code whose values Dynamo does not check.
+
+    That is a function or class under `allow_in_graph`, or the gradient of a custom operator.
+    """
+    homes = (f"{getattr(target, '__module__', None)}." for target in _called(graph))
+    return any(
+        home.startswith(("torch._dynamo.", "torch._ops."))
+        or not home.startswith(("torch.", "_operator.", "builtins.", "math."))
+        for home in homes
+    )
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
@@ -237,30 +253,24 @@ def lower(graph: GraphModule, inputs: Sequence[Tensor]) -> Runner:
     with quietly():
         from torch._inductor import cpp_builder, cpu_vec_isa
 
-        if all(tensor.is_cpu for tensor in inputs):
-            try:
-                cpp_builder.get_cpp_compiler()
-            except RuntimeError:
-                raise Refusal(
-                    "there is no C++ compiler. Install g++, or name one in CXX."
-                ) from None
-            try:
-                from torch._inductor.decomposition import select_decomp_table
+        if not all(tensor.is_cpu for tensor in inputs):
+            return _lower(graph, inputs, {}, None)
+        try:
+            cpp_builder.get_cpp_compiler()
+        except RuntimeError:
+            raise Refusal("there is no C++ compiler. Install g++, or name one in CXX.") from None
+        # That option makes every convolution channels-last, the unsafe ones too.
+        safe = {"layout_optimization": False} if any(map(is_narrow, inputs)) else {}
+        try:
+            from torch._inductor.decomposition import select_decomp_table
 
-                formulas = with_formulas(select_decomp_table())
-                return _lower(copy.deepcopy(graph), inputs, _cpu_options(inputs), formulas)
-            except Exception:
-                cpu_vec_isa.valid_vec_isa_list.cache_clear()  # Let it try the compiler after all.
-        return _lower(graph, inputs, {}, None)
-
-
-def _cpu_options(inputs: Sequence[Tensor]) -> dict[str, Any]:
-    return _QUICK_CPU | {
-        # Its patterns would undo our formula for `addmm`, and are of use only before autograd.
-        "pattern_matcher": any(tensor.requires_grad for tensor in inputs),
-        # That makes every convolution channels-last, the unsafe ones too.
-        "layout_optimization": not any(map(is_narrow, inputs)),
-    }
+            formulas = with_formulas(select_decomp_table())
+            # Its patterns would undo our formula for `addmm`, and are of use only before autograd.
+            patterns = {"pattern_matcher": any(tensor.requires_grad for tensor in inputs)}
+            return _lower(copy.deepcopy(graph), inputs, _QUICK_CPU | patterns | safe, formulas)
+        except Exception:
+            cpu_vec_isa.valid_vec_isa_list.cache_clear()  # Let it try the compiler after all.
+        return _lower(graph, inputs, safe, None)
 
 
 def _lower(

@@ -198,7 +198,7 @@ class Cache:
             name = fingerprint(captured.graph, captured.inputs, plan)
             decisions.count_program(name)
             shared = self._library.programs
-            if key not in shared:
+            if key not in shared or compiler.calls_unread_code(captured.graph):
                 shared[key] = make()
             self._programs[key] = name, copy.copy(shared[key])  # Binding changes a `WholeStep`.
         name, program = self._programs[key]

@@ -60,7 +60,6 @@ def test_the_convolution_that_is_unsafe_as_channels_last_keeps_its_layout():
     options = ([2, 2], [0, 0], [1, 1], False, [0, 0], 1)
     formula = formulas.FORMULAS[aten.convolution.default]
     assert formula(images, weight, None, *options) is NotImplemented
-    assert not compiler._cpu_options([images, weight])["layout_optimization"]
 
 
 def assert_independent_draws(masks, share):
@@ -130,3 +129,23 @@ def test_without_the_compilers_table_of_formulas_a_graph_is_compiled_without_our
     x = torch.ones(2)
     run = compiler.lower(compiler.trace(lambda x: [x + 1], [x]), [x])
     assert run([x])[0].tolist() == [2, 2]
+
+
+@needs_compiler
+@pytest.mark.parametrize(("channels", "is_safe"), [(4, False), (16, True)])
+def test_no_attempt_lets_the_compiler_make_an_unsafe_convolution_channels_last(
+    monkeypatch, channels, is_safe
+):
+    from torch._inductor import compile_fx, config
+
+    def stand_in(graph, inputs, inner, config_patches, decompositions):
+        with config.patch(config_patches):
+            allowed.append(config.layout_optimization)
+        if decompositions is not None:
+            raise RuntimeError("The first attempt fails.")
+        return graph
+
+    allowed, inputs = [], [torch.randn(3, channels, 8, 8), torch.randn(4, channels, 1, 1)]
+    monkeypatch.setattr(compile_fx, "compile_fx", stand_in)
+    compiler.lower(compiler.trace(lambda x, w: [F.conv2d(x, w, stride=2)], inputs), inputs)
+    assert allowed == [is_safe, is_safe]

@@ -72,6 +72,36 @@ def with_global(value):
     return Scaled()
 
 
+@torch.compiler.allow_in_graph
+def unseen_function(x):
+    return x * SETTINGS.scale
+
+
+@torch.compiler.allow_in_graph
+class UnseenGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient * SETTINGS.scale)
+
+
+@torch.library.custom_op("kerastorch_tests::unseen", mutates_args=())
+def unseen_operator(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+unseen_operator.register_fake(torch.empty_like)
+unseen_operator.register_autograd(lambda ctx, gradient: gradient * SETTINGS.scale)
+
+
+@pytest.mark.parametrize("function", [unseen_function, UnseenGradient.apply, unseen_operator])
+def test_code_that_dynamo_does_not_read_is_traced_for_each_model(
+    compilations, monkeypatch, function
+):
+    for scale in (1.0, -3.0, 1.0):
+        monkeypatch.setattr(SETTINGS, "scale", scale)
+        assert assert_agrees_with_eager(Net(lambda x: function(x)), *data()) == []
+    assert (compilations.runs, compilations.built) == (3 * 7, 2)
+
+
 def with_hook(adds):
     layer = nn.Tanh()
     if adds:
