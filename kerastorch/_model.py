@@ -778,17 +778,20 @@ class Model:
                 medium networks faster. It needs a C++ compiler on the CPU, and Triton on CUDA.
                 Results agree with eager training to rounding, except that dropout draws other
                 masks. Changing the learning rate does not compile again, and neither does another
-                model of the same architecture in the same process, as in a grid search. `evaluate`,
-                `predict` and batches of another shape than the first stay eager.
+                model in the same process with the same layers, layer settings, batch size, loss,
+                metrics and kind of optimizer, as in a cross-validation. `evaluate`, `predict` and
+                batches of another shape than the first stay eager.
 
                 What cannot be compiled runs eagerly, with one warning that gives the reason. The
                 update alone stays eager with gradient accumulation, several workers, float16,
-                `clipnorm`, hooks on the optimizer or a parameter, several optimizers, or an
-                optimizer other than SGD, Adam, AdamW and RMSprop. The whole step stays eager with a
-                custom `train_step`, LBFGS, recurrent layers, activation checkpointing or sparse
-                gradients, or if `forward` changes Python state or branches on a tensor's value. It
-                also does once a fit has needed more than 8 graphs, so keep a number that a callback
-                changes in a buffer, and change it in place.
+                bfloat16 weights, `clipnorm`, hooks on the optimizer or a parameter, several
+                optimizers, an optimizer other than SGD, Adam, AdamW and RMSprop, or the
+                `weight_decay` of `kerastorch.optimizers.RMSprop` or of its `SGD` with momentum. The
+                whole step stays eager with a custom `train_step`, LBFGS, recurrent layers,
+                activation checkpointing or sparse gradients, or if `forward` changes Python state
+                or branches on a tensor's value. It also does once a fit has needed more than 8
+                graphs, so keep a number that a callback changes in a buffer, and change it in
+                place.
 
                 On several CPU threads, the compiled gradient of an `Embedding` is repeatable only
                 with `set_random_seed(seed, deterministic=True)`. An index that is out of range

@@ -53,7 +53,7 @@ estimator_args = SharedArgs(
         is one. A pickled estimator holds only CPU tensors. It returns to `device` when it is first
         used, and predicts on the CPU if that device is missing.
     precision: "float32", or a mixed precision such as "mixed_bfloat16", as in `Model.compile`.
-    jit_compile: Whether to compile the model with `torch.compile`, as in `Model.compile`.
+    jit_compile: Whether to compile the whole training step, as in `Model.compile`.
     warm_start: Whether `fit` trains the fitted network for `epochs` more, instead of starting
         again. Parameters that you change in between act as they do for `partial_fit`.
     random_state: Seeds the initial weights, the validation split, the shuffling and dropout. A
