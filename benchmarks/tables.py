@@ -9,12 +9,14 @@ alone. Times are the process's CPU time, with every library on one thread.
     dirty     dirty copies of the tables, against the clean ones
     losses    the other losses, against boosting with the same loss
     scaling   time and memory at ten times the rows and the columns (needs Linux)
+    large     time and error on 100,000 rows, against the checkout given by --against
 """
 
 import argparse
 import ctypes
 import multiprocessing
 import shelve
+import sys
 import tempfile
 import time
 import warnings
@@ -58,6 +60,28 @@ TUNING = {
     "modeldata/penguins": "species",
     "openintro/email": "spam",
     "carData/Chile": "vote",
+    "AER/HousePrices": "price",
+    "ISLR/Wage": "wage",
+    "modeldata/biomass": "HHV",
+    "datasets/quakes": "mag",
+    "datasets/airquality": "Ozone",
+    "ggplot2/mpg": "hwy",
+    "ggplot2/txhousing": "median",
+    "MASS/cpus": "perf",
+    "Ecdat/Wages": "lwage",
+    "modeldata/chem_proc_yield": "yield",
+    "mosaicData/RailTrail": "volume",
+    "AER/TeachingRatings": "eval",
+    "AER/Guns": "violent",
+    "wooldridge/hprice1": "price",
+    "modeldata/ad_data": "Class",
+    "modeldata/scat": "Species",
+    "MASS/fgl": "type",
+    "carData/TitanicSurvival": "survived",
+    "AER/SwissLabor": "participation",
+    "dslabs/olive": "area",
+    "nycflights13/weather": "origin",
+    "modeldata/stackoverflow": "Remote",
 }
 HELD_OUT = {
     "modeldata/hotel_rates": "avg_price_per_room",
@@ -102,7 +126,18 @@ DATED_HELD_OUT = {
     "plm/Cigar": ("sales", "year"),
 }
 CLASSES = {"openintro/email"}
-GIVE_AWAYS = {"MASS/Cars93": ["Min.Price", "Max.Price"], "dplyr/storms": ["category"]}
+GIVE_AWAYS = {
+    "MASS/Cars93": ["Min.Price", "Max.Price"],
+    "dplyr/storms": ["category"],
+    "ISLR/Wage": ["logwage"],
+    "modeldata/biomass": ["sample", "dataset"],
+    "ggplot2/mpg": ["cty"],
+    "ggplot2/txhousing": ["volume"],
+    "MASS/cpus": ["estperf"],
+    "wooldridge/hprice1": ["lprice"],
+    "dslabs/olive": ["region"],
+    "nycflights13/weather": ["time_hour"],
+}
 DATES = {"openintro/email": "time", "modeldata/hotel_rates": "arrival_date"}
 IDS = {"Ecdat/Males": "nr"}
 LOSSES = {
@@ -325,8 +360,31 @@ def scaling(rows):
         )
 
 
+def large_fit(seed):
+    """Return the seconds and the RMSE of a fit on 100,000 flights."""
+    warm_up()
+    X, y = flights(130_000)
+    X = X.assign(time_hour=pd.to_datetime(X.time_hour).dt.tz_localize(None))
+    task = Task("flights", False, X, y.to_numpy(), *np.split(np.arange(len(y)), [100_000]), seed)
+    return measure(ours(False, random_state=seed), task)[::-1], kerastorch.__file__
+
+
+def large(other, rounds=2):
+    results = []
+    for seed in range(rounds):
+        for checkout in (Path(__file__).parents[1], other):
+            # A new process starts with its parent's search path.
+            sys.path.insert(0, str(checkout.resolve()))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                (seconds, error), file = pool.submit(large_fit, seed).result()
+            print(f"{Path(file).parent}: {seconds:.1f} s, RMSE {error:.3f}", flush=True)
+            results.append((seconds, error))
+    seconds, error = np.divide(results[::2], results[1::2]).mean(0)
+    print(f"{1 / seconds:.2f} times as fast, with {error:.3f} times the error.")
+
+
 def main():
-    parts = {part.__name__: part for part in (accuracy, dated, dirty, losses, scaling)}
+    parts = {part.__name__: part for part in (accuracy, dated, dirty, losses, scaling, large)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -334,6 +392,7 @@ def main():
     parser.add_argument("--tables", choices=["tuning", "held-out"], default="held-out")
     parser.add_argument("--max-rows", type=int, default=4000, help="larger tables are sampled")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--against", type=Path, help="another checkout, such as the last release")
     cache = Path(tempfile.gettempdir(), "kerastorch-table-peers")
     parser.add_argument("--cache", default=str(cache), help="keeps the other models' results")
     arguments = parser.parse_args()
@@ -341,6 +400,9 @@ def main():
     for part in (parts[name] for name in arguments.parts):
         if part is scaling:
             scaling(arguments.max_rows)
+            continue
+        if part is large:
+            large(arguments.against or parser.error("large needs --against"))
             continue
         tuning, held_out = (DATED_TUNING, DATED_HELD_OUT) if part is dated else (TUNING, HELD_OUT)
         names = tuning if arguments.tables == "tuning" else held_out
