@@ -84,7 +84,7 @@ tabular_args = SharedArgs(
         at 0.03, or up to 0.06 on large tables, and falls linearly in the last 60% of `epochs`.
     weight_decay: The weight decay of the AdamW optimizer. "auto" is 0.04, or down to 0.01 on large
         tables.
-    epochs: The maximum number of epochs. "auto" is 100, and fewer above 3,000 rows, down to 5 at
+    epochs: The maximum number of epochs. "auto" is 100, and fewer above 3,000 rows, down to 6 at
         100,000. With 0, the model is linear.
     patience: Training stops after this many epochs without a lower validation loss. With folds, the
         last epoch whose loss is within chance of the best is kept, because the ensemble overfits

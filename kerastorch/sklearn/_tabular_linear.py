@@ -19,6 +19,7 @@ _WHITENED = 400  # More columns than that cost more to decorrelate than it saves
 _SPARSE_ROWS, _SPARSE_LEVELS = 50, 20  # A column of many small levels gets a penalty of its own.
 _SELECTIONS = 4  # Each shrinks the effects that chance explains further towards 0.
 _ROUNDING = 0.1  # Of the corner of the quantile loss, in standard deviations of the target.
+_LARGE = 50_000
 _CELLS = 2**18  # How many outputs are computed at a time.
 
 
@@ -143,7 +144,9 @@ class _Solver:
         )
         size = max(_CELLS // (problem.trains.shape[1] * problem.n_outputs), 256)
         cuts = [slice(start, start + size) for start in range(0, len(every), size)]
-        self.chunks = [(cut, hot[cut], hot[cut].T) for cut in cuts]
+        self.chunks = [(cut, hot[cut], hot[cut].T, problem.trains[cut].T.copy()) for cut in cuts]
+        # Each solve starts from the one before, and on a large table training does the rest.
+        self.iterations = 40 if len(every) <= _LARGE else 12
         weight = problem.weight.mean(1) * problem.trains.mean(1)
         weight = weight * (0.15 if "entropy" in problem.loss else 1)  # The loss's usual curvature.
         self.diagonal = np.r_[np.full(self.width, weight.sum()), hot.T @ weight]
@@ -211,7 +214,8 @@ class _Solver:
             return loss + np.vdot(pull, at) / 2, slope.ravel()
 
         # Beside one giant target, all that the other rows have to tell is in the last digits.
-        options = {"maxiter": 40, "maxcor": 5, "ftol": 1e-8 if self.problem.loss == "mse" else 1e-5}
+        tolerance = 1e-8 if self.problem.loss == "mse" else 1e-5
+        options = {"maxiter": self.iterations, "maxcor": 5, "ftol": tolerance}
         zero = np.zeros(start.size)
         return moved(
             optimize.minimize(objective, zero, jac=True, method="L-BFGS-B", options=options).x
@@ -220,12 +224,12 @@ class _Solver:
     def _loss(self, at: Array, training: bool) -> tuple[float, Array]:
         """Return the members' summed loss on their own rows or on the others, and its gradient."""
         problem, total, slope = self.problem, 0.0, np.zeros_like(at)
-        for cut, hot, hot_transposed in self.chunks:
+        for cut, hot, hot_transposed, trains in self.chunks:
             numbers, y = problem.numbers[cut].astype(np.float64), problem.y[cut]
             outputs = numbers @ at[: self.width] + hot @ at[self.width :]
             outputs = np.ascontiguousarray(outputs.T).reshape(problem.n_outputs, -1, len(y))
             losses, errors, _ = pointwise(problem, outputs, y)
-            weight = problem.weight[cut].T[:, None] * (training == problem.trains[cut].T)
+            weight = problem.weight[cut].T[:, None] * (trains == training)
             total += (losses * weight).sum()
             errors = (errors * weight).reshape(-1, len(y)).T
             slope[: self.width] += numbers.T @ errors

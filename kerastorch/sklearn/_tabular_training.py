@@ -22,7 +22,7 @@ def resolved(params: dict[str, Any], rows: int) -> dict[str, Any]:
     largeness = min(max(math.log10(rows / 5000), 0), 1)
     values = {
         "batch_size": min(max(rows // 12, 16), 512),
-        "epochs": min(max(round(100 * (3000 / rows) ** 0.85), 5), 100),
+        "epochs": min(max(round(100 * (3000 / rows) ** 0.82), 6), 100),
         "dropout": 0.15 * (1 - largeness),
         "learning_rate": 0.03 * 2**largeness,
         "weight_decay": 0.04 / 4**largeness,
