@@ -19,7 +19,7 @@ _WHITENED = 400  # More columns than that cost more to decorrelate than it saves
 _SPARSE_ROWS, _SPARSE_LEVELS = 50, 20  # A column of many small levels gets a penalty of its own.
 _SELECTIONS = 4  # Each shrinks the effects that chance explains further towards 0.
 _ROUNDING = 0.1  # Of the corner of the quantile loss, in standard deviations of the target.
-_LARGE = 50_000
+_LARGE = 50_000  # Rows. Above that, a solve gets fewer iterations.
 _CELLS = 2**18  # How many outputs are computed at a time.
 
 

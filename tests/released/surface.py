@@ -6,7 +6,7 @@ from pathlib import Path
 
 PACKAGES = (
     "callbacks exceptions losses metrics models networks optimizers optimizers.schedules "
-    "regularizers schedules sklearn utils vision"
+    "preprocessing regularizers schedules sklearn utils vision"
 )
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 
