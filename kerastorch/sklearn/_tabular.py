@@ -468,7 +468,7 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
             `validation_split` or `X_val`, the rows that were trained on have NaN.
         feature_importances_: For each column of `X`, an estimate of how far predictions move when
             the column takes another row's value. They add up to 1, and work with `SelectFromModel`
-            and `RFE`.
+            and `RFE`, though `RFE` itself accepts only numbers.
         epochs_: The maximum number of epochs, with "auto" resolved.
         batch_size_: The batch size, with "auto" resolved.
         history_: A dict from each log key, such as "val_loss", to its value in each epoch.
