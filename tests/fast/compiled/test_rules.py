@@ -16,7 +16,6 @@ from kerastorch import Model
 from kerastorch._fast.compiled import rules
 from kerastorch.callbacks import LambdaCallback
 from tests.fast.compiled.compiling import (
-    Compilations,
     Net,
     assert_agrees_with_eager,
     data,
@@ -24,11 +23,6 @@ from tests.fast.compiled.compiling import (
 )
 
 pytestmark = pytest.mark.cpu_only
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    return Compilations(monkeypatch)
 
 
 def train_both(module, change=lambda module, optimizer, step: None, every="batch", epochs=3):

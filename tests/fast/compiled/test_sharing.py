@@ -15,7 +15,6 @@ from kerastorch._fast.compiled import compiler, program, rules
 from kerastorch.callbacks import LambdaCallback
 from kerastorch.exceptions import PerformanceWarning
 from tests.fast.compiled.compiling import (
-    Compilations,
     Net,
     assert_agrees_with_eager,
     data,
@@ -23,11 +22,6 @@ from tests.fast.compiled.compiling import (
 )
 
 pytestmark = pytest.mark.cpu_only
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    return Compilations(monkeypatch)
 
 
 def fit(module, rate=0.01, **options):

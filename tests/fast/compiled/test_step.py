@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from kerastorch import Model, schedules
 from kerastorch.callbacks import LambdaCallback
 from tests.fast.compiled.compiling import (
-    Compilations,
     Net,
     assert_agrees_with_eager,
     data,
@@ -24,11 +23,6 @@ from tests.fast.compiled.compiling import (
 )
 
 pytestmark = pytest.mark.cpu_only
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    return Compilations(monkeypatch)
 
 
 def compiled(module, *arguments, **settings):
