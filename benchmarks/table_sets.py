@@ -63,7 +63,7 @@ TUNING = {
     "Ecdat/Fishing": ("mode", "price", "catch"),
     "Ecdat/Schooling": ("lwage76", "wage76"),
     "Ecdat/Star": ("tmathssk",),
-    "Ecdat/VietNamH": ("lnmed",),
+    "Ecdat/VietNamH": ("lnmed", "lnexp12m"),
     "MASS/Pima.te": ("type",),
     "Stat2Data/Pines": ("Hgt97",),
     "carData/SLID": ("wages",),

@@ -43,13 +43,12 @@ def upgrade_table(state: dict[str, Any]) -> None:
 def upgrade_weights(network: Any, weights: dict[str, Any], prefix: str, bounds: Any) -> None:
     """Complete weights of format 2 with values that change no output, such as the open `bounds`."""
     own = network.state_dict()
-    is_new = {key: key.startswith(("relevance", "bounds.", "trees.")) for key in own}
+    is_new = {key: key.startswith(("relevance", "bounds.", "kernels.", "trees.")) for key in own}
     if any(new == (prefix + key in weights) for key, new in is_new.items()):
         return
     added = {key: own[key] for key in own if is_new[key]} | bounds.state_dict(prefix="bounds.")
     added["relevance"] = own["relevance"].new_ones(own["relevance"].shape)
-    if "trees.share" in own:
-        added["trees.share"] = own["trees.share"].new_zeros(())
+    added |= {key: own[key].new_zeros(()) for key in own if key.endswith(".share")}
     weights.update({prefix + key: value for key, value in added.items()})
     network.activation = "relu"
 
@@ -68,5 +67,5 @@ def as_format_2(network: Any, encoding: Mapping[str, Any], dropout: Any) -> None
 def format_2_training(params: Mapping[str, Any], rows: int) -> dict[str, Any]:
     """Return the parameters with what "auto" comes to in a fit that format 2 began."""
     epochs = min(max(round(100 * (3000 / rows) ** 0.6), 8), 100)
-    values = {"epochs": epochs, "learning_rate": 0.03}
+    values = {"epochs": epochs, "learning_rate": 0.03, "patience": 10}
     return {**params, **{name: value for name, value in values.items() if params[name] == "auto"}}

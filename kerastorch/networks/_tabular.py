@@ -15,6 +15,7 @@ from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch._migrations.tables import upgrade_weights
 from kerastorch.losses import Loss
 from kerastorch.networks._bounds import Bounds, within
+from kerastorch.networks._kernels import Kernels
 from kerastorch.networks._trees import Trees
 
 AnyMethod = TypeVar("AnyMethod", bound=Callable[..., Any])
@@ -25,6 +26,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 _STEP_SIZE = 0.3  # Under Adam all of a number's bins move at once, so each has to count for less.
 _LARGEST_LOG = 30.0  # Squares of its exponential are finite in float32.
+_LEAST_MEAN = 1e-6  # Of a positive target. A Gaussian process can predict less.
 _EFFECTS = 8  # The trees see a category's effect on so many outputs.
 _LEVEL_COST = 0.2  # A level has one effect to lose, where a number has a whole curve.
 
@@ -210,43 +212,63 @@ class TabularEnsemble(nn.Module):
             numbers.new_zeros(numbers.shape[0], 0, dtype=torch.int64) if levels is None else levels
         )
         if members is None:
-            return self._blended(*self._both(numbers, levels, None))
-        return self._by_networks(numbers, levels, members)
+            return self._blended(self._each_kind(numbers, levels, None))
+        return self._by_networks(numbers, levels, members, self._excess(numbers))
 
     @property
-    def _trees(self) -> Trees | None:
-        """Those that a tabular estimator has added, if any."""
-        return cast(Trees | None, self._modules.get("trees"))
+    def _added(self) -> list[Kernels | Trees]:
+        """The other kinds of model that a tabular estimator has added, in the order of blending."""
+        return [one for one in self.children() if isinstance(one, Kernels | Trees)]
 
-    def _both(
-        self, numbers: Tensor, levels: Tensor, members: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Return the outputs of all members or the listed ones, by networks and by any trees."""
-        networks = self._by_networks(numbers, levels, members)
-        if self._trees is None:
-            return networks, None
+    def _each_kind(self, numbers: Tensor, levels: Tensor, members: Tensor | None) -> list[Tensor]:
+        """Return the outputs of all members or the listed ones, by the networks and `_added`."""
+        excess = self._excess(numbers)
+        found = [self._by_networks(numbers, levels, members, excess)]
+        for one in self._added:
+            if isinstance(one, Trees):
+                outputs = self._by_trees(one, numbers, levels, members)
+            else:
+                outputs = self._by_kernels(one, numbers, levels, members)
+            found.append(self._finished(outputs, excess))
+        return found
+
+    def _excess(self, numbers: Tensor) -> Tensor | None:
+        return self.bounds.excess(numbers) if self._is_bounded and not self.training else None
+
+    def _by_networks(
+        self, numbers: Tensor, levels: Tensor, members: Tensor | None, excess: Tensor | None
+    ) -> Tensor:
+        _, linear, embedded, hot = self._parts(numbers, levels)
+        if excess is not None:
+            linear = linear + (excess @ self.bounds.cancelling).repeat(1, self.members)
+        if members is None or not _is_worth_dealing(members):
+            return _listed(self._finished(self._outputs(linear, embedded, hot), excess), members)
+        rows, place = _dealt(members[:, 0], self.members)
+        linear = linear.T.unflatten(0, (self.members, -1))
+        parts = (linear, embedded, hot[1:-1].expand(self.members, -1, -1))
+        own = (one.gather(2, rows[:, None].expand(-1, one.shape[1], -1)) for one in parts)
+        return self._finished(self._layers(*own)[members[:, 0], :, place][:, None], excess)
+
+    def _by_kernels(
+        self, kernels: Kernels, numbers: Tensor, levels: Tensor, members: Tensor | None
+    ) -> Tensor:
+        features = kernels.features(within(numbers, self.bounds.usual), levels)
+        if members is None or not _is_worth_dealing(members):
+            outputs = _listed(kernels(features), members)
+        else:
+            rows, place = _dealt(members[:, 0], self.members)
+            outputs = kernels(features[rows])[place, members[:, 0]][:, None]
+        return outputs.clamp(min=_LEAST_MEAN).log() if self.positive else outputs
+
+    def _by_trees(
+        self, trees: Trees, numbers: Tensor, levels: Tensor, members: Tensor | None
+    ) -> Tensor:
         if members is None:
             members = torch.arange(self.members, device=levels.device).expand(numbers.shape[0], -1)
         effects = self._level_effects().flatten(0, 1)
         effects = functional.embedding(levels[:, None] * self.members + members[..., None], effects)
-        values = torch.cat(
-            [numbers[:, None].expand(-1, members.shape[1], -1), effects.flatten(2)], 2
-        )
-        return networks, self._finished(self._trees(values, members), self.bounds.excess(numbers))
-
-    def _by_networks(self, numbers: Tensor, levels: Tensor, members: Tensor | None) -> Tensor:
-        _, linear, embedded, hot = self._parts(numbers, levels)
-        excess = self.bounds.excess(numbers) if self._is_bounded and not self.training else None
-        if excess is not None:
-            linear = linear + (excess @ self.bounds.cancelling).repeat(1, self.members)
-        if members is not None and members.shape[1] == 1 and numbers.is_cpu:
-            return self._finished(
-                self._outputs_by_one(linear, embedded, hot, members[:, 0]), excess
-            )
-        outputs = self._finished(self._outputs(linear, embedded, hot), excess)
-        if members is None:
-            return outputs
-        return outputs.gather(1, members[:, :, None].expand(-1, -1, outputs.shape[2]))
+        values = [numbers[:, None].expand(-1, members.shape[1], -1), effects.flatten(2)]
+        return cast(Tensor, trees(torch.cat(values, 2), members))
 
     def _finished(self, outputs: Tensor, excess: Tensor | None) -> Tensor:
         outputs = outputs if excess is None else self.bounds(outputs, excess)
@@ -256,14 +278,17 @@ class TabularEnsemble(nn.Module):
         """Return the numbers that stand for each level in each member's trees."""
         return torch.unflatten(self.linear_levels, 1, (self.members, -1))[..., :_EFFECTS]
 
-    def _blended(self, networks: Tensor, trees: Tensor | None) -> Tensor:
-        if trees is None or self._trees is None:
-            return self.average(networks)
-        shares = torch.stack([1 - self._trees.share, self._trees.share])[:, None]
-        count = networks.shape[1]
-        return self._mixed(
-            torch.cat([networks, trees], 1), shares.expand(2, count).flatten() / count
-        )
+    def _shares(self) -> Tensor:
+        """Return the share of each of `_each_kind`. Each takes its own from the blend before it."""
+        shares = self.gain.new_ones(1)
+        for one in self._added:
+            shares = torch.cat([shares * (1 - one.share), one.share[None]])
+        return shares
+
+    def _blended(self, kinds: list[Tensor]) -> Tensor:
+        count = kinds[0].shape[1]
+        shares = self._shares()[:, None].expand(-1, count).flatten() / count
+        return self._mixed(torch.cat(kinds, 1), shares)
 
     @torch.enable_grad()
     def effects(self, numbers: Tensor, levels: Tensor, mix: Tensor) -> Tensor:
@@ -312,19 +337,6 @@ class TabularEnsemble(nn.Module):
         # From here on the axes are member, feature and row, which needs no further transposing.
         linear = linear.T.unflatten(0, (self.members, -1))
         return self._layers(linear, embedded, hot[1:-1]).permute(2, 0, 1)
-
-    def _outputs_by_one(
-        self, linear: Tensor, embedded: Tensor, hot: Tensor, member: Tensor
-    ) -> Tensor:
-        """Run each row through its own member only, which saves most of a validation's time."""
-        is_own = member == torch.arange(self.members)[:, None]
-        place = is_own.cumsum(1).gather(0, member[None])[0] - 1
-        rows = member.new_zeros(self.members, 1, int(is_own.sum(1).max()))
-        rows[member, 0, place] = torch.arange(len(member))
-        linear = linear.T.unflatten(0, (self.members, -1))
-        parts = (linear, embedded, hot[1:-1].expand(self.members, -1, -1))
-        own = (one.gather(2, rows.expand(-1, one.shape[1], -1)) for one in parts)
-        return self._layers(*own)[member, :, place][:, None]
 
     def _layers(self, linear: Tensor, embedded: Tensor, hot: Tensor) -> Tensor:
         # Given the linear output, the layers need only bend it, as for a skewed target.
@@ -450,6 +462,26 @@ class GammaDeviance(Loss):
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         ratio = y_true / y_pred
         return (ratio - ratio.log() - 1).mean(-1)
+
+
+def _is_worth_dealing(members: Tensor) -> bool:
+    """Running a row through its own member alone saves time, unless it waits for a GPU."""
+    return members.shape[1] == 1 and members.is_cpu
+
+
+def _dealt(member: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the rows of each of `count` members, padded, and each row's place among them."""
+    is_own = member == torch.arange(count)[:, None]
+    place = is_own.cumsum(1).gather(0, member[None])[0] - 1
+    rows = member.new_zeros(count, int(is_own.sum(1).max()))
+    rows[member, place] = torch.arange(len(member))
+    return rows, place
+
+
+def _listed(outputs: Tensor, members: Tensor | None) -> Tensor:
+    if members is None:
+        return outputs
+    return outputs.gather(1, members[:, :, None].expand(-1, -1, outputs.shape[2]))
 
 
 def _for_each_member(y: Tensor, y_pred: Tensor, weight: Tensor | None) -> tuple[Any, Any, Any]:

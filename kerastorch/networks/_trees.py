@@ -20,7 +20,7 @@ class Trees(nn.Module):
     columns: Tensor
     thresholds: Tensor
     leaves: Tensor
-    share: Tensor  # Of the prediction. The networks have the rest.
+    share: Tensor  # Of the prediction. The other kinds of model have the rest.
 
     def __init__(self, columns: Any, thresholds: Any, leaves: Any) -> None:
         super().__init__()
@@ -28,6 +28,11 @@ class Trees(nn.Module):
         self.register_buffer("thresholds", torch.tensor(thresholds, dtype=torch.float32))
         self.register_buffer("leaves", torch.tensor(leaves, dtype=torch.float32))
         self.register_buffer("share", torch.zeros(()))
+
+    @property
+    def values_a_row(self) -> int:
+        """About how many values `forward` holds at once, for each row."""
+        return 4 * self.leaves[:, :, 0].numel()
 
     def forward(self, values: Tensor, members: Tensor) -> Tensor:
         """Return the outputs of `members`, (rows, k), for `values`, (rows, k, columns)."""

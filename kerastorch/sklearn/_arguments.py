@@ -74,10 +74,10 @@ tabular_args = SharedArgs(
     """
     column_types: A dict that overrides how some columns are read, such as
         `{"zip": "category", "id": "ignore"}`. See `kerastorch.preprocessing.Table`.
-    members: The number of networks in the ensemble, which is also the number of folds.
+    members: The number of members in the ensemble, which is also the number of folds.
     width: The number of units in each hidden layer.
     depth: The number of hidden layers.
-    dropout: The dropout rate of the hidden layers. "auto" is 0.15 up to 5,000 rows, and falls to 0
+    dropout: The dropout rate of the hidden layers. "auto" is 0.1 up to 5,000 rows, and falls to 0
         at 50,000.
     sparsity: The strength of a penalty that drops uninformative columns from the hidden layers.
     learning_rate: The learning rate of the AdamW optimizer. A number stays constant. "auto" starts
@@ -86,9 +86,9 @@ tabular_args = SharedArgs(
         tables.
     epochs: The maximum number of epochs. "auto" is 100, and fewer above 3,000 rows, down to 6 at
         100,000. With 0, the model is linear.
-    patience: Training stops after this many epochs without a lower validation loss. With folds, the
-        last epoch whose loss is within chance of the best is kept, because the ensemble overfits
-        later than a single member. Otherwise the best epoch is kept.
+    patience: Training stops after this many epochs without a lower validation loss. "auto" is 6.
+        With folds, the last epoch whose loss is within chance of the best is kept, because the
+        ensemble overfits later than a single member. Otherwise the best epoch is kept.
     batch_size: The number of rows in each update. "auto" is a twelfth of the rows, but at least 16
         and at most 512.
     validation_split: With the default of 0, each member validates on its own fold and trains on the

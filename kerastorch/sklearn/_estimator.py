@@ -23,6 +23,7 @@ from kerastorch._base.tree import map_leaves
 from kerastorch._base.undo import refill
 from kerastorch._migrations.estimators import take_scaling, upgrade_estimator
 from kerastorch._saving.plain import expect
+from kerastorch.callbacks import Callback
 from kerastorch.losses import OutputSpec
 from kerastorch.sklearn import _building as building
 from kerastorch.sklearn._arguments import data_args
@@ -345,16 +346,16 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
             rows, validation = self._split(rows, groups, params)
             if fresh and not partial and validation is not None:
                 self._check_split(rows, validation)
+        callbacks = callbacks_for_fit(params, fitted.name)
+        for name, folder in backups.folders.items():
+            callbacks[name].backup_dir = folder
         if fresh:
-            self._learn_inputs(rows)
+            self._learn_inputs(rows, list(callbacks.values()))
         if validation is not None:
             check_some_weight("validation", validation.weight)
             validation = replace(validation, x=self._inputs(validation.x))
         rows = self._prepare(replace(rows, x=self._inputs(rows.x)), fresh)
         check_some_weight("training", rows.weight)
-        callbacks = callbacks_for_fit(params, fitted.name)
-        for name, folder in backups.folders.items():
-            callbacks[name].backup_dir = folder
         device = Model(nn.Identity(), self.device).device
         seed = int(np.random.SeedSequence([fitted.seed, fitted.calls]).generate_state(1)[0])
         with backups.in_use(fitted.seed, fitted.name), seeded(seed, device):
@@ -450,8 +451,11 @@ class TorchEstimator(Parameters, metaclass=ABCMeta):
         y = self._encode(y, f"y{suffix}")
         return Rows(x, y, as_weights(f"sample_weight{suffix}", weight, len(y)))
 
-    def _learn_inputs(self, rows: Rows) -> None:
-        """Learn from the training rows of a new fit how `_inputs` is to prepare them."""
+    def _learn_inputs(self, rows: Rows, callbacks: list[Callback]) -> None:
+        """Learn from the training rows of a new fit how `_inputs` is to prepare them.
+
+        A backup among `callbacks` may need them prepared as an earlier release did.
+        """
 
     def _inputs(self, x: Any) -> Any:
         """Return checked rows as the model takes them."""

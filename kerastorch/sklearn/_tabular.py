@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from scipy import special
 from sklearn.model_selection import TimeSeriesSplit
 from sklearn.utils.metaestimators import available_if
+from torch import Tensor
 
 from kerastorch import device_capabilities
 from kerastorch._base.messages import check_choice, check_count, check_number
 from kerastorch._migrations.tables import as_format_2, format_2_training
+from kerastorch.callbacks import Callback
 from kerastorch.losses import Poisson, Quantile
 from kerastorch.networks import TabularEnsemble, TabularModel
 from kerastorch.networks._tabular import ACTIVATIONS, GammaDeviance
@@ -28,13 +30,16 @@ from kerastorch.sklearn._regressor import TorchRegressor
 from kerastorch.sklearn._rows import Rows, check_some_weight, hold_out, is_splitter
 from kerastorch.sklearn._scaling import Scaling, TargetMoments
 from kerastorch.sklearn._tabular_backups import for_two_trainings, resumes_format_2
-from kerastorch.sklearn._tabular_encoding import encode, learn_encoding, sources
+from kerastorch.sklearn._tabular_blend import set_shares
+from kerastorch.sklearn._tabular_encoding import encode, learn_encoding, usual_ends
+from kerastorch.sklearn._tabular_importances import importances
 from kerastorch.sklearn._tabular_intervals import learn_noise, margins
+from kerastorch.sklearn._tabular_kernels import fit_kernels, suits_kernels
 from kerastorch.sklearn._tabular_linear import LinearProblem
 from kerastorch.sklearn._tabular_reading import RawTable, TableEstimator
 from kerastorch.sklearn._tabular_start import start
-from kerastorch.sklearn._tabular_training import is_auto, resolved, training_callbacks
-from kerastorch.sklearn._tabular_trees import best_share, boost
+from kerastorch.sklearn._tabular_training import Blending, is_auto, resolved, training_callbacks
+from kerastorch.sklearn._tabular_trees import boost
 
 _LOGITS_OF: dict[str, Any] = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
 _LOSSES = {
@@ -48,8 +53,7 @@ _POSITIVE = ("poisson", "gamma")
 _VALUES_A_BATCH = 2**21  # In prediction, where a wide table's bins would else fill the memory.
 _LATEST = 0.2  # The share of the rows that `time_column` validates on.
 _VALIDATED = 20_000  # So many rows of the folds tell when to stop.
-_BLENDED = 5000  # So many rows decide the trees' share.
-_EXPLAINED = 1000  # So many rows tell which columns matter.
+_BLENDED = 5000  # So many rows decide the shares of the blend.
 
 
 @dataclass
@@ -68,6 +72,7 @@ class _Pass:
     validated: Any = None  # Without folds: the places in `rows` that all members hold out,
     validation: Any = None  # and these or `X_val`, encoded.
     forward: Any = None  # Their predictions, if there is to be a second pass.
+    problem: Any = None  # The encoded rows, and which of them each member trains on.
     gained: Any = 0.0  # By the trees' splits on each encoded column.
 
 
@@ -119,7 +124,8 @@ class TabularEstimator(TableEstimator):
             is_timed or not split or isinstance(split, TimeSeriesSplit)
         )
         check_count("members, if each is to hold out a fold,", params["members"], 1 + has_folds)
-        check_count("patience", params["patience"])
+        if not is_auto(params["patience"]):
+            check_count("patience, unless it is 'auto',", params["patience"])
         check_number("sparsity", params["sparsity"])
         if not is_auto(params["weight_decay"]):
             check_number("weight_decay, unless it is 'auto',", params["weight_decay"])
@@ -203,8 +209,9 @@ class TabularEstimator(TableEstimator):
         if self._pass.times is None:  # Else the second pass learns from all rows.
             super()._check_split(training, validation)
 
-    def _learn_inputs(self, rows: Rows) -> None:
-        self._encoding = learn_encoding(rows.x.columns, rows.y)
+    def _learn_inputs(self, rows: Rows, callbacks: list[Callback]) -> None:
+        self._pass.is_format_2 = resumes_format_2(callbacks)
+        self._encoding = learn_encoding(rows.x.columns, rows.y, self._pass.is_format_2)
 
     def _inputs(self, x: RawTable) -> dict[str, Any]:
         return encode(self._encoding, x.columns)
@@ -225,10 +232,7 @@ class TabularEstimator(TableEstimator):
             **{name: self._encoding[name] for name in ("n_levels", "n_frequent")},
             **{name: params[name] for name in ("members", "width", "depth", "dropout")},
         )
-        for index, one in enumerate(self._encoding["numbers"]):
-            scaling = one["scaling"]
-            ends = np.array([scaling["low"], scaling["high"]]) - scaling["mean"]
-            network.bounds.usual[:, index] = torch.from_numpy(ends / scaling["scale"])
+        network.bounds.usual.copy_(torch.from_numpy(usual_ends(self._encoding["numbers"])))
         network.adapt(x["numbers"])
         return network
 
@@ -238,7 +242,6 @@ class TabularEstimator(TableEstimator):
 
     def _run(self, rows: Rows, validation: Rows | None, partial: bool) -> None:
         now, callbacks = self._pass, [*named_callbacks({"callbacks": self.callbacks_}).values()]
-        now.is_format_2 = resumes_format_2(callbacks)
         if now.times is None or now.is_second or now.is_format_2:
             return self._run_once(rows, validation)
         with for_two_trainings(callbacks, self._is_paused) as second:
@@ -250,7 +253,7 @@ class TabularEstimator(TableEstimator):
         count = self._fitted.params["members"]
         if validation is None:
             x, folds = rows.x, self._pass.folds[:, None]
-            problem = self._start(rows, folds != np.arange(count))
+            self._start(rows, folds != np.arange(count))
             validation = replace(rows, x={**x, "members": folds})
             validation = validation.take(np.sort(_some(len(folds), _VALIDATED)))
             members = (folds + np.arange(1, count)) % count
@@ -258,18 +261,17 @@ class TabularEstimator(TableEstimator):
             validation = self._prepare(validation, fresh=False)  # Classes weigh the same there.
             self._pass.validation = validation
             both = _joined(rows, validation)
-            problem = self._start(both, np.arange(len(both.y))[:, None] < len(rows.y))
+            self._start(both, np.arange(len(both.y))[:, None] < len(rows.y))
             x, members = rows.x, np.tile(np.arange(count), (len(rows.y), 1))
         super()._run(replace(rows, x={**x, "members": members}), validation, False)
         self.model_.optimizer.state.clear()  # It belongs to other weights than the best average.
         self.model_.module.zero_grad()
-        self._blend(problem)
+        self._blend()
         self._widen()
 
-    def _blend(self, problem: LinearProblem) -> None:
-        """Give the trees the share of the prediction that the held-out rows bear out."""
-        network = cast(TabularEnsemble, self.model_.module)
-        if network._trees is None:
+    def _blend(self) -> None:
+        network, problem = cast(TabularEnsemble, self.model_.module), self._pass.problem
+        if not network._added:
             return
         rows = np.flatnonzero(~problem.trains.all(1))
         rows = rows[_some(len(rows), _BLENDED)]
@@ -279,12 +281,11 @@ class TabularEstimator(TableEstimator):
         for outputs in zip(*self._of_members(x, members), strict=True):
             average = network.average(torch.cat(outputs))
             means.append(ACTIVATIONS[network.logits_of](average).numpy(force=True).astype(float))
-        held_out = replace(problem, y=problem.y[rows], weight=problem.weight[rows])
-        network._trees.share.fill_(best_share(held_out, *means))
+        set_shares(network, problem, rows, means)
 
     @torch.no_grad()
-    def _of_members(self, x: dict[str, Any], members: Any) -> Iterator[tuple[Any, Any]]:
-        """Yield for each batch the networks' and the trees' outputs, of all members or of one."""
+    def _of_members(self, x: dict[str, Any], members: Any) -> Iterator[list[Tensor]]:
+        """Yield for each batch the outputs of each kind of model, by all members or by one."""
         network = cast(TabularEnsemble, self.model_.module).eval()
         size, device = self._rows_a_batch(members is not None), network.gain.device
         for first in range(0, len(x["numbers"]), size):
@@ -292,7 +293,7 @@ class TabularEstimator(TableEstimator):
             listed = None
             if members is not None:
                 listed = torch.as_tensor(members[first : first + size, None]).to(device)
-            yield network._both(numbers.to(network.gain), levels.to(device), listed)
+            yield network._each_kind(numbers.to(network.gain), levels.to(device), listed)
 
     def _preprocess_targets(self, rows: Any, fresh: bool, partial: bool) -> None:
         super()._preprocess_targets(rows, fresh, partial)  # type: ignore[safe-super]
@@ -307,12 +308,12 @@ class TabularEstimator(TableEstimator):
         preprocessor = self.model_.target_preprocessor
         return np.asarray(preprocessor(y) if preprocessor else y)
 
-    def _start(self, rows: Rows, trains: Any) -> LinearProblem:
-        """Fit all that is not trained by gradient descent: the linear model and the trees."""
+    def _start(self, rows: Rows, trains: Any) -> None:
+        """Fit all that `Model` does not train: the linear models, the processes and the trees."""
         network: Any = self.model_.module
         width, count = self._fitted.width, len(rows.y)
         weight = np.ones(count) if rows.weight is None else rows.weight / rows.weight.mean()
-        problem = LinearProblem(
+        self._pass.problem = problem = LinearProblem(
             *(rows.x["numbers"], rows.x["levels"], self._encoding["n_levels"]),
             *(self._as_learned(self._targets(rows.y)), width, self._task(width)[1]),
             *(weight.reshape(count, -1), trains),
@@ -322,15 +323,19 @@ class TabularEstimator(TableEstimator):
         start(network, problem, self._fitted.params["sparsity"])
         if self._pass.is_format_2:
             as_format_2(network, self._encoding, self._fitted.params["dropout"])
-            return problem
+            return
         if not self._pass.has_trend:
             network.bounds.trend.zero_()
         has_columns = problem.numbers.shape[1] or problem.levels.shape[1]
-        # Boosting takes Newton's steps, and the quantile loss has no curvature.
-        if has_columns and problem.loss != "quantile" and self._fitted.params["epochs"]:
-            trees, self._pass.gained = boost(problem, network._level_effects().numpy(force=True))
-            network.trees = trees.to(network.gain.device)
-        return problem
+        # Both of these go by the loss's curvature, and the quantile loss has none.
+        if not has_columns or problem.loss == "quantile" or not self._fitted.params["epochs"]:
+            return
+        if suits_kernels(problem):
+            usual = problem.numbers.clip(*network.bounds.usual.numpy(force=True))
+            kernels = fit_kernels(replace(problem, numbers=usual), network.members)
+            network.kernels = kernels.to(network.gain.device)
+        trees, self._pass.gained = boost(problem, network._level_effects().numpy(force=True))
+        network.trees = trees.to(network.gain.device)
 
     def _quantile(self) -> float:
         return 0.5
@@ -343,32 +348,14 @@ class TabularEstimator(TableEstimator):
         if now.folds is None:
             outputs[np.setdiff1d(np.arange(len(outputs)), now.validated)] = np.nan
         self.oof_prediction_ = self._held_out(outputs, x, first)
-        generator = np.random.default_rng(0)
-        few = generator.permutation(len(outputs))[:_EXPLAINED]
-        # With random signs, the outputs' effects add up as their squares do.
-        mix = generator.choice([-1.0, 1.0], (len(few), len(network.gain)))
-        mix -= mix.mean(1, keepdims=True) * (network.logits_of == "softmax")
-        columns, sizes = sources(self._encoding), np.zeros(len(self._encoding["kinds"]))
-        for batch in np.array_split(np.arange(len(few)), 1 + len(few) // self._rows_a_batch()):
-            numbers, levels = (torch.as_tensor(x[name][few[batch]]) for name in x)
-            effects = network.effects(
-                numbers.to(network.gain),
-                levels.to(network.gain.device),
-                torch.as_tensor(mix[batch]).to(network.gain),
-            )
-            by_column = np.zeros((len(sizes), len(batch)))
-            np.add.at(by_column, columns, effects.numpy(force=True).T)
-            sizes += abs(by_column).sum(1)
-        sizes /= sizes.sum() or 1
-        if network._trees is not None and (total := now.gained.sum()) > 1e-20:
-            by_trees = np.bincount(columns, now.gained / total, len(sizes))
-            sizes += float(network._trees.share) * (by_trees - sizes)
-        self.feature_importances_ = sizes / (sizes.sum() or 1)
+        self.feature_importances_ = importances(
+            network, self._encoding, x, now.gained, self._rows_a_batch()
+        )
 
     def _predicted(self, x: dict[str, Any], members: Any) -> NDArray[Any]:
         """Return the outputs of all members together, or for each row of the one in `members`."""
         network = cast(TabularEnsemble, self.model_.module)
-        outputs = [network._blended(*both) for both in self._of_members(x, members)]
+        outputs = [network._blended(kinds) for kinds in self._of_members(x, members)]
         return torch.cat(outputs).numpy(force=True).astype(np.float64)
 
     def _in_units(self, outputs: NDArray[Any]) -> NDArray[Any]:
@@ -384,12 +371,14 @@ class TabularEstimator(TableEstimator):
         values, has_folds = resolved(params, len(rows.y)), self._pass.folds is not None
         self.batch_size_, self.epochs_ = values["batch_size"], values["epochs"]
         arguments = super()._fit_arguments(rows, params)
+        own = training_callbacks(params, len(rows.y), has_folds, is_format_2)
+        if arguments["callbacks"] and not is_format_2:
+            own.append(Blending(self._blend))
         return arguments | {
             "batch_size": self.batch_size_,
             "validation_batch_size": min(self._rows_a_batch(has_folds), 1024),
             "epochs": self.epochs_,
-            "callbacks": training_callbacks(params, len(rows.y), has_folds, is_format_2)
-            + arguments["callbacks"],
+            "callbacks": [*own, *arguments["callbacks"]],
         }
 
     def _rows_a_batch(self, by_one: bool = False) -> int:
@@ -398,8 +387,9 @@ class TabularEstimator(TableEstimator):
         widest = network.members * max(len(network.gain), network.weights[0].shape[1])
         levels = sum(one.get("width", 1) for one in self._encoding["categories"])
         levels *= len(network.linear_bias)
-        if network._trees is not None and not by_one:
-            widest += 4 * network._trees.leaves[:, :, 0].numel()
+        widest += sum(one.values_a_row for one in network._added) // (
+            network.members if by_one else 1
+        )
         return int(max(_VALUES_A_BATCH // (network.bin_slopes.numel() + widest + levels), 16))
 
     def _to_predict(self, X: Any) -> tuple[Any, int | None]:
@@ -440,14 +430,17 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
     print `columns_` to see how each column was read. `y` may be binary, multi-class or multi-label.
 
     The model is an ensemble, and each member validates on another fold of the rows. A member has a
-    small network that starts from a regularized linear model, and a set of gradient-boosted trees.
-    After training, the held-out rows decide how the networks and the trees are weighted. So
-    `history_`, `metrics` and callbacks, checkpoints included, see the networks alone. They are
-    validated on at most 20,000 rows of the folds. The loss is the log loss.
+    small network that starts from a regularized linear model, a set of gradient-boosted trees, and
+    up to about 20,000 rows and 1,000 numeric columns, a Gaussian process. None of them stores the
+    training rows. The held-out rows decide how the three are weighted. `history_` and `metrics`
+    follow the networks alone, which are validated on at most 20,000 rows of the folds. The loss is
+    the log loss.
 
     The columns are used as follows:
 
-    - A missing cell is information that the model can learn from, and `inf` is a very large number.
+    - A missing cell is information that the model can learn from. If a column of numbers had no
+      gaps in training, or only a few that say nothing of the target, a missing number is estimated
+      from the other numbers in its row. `inf` is a very large number.
     - An integer column such as a store id is also treated as a category when the target does not
       vary smoothly with it.
     - A category that occurs once or never in training has no effect, so a column of unique ids does
@@ -501,7 +494,7 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
         learning_rate: float | Literal["auto"] = "auto",
         weight_decay: float | Literal["auto"] = "auto",
         epochs: int | Literal["auto"] = "auto",
-        patience: int = 10,
+        patience: int | Literal["auto"] = "auto",
         batch_size: int | Literal["auto"] = "auto",
         validation_split: Any = 0.0,
         time_column: Any = None,
@@ -542,7 +535,7 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         loss: The loss, which decides what is predicted. "squared_error" predicts the mean,
             "absolute_error" the median, and "quantile" the given `quantile`. "poisson" predicts the
             mean of counts, and "gamma" the mean of amounts above 0. These two always predict
-            positive values. "absolute_error" and "quantile" use no trees.
+            positive values. "absolute_error" and "quantile" use only the networks.
         quantile: For `loss="quantile"`, the quantile to predict, between 0 and 1.
 
     Attributes:
@@ -594,7 +587,7 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         learning_rate: float | Literal["auto"] = "auto",
         weight_decay: float | Literal["auto"] = "auto",
         epochs: int | Literal["auto"] = "auto",
-        patience: int = 10,
+        patience: int | Literal["auto"] = "auto",
         batch_size: int | Literal["auto"] = "auto",
         validation_split: Any = 0.0,
         time_column: Any = None,

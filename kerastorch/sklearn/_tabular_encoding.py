@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy.stats import rankdata
 
 from kerastorch.preprocessing._table_records import Column
+from kerastorch.sklearn._tabular_gaps import gaps_can_matter, guessed, learn_guesses
 
 Encoding = dict[str, Any]
 _FARTHEST = 1e6  # In standard deviations. It keeps sums of squares finite in float32.
@@ -23,14 +24,17 @@ _JUMPS = 1.5  # Chance gives a median squared jump of 0.45 to 1 times the noise.
 _ROUGH = 0.2  # Values in no order give 0.9 times the variance of their means, and a curve about 0.
 
 
-def learn_encoding(columns: list[Column], y: NDArray[Any]) -> Encoding:
-    """Learn each column's scale or levels. Level 0 stands for all that were seen once or never."""
+def learn_encoding(columns: list[Column], y: NDArray[Any], is_format_2: bool = False) -> Encoding:
+    """Learn each column's scale or levels. Level 0 stands for all that were seen once or never.
+
+    A fit that format 2 began guesses no missing numbers, and marks them all.
+    """
     numbers: list[dict[str, Any]] = []
     categories: list[dict[str, Any]] = []
     # An indicator for each of the commonest classes, or else ranks, which no outlier sways.
     targets = y[:, None] == np.argsort(-np.bincount(y))[:8] if y.ndim == 1 else rankdata(y, axis=0)
-    unlearnable = set(_partial_cycles(columns))
-    for place, part in enumerate(_parts(columns)):
+    unlearnable, parts = set(_partial_cycles(columns)), list(_parts(columns))
+    for place, part in enumerate(parts):
         if place in unlearnable:
             continue
         source: dict[str, Any] = {"part": place}
@@ -40,6 +44,8 @@ def learn_encoding(columns: list[Column], y: NDArray[Any]) -> Encoding:
                 numbers.append({"part": place, "scaling": scaling})
             if not _acts_as_code(part.values, targets):
                 source["scaling"] = scaling
+                if not (is_format_2 or gaps_can_matter(np.isnan(part.values), targets)):
+                    continue
         part = _as_category(part, source)
         # The first count is of the missing values, which are a level too.
         counts = np.bincount(np.nan_to_num(part.values + 1).astype(np.int64).ravel())
@@ -54,9 +60,13 @@ def learn_encoding(columns: list[Column], y: NDArray[Any]) -> Encoding:
     numbered = np.argsort(np.argsort(-counts, kind="stable")) + 1  # The most frequent first.
     for one in categories:
         one["levels"], numbered = np.split(numbered, [len(one["texts"])])
+    # Where gaps are common, the model learns what they mean. It cannot for those that are not.
+    marked = {one["part"] for one in categories if "scaling" in one}
+    unmarked = [one["part"] not in marked for one in numbers]
     return {
         "kinds": [one.kind for one in columns],
         "numbers": numbers,
+        "guesses": None if is_format_2 else learn_guesses(_usual(numbers, parts, len(y)), unmarked),
         "categories": categories,
         "n_levels": len(counts),
         "n_frequent": min(int((counts >= _FREQUENT_ROWS).sum()), _FREQUENT_LEVELS),
@@ -78,6 +88,11 @@ def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]
         values = np.where(_is_ordinary(values, scaling), values, scaling["median"])
         values = values.clip(scaling["floor"], scaling["ceiling"])
         numbers[:, index] = (values - scaling["mean"]) / scaling["scale"]
+    if (guesses := encoding.get("guesses")) is not None:
+        usual = _usual(encoding["numbers"], parts, rows)
+        gaps = np.nonzero(np.isnan(usual))
+        found = guessed(guesses, usual, *gaps).clip(*usual_ends(encoding["numbers"])[:, gaps[1]])
+        numbers[gaps] = np.where(np.isnan(found), numbers[gaps], found)
     levels = [np.empty((rows, 0), np.int64)]
     for one in encoding["categories"]:
         part = _as_category(parts[one["part"]], one)
@@ -85,6 +100,25 @@ def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]
         table = np.array([known.get(text, 0) for text in (None, *part.texts)])
         levels.append(table[np.nan_to_num(part.values + 1).astype(np.int64)])
     return {"numbers": numbers, "levels": np.column_stack(levels)}
+
+
+def usual_ends(numbers: list[dict[str, Any]]) -> NDArray[Any]:
+    """Return the lower and the upper ends of the numbers' usual ranges, standardised."""
+    low, high, mean, scale = (
+        np.array([one["scaling"][key] for one in numbers], float)
+        for key in ("low", "high", "mean", "scale")
+    )
+    return np.asarray((np.array([low, high]) - mean) / scale)
+
+
+def _usual(numbers: list[dict[str, Any]], parts: list[Column], rows: int) -> NDArray[Any]:
+    """Return the numbers within their usual ranges, standardised, and with NaN for the gaps."""
+    found = np.empty((rows, len(numbers)), np.float32)
+    for index, one in enumerate(numbers):
+        scaling = one["scaling"]
+        values = parts[one["part"]].values.clip(scaling["low"], scaling["high"])
+        found[:, index] = (values - scaling["mean"]) / scaling["scale"]
+    return found
 
 
 def column_of_parts(encoding: Encoding) -> NDArray[Any]:

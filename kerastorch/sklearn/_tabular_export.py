@@ -24,7 +24,7 @@ from kerastorch.networks._tabular import ACTIVATIONS
 from kerastorch.preprocessing._table_cells import Cells
 from kerastorch.preprocessing._table_levels import LOST_IN_FILES, Levels, value_of
 from kerastorch.preprocessing._table_parsing import DAY, Rule, on_clock
-from kerastorch.sklearn._tabular_encoding import Encoding, column_of_parts
+from kerastorch.sklearn._tabular_encoding import Encoding, column_of_parts, usual_ends
 
 _RESPELLED_LEVELS = 5000  # Each has some twenty spellings in the file.
 
@@ -120,14 +120,18 @@ def _encode(
         parts |= enumerate(own, source.index(place))
     shape = graph("Concat", graph("Shape", next(iter(names.values()))), [0], axis=0)
     nothing = graph("ConstantOfShape", shape)
-    numbers = [nothing]
+    numbers, is_missing = [nothing], []
     levels = [graph("Cast", nothing, to=TensorProto.INT64)]
     for one in encoding["numbers"]:
         values, scaling = parts[one["part"]], one["scaling"]
+        is_missing.append(graph("IsNaN", values))
         values = graph("Where", _is_ordinary(graph, values, scaling), values, scaling["median"])
         values = graph("Clip", values, scaling["floor"], scaling["ceiling"])
         values = graph("Div", graph("Sub", values, scaling["mean"]), scaling["scale"])
         numbers.append(graph("Cast", values, to=TensorProto.FLOAT))
+    if encoding.get("guesses") is not None:
+        matrices = (graph("Concat", *columns, axis=1) for columns in (numbers, is_missing))
+        numbers = [_with_guesses(graph, encoding, *matrices)]
     for one in encoding["categories"]:
         values, rule = parts[one["part"]], rules[source[one["part"]]]
         known = dict(zip(one["texts"], one["levels"].tolist(), strict=True))
@@ -145,6 +149,22 @@ def _encode(
         levels.append(graph("Where", is_known, found, known.get(None, 0)))
     for columns, result in zip((numbers, levels), results, strict=True):
         graph("Concat", *columns, axis=1, result=result)
+
+
+def _with_guesses(graph: _Graph, encoding: Encoding, numbers: str, is_missing: str) -> str:
+    guesses, (low, high) = encoding["guesses"], usual_ends(encoding["numbers"]).astype(np.float32)
+
+    def usual(values: str) -> str:
+        return graph("Min", graph("Max", values, low), high)
+
+    def summed(values: str, slopes: Any) -> str:
+        partners = graph("Gather", values, guesses["partners"], axis=1)
+        return graph("ReduceSum", graph("Mul", partners, slopes), [2], keepdims=0)
+
+    found = usual(summed(usual(numbers), guesses["slopes"].astype(np.float32)))
+    gaps = summed(graph("Cast", is_missing, to=TensorProto.FLOAT), np.float32(1))
+    has_guess = graph("And", is_missing, graph("Equal", gaps, np.float32(0)))
+    return graph("Where", has_guess, found, numbers)
 
 
 def _is_ordinary(graph: _Graph, values: str, scaling: dict[str, float]) -> str:

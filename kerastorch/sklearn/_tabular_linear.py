@@ -100,6 +100,14 @@ def pointwise(problem: LinearProblem, outputs: Array, y: Array) -> tuple[Array, 
     return np.log(1 + odds) + outputs.clip(0) - outputs * y, chances - y, chances * (1 - chances)
 
 
+def as_outputs(problem: LinearProblem, means: Array) -> Array:
+    """Return means or probabilities on the scale that `pointwise` takes."""
+    if problem.loss == "mse":
+        return means
+    logs: Array = np.log(means.clip(1e-7))
+    return logs - np.log((1 - means).clip(1e-7)) if problem.loss == "binary_cross_entropy" else logs
+
+
 def working_errors(problem: LinearProblem, outputs: Array) -> tuple[Array, Array]:
     """Return what is left to explain, and its weight, as for a step of Newton's method."""
     plain = replace(problem, loss="mse") if problem.loss == "quantile" else problem

@@ -1,10 +1,12 @@
 """How a tabular estimator trains its networks: what "auto" comes to, and the callbacks."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 from kerastorch.callbacks import Callback, EarlyStopping, WeightAveraging
 from kerastorch.callbacks._stopping import copy_weights
+from kerastorch.networks import TabularEnsemble
 
 _TOLERANCE = 1.5  # About one standard error of the held-out loss, times the root of the rows.
 _FALLING = 0.6  # The share of the epochs, at their end, in which the learning rate falls.
@@ -23,7 +25,8 @@ def resolved(params: dict[str, Any], rows: int) -> dict[str, Any]:
     values = {
         "batch_size": min(max(rows // 12, 16), 512),
         "epochs": min(max(round(100 * (3000 / rows) ** 0.82), 6), 100),
-        "dropout": 0.15 * (1 - largeness),
+        "patience": 6,
+        "dropout": 0.1 * (1 - largeness),
         "learning_rate": 0.03 * 2**largeness,
         "weight_decay": 0.04 / 4**largeness,
     }
@@ -40,11 +43,26 @@ def training_callbacks(
     # The average is over about an epoch and a half, but never much of the run.
     span = max(steps * min(1.5, values["epochs"] / (12 if is_format_2 else 16)), 1)
     # Rows that all members hold out validate the average itself, so its best epoch is the best.
-    stopping: Callback = _Stopping(params["patience"], _TOLERANCE / math.sqrt(rows) * has_folds)
+    stopping: Callback = _Stopping(values["patience"], _TOLERANCE / math.sqrt(rows) * has_folds)
     if is_format_2:  # A backup finds a callback by the name of its class.
-        stopping = EarlyStopping(patience=params["patience"], restore_best_weights=True)
+        stopping = EarlyStopping(patience=values["patience"], restore_best_weights=True)
     falling = [_FallingRate(steps * values["epochs"])] * is_auto(params["learning_rate"])
     return [*falling, _Averaging(decay=1 - 1 / span), stopping]
+
+
+class Blending(Callback):
+    """Sets the shares of the blend in each epoch, so that a checkpoint is a whole model."""
+
+    def __init__(self, blend: Callable[[], None]) -> None:
+        self.blend = blend
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        """Validate the networks alone, as a fit without callbacks does."""
+        for one in cast(TabularEnsemble, self.model.module)._added:
+            one.share.zero_()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.blend()
 
 
 class _FallingRate(Callback):

@@ -10,14 +10,13 @@ import math
 import numpy as np
 
 from kerastorch.networks._trees import Trees
-from kerastorch.sklearn._tabular_linear import Array, LinearProblem, pointwise
+from kerastorch.sklearn._tabular_linear import Array, LinearProblem, as_outputs, pointwise
 
 _ROUNDS, _PATIENCE, _RATE, _DEPTH, _BINS = 150, 10, 0.15, 4, 32
 _RIDGE = 3.0  # In rows: a leaf with so many gets half of its mean.
 _SEARCHED_ROWS, _SEARCHED_COLUMNS, _SEARCHED_OUTPUTS = 512, 8, 4  # In the search for a split.
 _SURVEYS = 16  # One round in so many tries all columns, and so finds those worth trying often.
 _MOST_ROWS = 10_000  # With more, these small trees add next to nothing to the networks.
-_PRIOR_SHARE, _PRIOR_DOUBT = 0.25, 0.15
 
 
 def boost(problem: LinearProblem, effects: Array) -> tuple[Trees, Array]:
@@ -73,41 +72,11 @@ def boost(problem: LinearProblem, effects: Array) -> tuple[Trees, Array]:
     return Trees(columns, thresholds, np.moveaxis(values, 0, -1)), gained
 
 
-def best_share(problem: LinearProblem, networks: Array, trees: Array) -> float:
-    """Return the trees' share of the blend, from the held-out means or probabilities of both.
-
-    It is the most probable one under a prior. The losses count as evidence by how well the rows
-    agree, so that some outliers do not decide it, and a few rows do if one of the two is exact.
-    """
-    shares = np.linspace(0, 1, 21)
-    losses = np.empty((len(shares), len(networks)))
-    for place, share in enumerate(shares):
-        blend = _on_the_scale_of_outputs(problem, networks + share * (trees - networks))
-        each = pointwise(problem, blend.T[:, None], problem.y)[0][:, 0] * problem.weight.T
-        losses[place] = each.sum(0)
-    stakes = np.ptp(losses, 0) + 1e-100
-    losses *= np.minimum(np.quantile(stakes, 0.98, method="lower") / stakes, 1)
-    slopes = np.asarray(np.gradient(losses, shares, axis=0, edge_order=2))
-    evidence = np.gradient(slopes.sum(1), shares).clip(0) / ((slopes**2).sum(1) + 1e-100)
-    prior = ((shares - _PRIOR_SHARE) / _PRIOR_DOUBT) ** 2 / 2
-    best = prior.argmin()
-    for _ in range(10):
-        best = (evidence[best] * losses.sum(1) + prior).argmin()
-    return float(shares[best])
-
-
-def _on_the_scale_of_outputs(problem: LinearProblem, means: Array) -> Array:
-    if problem.loss == "mse":
-        return means
-    logs: Array = np.log(means.clip(1e-7))
-    return logs - np.log((1 - means).clip(1e-7)) if problem.loss == "binary_cross_entropy" else logs
-
-
 def _constant(problem: LinearProblem, y: Array, weight: Array) -> Array:
     y = y == np.arange(problem.n_outputs)[:, None] if problem.loss == "cross_entropy" else y.T
     # One more row of the usual kind keeps a class that a member never sees from a logit of -inf.
     sums = (y[:, None] * weight).sum(2, keepdims=True) + y.mean(1)[:, None, None]
-    return _on_the_scale_of_outputs(problem, sums / (weight.sum(2, keepdims=True) + 1))
+    return as_outputs(problem, sums / (weight.sum(2, keepdims=True) + 1))
 
 
 def _binned(columns: list[Array], members: int) -> tuple[Array, Array]:

@@ -14,14 +14,17 @@ pytestmark = pytest.mark.cpu_only
 
 @pytest.fixture
 def released(_in_an_empty_folder):
-    with zipfile.ZipFile(tabular.ARCHIVE) as archive:
-        archive.extractall()
-    with np.load("results.npz") as results:
-        return dict(results)
+    found = {}
+    for path in (tabular.ARCHIVE, tabular.GAP_ARCHIVE):
+        with zipfile.ZipFile(path) as archive:
+            archive.extractall()
+        with np.load("results.npz") as results:
+            found |= results
+    return found
 
 
 @pytest.mark.parametrize("killed_again", [False, True])
-@pytest.mark.parametrize("name", tabular.FITS)
+@pytest.mark.parametrize("name", [*tabular.FITS, "gap"])
 def test_a_released_backup_finishes_as_that_release_would_have(released, name, killed_again):
     if killed_again:
         with pytest.raises(KeyboardInterrupt):
@@ -31,7 +34,8 @@ def test_a_released_backup_finishes_as_that_release_would_have(released, name, k
     assert not list(Path(name).glob("*"))
     estimator.set_params(callbacks=None).save("finished.h5")
     loaded = type(estimator).load("finished.h5", custom_objects=[tabular.Kill])
-    np.testing.assert_array_equal(loaded.predict(tabular.NEW_X), estimator.predict(tabular.NEW_X))
+    new = tabular.with_gap(tabular.NEW_X)
+    np.testing.assert_array_equal(loaded.predict(new), estimator.predict(new))
 
 
 @pytest.mark.parametrize("path", ["network.weights.h5", "network.pt"])

@@ -190,7 +190,7 @@ def test_a_giant_in_training_is_no_slip_where_the_target_is_linear(tmp_path):
     X = np.vstack([X, giant])
     small().fit(X, X @ [5, 1] + rng.normal(size=len(X))).save(tmp_path / "towns.h5")
     predicted = TabularRegressor.load(tmp_path / "towns.h5").predict(giant)
-    assert predicted == pytest.approx(giant @ [5, 1], rel=0.02)
+    assert predicted == pytest.approx(giant @ [5, 1], rel=0.1)  # As a slip, it would be a fiftieth.
 
 
 def test_a_long_tail_is_not_followed_far_where_the_target_levels_off():
@@ -301,8 +301,9 @@ def test_the_best_epoch_on_the_callers_validation_data_is_kept_with_metrics_in_u
     best = np.argmin(fitted.history_["val_loss"])
     error = mean_absolute_error(truth, fitted.predict(new))
     assert best < fitted.n_iter_ - 1
-    assert fitted.history_["val_mae"][best] == pytest.approx(error, rel=0.05)
-    fitted.model_.module.trees.share.zero_()  # The history is that of the networks.
+    assert error < 1.05 * fitted.history_["val_mae"][best]
+    for one in fitted.model_.module._added:  # The history is that of the networks.
+        one.share.zero_()
     error = mean_absolute_error(truth, fitted.predict(new))
     assert fitted.history_["val_mae"][best] == pytest.approx(error, rel=1e-3)
 

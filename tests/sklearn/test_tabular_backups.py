@@ -88,3 +88,15 @@ def test_a_checkpoint_loads_only_into_the_network_that_scales_the_columns_alike(
     with pytest.raises(LoadError, match=r"other rows.*time_column"):
         fitted.model_.load_weights(path)
     np.testing.assert_array_equal(fitted.predict(X), before)
+
+
+@pytest.mark.parametrize("split", [0.0, 0.25])
+def test_a_checkpoint_predicts_as_a_fit_that_ended_there(tmp_path, split):
+    path, options = tmp_path / "{epoch}.h5", {"learning_rate": 0.03, "validation_split": split}
+    fitted = small(ModelCheckpoint(path), epochs=1, **options).fit(X, Y)
+    expected = fitted.predict(X)
+    assert fitted.model_.module.kernels.share > 0.5
+    fitted.model_.load_weights(tmp_path / "1.h5")
+    np.testing.assert_allclose(fitted.predict(X), expected, atol=1e-6)
+    with_checkpoints = small(ModelCheckpoint(tmp_path / "last.h5"), **options).fit(X, Y)
+    assert with_checkpoints.history_ == small(**options).fit(X, Y).history_

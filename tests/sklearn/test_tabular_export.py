@@ -99,6 +99,17 @@ def test_an_arrays_columns_are_numbered_and_several_targets_stay_apart(tmp_path)
     np.testing.assert_allclose(served["prediction"], fitted.predict(X), rtol=1e-4, atol=1e-3)
 
 
+def test_the_file_guesses_missing_numbers_as_predict_does(tmp_path):
+    rng = np.random.default_rng(0)
+    X = np.exp(rng.normal(size=(200, 1)) + rng.normal(size=(200, 4)) * [0.1, 0.2, 0.3, 9] / 3)
+    X = pd.DataFrame(X).add_prefix("x")
+    fitted = TabularRegressor(**SMALL).fit(X, X.x0 * X.x1)
+    new = (3 * X).mask(rng.random(X.shape) < 0.3)
+    new.loc[:5, "x1"] = np.inf
+    fitted.export(path := tmp_path / "m.onnx")
+    np.testing.assert_allclose(run(path, new)["prediction"], fitted.predict(new), atol=1e-3)
+
+
 def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
     X = pd.DataFrame({"review": [f"stay {i} was {'good' if i % 2 else 'bad'}" for i in range(30)]})
     fitted = TabularRegressor(**SMALL).fit(X, np.arange(30) % 2)
@@ -110,10 +121,11 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.slow
-def test_exporting_trees_logs_no_warning(tmp_path, caplog):
+def test_exporting_every_kind_of_model_logs_no_warning(tmp_path, caplog):
     X, y = shops(150, 0)
     fitted = TabularRegressor(loss="poisson", **SMALL).fit(X, y.clip(0).round())
-    fitted.model_.module.trees.share.fill_(0.5)
+    for one in (fitted.model_.module.kernels, fitted.model_.module.trees):
+        one.share.fill_(0.5)
     fitted.export(path := tmp_path / "m.onnx")
     np.testing.assert_allclose(run(path, X)["prediction"], fitted.predict(X), rtol=1e-4)
     assert not [one.message for one in caplog.records if one.name.startswith("onnxscript")]

@@ -70,7 +70,11 @@ def test_a_date_beside_its_own_year_and_month_predicts_the_next_years(rng):
     )
     y = X.day_of_year - 30.4 * X.month - X.day + rng.normal(0, 0.1, len(X))
     X, early = X.assign(date=day), X.year < 2008
-    assert small(epochs=1).fit(X[early], y[early]).score(X[~early], y[~early]) > 0.95
+    fitted = small(epochs=1).fit(X[early], y[early])
+    assert fitted.score(X[~early], y[~early]) > 0.9
+    for one in fitted.model_.module._added:  # Only the linear model can tell that 2008 leaps.
+        one.share.zero_()
+    assert fitted.score(X[~early], y[~early]) > 0.97
 
 
 @pytest.mark.parametrize("columns", [2, 4])
@@ -196,7 +200,7 @@ def test_what_cannot_be_trained_is_refused(rng, options, message):
 
 
 def test_out_of_fold_predictions_are_those_that_were_validated(rng, monkeypatch):
-    monkeypatch.setattr("kerastorch.sklearn._tabular.best_share", lambda *_: 0.0)
+    monkeypatch.setattr("kerastorch.sklearn._tabular_blend.best_share", lambda *_: 0.0)
     X = rng.normal(size=(200, 5))
     y = 100 * X[:, 0] ** 2 + rng.normal(0, 50, 200)
     fitted = small().fit(X, y)

@@ -9,8 +9,9 @@ from sklearn.metrics import log_loss, r2_score
 
 from kerastorch.callbacks import Callback
 from kerastorch.sklearn import TabularClassifier, TabularRegressor
+from kerastorch.sklearn._tabular_blend import best_share
 from kerastorch.sklearn._tabular_linear import LinearProblem
-from kerastorch.sklearn._tabular_trees import best_share, boost
+from kerastorch.sklearn._tabular_trees import boost
 
 
 class Rates(Callback):
@@ -65,7 +66,7 @@ def test_a_member_learns_nothing_from_the_rows_that_it_holds_out():
 def test_the_share_is_that_of_least_squares_where_the_rows_agree(rows, share):
     networks, trees, noise = np.random.default_rng(0).normal(size=(3, rows, 1))
     y = networks + share * (trees - networks) + 0.01 * noise
-    assert best_share(problem_of(y, y[:, 0]), networks, trees) == pytest.approx(share)
+    assert best_share(problem_of(y, y[:, 0]), networks, trees, 0.25, 0.15) == pytest.approx(share)
 
 
 @pytest.mark.cpu_only
@@ -73,7 +74,9 @@ def test_one_outlier_does_not_decide_the_share():
     y, first, second = np.random.default_rng(0).normal(size=(3, 500, 1))
     networks, trees = y + first, y + second
     networks[0] += 1000
-    assert best_share(problem_of(y, y[:, 0]), networks, trees) == pytest.approx(0.5, abs=0.1)
+    assert best_share(problem_of(y, y[:, 0]), networks, trees, 0.25, 0.15) == pytest.approx(
+        0.5, abs=0.1
+    )
 
 
 @pytest.mark.parametrize("classes", [0, 2, 6])

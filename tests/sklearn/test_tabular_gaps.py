@@ -1,0 +1,47 @@
+"""What the tabular estimators make of missing numbers."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import Ridge
+
+from kerastorch.sklearn import TabularClassifier, TabularRegressor
+from kerastorch.sklearn._tabular_gaps import learn_guesses
+
+pytestmark = pytest.mark.cpu_only
+SMALL = {"members": 3, "width": 8, "epochs": 2, "random_state": 0}
+
+
+def orders(count=500):
+    rng = np.random.default_rng(0)
+    net, postage, noise = rng.normal(size=(3, count))
+    X = pd.DataFrame({"net": net, "postage": postage, "noise": noise})
+    X["total"] = net + postage + rng.normal(0, 0.05, count)
+    return X, 10 * X.total + rng.normal(0, 0.1, count)
+
+
+def test_a_guess_is_the_ridge_regression_on_the_columns_that_explain_it():
+    X = orders()[0].to_numpy()
+    X = (X - X.mean(0)) / X.std(0)
+    guesses = learn_guesses(X, [False, True, True, True])
+    assert [set(one) for one in guesses["partners"]] == [{0}, {0, 3}, {2}, {0, 1}]
+    reference = Ridge(0.01 * len(X)).fit(X[:, guesses["partners"][3, :2]], X[:, 3])
+    assert guesses["slopes"][3] == pytest.approx([*reference.coef_, 0, 0])
+
+
+def test_a_stray_cell_in_a_new_row_is_filled_from_the_rest_of_that_row():
+    X, y = orders()
+    fitted = TabularRegressor(**SMALL).fit(X, y)
+    assert fitted.score(X.assign(total=np.nan), y) > 0.98
+    rows = X[:20].assign(total=np.nan).mask(np.arange(80).reshape(20, 4) % 7 == 0)
+    alone = [fitted.predict(rows[place : place + 1])[0] for place in range(20)]
+    np.testing.assert_allclose(fitted.predict(rows), alone, rtol=1e-10)
+
+
+def test_a_few_gaps_are_marked_only_if_the_target_tells_them_apart():
+    X, _ = orders(1000)
+    is_fraud = np.arange(1000) < 8
+    dirty = X.assign(net=X.net.mask(is_fraud), noise=X.noise.mask(np.arange(1000) > 991))
+    fitted = TabularClassifier(**SMALL).fit(dirty, is_fraud)
+    assert [one["part"] for one in fitted._encoding["categories"]] == [0]
+    assert fitted.predict(X[500:].assign(net=np.nan)).all()
