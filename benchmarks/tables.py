@@ -178,12 +178,13 @@ def dated(task, cache):
 def dirty(task, cache):
     from dirty import DIRT, dirty
 
-    def error(X):
-        return measure(ours(task.classify, random_state=task.seed), replace(task, X=X))[0]
+    def error(X, seed=task.seed):
+        return measure(ours(task.classify, random_state=seed), replace(task, X=X))[0]
 
     clean = error(task.X)
     copies = {kind: dirty(task.X, kind, task.seed) for kind in DIRT}
-    return {kind: error(X) / clean for kind, X in copies.items() if not X.equals(task.X)}
+    row = {kind: error(X) / clean for kind, X in copies.items() if not X.equals(task.X)}
+    return row | {"clean, another seed": error(task.X, task.seed + 1) / clean}
 
 
 def losses(task, cache):
@@ -206,7 +207,7 @@ def report(part, tasks, cache):
             print(task.name, *(f"{value:.3f}" for value in row.values()), flush=True)
     table = pd.DataFrame(rows).T
     summary = {"geometric mean": np.exp(np.log(table).mean()), "mean": table.mean()}
-    summary |= {"least": table.min(), "most": table.max()}
+    summary |= {"least": table.min(), "median": table.median(), "most": table.max()}
     print(pd.concat([table, pd.DataFrame(summary).T]).round(3).to_string())
 
 

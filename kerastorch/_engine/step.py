@@ -328,7 +328,8 @@ class Step:
             raise ValueError(
                 f"The loss is {describe(loss)} with no gradient to follow. It must be one number, "
                 "computed with torch from a parameter that is not frozen. Look for .detach(), "
-                ".item(), argmax, NumPy calls and no_grad, or call model.unfreeze()."
+                ".item(), argmax, NumPy calls, no_grad and inference_mode, or call "
+                "model.unfreeze()."
             )
         accumulates = self.updater.accumulation_steps > 1
         if not accumulates and self.strategy.workers.count == 1:

@@ -116,7 +116,11 @@ class Storable(BaseEstimator):  # type: ignore[misc]
         with inert.opening():
             model = Model.load(path, "cpu", known)
             if (stored := vars(model).get(_ATTRIBUTE)) is None:
-                raise LoadError(f"{path} holds a Model, and no estimator. Use Model.load(path).")
+                raise LoadError(
+                    f"{path} holds a Model, and no estimator. Use Model.load(path), or put an "
+                    "estimator's checkpoint into the fitted estimator with "
+                    "estimator.model_.load_weights(path). To keep a whole estimator, use its save."
+                )
             with container.reading(as_path(path)):
                 if expect(stored, dict)["version"] > _VERSION:
                     raise LoadError(f"{path} is of a later release. Upgrade kerastorch to open it.")

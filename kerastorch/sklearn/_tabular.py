@@ -25,13 +25,14 @@ from kerastorch.sklearn import _tabular_folds as folding
 from kerastorch.sklearn._arguments import estimator_args, tabular_args
 from kerastorch.sklearn._classifier import TorchClassifier
 from kerastorch.sklearn._estimator import Given
+from kerastorch.sklearn._inputs import wrap_dataset
 from kerastorch.sklearn._options import named_callbacks
 from kerastorch.sklearn._regressor import TorchRegressor
 from kerastorch.sklearn._rows import Rows, check_some_weight, hold_out, is_splitter
 from kerastorch.sklearn._scaling import Scaling, TargetMoments
 from kerastorch.sklearn._tabular_backups import for_two_trainings, resumes_format_2
 from kerastorch.sklearn._tabular_blend import set_shares
-from kerastorch.sklearn._tabular_encoding import encode, learn_encoding, usual_ends
+from kerastorch.sklearn._tabular_encoding import encode, learn_encoding, plausible_rows, usual_ends
 from kerastorch.sklearn._tabular_importances import importances
 from kerastorch.sklearn._tabular_intervals import learn_noise, margins
 from kerastorch.sklearn._tabular_kernels import fit_kernels, suits_kernels
@@ -53,6 +54,7 @@ _POSITIVE = ("poisson", "gamma")
 _VALUES_A_BATCH = 2**21  # In prediction, where a wide table's bins would else fill the memory.
 _LATEST = 0.2  # The share of the rows that `time_column` validates on.
 _VALIDATED = 20_000  # So many rows of the folds tell when to stop.
+_DRAWS = 16  # So many values of an unknown cell tell how much it widens an interval.
 _BLENDED = 5000  # So many rows decide the shares of the blend.
 
 
@@ -333,9 +335,9 @@ class TabularEstimator(TableEstimator):
         if suits_kernels(problem):
             usual = problem.numbers.clip(*network.bounds.usual.numpy(force=True))
             kernels = fit_kernels(replace(problem, numbers=usual), network.members)
-            network.kernels = kernels.to(network.gain.device)
+            network.kernels = kernels.to(network.gain)
         trees, self._pass.gained = boost(problem, network._level_effects().numpy(force=True))
-        network.trees = trees.to(network.gain.device)
+        network.trees = trees.to(network.gain)
 
     def _quantile(self) -> float:
         return 0.5
@@ -604,7 +606,8 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         """Return a prediction interval for each row.
 
         The intervals are calibrated on the errors of up to 5,000 rows that were held out in `fit`,
-        and are wider for rows like those with larger errors. With `time_column`, they are widened
+        and are wider for rows like those with larger errors. A missing number or an unknown
+        category widens them by as much as that column matters. With `time_column`, they are widened
         if the latest rows were harder to predict.
 
         Args:
@@ -617,7 +620,9 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
             several targets.
         """
         check_number("coverage", coverage, positive=True, below=1)
-        x, _ = self._to_predict(X)
+        self._check_fitted()
+        table = self._check_x(wrap_dataset(X), reset=False)
+        x, _ = self._to_predict(table)
         if self._noise is None:
             raise ValueError(
                 "This estimator was fitted by an earlier release, which kept no held-out errors. "
@@ -629,7 +634,11 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
                 f"can show no more than {count}/{count + 1}. Ask for less."
             )
         outputs = self._predicted(x, None)
-        ends = outputs[..., None] + margins(self._noise, x, outputs, coverage)
+        rows, copies = plausible_rows(self._encoding, table.columns, x, _DRAWS)
+        doubt = np.zeros(outputs.shape)
+        for one in copies if len(rows) else ():
+            doubt[rows] += (self._predicted(one, None) - outputs[rows]) ** 2 / _DRAWS
+        ends = outputs[..., None] + margins(self._noise, x, outputs, doubt, coverage)
         ends = ends.clip(0) if self.model_.module.positive else ends
         ends = ends * self.target_scale_[:, None] + self.target_mean_[:, None]
         return np.asarray(ends[:, 0] if self.n_outputs_ == 1 else ends)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from kerastorch.preprocessing._table_records import Column
@@ -19,6 +20,7 @@ _GAP = (5, 50)  # In ranges: the least gap that sets values apart, and the most 
 _CYCLES = {1: 364, 2: 364, 3: 1}  # The days from the first date to the last that a part needs.
 _FREQUENT_ROWS, _FREQUENT_LEVELS = 10, 256  # The hidden layers would memorise rarer levels.
 _WORD_ROWS = 4  # A word needs so many times a level's rows, or words would crowd the levels out.
+_MOSTLY_KNOWN = 0.9  # Of a category's rows. With fewer, held-out errors include unknown levels.
 _FEW_VALUES = 32  # The network has a bin for each of so many.
 _JUMPS = 1.5  # Chance gives a median squared jump of 0.45 to 1 times the noise.
 _ROUGH = 0.2  # Values in no order give 0.9 times the variance of their means, and a curve about 0.
@@ -60,11 +62,10 @@ def learn_encoding(columns: list[Column], y: NDArray[Any], is_format_2: bool = F
     numbered = np.argsort(np.argsort(-counts, kind="stable")) + 1  # The most frequent first.
     for one in categories:
         one["levels"], numbered = np.split(numbered, [len(one["texts"])])
-    # Where gaps are common, the model learns what they mean. It cannot for those that are not.
-    marked = {one["part"] for one in categories if "scaling" in one}
-    unmarked = [one["part"] not in marked for one in numbers]
+    unmarked = _unmarked(numbers, categories)
     return {
         "kinds": [one.kind for one in columns],
+        "rows": len(y),
         "numbers": numbers,
         "guesses": None if is_format_2 else learn_guesses(_usual(numbers, parts, len(y)), unmarked),
         "categories": categories,
@@ -100,6 +101,49 @@ def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]
         table = np.array([known.get(text, 0) for text in (None, *part.texts)])
         levels.append(table[np.nan_to_num(part.values + 1).astype(np.int64)])
     return {"numbers": numbers, "levels": np.column_stack(levels)}
+
+
+def plausible_rows(
+    encoding: Encoding, columns: list[Column], x: dict[str, NDArray[Any]], count: int
+) -> tuple[NDArray[Any], Iterator[dict[str, NDArray[Any]]]]:
+    """Find the rows of `x` that lack a number or a level which the training rows seldom lacked.
+
+    Return their places, and `count` copies of them, in which such cells take values that they
+    might have had. A row's copies do not depend on the other rows.
+    """
+    numbers, rng = encoding["numbers"], np.random.default_rng(0)
+    usual = _usual(numbers, list(_parts(columns)), len(x["numbers"]))
+    gaps = np.nonzero(np.isnan(usual) & np.array(_unmarked(numbers, encoding["categories"]), bool))
+    spreads = np.zeros(usual.shape, np.float32)
+    spreads[gaps] = 1
+    if (guesses := encoding["guesses"]) is not None:
+        is_guessed = ~np.isnan(guessed(guesses, usual, *gaps))
+        spreads[gaps] = np.where(is_guessed, guesses["spreads"][gaps[1]], 1)
+    places = rng.permuted(np.tile((np.arange(count) + 0.5) / count, (len(numbers), 1)), axis=1)
+    others = np.zeros((count, x["levels"].shape[1]), np.int64)
+    firsts = np.cumsum([0, *(one.get("width", 1) for one in encoding["categories"])])
+    for first, one in zip(firsts, encoding["categories"], strict=False):
+        sums = one["counts"].cumsum()
+        if "width" not in one and sums[-1] >= _MOSTLY_KNOWN * encoding["rows"]:
+            ranks = (rng.permutation(count) + 0.5) / count * sums[-1]
+            others[:, first] = one["levels"][sums.searchsorted(ranks)]
+    rows = np.flatnonzero(spreads.any(1) | ((x["levels"] == 0) & others.any(0)).any(1))
+    values, levels, spreads = x["numbers"][rows], x["levels"][rows], spreads[rows]
+    ends = usual_ends(numbers).astype(np.float32)
+    copies = (
+        {
+            "numbers": np.where(spreads, (values + spreads * shift).clip(*ends), values),
+            "levels": np.where(levels, levels, other),
+        }
+        for shift, other in zip(ndtri(places.T).astype(np.float32), others, strict=True)
+    )
+    return rows, copies
+
+
+def _unmarked(numbers: list[dict[str, Any]], categories: list[dict[str, Any]]) -> list[bool]:
+    """Say for each number whether the model has no level from which to learn what a gap means."""
+    marked = {one["part"] for one in categories if "scaling" in one}
+    return [one["part"] not in marked for one in numbers]
 
 
 def usual_ends(numbers: list[dict[str, Any]]) -> NDArray[Any]:

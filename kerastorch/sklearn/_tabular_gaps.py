@@ -23,12 +23,14 @@ def learn_guesses(numbers: NDArray[Any], is_wanted: list[bool]) -> Guesses | Non
     covariance = few.T @ few / len(few) + _RIDGE * np.eye(count)
     # A column with no partner is its own, so its guess is missing whenever it is.
     partners, slopes = np.arange(count)[:, None].repeat(_PARTNERS, 1), np.zeros((count, _PARTNERS))
-    for place in np.flatnonzero(is_wanted):
+    spreads = np.ones(count)  # Of each guess's error.
+    for place in np.flatnonzero(is_wanted).tolist():
         if chosen := _best_partners(covariance, place, len(few)):
             partners[place] = np.resize(chosen, _PARTNERS)
             among = covariance[np.ix_(chosen, chosen)]
             slopes[place, : len(chosen)] = np.linalg.solve(among, covariance[chosen, place])
-    return {"partners": partners, "slopes": slopes}
+            spreads[place] = (few[:, place] - few[:, partners[place]] @ slopes[place]).std()
+    return {"partners": partners, "slopes": slopes, "spreads": spreads}
 
 
 def _best_partners(covariance: NDArray[Any], place: int, rows: int) -> list[int]:

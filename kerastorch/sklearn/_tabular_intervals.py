@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from kerastorch.sklearn._tabular_linear import Array, LinearFit, LinearProblem, fit_linear
 
@@ -42,13 +43,20 @@ def learn_noise(
     return noise | {"fit": vars(fit), "limits": limits, "scores": scores, "weight": weight}
 
 
-def margins(noise: Noise, x: dict[str, Array], predicted: Array, coverage: float) -> Array:
-    """Return what to add to each prediction for the lower and the upper end, along a last axis."""
+def margins(
+    noise: Noise, x: dict[str, Array], predicted: Array, doubt: Array, coverage: float
+) -> Array:
+    """Return what to add to each prediction for the lower and the upper end, along a last axis.
+
+    `doubt` is the variance that unknown cells add to the held-out errors'.
+    """
     logs = LinearFit(**noise["fit"]).outputs(*_features(noise, x, predicted))
     count = len(noise["scores"])
     upper = min((1 + coverage) / 2 * (count + 1) / count, 1)
     ends = np.stack([quantile(noise["scores"], noise["weight"], q) for q in (1 - upper, upper)])
-    return np.asarray(np.exp(logs.clip(*noise["limits"]))[..., None] * ends.T)
+    found = np.exp(logs.clip(*noise["limits"]))[..., None] * ends.T
+    wider = np.sqrt(found**2 + doubt[..., None] * special.ndtri((1 + coverage) / 2) ** 2)
+    return np.asarray(found + [-1, 1] * (wider - abs(found)))
 
 
 def quantile(values: Array, weight: Array, level: float) -> Array:

@@ -108,6 +108,8 @@ class TableEstimator(TorchEstimator):
                 rule |= {"used": False, "reason": "its values hardly repeat, or hardly vary"}
 
     def _check_x(self, X: Any, reset: bool) -> Any:
+        if isinstance(X, RawTable):
+            return X
         if isinstance(X, DatasetRows) and isinstance(X._parts(0)[0], dict):
             X = [X._parts(row)[0] for row in range(len(X))]  # A list of records, not of samples.
         frame = self._new_table()._read(dict(X) if isinstance(X, Inputs) else X)

@@ -45,3 +45,19 @@ def test_a_few_gaps_are_marked_only_if_the_target_tells_them_apart():
     fitted = TabularClassifier(**SMALL).fit(dirty, is_fraud)
     assert [one["part"] for one in fitted._encoding["categories"]] == [0]
     assert fitted.predict(X[500:].assign(net=np.nan)).all()
+
+
+@pytest.mark.parametrize(
+    "unknown", [[], ["area"], ["town"], ["net"], ["area", "town", "net", "gross"]]
+)
+def test_intervals_allow_for_cells_that_were_never_unknown_in_training(unknown):
+    rng = np.random.default_rng(0)
+    area, net, noise = rng.normal(size=(3, 1500))
+    X = pd.DataFrame({"area": area, "town": rng.choice(list("abcd"), 1500), "net": net})
+    X["gross"] = net + rng.normal(0, 0.2, 1500)
+    y = 5 * area + 5 * net + 6 * X.town.map({"a": 0, "b": 1, "c": 1.2, "d": 2}) + noise
+    fitted = TabularRegressor(**SMALL).fit(X[:500], y[:500])
+    new = X[500:].assign(**{name: "Ely" if name == "town" else np.nan for name in unknown})
+    low, high = (ends := fitted.predict_interval(new)).T
+    assert 0.85 < y[500:].between(low, high).mean() < (1.01 if unknown == ["town"] else 0.97)
+    np.testing.assert_allclose(fitted.predict_interval(new[7:8]), ends[7:8], rtol=1e-9)

@@ -95,3 +95,15 @@ def test_a_fitted_model_does_not_grow_with_its_rows():
     modules = (TabularRegressor(**SMALL).fit(X[:n], y[:n]).model_.module for n in (300, 900))
     few, many = ([one.shape for one in module.kernels.buffers()] for module in modules)
     assert few == many
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("split", [0.0, 0.2])
+def test_a_fit_works_where_float64_is_the_default(split):
+    X, y = make_friedman1(300, 5, random_state=0)
+    torch.set_default_dtype(torch.float64)
+    try:
+        fitted = TabularRegressor(validation_split=split, **SMALL).fit(X[:200], y[:200])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert fitted.score(X[200:], y[200:]) > 0.95
