@@ -23,6 +23,7 @@ class Kernels(nn.Module):
 
     logs: Tensor  # Two rows, `a` and `b`. Where `a` is not 0, a number `x` becomes `log(a x + b)`.
     center: Tensor
+    unrest: Tensor  # For each number that is a time, how fast the waves move with it. Else 0.
     frequencies: Tensor
     amplitudes: Tensor  # Of the cosines, and then of the sines.
     slopes: Tensor
@@ -38,6 +39,7 @@ class Kernels(nn.Module):
         for name, shape in {
             "logs": (2, n_numbers),
             "center": (width,),
+            "unrest": (n_numbers,),
             "frequencies": (members, width, waves),
             "amplitudes": (members, 2 * waves, n_outputs),
             "slopes": (members, width, n_outputs),
@@ -69,6 +71,15 @@ class Kernels(nn.Module):
         outputs = (outputs + features.bmm(self.slopes) + self.bias).transpose(0, 1)
         a, b = self.output_logs
         return outputs.where(a == 0, (outputs.clamp(max=_LARGEST_LOG).exp() - b) / (a + (a == 0)))
+
+    def trust(self, numbers: Tensor, usual: Tensor) -> Tensor:
+        """Return for each row how far the outputs at the `usual` numbers hold for its own.
+
+        A process can follow the date so closely that it overlooks the real causes. That serves
+        between the training rows, and says little of what comes after them.
+        """
+        beyond = (logged(numbers, self.logs) - logged(usual, self.logs)) * self.unrest
+        return 1 / (1 + (beyond * beyond).sum(1))
 
     @torch.enable_grad()
     def effects(self, numbers: Tensor, levels: Tensor, mix: Tensor) -> Tensor:

@@ -226,10 +226,12 @@ class TabularEnsemble(nn.Module):
         found = [self._by_networks(numbers, levels, members, excess)]
         for one in self._added:
             if isinstance(one, Trees):
-                outputs = self._by_trees(one, numbers, levels, members)
-            else:
-                outputs = self._by_kernels(one, numbers, levels, members)
-            found.append(self._finished(outputs, excess))
+                found.append(self._finished(self._by_trees(one, numbers, levels, members), excess))
+                continue
+            usual = within(numbers, self.bounds.usual)
+            outputs = self._finished(self._by_kernels(one, usual, levels, members), excess)
+            trust = one.trust(numbers, usual)[:, None, None]
+            found.append(trust * outputs + (1 - trust) * found[0])
         return found
 
     def _excess(self, numbers: Tensor) -> Tensor | None:
@@ -252,7 +254,7 @@ class TabularEnsemble(nn.Module):
     def _by_kernels(
         self, kernels: Kernels, numbers: Tensor, levels: Tensor, members: Tensor | None
     ) -> Tensor:
-        features = kernels.features(within(numbers, self.bounds.usual), levels)
+        features = kernels.features(numbers, levels)
         if members is None or not _is_worth_dealing(members):
             outputs = _listed(kernels(features), members)
         else:

@@ -32,7 +32,15 @@ from kerastorch.sklearn._rows import Rows, check_some_weight, hold_out, is_split
 from kerastorch.sklearn._scaling import Scaling, TargetMoments
 from kerastorch.sklearn._tabular_backups import for_two_trainings, resumes_format_2
 from kerastorch.sklearn._tabular_blend import set_shares
-from kerastorch.sklearn._tabular_encoding import encode, learn_encoding, plausible_rows, usual_ends
+from kerastorch.sklearn._tabular_encoding import (
+    encode,
+    has_stray_gap,
+    learn_encoding,
+    plausible_rows,
+    sources,
+    usual_ends,
+)
+from kerastorch.sklearn._tabular_gaps import row_weights
 from kerastorch.sklearn._tabular_importances import importances
 from kerastorch.sklearn._tabular_intervals import learn_noise, margins
 from kerastorch.sklearn._tabular_kernels import fit_kernels, suits_kernels
@@ -74,6 +82,7 @@ class _Pass:
     validated: Any = None  # Without folds: the places in `rows` that all members hold out,
     validation: Any = None  # and these or `X_val`, encoded.
     forward: Any = None  # Their predictions, if there is to be a second pass.
+    trust: Any = None  # A factor on the weight of each row that is trained on.
     problem: Any = None  # The encoded rows, and which of them each member trains on.
     gained: Any = 0.0  # By the trees' splits on each encoded column.
 
@@ -252,7 +261,9 @@ class TabularEstimator(TableEstimator):
                 self._train_on_all(now, second)
 
     def _run_once(self, rows: Rows, validation: Rows | None) -> None:
-        count = self._fitted.params["members"]
+        count, factors = self._fitted.params["members"], self._pass.trust
+        if factors is not None:
+            rows = replace(rows, weight=factors if rows.weight is None else rows.weight * factors)
         if validation is None:
             x, folds = rows.x, self._pass.folds[:, None]
             self._start(rows, folds != np.arange(count))
@@ -334,10 +345,24 @@ class TabularEstimator(TableEstimator):
             return
         if suits_kernels(problem):
             usual = problem.numbers.clip(*network.bounds.usual.numpy(force=True))
-            kernels = fit_kernels(replace(problem, numbers=usual), network.members)
+            kernels = fit_kernels(replace(problem, numbers=usual), network.members, self._is_time())
             network.kernels = kernels.to(network.gain)
         trees, self._pass.gained = boost(problem, network._level_effects().numpy(force=True))
         network.trees = trees.to(network.gain)
+
+    def _is_time(self) -> NDArray[Any]:
+        """Say for each encoded number whether it is a date or `time_column`, or moves with one."""
+        bounds = cast(TabularEnsemble, self.model_.module).bounds
+        asked = self._fitted.params["time_column"]
+        columns = np.array(
+            [
+                one["kind"] == "date" or (asked is not None and str(one["name"]) == str(asked))
+                for one in self._table.rules
+            ]
+        )
+        own = columns[sources(self._encoding)[: len(bounds.partner)]]
+        partner, slope = (one.numpy(force=True) for one in (bounds.partner, bounds.partner_slope))
+        return np.asarray(own | (own[partner] & (slope != 0)))
 
     def _quantile(self) -> float:
         return 0.5
@@ -442,7 +467,8 @@ class TabularClassifier(TabularEstimator, TorchClassifier):
 
     - A missing cell is information that the model can learn from. If a column of numbers had no
       gaps in training, or only a few that say nothing of the target, a missing number is estimated
-      from the other numbers in its row. `inf` is a very large number.
+      from the other numbers in its row. A regressor gives such training rows less weight.
+    - `inf` is a very large number.
     - An integer column such as a store id is also treated as a category when the target does not
       vary smoothly with it.
     - A category that occurs once or never in training has no effect, so a column of unique ids does
@@ -659,6 +685,12 @@ class TabularRegressor(TabularEstimator, TorchRegressor):
         if _LOSSES[self.loss] == "quantile":
             return Quantile(self._quantile())
         return {"poisson": Poisson(), "gamma": GammaDeviance()}.get(self.loss, "mse")
+
+    def _learn_inputs(self, rows: Rows, callbacks: list[Callback]) -> None:
+        super()._learn_inputs(rows, callbacks)
+        is_guessed = has_stray_gap(self._encoding, rows.x.columns)
+        if is_guessed.any() and not self._pass.is_format_2:
+            self._pass.trust = row_weights(is_guessed)
 
     def _loss_is_standardised(self) -> bool:
         return True  # The penalty is in those units.

@@ -4,6 +4,7 @@ What is learned is plain data. scikit-learn's fitted transformers could be saved
 """
 
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,15 @@ def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]
         table = np.array([known.get(text, 0) for text in (None, *part.texts)])
         levels.append(table[np.nan_to_num(part.values + 1).astype(np.int64)])
     return {"numbers": numbers, "levels": np.column_stack(levels)}
+
+
+def has_stray_gap(encoding: Encoding, columns: list[Column]) -> NDArray[Any]:
+    """Say for each row whether it lacks a number that the training rows seldom lacked."""
+    parts, found = list(_parts(columns)), np.zeros(len(columns[0].values), bool)
+    numbers = encoding["numbers"]
+    for one in compress(numbers, _unmarked(numbers, encoding["categories"])):
+        found |= np.isnan(parts[one["part"]].values)
+    return found
 
 
 def plausible_rows(

@@ -9,6 +9,7 @@ Guesses = dict[str, NDArray[Any]]
 _PARTNERS, _SAMPLE, _MOST_NUMBERS = 4, 2000, 2000
 _RIDGE = 0.01
 _LEAST_GAIN, _CHANCE = 0.02, 15  # Of a partner: as a share of the variance, and as a chi-square.
+_DISTRUST, _SPARED = 0.95, 0.05  # The weight that such a row loses, and at most all rows together.
 _RARE, _CLEAR = 0.01, 3  # A share of the rows, and a difference in standard errors.
 
 
@@ -64,3 +65,11 @@ def gaps_can_matter(is_missing: NDArray[Any], targets: NDArray[Any]) -> bool:
         return False
     apart = abs(targets[is_missing].mean(0) - targets.mean(0)) * count**0.5
     return bool(count >= _RARE * len(targets) or (apart > _CLEAR * targets.std(0)).any())
+
+
+def row_weights(is_guessed: NDArray[Any]) -> NDArray[Any]:
+    """Return how much each row is to count in a regression.
+
+    Where the noise is small, a row with a wrong guess is an outlier, and does more harm than good.
+    """
+    return np.asarray(1 - is_guessed * _DISTRUST * min(1, _SPARED / is_guessed.mean()))

@@ -18,6 +18,7 @@ from kerastorch.sklearn._tabular_priors import learn_prior
 _WAVES, _LEVELS = 384, 256
 _ROWS = (20, 20_000)  # Of a member. With more, the processes add next to nothing to the networks.
 _FITTED_ROWS = 10_000
+_CAUTION = 0.5  # Trust is halved where the waves have had time to move by twice the noise.
 _MOST_NUMBERS = 1000  # The cost grows with their square.
 
 
@@ -26,8 +27,11 @@ def suits_kernels(problem: LinearProblem) -> bool:
     return bool(_ROWS[0] <= fewest <= _ROWS[1] and problem.numbers.shape[1] <= _MOST_NUMBERS)
 
 
-def fit_kernels(problem: LinearProblem, members: int) -> Kernels:
-    """Fit the processes. Their outputs are logits, or for any other loss the targets' means."""
+def fit_kernels(problem: LinearProblem, members: int, is_time: Array | bool = False) -> Kernels:
+    """Fit the processes. Their outputs are logits, or for any other loss the targets' means.
+
+    `is_time` marks the numbers whose later values the processes are not to be trusted with.
+    """
     rng = np.random.default_rng(0)
     few = rng.permutation(np.flatnonzero(problem.trains.any(1) & problem.weight.any(1)))
     few = few[:_FITTED_ROWS]
@@ -45,6 +49,7 @@ def fit_kernels(problem: LinearProblem, members: int) -> Kernels:
             _fit_member(kernels, member, rows, groups, rng)
     for one in (kernels.frequencies, kernels.slopes):
         one *= torch.from_numpy(units[:, None])
+    kernels.unrest *= torch.from_numpy(units[: len(kernels.unrest)] * is_time) * _CAUTION / members
     return kernels
 
 
@@ -78,6 +83,8 @@ def _fit_member(
     mean, spread = targets.mean(0), float(np.sqrt(targets.var(0).mean())) + 1e-9
     targets = ((targets - mean) / spread).astype(np.float32)
     prior = learn_prior(features, groups, targets, weight, rng)
+    unrest = prior.curved[: len(kernels.unrest)] * (prior.variance / prior.noise) ** 0.5
+    kernels.unrest += torch.from_numpy(unrest)
     frequencies, sizes = prior.draw_waves(kernels.frequencies.shape[2], rng)
     angles, sizes = features @ frequencies, np.r_[sizes, sizes, prior.straight]
     basis = np.hstack([np.cos(angles), np.sin(angles), features])

@@ -61,3 +61,16 @@ def test_intervals_allow_for_cells_that_were_never_unknown_in_training(unknown):
     low, high = (ends := fitted.predict_interval(new)).T
     assert 0.85 < y[500:].between(low, high).mean() < (1.01 if unknown == ["town"] else 0.97)
     np.testing.assert_allclose(fitted.predict_interval(new[7:8]), ends[7:8], rtol=1e-9)
+
+
+def test_a_few_stray_cells_in_training_do_not_spoil_a_precise_regression():
+    X = np.random.default_rng(0).normal(size=(700, 3))
+    y = 10 * X[:, 0] + 5 * np.sin(2 * X[:, 1]) + 0.3 * X[:, 2] * X[:, 0]
+    y += np.random.default_rng(1).normal(0, 0.3, 700)
+    dirty = X[:400].copy()
+    dirty[dirty[:, 0].argmax(), 0] = np.nan
+    errors = [
+        (TabularRegressor(**SMALL).fit(one, y[:400]).predict(X[400:]) - y[400:]).std()
+        for one in (X[:400], dirty)
+    ]
+    assert errors[1] < 1.15 * errors[0]

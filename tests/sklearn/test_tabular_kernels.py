@@ -1,6 +1,7 @@
 """The Gaussian processes of the tabular estimators, against scikit-learn's."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import make_friedman1
@@ -107,3 +108,16 @@ def test_a_fit_works_where_float64_is_the_default(split):
     finally:
         torch.set_default_dtype(torch.float32)
     assert fitted.score(X[200:], y[200:]) > 0.95
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("time_column", [None, "day"])
+def test_later_rows_go_by_their_cause_where_the_date_stood_in_for_it(time_column):
+    rng, day = np.random.default_rng(0), np.repeat(np.arange(400), 2)
+    demand = np.sin(day / 25)
+    y = demand + rng.normal(0, 0.1, 800)
+    X = pd.DataFrame({"day": day, "bookings": demand + rng.normal(0, 0.35, 800)})
+    X = X if time_column else X.assign(day=pd.to_datetime(day, unit="D"))
+    fitted = TabularRegressor(time_column=time_column, **SMALL).fit(X[:600], y[:600])
+    assert fitted.model_.module.kernels.share > 0.5
+    assert fitted.score(X[600:], y[600:]) > 0  # Staying at the last level gives -5.
