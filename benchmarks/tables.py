@@ -292,6 +292,7 @@ def main():
     )
     parser.add_argument("parts", nargs="*", default=["accuracy"], help=", ".join(parts))
     parser.add_argument("--tables", choices=["tuning", "held-out"], default="held-out")
+    parser.add_argument("--forward", action="store_true", help="use the dated tables in any part")
     parser.add_argument("--max-rows", type=int, default=4000, help="larger tables are sampled")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--against", type=Path, help="another checkout, such as the last release")
@@ -306,9 +307,10 @@ def main():
         if part is large:
             large(arguments.against or parser.error("large needs --against"))
             continue
-        tuning, held_out = (DATED_TUNING, DATED_HELD_OUT) if part is dated else (TUNING, HELD_OUT)
+        is_dated = part is dated or arguments.forward
+        tuning, held_out = (DATED_TUNING, DATED_HELD_OUT) if is_dated else (TUNING, HELD_OUT)
         names = tuning if arguments.tables == "tuning" else held_out
-        tasks = (load(name, arguments.max_rows, arguments.seed, part is dated) for name in names)
+        tasks = (load(name, arguments.max_rows, arguments.seed, is_dated) for name in names)
         report(part, tasks, arguments.cache)
 
 
