@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-_LARGEST_LOG = 20.0
+LARGEST_LOG = 20.0
 
 
 class Kernels(nn.Module):
@@ -70,7 +70,7 @@ class Kernels(nn.Module):
         outputs = torch.cat([angles.cos(), angles.sin()], 2).bmm(self.amplitudes)
         outputs = (outputs + features.bmm(self.slopes) + self.bias).transpose(0, 1)
         a, b = self.output_logs
-        return outputs.where(a == 0, (outputs.clamp(max=_LARGEST_LOG).exp() - b) / (a + (a == 0)))
+        return outputs.where(a == 0, (outputs.clamp(max=LARGEST_LOG).exp() - b) / (a + (a == 0)))
 
     def trust(self, numbers: Tensor, usual: Tensor) -> Tensor:
         """Return for each row how far the outputs at the `usual` numbers hold for its own.

@@ -4,7 +4,6 @@ What is learned is plain data. scikit-learn's fitted transformers could be saved
 """
 
 from collections.abc import Iterator
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -106,11 +105,14 @@ def encode(encoding: Encoding, columns: list[Column]) -> dict[str, NDArray[Any]]
 
 def has_stray_gap(encoding: Encoding, columns: list[Column]) -> NDArray[Any]:
     """Say for each row whether it lacks a number that the training rows seldom lacked."""
-    parts, found = list(_parts(columns)), np.zeros(len(columns[0].values), bool)
+    return np.asarray(_stray_gaps(encoding, columns)[1].any(1))
+
+
+def _stray_gaps(encoding: Encoding, columns: list[Column]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the numbers as `_usual` gives them, and which of them are gaps that no level marks."""
     numbers = encoding["numbers"]
-    for one in compress(numbers, _unmarked(numbers, encoding["categories"])):
-        found |= np.isnan(parts[one["part"]].values)
-    return found
+    usual = _usual(numbers, list(_parts(columns)), len(columns[0].values))
+    return usual, np.isnan(usual) & np.array(_unmarked(numbers, encoding["categories"]), bool)
 
 
 def plausible_rows(
@@ -122,10 +124,8 @@ def plausible_rows(
     might have had. A row's copies do not depend on the other rows.
     """
     numbers, rng = encoding["numbers"], np.random.default_rng(0)
-    usual = _usual(numbers, list(_parts(columns)), len(x["numbers"]))
-    gaps = np.nonzero(np.isnan(usual) & np.array(_unmarked(numbers, encoding["categories"]), bool))
-    spreads = np.zeros(usual.shape, np.float32)
-    spreads[gaps] = 1
+    usual, is_gap = _stray_gaps(encoding, columns)
+    gaps, spreads = np.nonzero(is_gap), is_gap.astype(np.float32)
     if (guesses := encoding["guesses"]) is not None:
         is_guessed = ~np.isnan(guessed(guesses, usual, *gaps))
         spreads[gaps] = np.where(is_guessed, guesses["spreads"][gaps[1]], 1)

@@ -10,7 +10,7 @@ import torch
 from scipy import linalg, optimize
 from threadpoolctl import threadpool_limits
 
-from kerastorch.networks._kernels import Kernels, logged
+from kerastorch.networks._kernels import LARGEST_LOG, Kernels, logged
 from kerastorch.sklearn._tabular_linear import Array, LinearProblem, pointwise
 from kerastorch.sklearn._tabular_logs import best_explained, least_skewed
 from kerastorch.sklearn._tabular_priors import learn_prior
@@ -96,7 +96,8 @@ def _fit_member(
         found, bias = found * spread, bias * spread + mean
         # The exponential of a mean logarithm is below the mean, so match the sums of the two.
         real, fitted = (
-            weight @ np.exp(one.clip(-20, 20)) for one in (rows.y, basis @ found + bias)
+            weight @ np.exp(one.clip(-LARGEST_LOG, LARGEST_LOG))
+            for one in (rows.y, basis @ found + bias)
         )
         bias += np.where(kernels.output_logs[0].numpy(), np.log(real / fitted), 0)
     amplitudes, slopes = np.split(found * sizes[:, None], [2 * frequencies.shape[1]])
